@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from aggregator.census import Census, Group
-from aggregator.history import History
-from aggregator.roster import Device, Roster
+from aggregator.devices.census import Census, Group
+from aggregator.devices.roster import Device, Roster
+from aggregator.rounds.history import History
 from aggregator.stored import Facts
 from covey.codec import Codec
 from covey.events import Notice, Publish
@@ -24,7 +24,7 @@ from covey.wire.setup import Kit, unpack_kit
 from covey.wire.topics import Lane, fleet_of, topic
 
 if TYPE_CHECKING:
-    from aggregator.poll import Poll
+    from aggregator.devices.poll import Poll
 
 
 @dataclass(frozen=True, slots=True)

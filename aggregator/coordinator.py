@@ -9,23 +9,23 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from aggregator.analytics import Analytics
-from aggregator.audit import write_audit
-from aggregator.cohorts import Cohorts
-from aggregator.collecting import Collecting
 from aggregator.context import Compile, Context, Landed, LoginsChanged
-from aggregator.controls import Pause, Reply, Request, Resume, Revoke, Stats
-from aggregator.dispatch import Dispatch
+from aggregator.devices.dispatch import Dispatch
+from aggregator.devices.enrolment import Enrolment
+from aggregator.devices.intake import Intake
+from aggregator.devices.lines import Lines
+from aggregator.devices.roster import REVOKED, Device
+from aggregator.devices.screening import Screening
+from aggregator.devices.uploads import Uploads
 from aggregator.editing import apply_edit
-from aggregator.enrolment import Enrolment
-from aggregator.intake import Intake
-from aggregator.lines import Lines
-from aggregator.operations import pause, steer
-from aggregator.rollout import Rollout
-from aggregator.roster import REVOKED, Device
-from aggregator.screening import Screening
-from aggregator.training import Training
-from aggregator.uploads import Uploads
+from aggregator.queries.analytics import Analytics
+from aggregator.queries.collecting import Collecting
+from aggregator.releases.rollout import Rollout
+from aggregator.rounds.cohorts import Cohorts
+from aggregator.rounds.training import Training
+from aggregator.steering.audit import write_audit
+from aggregator.steering.controls import Pause, Reply, Request, Resume, Revoke, Stats
+from aggregator.steering.operations import pause, steer
 from covey.codec import Vector
 from covey.errors import InputError
 from covey.events import Connected, Disconnected, LinkEvent, Notice, Publish, Received, Save, Tick

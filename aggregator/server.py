@@ -9,12 +9,12 @@ from aggregator.brokers.choice import Doorway, Flags, choose
 from aggregator.building import build
 from aggregator.console.keeper import Keeper
 from aggregator.context import Compile, Landed, LoginsChanged
-from aggregator.controls import Request
 from aggregator.coordinator import Coordinator, Edited, Effect, Event
-from aggregator.landing import write_uploads
-from aggregator.rules import check_rule
-from aggregator.tensorboard import EventLog
-from aggregator.tokens import KEY_FILE
+from aggregator.devices.tokens import KEY_FILE
+from aggregator.monitoring.tensorboard import EventLog
+from aggregator.queries.landing import write_uploads
+from aggregator.rounds.rules import check_rule
+from aggregator.steering.controls import Request
 from covey.commands.text import log_notice
 from covey.errors import InputError
 from covey.events import Notice, Publish, Save, Tick

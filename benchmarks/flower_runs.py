@@ -12,9 +12,9 @@ from support.processes import free_port, listening
 from support.proxy import CountingProxy
 from training_speed import STEPS, pytorch_run, race
 
-from aggregator import fleet_profile
 from aggregator.building import build
 from aggregator.context import Compile
+from aggregator.rounds import fleet_profile
 from covey.plan import learning_rate
 from covey.predictor import Predictor
 from covey.scoring import fleet_labels

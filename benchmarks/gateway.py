@@ -16,8 +16,8 @@ from support.gateways import GatewayHost
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
 from benchmarks.strategies.recipe import federated
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.virtual import DeviceHost
 
 

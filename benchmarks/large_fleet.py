@@ -15,8 +15,8 @@ from broker_rate import broker_rate
 from stand_ins import JOB, stand_ins
 from support.processes import children_of, covey, covey_json
 
-from aggregator.remote import snapshot
-from aggregator.tokens import KEY_FILE
+from aggregator.devices.tokens import KEY_FILE
+from aggregator.steering.remote import snapshot
 from covey.state.folder import load_secret
 from covey.wire.setup import unpack_kit
 from covey.wire.token import decode_token

@@ -23,8 +23,8 @@ from typing import Any
 from covey.job import parse_job
 from covey.privacy.graph import graph_for
 from covey.windows import Dataset, open_dataset
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.demo import smartwatch
 from simulations.virtual import AggregatorHost, DeviceHost, World
 

@@ -27,11 +27,11 @@ from covey.wire.endpoint import parse_url
 from covey.wire.link import Dial, Link
 from covey.wire.messages import Scores, Tally, Update, Verdict
 from covey.wire.token import decode_token
-from edge_agent.core import Agent
-from edge_agent.outbox import Outbox
+from edge_agent.core.agent import Agent
+from edge_agent.core.outbox import Outbox
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Assess, Fit, Fitted, Install, Installed, Survey, Surveyed
 from edge_agent.settings import with_login
-from edge_agent.voice import Identity
-from edge_agent.work import Assess, Fit, Fitted, Install, Installed, Survey, Surveyed
 
 CLASSES = 18
 """With these, the default `cnn` has 32,000 weights."""
@@ -161,7 +161,7 @@ class Crowd:
 
 
 def _serve(pipe, names, token, held_round):
-    with Memo().in_force(), mock.patch("edge_agent.core.Outbox", _ReadyMade):
+    with Memo().in_force(), mock.patch("edge_agent.core.agent.Outbox", _ReadyMade):
         crowd = Crowd(names, decode_token(token), held_round)
         while True:
             crowd.turn()

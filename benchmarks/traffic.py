@@ -19,13 +19,13 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from aggregator.status import read_status, render_entry
+from aggregator.monitoring.status import read_status, render_entry
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job
 from covey.predictor import Predictor
 from covey.windows import Dataset, open_dataset
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.demo import smartwatch
 from simulations.virtual import AggregatorHost, DeviceHost, World
 

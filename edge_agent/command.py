@@ -127,9 +127,9 @@ def agent(
     from covey.state.folder import FolderLock
     from covey.wire.endpoint import parse_url
     from edge_agent import policy, settings
+    from edge_agent.core.discretion import parse_requirement, standing_requirement
     from edge_agent.daemon import MODEL_FILE, Setup, run_agent
-    from edge_agent.discretion import parse_requirement, standing_requirement
-    from edge_agent.worker import Trainers
+    from edge_agent.learning.worker import Trainers
 
     token = settings.read_token(join) if join else None
     if token and token.ticket.gateway:

@@ -23,12 +23,12 @@ from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
-from edge_agent.core import Agent, Event
+from edge_agent.core.agent import Agent, Event
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Drift, Hold, Leave, Work
+from edge_agent.learning.worker import Trainers, Worker, needs_logs, read_file, swap_file
 from edge_agent.policy import Policy
 from edge_agent.settings import with_login
-from edge_agent.voice import Identity
-from edge_agent.work import Drift, Hold, Leave, Work
-from edge_agent.worker import Trainers, Worker, needs_logs, read_file, swap_file
 
 if TYPE_CHECKING:
     from edge_agent.serving.service import Service

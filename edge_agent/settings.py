@@ -13,7 +13,7 @@ from covey.state.folder import load_secret
 from covey.wire.endpoint import Endpoint
 from covey.wire.logins import ENROL_USER, password_of
 from covey.wire.token import Token, decode_token
-from edge_agent.voice import Identity, Voice
+from edge_agent.core.voice import Identity, Voice
 
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100

@@ -69,7 +69,7 @@ def gateway(
 
     from aggregator.brokers.choice import Flags
     from aggregator.console.keeper import keep_console
-    from aggregator.tokens import KEY_FILE
+    from aggregator.devices.tokens import KEY_FILE
     from covey.commands.text import log, printable, start_logging
     from covey.errors import InputError
     from covey.state.folder import Database, FolderLock

@@ -1,11 +1,11 @@
 """Keeps what the gateway has been sent where its site can be served from it: the site's cache."""
 
 from aggregator.context import Context
-from aggregator.rollout import Rollout
+from aggregator.releases.rollout import Rollout
 from covey.codec import Vector, apply_steps, weights_id
 from covey.plan import seeded_weights
 from covey.wire.messages import weights_of
-from edge_agent.holdings import Holdings
+from edge_agent.core.holdings import Holdings
 
 
 class Mirror:

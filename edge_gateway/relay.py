@@ -6,18 +6,18 @@ import statistics
 import numpy as np
 from msgspec.structs import replace
 
-from aggregator import fleet_profile, pacing, steps
-from aggregator.catalogue import Entry, job_hash
 from aggregator.context import Context
-from aggregator.journal import Round, write_round
-from aggregator.poll import Poll
-from aggregator.rollout import Rollout
-from aggregator.training import Training, blame_the_late
+from aggregator.devices.poll import Poll
+from aggregator.monitoring.journal import Round, write_round
+from aggregator.releases.catalogue import Entry, job_hash
+from aggregator.releases.rollout import Rollout
+from aggregator.rounds import fleet_profile, pacing, steps
+from aggregator.rounds.training import Training, blame_the_late
 from covey.profile import Summary
 from covey.queries import KINDS, Sums
 from covey.sketch import merged
 from covey.wire.messages import Decline, Query, Score, Scores, Tally, Task, Train
-from edge_agent.work import (
+from edge_agent.core.work import (
     Fitted,
     Install,
     Installed,

@@ -15,9 +15,9 @@ from covey.state.folder import Database
 from covey.wire.endpoint import Endpoint
 from covey.wire.link import Link
 from covey.wire.link_log import LinkLog
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Leave
 from edge_agent.daemon import steer_link
-from edge_agent.voice import Identity
-from edge_agent.work import Leave
 from edge_gateway.site import NO_JOB, FromUplink, Site, ToUplink
 
 

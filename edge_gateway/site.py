@@ -17,9 +17,9 @@ from covey.job import Job
 from covey.job.data import Data
 from covey.job.model import Model
 from covey.state.records import Records, Store
-from edge_agent import core as agent
-from edge_agent.voice import Identity
-from edge_agent.work import Leave
+from edge_agent.core import agent
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Leave
 from edge_gateway.mirror import Mirror
 from edge_gateway.relay import DEADLINE_SHARE, Relay
 

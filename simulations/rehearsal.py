@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from aggregator.status import read_status
-from aggregator.tensorboard import EventLog
+from aggregator.monitoring.status import read_status
+from aggregator.monitoring.tensorboard import EventLog
 from covey.errors import InputError
 from covey.evaluation import caveats, evaluate
 from covey.events import Notice
@@ -14,7 +14,7 @@ from covey.job import Job
 from covey.predictor import Predictor
 from covey.state.records import Records
 from covey.windows import Dataset, Windows, open_dataset
-from edge_agent.baseline import has_own_baseline
+from edge_agent.learning.baseline import has_own_baseline
 from simulations import scorecard
 from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running

@@ -19,11 +19,11 @@ from covey.windows import Dataset
 from covey.wire import cost, topics
 from covey.wire.messages import Ticket
 from covey.wire.token import Token, ticket_secret
-from edge_agent import core as agent
-from edge_agent.core import Agent
-from edge_agent.voice import Identity
-from edge_agent.work import Work
-from edge_agent.worker import Trainers, Worker
+from edge_agent.core import agent
+from edge_agent.core.agent import Agent
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Work
+from edge_agent.learning.worker import Trainers, Worker
 
 START = 1_800_000_000.0
 LATENCY = 0.05

@@ -12,7 +12,7 @@ import msgspec
 
 from aggregator.brokers import certificate, mosquitto
 from aggregator.brokers.supervisor import Supervisor, port_fault
-from aggregator.roster import Device
+from aggregator.devices.roster import Device
 from covey.errors import InputError
 from covey.wire.endpoint import Endpoint, parse_address, parse_url
 from covey.wire.logins import password_of

@@ -23,8 +23,8 @@ def export(state: Path, release: int | None, output: Path) -> None:
 
     Its input is float32 [batch, window, channels] in raw sensor units.
     """
-    from aggregator.remote import snapshot
-    from aggregator.status import read_model
+    from aggregator.monitoring.status import read_model
+    from aggregator.steering.remote import snapshot
     from covey.commands.text import size
     from covey.state.files import write_atomically
 

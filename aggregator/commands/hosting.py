@@ -56,7 +56,7 @@ def hosting_options(command: Callable[..., None]) -> Callable[..., None]:
 def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
     """Say where the console is, and how devices join."""
     from aggregator.console.keeper import TOKEN_FILE
-    from aggregator.tokens import mint
+    from aggregator.devices.tokens import mint
     from covey.commands.text import log, printable
 
     if console and sys.stdout.isatty():

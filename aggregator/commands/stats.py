@@ -68,9 +68,9 @@ def stats(
     """
     import msgspec
 
-    from aggregator.analytics import Result
-    from aggregator.controls import Stats
-    from aggregator.remote import snapshot
+    from aggregator.queries.analytics import Result
+    from aggregator.steering.controls import Stats
+    from aggregator.steering.remote import snapshot
     from covey.commands.text import table
     from covey.state.folder import in_use
 

@@ -15,7 +15,7 @@ from covey.commands.options import json_option, print_json
 from covey.errors import InputError
 
 if TYPE_CHECKING:
-    from aggregator.status import Status, Traffic
+    from aggregator.monitoring.status import Status, Traffic
 
 _MOST_ROWS = 50
 _MOST_COHORTS = 10
@@ -107,8 +107,8 @@ def _text(fleet: "Status", most_rows: int) -> str:
 
 
 def _read(state: Path) -> "Status":
-    from aggregator.remote import snapshot
-    from aggregator.status import read_status
+    from aggregator.monitoring.status import read_status
+    from aggregator.steering.remote import snapshot
     from covey.state.folder import in_use
 
     with snapshot(state) as records:

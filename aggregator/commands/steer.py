@@ -7,7 +7,16 @@ from pathlib import Path
 import click
 
 from aggregator.commands.state import state_option
-from aggregator.controls import AnyControl, Approve, Pause, Pin, Resume, Revoke, Rollback, Unpin
+from aggregator.steering.controls import (
+    AnyControl,
+    Approve,
+    Pause,
+    Pin,
+    Resume,
+    Revoke,
+    Rollback,
+    Unpin,
+)
 from covey.errors import InputError
 
 _NUMBER = click.IntRange(1, 2**53)
@@ -18,7 +27,7 @@ def _send(state: Path, control: AnyControl) -> None:
 
 
 def request(state: Path, control: AnyControl) -> str:
-    from aggregator.remote import send
+    from aggregator.steering.remote import send
     from covey.commands.text import printable
 
     return printable(send(state, control, f"{printable(_user())}, on the command line"))

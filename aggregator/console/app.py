@@ -16,16 +16,16 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from aggregator.audit import read_audit
 from aggregator.console import metrics, search
 from aggregator.console.guard import Guard, refusal
 from aggregator.console.keeper import read_token
 from aggregator.console.pulse import read_pulse
 from aggregator.console.readings import Reading
-from aggregator.controls import Change
-from aggregator.journal import read_rounds
-from aggregator.remote import send, snapshot
-from aggregator.status import read_lineage, read_model, read_status
+from aggregator.monitoring.journal import read_rounds
+from aggregator.monitoring.status import read_lineage, read_model, read_status
+from aggregator.steering.audit import read_audit
+from aggregator.steering.controls import Change
+from aggregator.steering.remote import send, snapshot
 from covey.errors import CoveyError, InputError
 
 OPERATIONS = {kind.__struct_config__.tag: kind for kind in typing.get_args(Change)}

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from aggregator.console.pulse import Health
-from aggregator.device_status import OUTCOMES
-from aggregator.journal import Round
-from aggregator.status import Lineage, Status
+from aggregator.monitoring.device_status import OUTCOMES
+from aggregator.monitoring.journal import Round
+from aggregator.monitoring.status import Lineage, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

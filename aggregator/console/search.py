@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from aggregator.device_status import STATES, DeviceStatus
+from aggregator.monitoring.device_status import STATES, DeviceStatus
 from covey.errors import InputError
 
 MOST_ROWS = 1000

@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from aggregator.context import Context
-from aggregator.poll import Poll, Question
-from aggregator.roster import Device
+from aggregator.devices.poll import Poll, Question
+from aggregator.devices.roster import Device
 from covey.errors import CoveyError
 from covey.privacy import protocol
 from covey.privacy.graph import Graph, graph_for

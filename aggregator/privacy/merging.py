@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from aggregator.context import Context
-from aggregator.poll import Poll
+from aggregator.devices.poll import Poll
 from aggregator.privacy.masked_poll import USUAL_LENGTH, MaskedPoll
 from aggregator.privacy.noisy_rounds import noisy_mean
 from covey.codec import Vector

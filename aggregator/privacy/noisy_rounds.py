@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from aggregator.census import Group
 from aggregator.context import Context
+from aggregator.devices.census import Group
+from aggregator.devices.roster import Device
 from aggregator.privacy import ledger as budget
 from aggregator.privacy.ledger import Ledger, Terms, read_ledger
 from aggregator.privacy.noise import uniform
-from aggregator.roster import Device
 from covey.codec import Vector
 from covey.job import Job
 from covey.plan import learning_rate

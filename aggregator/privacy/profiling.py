@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from aggregator import fleet_profile
 from aggregator.context import Context
+from aggregator.devices.roster import Device
 from aggregator.privacy.ledger import spend_on_profile, whole_precision
 from aggregator.privacy.masked_poll import MaskedPoll
-from aggregator.roster import Device
+from aggregator.rounds import fleet_profile
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.privacy import names, surveys

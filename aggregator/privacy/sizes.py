@@ -8,7 +8,8 @@ import math
 
 from msgspec.structs import replace
 
-from aggregator.allowance import (
+from aggregator.context import Context
+from aggregator.rounds.allowance import (
     EXCHANGE_BYTES,
     INSTALL_BYTES,
     MIN_PAYLOAD,
@@ -17,7 +18,6 @@ from aggregator.allowance import (
     Outlook,
     allowance,
 )
-from aggregator.context import Context
 from covey.job.traffic import Compression
 from covey.privacy.graph import MAX_DEGREE, graph_for
 from covey.privacy.projection import HEADER_WORDS

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aggregator.catalogue import Entry
 from aggregator.context import Context
-from aggregator.gate import Ballot
 from aggregator.privacy.ledger import read_ledger, spend_on_gate
+from aggregator.releases.catalogue import Entry
+from aggregator.releases.gate import Ballot
 from covey.predictor import THRESHOLD
 from covey.privacy.ballots import votes_of
 from covey.privacy.octaves import usual_size

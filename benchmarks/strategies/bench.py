@@ -15,15 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from aggregator.status import read_model
+from aggregator.monitoring.status import read_model
 from benchmarks.traffic import HAPT_JOB
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job
 from covey.predictor import Predictor
 from covey.windows import Dataset, Windows, open_dataset
 from covey.windows.view import MemoryTable
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
 

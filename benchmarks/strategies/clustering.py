@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from sklearn.cluster import KMeans
 
-from aggregator.status import read_model
+from aggregator.monitoring.status import read_model
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
 from covey.predictor import Predictor
 from covey.windows import Dataset, open_dataset

@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
-from edge_agent.work import Fitted
-from edge_agent.worker import Worker
+from edge_agent.core.work import Fitted
+from edge_agent.learning.worker import Worker
 
 FAULTS = {
     "labels": "20% flip labels",

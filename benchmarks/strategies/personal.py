@@ -11,8 +11,8 @@ from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
 from covey.evaluation import evaluate_each
 from covey.predictor import Predictor
 from covey.windows import open_dataset
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.virtual import DeviceHost
 
 SETTINGS = ['personal.layers=["*"]', 'personal.layers=["head"]']

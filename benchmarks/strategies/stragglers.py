@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
-from edge_agent.work import Fit
+from edge_agent.core.work import Fit
 from simulations.virtual import DeviceHost
 
 TARGET = 0.9

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from aggregator.collecting import LANDING, Landing
+from aggregator.queries.collecting import LANDING, Landing
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, joined, shown, with_windows
 from covey.queries.picks import record_type
 from covey.windows import Windows

@@ -11,7 +11,7 @@ from covey.predictions import describe
 from covey.predictor import PERSONAL, Predictor
 from covey.profile import Profile
 from covey.windows import WindowBatch
-from edge_agent.sensors import SensorWatch
+from edge_agent.learning.sensors import SensorWatch
 from edge_agent.serving.drift import DriftWatch, Usual
 
 

@@ -54,8 +54,8 @@ def demo(
 
     import msgspec
 
-    from aggregator.remote import snapshot
-    from aggregator.status import Status
+    from aggregator.monitoring.status import Status
+    from aggregator.steering.remote import snapshot
     from covey.commands.text import printable, size, table
     from covey.job import parse_job
     from covey.state.folder import FolderLock

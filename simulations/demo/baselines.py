@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from aggregator.status import read_model
+from aggregator.monitoring.status import read_model
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.job.privacy import Privacy

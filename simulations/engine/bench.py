@@ -9,8 +9,8 @@ from covey.events import Save
 from covey.job import Job
 from covey.reuse import Memo
 from covey.windows import Dataset, Windows
-from edge_agent.work import Outcome, Work
-from edge_agent.worker import Trainers, Worker
+from edge_agent.core.work import Outcome, Work
+from edge_agent.learning.worker import Trainers, Worker
 from simulations.engine.packing import Packer
 from simulations.engine.vault import VaultStore
 from simulations.fleet.distortions import drifted, mislabelled

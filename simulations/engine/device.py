@@ -9,10 +9,10 @@ from functools import partial
 from aggregator import coordinator
 from covey.events import Overhead, Publish, Received, Tick
 from covey.wire import cost
-from edge_agent import core as agent
-from edge_agent.core import Agent
-from edge_agent.voice import Identity
-from edge_agent.work import Fit, Work
+from edge_agent.core import agent
+from edge_agent.core.agent import Agent
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Fit, Work
 from simulations.engine.bench import Bench, Post, View
 from simulations.engine.network import Network
 from simulations.engine.packing import Packer

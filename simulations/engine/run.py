@@ -10,17 +10,17 @@ from functools import partial
 from msgspec.structs import replace
 
 from aggregator import coordinator
-from aggregator.collecting import LANDING
 from aggregator.context import Landed
-from aggregator.rules import check_rule
-from aggregator.status import Status, read_status
+from aggregator.monitoring.status import Status, read_status
+from aggregator.queries.collecting import LANDING
+from aggregator.rounds.rules import check_rule
 from covey.errors import CoveyError, InputError
 from covey.events import Notice, Save
 from covey.graph.compiler import check_architecture
 from covey.job import Job
-from edge_agent import core as agent
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core import agent
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.engine.bench import Bench
 from simulations.engine.device import DAY, Device, Site
 from simulations.engine.network import Network

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from covey.job import Job
-from edge_agent.work import Outcome, Work
-from edge_agent.worker import Trainers
+from edge_agent.core.work import Outcome, Work
+from edge_agent.learning.worker import Trainers
 from simulations.engine.bench import AwayError, Bench, Post
 from simulations.engine.pools import Pool
 from simulations.fleet.splits import FleetData

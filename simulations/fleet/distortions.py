@@ -6,7 +6,7 @@ import numpy as np
 
 from covey.windows import Windows
 from covey.windows.view import Table
-from edge_agent.work import Fitted, Outcome
+from edge_agent.core.work import Fitted, Outcome
 from simulations.fleet.corpus import with_classes
 
 _FACTORS = {"flip_signs": -1.0, "scale": 100.0}

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from aggregator.catalogue import Catalogue
+from aggregator.monitoring.status import DeviceStatus, Status, Traffic, render_entry
 from aggregator.privacy.report import PrivacyStatus
-from aggregator.status import DeviceStatus, Status, Traffic, render_entry
+from aggregator.releases.catalogue import Catalogue
 from covey.errors import CoveyError
 from covey.evaluation import Metrics, evaluate
 from covey.predictor import Predictor, outputs_for

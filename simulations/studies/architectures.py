@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from aggregator import fleet_profile
-from aggregator.status import read_status
+from aggregator.monitoring.status import read_status
+from aggregator.rounds import fleet_profile
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.job import Job
@@ -32,7 +32,7 @@ from covey.wire.chunks import CHUNK_BYTES
 from covey.wire.envelope import Signer
 from covey.wire.messages import Chunk
 from covey.wire.topics import Lane, address_of, fleet_of, topic
-from edge_agent.worker import Trainers
+from edge_agent.learning.worker import Trainers
 from simulations.engine.run import running
 from simulations.fleet.corpus import Part, Source, joined
 from simulations.fleet.distortions import mislabelled

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from aggregator.status import read_status
+from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError, InputError
 from covey.evaluation import evaluate
 from covey.predictor import Predictor

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from aggregator.pacing import buffer_size
+from aggregator.rounds.pacing import buffer_size
 from covey.job import Job, parse_job
 from covey.job.implied import IMPLIED
 

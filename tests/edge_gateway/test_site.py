@@ -8,12 +8,12 @@ from support.fleet import Fleet
 from support.gateways import GatewayHost
 from support.logs import make_job, write_log
 
-from aggregator.analytics import Result
-from aggregator.controls import Reply, Request, Rollback, Stats
 from aggregator.coordinator import Edited
-from aggregator.status import read_model, read_status
+from aggregator.monitoring.status import read_model, read_status
+from aggregator.queries.analytics import Result
+from aggregator.steering.controls import Reply, Request, Rollback, Stats
 from covey.errors import CoveyError
-from edge_agent import worker
+from edge_agent.learning import worker
 
 LOSSLESS = "compression.ratio=1"
 

@@ -12,7 +12,7 @@ from support.fleet import Fleet
 from support.logs import job_text, make_job, write_fleet, write_log
 from support.processes import covey_json
 
-from aggregator.status import read_model
+from aggregator.monitoring.status import read_model
 from covey.errors import InputError
 from covey.job import parse_job
 from covey.predictions import describe

@@ -11,12 +11,12 @@ from opacus.accountants import PRVAccountant
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.controls import Stats
 from aggregator.coordinator import Edited
+from aggregator.monitoring.status import read_model
 from aggregator.privacy import ledger as budget
 from aggregator.privacy.ledger import Ledger, read_ledger
 from aggregator.privacy.report import read_privacy
-from aggregator.status import read_model
+from aggregator.steering.controls import Stats
 from covey.codec import from_bytes
 from covey.events import Save
 from covey.predictor import Predictor

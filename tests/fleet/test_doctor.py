@@ -11,8 +11,8 @@ from support.logs import job_text
 from support.processes import Processes, covey, free_port, need_mosquitto
 
 from covey.wire.token import decode_token
-from edge_agent import doctor_call
-from edge_agent.doctor_command import doctor
+from edge_agent.doctor import call
+from edge_agent.doctor.command import doctor
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_each_fault_is_named_with_its_fix(fleet, examine, tmp_path, monkeypatch)
         found = failures(examine(*flags))
         assert list(found) == [check] and words in found[check], (flags, found)
 
-    monkeypatch.setattr(doctor_call, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(call, "ANSWER_SECONDS", 0.3)
     full = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
     found = failures(examine("--join", altered(secret=bytes(16))))

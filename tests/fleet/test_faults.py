@@ -5,11 +5,11 @@ import os
 import pytest
 from support.faults import weather
 
-from aggregator.poll import Poll
+from aggregator.devices.poll import Poll
 from covey.wire.envelope import peek
 from covey.wire.messages import Receipt, Verdict
-from edge_agent.outbox import Outbox
-from edge_agent.voice import Voice
+from edge_agent.core.outbox import Outbox
+from edge_agent.core.voice import Voice
 
 SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
 

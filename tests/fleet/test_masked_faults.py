@@ -14,8 +14,8 @@ import pytest
 from support import faults
 from support.logs import make_job, write_fleet
 
+from aggregator.monitoring.status import read_status
 from aggregator.privacy.ledger import LEDGER, Ledger
-from aggregator.status import read_status
 from aggregator.stored import Progress
 from covey.codec import from_bytes
 from covey.privacy import protocol
@@ -24,7 +24,7 @@ from covey.wire import chunks
 from covey.wire.envelope import peek
 from covey.wire.messages import Cargo, DataTask, Keys, Order, Report, Shares, Unmask
 from covey.wire.topics import parse
-from edge_agent.voice import Identity
+from edge_agent.core.voice import Identity
 from simulations import virtual
 
 SEEDS = range(*map(int, os.environ.get("MASKED_SEEDS", "0:12").split(":")))

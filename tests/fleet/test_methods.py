@@ -7,11 +7,11 @@ from sklearn.linear_model import Ridge
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.status import read_model
+from aggregator.monitoring.status import read_model
 from covey.predictor import Predictor
 from covey.queries.ridge import PENALTIES
 from covey.windows import open_dataset
-from edge_agent import scaffold
+from edge_agent.learning import scaffold
 
 EXACT = "compression.ratio=1", "optimiser.schedule=constant", "optimiser.rate=0.1"
 PLAIN_STEPS = "optimiser.momentum=0", "optimiser.clip=0", "optimiser.batch_size=0", "train.steps=4"

@@ -5,14 +5,14 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
+from aggregator.devices.roster import Device
+from aggregator.monitoring.status import read_model
 from aggregator.privacy.ledger import read_ledger
-from aggregator.roster import Device
-from aggregator.status import read_model
 from covey.predictor import Predictor
 from covey.privacy import ballots, surveys
 from covey.wire.messages import Unmask
-from edge_agent.discretion import standing_requirement
-from edge_agent.work import Leave
+from edge_agent.core.discretion import standing_requirement
+from edge_agent.core.work import Leave
 
 MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.epsilon=8"
 CLASSES = 'privacy.classes=["idle", "run", "stall"]'

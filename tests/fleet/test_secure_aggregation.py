@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.analytics import Result
-from aggregator.controls import Stats
 from aggregator.coordinator import Edited
+from aggregator.monitoring.status import read_model
 from aggregator.privacy.report import read_privacy
-from aggregator.status import read_model
+from aggregator.queries.analytics import Result
+from aggregator.steering.controls import Stats
 from covey.errors import InputError
 from covey.events import Publish
 from covey.predictor import Predictor
@@ -30,8 +30,8 @@ from covey.wire.messages import (
     Update,
     masking_bytes,
 )
-from edge_agent.discretion import WITHHELD, parse_requirement
-from edge_agent.work import Drift
+from edge_agent.core.discretion import WITHHELD, parse_requirement
+from edge_agent.core.work import Drift
 
 MASKS = "privacy.secure_aggregation=true"
 NUMBERS = 'data.channels=["flow"]', "data.target=heat", "model.task=regress"

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from aggregator.building import build
-from aggregator.controls import Request, Rollback
-from aggregator.status import read_model, read_status
+from aggregator.monitoring.status import read_model, read_status
+from aggregator.steering.controls import Request, Rollback
 from aggregator.stored import Progress
 from covey.codec import from_bytes
 from covey.events import Connected, Disconnected, Publish, Save, Tick
@@ -23,9 +23,9 @@ from covey.wire import chunks
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
-from edge_agent.voice import Identity
-from edge_agent.work import Fitted
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.core.work import Fitted
+from edge_agent.learning.worker import Trainers
 from simulations import virtual
 from support.logs import make_job
 

@@ -1,12 +1,12 @@
 """A small fleet in virtual time, with handles to reach into it."""
 
-from aggregator.controls import Reply, Request
-from aggregator.status import read_lineage, read_status
+from aggregator.monitoring.status import read_lineage, read_status
+from aggregator.steering.controls import Reply, Request
 from covey.windows import open_dataset
 from covey.wire.envelope import peek
 from covey.wire.topics import parse
-from edge_agent.voice import Identity
-from edge_agent.worker import Trainers
+from edge_agent.core.voice import Identity
+from edge_agent.learning.worker import Trainers
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
 

@@ -3,7 +3,7 @@
 import random
 
 from covey.events import Connected, Disconnected, Received
-from edge_agent.voice import Identity
+from edge_agent.core.voice import Identity
 from edge_gateway.site import FromUplink, Site, ToUplink
 from simulations.virtual import AggregatorHost, Host
 

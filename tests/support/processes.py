@@ -12,8 +12,8 @@ import pytest
 
 from aggregator.brokers.mosquitto import find_program
 from aggregator.brokers.supervisor import port_fault
-from aggregator.remote import snapshot
-from aggregator.status import read_status
+from aggregator.monitoring.status import read_status
+from aggregator.steering.remote import snapshot
 from covey import children
 from covey.errors import CoveyError
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.logs import STATES, make_job, write_fleet
 
-from aggregator.status import read_lineage, read_status
+from aggregator.monitoring.status import read_lineage, read_status
 from covey.events import Publish
 from covey.predictor import Predictor
 from covey.wire import cost

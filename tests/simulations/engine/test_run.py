@@ -7,7 +7,7 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.status import read_model, read_status
+from aggregator.monitoring.status import read_model, read_status
 from covey.errors import CoveyError
 from covey.wire.envelope import GarbageError, Signer, unseal
 from covey.wire.messages import Welcome

@@ -1,0 +1,1 @@
+"""Who is in the fleet, and the messages to and from each device."""

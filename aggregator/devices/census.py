@@ -1,0 +1,151 @@
+"""Standing answers to "which devices…?" and "how many…?", so that no round walks the fleet.
+
+A question costs one walk when it is first put. From then on, only the devices that have changed
+are looked at again.
+"""
+
+import bisect
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, TypeVar, overload
+
+from aggregator.devices.roster import Device, Roster
+
+L = TypeVar("L", bound=Hashable)
+
+Test = Callable[[Device, float], bool]
+"""Of a device, and the time by which it must be in reach."""
+Rank = Callable[[Device], int]
+_Place = tuple[int, str, str]
+"""Rank, name, address: an order that depends on neither keys nor arrival."""
+
+
+class Group(Sequence[Device]):
+    """The devices that pass a test, by rank and then name. Use it before any device changes."""
+
+    def __init__(self, index: "_Index", places: list[_Place], gaps: Sequence[int] = ()) -> None:
+        self._index, self._places = index, places
+        self._gaps = gaps
+        """For each device that is left out, how many of those kept come before it."""
+
+    def __len__(self) -> int:
+        return len(self._places) - len(self._gaps)
+
+    @overload
+    def __getitem__(self, at: int) -> Device: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Device]: ...
+    def __getitem__(self, at: int | slice) -> Device | list[Device]:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        at = range(len(self))[at]
+        return self._index.devices[self._places[at + bisect.bisect(self._gaps, at)][2]]
+
+    def without(self, addresses: Iterable[str]) -> "Group":
+        assert not self._gaps
+        places, filed = self._places, self._index.filed
+        wanted = (filed[address][0] for address in set(addresses) if address in filed)
+        found = ((bisect.bisect_left(places, place), place) for place in wanted)
+        gone = sorted(at for at, place in found if places[at : at + 1] == [place])
+        return Group(self._index, places, [at - count for count, at in enumerate(gone)])
+
+
+class _Index:
+    def __init__(self, devices: dict[str, Device], test: Test, rank: Rank | None) -> None:
+        self.devices, self._test, self._rank = devices, test, rank
+        self.filed: dict[str, tuple[_Place, str]] = {}
+        self.places: dict[str, list[_Place]] = defaultdict(list)
+        """By cohort. The whole fleet's is under the empty name."""
+
+    def file(self, device: Device, by: float, cohort: str) -> None:
+        address, after = device.address, None
+        if self._test(device, by):
+            after = (self._rank(device) if self._rank else 0, device.name, address), cohort
+        if (before := self.filed.get(address)) == after:
+            return
+        if before:
+            del self.filed[address]
+            for name in {"", before[1]}:
+                del self.places[name][bisect.bisect_left(self.places[name], before[0])]
+        if after:
+            self.filed[address] = after
+            for name in {"", cohort}:
+                bisect.insort(self.places[name], after[0])
+
+
+class _Tally(Generic[L]):
+    def __init__(self, label: Callable[[Device], L | None]) -> None:
+        self._label = label
+        self._labels: dict[str, L | None] = {}
+        self.counts: Counter[L] = Counter()
+
+    def file(self, device: Device) -> None:
+        before, after = self._labels.get(device.address), self._label(device)
+        if before == after:
+            return
+        self._labels[device.address] = after
+        if after is not None:
+            self.counts[after] += 1
+        if before is not None:
+            self.counts[before] -= 1
+            if not self.counts[before]:
+                del self.counts[before]
+
+
+class Census:
+    """A question is known by its function, so that must not be made anew for each call.
+
+    It may depend only on the device. If anything else that it reads changes, call `forget`.
+    """
+
+    def __init__(
+        self, roster: Roster, horizon: Callable[[], float], cohort_of: Callable[[Device], str]
+    ) -> None:
+        self._roster, self._horizon, self._cohort_of = roster, horizon, cohort_of
+        self.forget()
+
+    def forget(self) -> None:
+        self._indexes: dict[tuple[Test, Rank | None], _Index] = {}
+        self._tallies: dict[object, _Tally[Any]] = {}
+        self._alarms: list[tuple[float, str]] = []
+        self._alarm_of: dict[str, float] = {}
+        self._roster.uncounted = dict(self._roster.devices)
+
+    def group(self, test: Test, cohort: str = "", rank: Rank | None = None) -> Group:
+        by = self._catch_up()
+        if (index := self._indexes.get((test, rank))) is None:
+            index = self._indexes[test, rank] = _Index(self._roster.devices, test, rank)
+            for device in sorted(self._roster.devices.values(), key=lambda each: each.name):
+                index.file(device, by, self._cohort_of(device))
+        return Group(index, index.places.get(cohort, []))
+
+    def tally(self, label: Callable[[Device], L | None]) -> Counter[L]:
+        """How many devices have each label, of those that have one."""
+        self._catch_up()
+        if (tally := self._tallies.get(label)) is None:
+            tally = self._tallies[label] = _Tally(label)
+            for device in self._roster.devices.values():
+                tally.file(device)
+        return tally.counts
+
+    def _catch_up(self) -> float:
+        roster, by = self._roster, self._horizon()
+        stale, roster.uncounted = roster.uncounted, {}
+        # A device that has hung up comes into reach without saying anything.
+        while self._alarms and self._alarms[0][0] <= by:
+            at, address = heapq.heappop(self._alarms)
+            if self._alarm_of.get(address) == at:
+                del self._alarm_of[address]
+                stale[address] = roster.devices[address]
+        for address, device in stale.items():
+            cohort, back_at = self._cohort_of(device), device.back_at
+            for index in self._indexes.values():
+                index.file(device, by, cohort)
+            for tally in self._tallies.values():
+                tally.file(device)
+            if back_at is not None and by < back_at < self._alarm_of.get(address, math.inf):
+                self._alarm_of[address] = back_at
+                heapq.heappush(self._alarms, (back_at, address))
+        return by

@@ -1,0 +1,1 @@
+"""What an operator is shown, read from the aggregator's records alone."""

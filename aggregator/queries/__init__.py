@@ -1,0 +1,1 @@
+"""What the fleet is asked beside training: statistics, and windows to label."""

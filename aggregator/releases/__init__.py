@@ -1,0 +1,1 @@
+"""From a candidate, through the gate and the canaries, to the live release."""

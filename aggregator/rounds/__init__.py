@@ -1,0 +1,1 @@
+"""From the devices' updates to the next weights."""

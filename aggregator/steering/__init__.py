@@ -1,0 +1,1 @@
+"""An operator's requests: what they are, how they arrive, and their record."""

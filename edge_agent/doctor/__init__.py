@@ -1,0 +1,1 @@
+"""`covey doctor`: whether a device can take part, and what to fix."""

@@ -1,0 +1,228 @@
+"""`covey doctor`'s checks. Each runs the agent's own code, and none writes to its state folder."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from covey.commands.progress import reading_logs
+from covey.commands.text import size
+from covey.errors import CoveyError
+from covey.job import Job
+from covey.state.folder import DATABASE, Database
+from covey.state.records import Records
+from covey.wire.endpoint import Endpoint, parse_url
+from covey.wire.token import Token
+
+if TYPE_CHECKING:
+    from covey.wire.setup import Kit
+
+_LEAST_BYTES = 20e6
+_MOST_NOTES = 3
+
+
+@dataclass(frozen=True)
+class Flags:
+    state: Path
+    data: Path | None
+    join: str | None
+    name: str | None
+    broker: str | None
+    ca: Path | None
+    certificate: Path | None
+    key: Path | None
+    provider: str | None
+
+
+class Finding(msgspec.Struct):
+    check: str
+    result: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    fix: str | None = None
+
+
+def _failed(check: str, error: CoveyError | OSError) -> Finding:
+    if isinstance(error, CoveyError):
+        return Finding(check, "failed", error.cause, error.fix or None)
+    cause = f"{error.filename or 'the disk'}: {error.strerror}"
+    return Finding(check, "failed", cause, "Run this as the agent's user, and check the path.")
+
+
+def examine(flags: Flags) -> Iterator[Finding]:
+    try:
+        import onnxruntime  # noqa: F401 - all that follows needs it, and it may be what is broken.
+    except ImportError as error:
+        fix = "Install it again: pip install --force-reinstall onnxruntime. It needs a 64-bit OS."
+        yield Finding("onnxruntime", "failed", f"it does not load: {error}", fix)
+        return
+    examination = _Examination(flags)
+    steps = {
+        "state": examination.state,
+        "onnxruntime": examination.runtime,
+        "token": examination.fleet,
+        "disk": examination.disk,
+        "data": examination.data,
+    }
+    for check, step in steps.items():
+        try:
+            yield from step()
+        except (CoveyError, OSError) as error:
+            yield _failed(check, error)
+
+
+class _Examination:
+    """The job comes from the aggregator if it answers, and otherwise from the state folder."""
+
+    def __init__(self, flags: Flags) -> None:
+        from edge_agent.learning.worker import Trainers
+
+        self._flags, self._trainers = flags, Trainers(flags.provider)
+        self._job: Job | None = None
+        self._kit: Kit | None = None
+
+    def _nearest_folder(self) -> Path:
+        state = self._flags.state.absolute()
+        return next(path for path in (state, *state.parents) if path.exists())
+
+    def state(self) -> Iterator[Finding]:
+        from edge_agent.core.holdings import Holdings
+
+        folder, nearest = self._flags.state, self._nearest_folder()
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise CoveyError(
+                f"{nearest} is not a folder that this user can write to",
+                "Run this as the agent's user, or give --state another folder.",
+            )
+        if not (folder / DATABASE).exists():
+            yield Finding("state", "ok", f"{folder} is new: no agent has run with it")
+            return
+        with Database(folder, "agent") as database:
+            held = Holdings(Records(database))
+        if held.fault:
+            raise CoveyError(held.fault)
+        self._job, self._kit = held.job, held.kit
+        model = "has a model" if (folder / "model.onnx").exists() else "has no model yet"
+        yield Finding("state", "ok", f"{folder} is sound, and {model}")
+
+    def runtime(self) -> Iterator[Finding]:
+        import onnxruntime
+
+        from covey.plan.trainer import find_provider
+
+        found = f"{onnxruntime.__version__} on {platform.machine()}"
+        found += f", with {find_provider(self._flags.provider)}"
+        if self._kit:
+            kit, self._kit = self._kit, None  # If it does not load, the data can still be checked.
+            self._trainers.get(kit.plan)
+            self._kit, found = kit, f"{found}; it loads the fleet's plan"
+        yield Finding("onnxruntime", "ok", found)
+
+    def fleet(self) -> Iterator[Finding]:
+        from covey.wire.setup import unpack_brief
+        from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
+
+        flags, (token, secret, name) = self._flags, self._identity()
+        yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
+        try:
+            endpoint = parse_url(flags.broker or token.broker)
+            endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
+            call = call_fleet(endpoint, token, secret, name)
+        except CoveyError as error:
+            yield _failed("broker", error)
+            return
+        if call.fault:
+            about_tls = any(word in call.fault.cause for word in ("certificate", "TLS", "SSL"))
+            yield _failed("TLS" if about_tls else "broker", call.fault)
+            return
+        yield Finding("broker", "ok", f"{endpoint.url} accepts the login and the subscription")
+        yield _tls(endpoint, pinned=bool(token.pin), dates_ignored=call.dates_ignored)
+        if call.welcome is None:
+            yield Finding(
+                "aggregator",
+                "failed",
+                f"it has not answered in {ANSWER_SECONDS:g} s",
+                "Check that `covey serve` runs on this broker. If its key is new, get a new token.",
+            )
+        elif call.welcome.refusal:
+            yield Finding("aggregator", "failed", f"it refuses {name}: {call.welcome.refusal}")
+        else:
+            self._job = unpack_brief(call.welcome.brief) if call.welcome.brief else self._job
+            yield Finding("aggregator", "ok", f"it answers, and accepts {name} with this token")
+
+    def _identity(self) -> tuple[Token, bytes, str]:
+        """As the agent would find it, in a copy, since an agent also stores what it finds."""
+        from edge_agent import settings
+
+        flags = self._flags
+        token = settings.read_token(flags.join) if flags.join else None
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in ("token", "id", "device.key"):
+                if (flags.state / file).exists():
+                    shutil.copy(flags.state / file, scratch)
+            try:
+                me = settings.load_identity(Path(scratch), token, flags.name, {})
+            except CoveyError as error:
+                raise CoveyError(
+                    error.cause.replace(scratch, str(flags.state)), error.fix
+                ) from None
+        return me.token, me.secret, me.name
+
+    def disk(self) -> Iterator[Finding]:
+        folder = self._nearest_folder()
+        free = shutil.disk_usage(folder).free
+        wanted = _LEAST_BYTES + 1e6 * self._job.data.store_mb if self._job else _LEAST_BYTES
+        detail = f"{size(free)} free in {folder}"
+        if free >= wanted:
+            yield Finding("disk", "ok", detail)
+        else:
+            fix = f"The agent may need {size(wanted)}. Free some space, or lower data.store_mb."
+            yield Finding("disk", "failed" if free < _LEAST_BYTES else "warning", detail, fix)
+
+    def data(self) -> Iterator[Finding]:
+        from covey.windows import open_dataset
+        from edge_agent.core.work import Survey, Surveyed
+        from edge_agent.learning.worker import Worker
+
+        path, job = self._flags.data, self._job
+        if path is not None and not path.exists():
+            raise CoveyError(
+                f"{path} does not exist", "Give --data the file or folder of the logs."
+            )
+        if path is None or job is None:
+            why = "give --data to check the logs" if job else "the fleet's job is not known yet"
+            yield Finding("data", "skipped", why)
+            return
+        with ExitStack() as stack:
+            stack.enter_context(reading_logs())
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            dataset = stack.enter_context(closing(open_dataset(path, job, cache / "logs")))
+            worker = Worker("doctor", lambda _: dataset, self._trainers, lambda _: None)
+            survey = worker.run(Survey(job, self._kit))
+            train, held_out = len(dataset.train), len(dataset.held_out)
+        assert isinstance(survey, Surveyed)
+        if survey.reason:
+            raise CoveyError(survey.reason)
+        counts = f'{train:,} windows to train on and {held_out:,} held out, for "{job.name}"'
+        yield Finding("data", "ok", counts)
+        for note in survey.notes[:_MOST_NOTES]:
+            yield Finding("data", "warning", note, "`covey inspect FILE` shows how a log is read.")
+
+
+def _tls(endpoint: Endpoint, *, pinned: bool, dates_ignored: bool) -> Finding:
+    if dates_ignored:
+        detail = "the broker's certificate is outside its dates, by this device's clock"
+        return Finding("TLS", "warning", detail, "Set the clock, or renew the certificate.")
+    if endpoint.secure:
+        trust = "key is the one in the token" if pinned else "certificate is trusted"
+        return Finding("TLS", "ok", f"the broker's {trust}")
+    if endpoint.host in ("localhost", "::1") or endpoint.host.startswith("127."):
+        return Finding("TLS", "skipped", "the broker is on this machine")
+    detail = "the link is not encrypted: messages are signed, but the network can read them"
+    return Finding("TLS", "warning", detail, "Use an mqtts:// or wss:// broker.")

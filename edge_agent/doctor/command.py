@@ -1,0 +1,77 @@
+"""`covey doctor`."""
+
+from pathlib import Path
+
+import click
+
+from covey.commands.options import broker_options, json_option, print_json
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
+
+
+@click.command()
+@click.option(
+    "--data", type=click.Path(path_type=Path), help="The device's log file, or a folder of them."
+)
+@click.option(
+    "--join",
+    envvar="COVEY_TOKEN",
+    show_envvar=True,
+    metavar="TOKEN",
+    help="A token, or a file that holds one.  [default: the one in the state folder]",
+)
+@click.option(
+    "--state",
+    type=click.Path(path_type=Path),
+    default="covey-agent",
+    show_default=True,
+    metavar="DIR",
+    help="The agent's state folder.",
+)
+@click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the agent's]")
+@click.option(
+    "--broker",
+    envvar="COVEY_BROKER",
+    show_envvar=True,
+    metavar="URL",
+    help="Use this broker, not the token's.",
+)
+@broker_options
+@click.option("--provider", metavar="NAME", help="Check this execution provider, such as cuda.")
+@json_option
+def doctor(
+    data: Path | None,
+    join: str | None,
+    state: Path,
+    name: str | None,
+    broker: str | None,
+    ca: Path | None,
+    certificate: Path | None,
+    key: Path | None,
+    provider: str | None,
+    as_json: bool,
+) -> None:
+    """Check that this device can take part, and say what to fix.
+
+    Its flags are as for `covey agent`. It enrols nothing and changes nothing, so it is safe before
+    the first start and beside a running agent. It exits with 1 if a check fails.
+
+    \b
+    Example:
+      covey doctor --join TOKEN --data /var/log/sensors
+    """
+    from covey.commands.text import printable
+    from edge_agent.doctor.checks import Flags, examine
+
+    findings = []
+    for finding in examine(Flags(state, data, join, name, broker, ca, certificate, key, provider)):
+        findings.append(finding)
+        result = click.style(f"{finding.result:8}", fg=_COLOURS[finding.result])
+        lines = printable(f"{finding.detail}\n{finding.fix or ''}".strip())
+        click.echo(
+            f"{result} {finding.check:12} " + lines.replace("\n", "\n" + " " * 22), err=as_json
+        )
+    healthy = all(each.result != "failed" for each in findings)
+    if as_json:
+        print_json({"healthy": healthy, "checks": findings})
+    raise SystemExit(0 if healthy else 1)

@@ -1,0 +1,1 @@
+"""The slow work that the core asks for. Start at `worker.py`."""

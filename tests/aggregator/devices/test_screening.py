@@ -1,0 +1,45 @@
+import numpy as np
+from msgspec.structs import replace
+from support.fleet import Fleet
+from support.logs import make_job
+
+from aggregator.devices import screening
+from covey.codec import to_bytes
+from covey.events import Received
+from covey.wire.envelope import Signer, peek
+from covey.wire.messages import Report, Update
+
+
+def is_update(message):
+    return isinstance(message, Report) and isinstance(message.answer, Update)
+
+
+def test_a_screened_batch_is_checked_once_and_as_strictly(pump_logs, monkeypatch):
+    fleet = Fleet(make_job(), pump_logs)
+    fleet.world.lose = lambda address, message: is_update(message)
+    fleet.until(lambda: sum(map(is_update, fleet.sent(Report))) == 3)
+    sound, spoiled, forged = (
+        next(
+            Received(each.topic, each.payload)
+            for each in fleet.world.wire
+            if fleet.address(name) in each.topic and is_update(peek(each.payload))
+        )
+        for name in fleet.devices
+    )
+    report, absurd = peek(spoiled.payload), np.full(fleet.core.context.codec.size, 1e30)
+    report = replace(report, answer=replace(report.answer, payload=to_bytes(absurd)))
+    batch = [
+        sound,
+        Received(spoiled.topic, Signer(fleet.world.secret("pump-1")).seal(spoiled.topic, report)),
+        Received(forged.topic, Signer(bytes(32)).seal(forged.topic, peek(forged.payload))),
+    ]
+
+    fleet.core.look_ahead(batch)
+    checked, unseal = [], screening.unseal
+    monkeypatch.setattr(screening, "unseal", lambda *m: checked.append(m[0]) or unseal(*m))
+    for event in batch:
+        fleet.aggregator.feed(event)
+
+    assert checked == [forged.topic]
+    assert fleet.core.training.poll.useful == 1
+    assert fleet.device("pump-1").updates["rejected"] == fleet.status.dropped["garbage"] == 1
