@@ -34,8 +34,9 @@ from covey.job.conflicts import objection_to_gateways
 from covey.state.records import Records, Store
 from covey.wire import cost, topics
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Report, Train, weights_of
+from covey.wire.messages import Report
 from covey.wire.setup import Kit
+from covey.wire.tasks import Train, weights_of
 
 
 @dataclass(frozen=True, slots=True)

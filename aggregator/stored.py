@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from covey.wire.messages import Task
+from covey.wire.tasks import Task
 
 Phase = Literal["gate", "approval", "install", "soak", "check"]
 

@@ -22,10 +22,11 @@ from covey.profile import Summary
 from covey.reactor import Reactor
 from covey.reuse import Memo
 from covey.state.records import MemoryStore
+from covey.wire.answers import Scores, Tally, Update
 from covey.wire.chunks import as_blob
 from covey.wire.endpoint import parse_url
 from covey.wire.link import Dial, Link
-from covey.wire.messages import Scores, Tally, Update, Verdict
+from covey.wire.messages import Verdict
 from covey.wire.token import decode_token
 from edge_agent.core.agent import Agent
 from edge_agent.core.outbox import Outbox

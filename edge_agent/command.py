@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from covey.commands.options import broker_options, log_option
+from covey.commands.options import broker_options, join_option, log_option, state_option
 
 
 @click.command()
@@ -27,21 +27,8 @@ from covey.commands.options import broker_options, log_option
     metavar="FILE|URL",
     help="Score live windows, from --sensors or else the growing logs, into this file or topic.",
 )
-@click.option(
-    "--join",
-    envvar="COVEY_TOKEN",
-    show_envvar=True,
-    metavar="TOKEN",
-    help="A token from `covey token`, or a file that holds one. Needed only the first time.",
-)
-@click.option(
-    "--state",
-    type=click.Path(path_type=Path),
-    default="covey-agent",
-    show_default=True,
-    metavar="DIR",
-    help="Where the agent keeps its key, its work and model.onnx.",
-)
+@join_option("A token from `covey token`, or a file that holds one. Needed only the first time.")
+@state_option("covey-agent", "Where the agent keeps its key, its work and model.onnx.")
 @click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the host name]")
 @click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in.")
 @click.option(

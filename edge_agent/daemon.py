@@ -26,7 +26,8 @@ from edge_agent import memory
 from edge_agent.core.agent import Agent, Event
 from edge_agent.core.voice import Identity
 from edge_agent.core.work import Drift, Hold, Leave, Work
-from edge_agent.learning.worker import Trainers, Worker, needs_logs, read_file, swap_file
+from edge_agent.learning.installing import read_file, swap_file
+from edge_agent.learning.worker import Trainers, Worker, needs_logs
 from edge_agent.policy import Policy
 from edge_agent.settings import with_login
 

@@ -6,27 +6,14 @@ from typing import Any
 import click
 
 from aggregator.commands.hosting import greet, hosting_options
-from covey.commands.options import log_option
+from covey.commands.options import join_option, log_option, state_option
 
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.option(
-    "--join",
-    envvar="COVEY_TOKEN",
-    show_envvar=True,
-    metavar="TOKEN",
-    help="A token from `covey token --gateway`, or a file that holds one. Needed only once.",
-)
-@click.option(
-    "--state",
-    type=click.Path(path_type=Path),
-    default="covey-state",
-    show_default=True,
-    metavar="DIR",
-    help="The gateway's state folder.",
-)
+@join_option("A token from `covey token --gateway`, or a file that holds one. Needed only once.")
+@state_option("covey-state", "The gateway's state folder.")
 @click.option("--id", "name", metavar="NAME", help="The site's name.  [default: the host name]")
 @click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in.")
 @click.option(

@@ -4,7 +4,7 @@ from aggregator.context import Context
 from aggregator.releases.rollout import Rollout
 from covey.codec import Vector, apply_steps, weights_id
 from covey.plan import seeded_weights
-from covey.wire.messages import weights_of
+from covey.wire.tasks import weights_of
 from edge_agent.core.holdings import Holdings
 
 

@@ -16,7 +16,8 @@ from aggregator.rounds.training import Training, blame_the_late
 from covey.profile import Summary
 from covey.queries import KINDS, Sums
 from covey.sketch import merged
-from covey.wire.messages import Decline, Query, Score, Scores, Tally, Task, Train
+from covey.wire.answers import Decline, Scores, Tally
+from covey.wire.tasks import Query, Score, Task, Train
 from edge_agent.core.work import (
     Fitted,
     Install,

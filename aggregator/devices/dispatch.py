@@ -11,7 +11,8 @@ from aggregator.devices.roster import Device
 from aggregator.devices.throttle import Backlog
 from aggregator.releases.rollout import Rollout
 from aggregator.rounds.training import Training
-from covey.wire.messages import NO_RELEASE, Receipt, Task, Train, Verdict, split_ids
+from covey.wire.messages import NO_RELEASE, Receipt, Verdict, split_ids
+from covey.wire.tasks import Task, Train
 
 _LEAST_REST = 10
 _REVIEWS_AT_ONCE = 1000

@@ -15,31 +15,12 @@ from aggregator.rounds import fleet_profile, merge
 from covey.job.conflicts import objection_to_gateways
 from covey.queries import KINDS
 from covey.wire import cost
+from covey.wire.answers import Answer, Cargo, Decline, Findings, Keys, Scores, Shares, Update
 from covey.wire.chunks import chunks_for
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import (
-    Answer,
-    Cargo,
-    Chunk,
-    Decline,
-    Findings,
-    Flag,
-    Keys,
-    Message,
-    Query,
-    Receipt,
-    Ref,
-    Report,
-    Score,
-    Scores,
-    Shares,
-    Train,
-    Update,
-    Usage,
-    Verdict,
-    Want,
-    room_for,
-)
+from covey.wire.fields import Ref
+from covey.wire.messages import Chunk, Flag, Message, Receipt, Report, Usage, Verdict, Want
+from covey.wire.tasks import Query, Score, Train, room_for
 
 _STALE_REPLY_SECONDS = 10.0
 _CLONE_SECONDS = 300.0

@@ -15,7 +15,8 @@ from aggregator.context import Context
 from aggregator.devices.roster import Device
 from aggregator.devices.throttle import Throttle
 from covey.wire.chunks import WINDOW, chunk_count, size_of
-from covey.wire.messages import Order, Ref
+from covey.wire.fields import Ref
+from covey.wire.messages import Order
 
 _LEAST_WAIT = 5.0
 _QUEUE_SECONDS = 0.005

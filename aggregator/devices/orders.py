@@ -10,20 +10,9 @@ from aggregator.devices.shelf import Shelf
 from aggregator.rounds.history import Route
 from covey.wire import cost
 from covey.wire.chunks import size_of
-from covey.wire.messages import (
-    MaskingStep,
-    Order,
-    Path,
-    Query,
-    Release,
-    Task,
-    Train,
-    masking_bytes,
-    room_for,
-    split_ids,
-    weights_of,
-)
+from covey.wire.messages import Order, Path, Release, split_ids
 from covey.wire.setup import SETUP_ID_BYTES, pack_brief, setup_id
+from covey.wire.tasks import MaskingStep, Query, Task, Train, masking_bytes, room_for, weights_of
 
 _NEEDS_KEPT = 4
 

@@ -8,7 +8,8 @@ import msgspec
 from aggregator.context import Context
 from aggregator.devices.roster import Device
 from aggregator.stored import Question
-from covey.wire.messages import Answer, Decline, Task
+from covey.wire.answers import Answer, Decline
+from covey.wire.tasks import Task
 
 
 class _Stored(msgspec.Struct, array_like=True):

@@ -5,7 +5,8 @@ import math
 import msgspec
 
 from covey.state.records import Records
-from covey.wire.messages import Query, Receipt, Score, Task, Usage
+from covey.wire.messages import Receipt, Usage
+from covey.wire.tasks import Query, Score, Task
 
 REVOKED = "this device was revoked. To enrol it anew, empty its state folder."
 CLONED = (

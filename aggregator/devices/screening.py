@@ -12,8 +12,9 @@ from aggregator.devices.roster import Device
 from aggregator.rounds import merge
 from covey.events import Received
 from covey.wire import topics
+from covey.wire.answers import Update
 from covey.wire.envelope import GarbageError, unseal
-from covey.wire.messages import Message, Report, Update
+from covey.wire.messages import Message, Report
 
 
 class Screening:

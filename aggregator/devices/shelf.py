@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from covey.wire.chunks import as_blob, handle_of
-from covey.wire.messages import Blob, Ref
+from covey.wire.fields import Blob, Ref
 
 _IDLE_SECONDS = 900.0
 _MAX_BYTES = 64 << 20

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from aggregator.context import Context
 from aggregator.devices.roster import Device
+from covey.wire.answers import Cargo, Update
 from covey.wire.chunks import WINDOW, Download, discard_chunks, handle_of
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Cargo, Chunk, Ref, Update
+from covey.wire.fields import Ref
+from covey.wire.messages import Chunk
 
 _MAX_ACTIVE = 499 // WINDOW  # Brokers drop what overflows a subscriber's queue.
 

@@ -23,7 +23,7 @@ from aggregator.stored import Facts, Pipeline, Progress, Question
 from covey.errors import InputError
 from covey.job import Job
 from covey.state.records import Records
-from covey.wire.messages import Task, Train
+from covey.wire.tasks import Task, Train
 
 if TYPE_CHECKING:
     from aggregator.privacy.report import PrivacyStatus

@@ -16,22 +16,8 @@ from covey.privacy.graph import Graph, graph_for
 from covey.privacy.masks import Tallies
 from covey.privacy.shamir import SECRET_BYTES
 from covey.privacy.shapes import shape_of
-from covey.wire.messages import (
-    Advertise,
-    Answer,
-    Cargo,
-    DataTask,
-    Decline,
-    Keys,
-    Mask,
-    Neighbour,
-    Share,
-    Shares,
-    Task,
-    Train,
-    Unmask,
-    Update,
-)
+from covey.wire.answers import Answer, Cargo, Decline, Keys, Shares, Update
+from covey.wire.tasks import Advertise, DataTask, Mask, Neighbour, Share, Task, Train, Unmask
 
 LAST_GRAPH = "privacy/graph"
 USUAL_LENGTH = "privacy/length"

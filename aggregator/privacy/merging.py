@@ -12,7 +12,8 @@ from covey.codec import Vector
 from covey.errors import CoveyError
 from covey.privacy.clipping import length_of
 from covey.privacy.projection import Projection, Summed
-from covey.wire.messages import Train, Update
+from covey.wire.answers import Update
+from covey.wire.tasks import Train
 
 _LARGEST_CHANGE = 1e4
 _WILDEST_LOG = 1000

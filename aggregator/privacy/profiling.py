@@ -24,7 +24,7 @@ from covey.privacy.octaves import usual_size
 from covey.privacy.surveys import NAMES, OFFSETS, SIZES
 from covey.profile import Profile, Summary
 from covey.scoring import can_persist
-from covey.wire.messages import Query
+from covey.wire.tasks import Query
 
 _NAMES_SHARE, _STEP_SHARE = 0.04, 0.02
 _UNSETTLED = 4

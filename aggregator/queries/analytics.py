@@ -13,7 +13,7 @@ from aggregator.rounds import steps
 from aggregator.steering.controls import Stats
 from covey.errors import CoveyError, InputError, did_you_mean
 from covey.queries import histogram
-from covey.wire.messages import Query
+from covey.wire.tasks import Query
 
 _MOST_AT_ONCE = 4
 _RESULTS_KEPT = 20

@@ -12,7 +12,7 @@ from aggregator.context import Context, Landed
 from aggregator.devices.poll import Poll
 from aggregator.releases.rollout import Rollout
 from aggregator.rounds import steps
-from covey.wire.messages import Query
+from covey.wire.tasks import Query
 
 LANDING = "landing/"
 

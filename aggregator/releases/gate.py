@@ -16,7 +16,8 @@ from covey.job import Job
 from covey.privacy.ballots import from_numbers
 from covey.profile import Profile
 from covey.scoring import MAX_LOSS, SCORING, Scoring, f1_by_class
-from covey.wire.messages import Score, Scores, Tally
+from covey.wire.answers import Scores, Tally
+from covey.wire.tasks import Score
 
 _LUCK = 2.5
 _LONGEST_LEAD = 0.4

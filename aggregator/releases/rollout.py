@@ -14,18 +14,16 @@ from typing import Literal
 import msgspec
 
 from aggregator.context import Context
+from aggregator.devices.poll import Poll
 from aggregator.devices.roster import Device
-from aggregator.privacy import voting
 from aggregator.privacy.ledger import release_metadata
-from aggregator.privacy.masked_poll import poll_kind
-from aggregator.releases import canaries, gate, threshold
+from aggregator.releases import canaries, gate
 from aggregator.releases.catalogue import Catalogue, Entry, job_hash
+from aggregator.releases.jury import Jury
 from aggregator.stored import Phase, Pipeline
 from covey.errors import InputError
-from covey.sketch import Sketch
-from covey.wire.messages import Release, Score
+from covey.wire.messages import Release
 
-_SCORING_TRIES = 3
 _RETRIES = 3
 _LOOK_SECONDS = 0.05
 
@@ -35,13 +33,17 @@ class Rollout:
         self._context = context
         self.catalogue = Catalogue(context.records)
         self.pipeline = context.records.get("pipeline", Pipeline) or Pipeline()
-        self.poll = poll_kind(context).resume(context, "score")
+        self._jury = Jury(context, self.pipeline)
         self._canaries = set(self.pipeline.canaries)
         self._missed = {a for a in self.pipeline.missed if not context.roster.devices[a].revoked}
         self._watched: canaries.Watch | None = None
         self._saved: tuple[object, ...] = ()
         self._look_at = context.now
         self.restart_clock()
+
+    @property
+    def poll(self) -> Poll | None:
+        return self._jury.poll
 
     @property
     def live(self) -> Entry | None:
@@ -145,60 +147,12 @@ class Rollout:
                 case "check":
                     self._check(entry)
 
-    def _ask(self, entry: Entry, chosen: list[str]) -> None:
-        self.pipeline.tries += 1
-        task = Score(
-            self._context.new_task(), entry.weights, self.live.weights if self.live else b""
-        )
-        self.poll = poll_kind(self._context).open(self._context, "score", task, chosen)
-
-    def _ballots(self) -> list[gate.Ballot]:
-        poll, self.poll = self.poll, None
-        if poll is None:
-            return []
-        ballots = gate.ballots_of(self._context, poll)
-        poll.close()
-        return ballots
-
     def _gate(self, entry: Entry) -> None:
-        context, job = self._context, self._context.job
-        assert context.kit is not None
-        poll, least = self.poll, job.privacy.least_devices
-        if ballots := self._ballots():
-            entry.metrics = gate.standing(ballots).metrics()
-            if job.privacy.epsilon:
-                objection = voting.judge(context, entry, ballots)
-            else:
-                self._set_threshold(entry, [scores.sketch or {} for _, scores in ballots])
-                gated = job.release.rule != "always"
-                objection = gate.judge(ballots, job, context.kit.profile) if gated else ""
-            if objection:
-                self._end(entry, "rejected", objection)
-            else:
-                self._pass(entry)
-        elif job.release.rule == "always" and job.model.task != "anomaly":
+        objection = self._jury.verdict(entry, self.live)
+        if objection:
+            self._end(entry, "rejected", objection)
+        elif objection is not None:
             self._pass(entry)
-        elif self.pipeline.tries >= _SCORING_TRIES:
-            failure = poll.failure if poll else ""
-            self._end(entry, "rejected", failure or "no device scored it; `covey status` says why")
-        elif len(scorers := context.workers(scoring=True, cohort=entry.cohort)) >= least:
-            purpose = f"gate {entry.serial} {self.pipeline.tries}"
-            count = len(scorers) if job.privacy.epsilon else job.train.devices_per_round
-            self._ask(entry, context.sample(scorers, count, purpose))
-        elif entry.cohort:
-            self._end(entry, "rejected", "none of its devices is there to score it")
-        elif context.workers() and sum(map(_might_score, context.roster.by_name.values())) < least:
-            self._end(
-                entry,
-                "rejected",
-                f"{'no device has' if least == 1 else 'too few devices have'} held-out windows to "
-                "score it. Raise data.held_out, collect more "
-                'data, or set release.rule = "always"',
-            )
-
-    def _set_threshold(self, entry: Entry, sketches: list[Sketch]) -> None:
-        entry.metadata = threshold.release_metadata(sketches, self._context.job)
-        self._context.note("threshold", threshold.shortfall(sketches, self._context.job))
 
     def _pass(self, entry: Entry) -> None:
         context = self._context
@@ -272,7 +226,7 @@ class Rollout:
             self._widen(entry)
         elif overdue:
             self._enter("check")
-            self._ask(entry, serving)
+            self._jury.ask(entry, self.live, serving)
 
     def _lost(self, entry: Entry, late: list[Device]) -> bool:
         context, group = self._context, self._group()
@@ -287,7 +241,7 @@ class Rollout:
         assert self.poll is not None
         settings = self._context.job.release
         late = [self._context.roster.devices[address] for address in self.poll.waiting]
-        ballots = self._ballots()
+        ballots = self._jury.ballots()
         if self._lost(entry, late):
             return
         if ballots and settings.rule != "always" and (worse := gate.harm(ballots, settings.margin)):
@@ -302,7 +256,7 @@ class Rollout:
         self._clear()
 
     def _clear(self) -> None:
-        self._ballots()
+        self._jury.ballots()
         self._context.review(None if self._context.job.link.disconnect else self.pipeline.canaries)
         self.pipeline.current, self.pipeline.canaries, self._canaries = 0, (), set()
         self.catalogue.prune(self._context.job.release.keep)
@@ -346,7 +300,3 @@ class Rollout:
             raise InputError("no release waits for approval", "`covey releases` shows each one.")
         self._start(entry)
         return entry
-
-
-def _might_score(device: Device) -> bool:
-    return device.windows[1] > 0 if device.windows else not device.reason

@@ -14,9 +14,9 @@ from aggregator.rounds.rules import Batch, find_rule
 from covey.codec import Codec, Vector
 from covey.codec.sums import Sum, terms_of
 from covey.job.aggregate import Aggregate
+from covey.wire.answers import Update
 from covey.wire.chunks import INLINE_BYTES, size_of
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Update
 
 _PLAIN = Aggregate()
 _OUTLIER_FACTOR = 10

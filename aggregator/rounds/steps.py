@@ -17,7 +17,8 @@ from aggregator.rounds.merge import Merged, merge
 from covey.codec import apply_steps, to_bytes
 from covey.errors import CoveyError
 from covey.queries import KINDS, SOLVERS, Sums
-from covey.wire.messages import Findings, Query, Train, Update
+from covey.wire.answers import Findings, Update
+from covey.wire.tasks import Query, Train
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,8 +19,8 @@ from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.aggregate import ROBUST_RULES
 from covey.plan import learning_rate, seeded_weights
-from covey.wire.messages import Task, Train
 from covey.wire.setup import Kit, pack_kit
+from covey.wire.tasks import Task, Train
 
 _LOOK_SECONDS = 0.25  # So that devices that come together start together.
 
@@ -188,9 +188,7 @@ class Training:
             return query
         if context.job.privacy.on:
             progress.allowance = private_allowance(context, progress.round)
-        elif not (
-            progress.cohort and progress.allowance
-        ):  # A cohort keeps the size that it is given.
+        elif not (progress.cohort and progress.allowance):  # A cohort keeps its size.
             progress.allowance = allow(
                 context, progress.head, progress.round, merged_at_once, progress.first
             )

@@ -13,7 +13,7 @@ from covey.codec.sparse import Quantised, Style, Vector
 from covey.plan import Plan
 from covey.reuse import bytes_behind, reusable
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import WEIGHTS_ID_BYTES
+from covey.wire.fields import WEIGHTS_ID_BYTES
 
 _STYLES = {"levels": Style(spacing=1.5), "ternary": Style(spacing=math.inf)}
 # A change that is never overshot keeps a running variance between two positive values.

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document; progress goes to stderr."
 )
@@ -50,3 +52,16 @@ def broker_options(command: Callable[..., None]) -> Callable[..., None]:
         kind = click.Path(exists=True, dir_okay=False, path_type=Path)
         command = click.option(flag, name, type=kind, metavar="FILE", help=about)(command)
     return command
+
+
+def state_option(default: str, about: str) -> Decorator:
+    kind = click.Path(path_type=Path)
+    return click.option(
+        "--state", type=kind, default=default, show_default=True, metavar="DIR", help=about
+    )
+
+
+def join_option(about: str) -> Decorator:
+    return click.option(
+        "--join", envvar="COVEY_TOKEN", show_envvar=True, metavar="TOKEN", help=about
+    )

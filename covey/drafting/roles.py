@@ -6,7 +6,7 @@ from pathlib import Path
 from covey.drafting.fleet import Look, Pooled
 from covey.logs.files import is_log_name, list_files
 from covey.logs.names import fold, without_unit, words
-from covey.logs.time_columns import is_time_name
+from covey.logs.time_names import is_time_name
 from covey.windows.labels import path_label
 
 _LABEL_WORDS = {"label", "labels", "class", "activity", "target", "gesture", "exercise", "fault"}

@@ -10,7 +10,7 @@ from covey.logs.cells import holds_value, is_comment, is_text, split, trimmed
 from covey.logs.names import distinct, fold, printable
 from covey.logs.numbers import read_number
 from covey.logs.stamps import is_stamp
-from covey.logs.time_columns import is_time_name
+from covey.logs.time_names import is_time_name
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[°%²³µ].*|\w{1,3}/\w{1,3}(\^?\d)?|-+|units?|deg.?|k?hz|rpm|m?bar|[hk]?pa|psi"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from covey.logs.time_columns import is_time_name
+from covey.logs.time_names import is_time_name
 
 Row = dict[str, Any]
 

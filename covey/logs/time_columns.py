@@ -8,8 +8,9 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
-from covey.logs.names import find_column, fold, no_column, printable, without_unit, words
+from covey.logs.names import find_column, fold, no_column, printable, without_unit
 from covey.logs.stamps import is_stamp, read_stamps
+from covey.logs.time_names import PART_WORDS, is_time_name, named_parts
 from covey.logs.time_units import (
     EPOCH_RANGE,
     SECONDS_IN,
@@ -19,48 +20,6 @@ from covey.logs.time_units import (
 )
 
 _DIGIT = re.compile(rb"\d")
-_TIME_WORDS = frozenset(
-    [
-        "time",
-        "timestamp",
-        "datetime",
-        "date",
-        "ts",
-        "epoch",
-        "unix",
-        "unixtime",
-        "utc",
-        "elapsed",
-        "uptime",
-        "zeit",
-        "uhrzeit",
-        "datum",
-        "zeitstempel",
-        "fecha",
-        "hora",
-        "heure",
-        "temps",
-        "tempo",
-        "tijd",
-        "millis",
-        "micros",
-        "nanos",
-        "stamp",
-        "created",
-    ]
-)
-_PART_WORDS = {
-    "year": "year yr yyyy yy jahr",
-    "month": "month mon mo mm monat",
-    "day": "day dd dy tag",
-    "yday": "doy dayofyear yday jday julianday",
-    "hour": "hour hr hh stunde",
-    "minute": "minute min mn mi mm mm2",
-    "second": "second sec secs seconds ss",
-    "ms": "millisecond milliseconds ms msec",
-    "us": "usec microsecond microseconds",
-    "ns": "nsec nsecs nanosec nanoseconds",
-}
 
 
 class TimeColumns(NamedTuple):
@@ -68,13 +27,6 @@ class TimeColumns(NamedTuple):
     names: tuple[str, ...]
     roles: tuple[str, ...] = ()
     """For "parts", what each column counts; for "number", the unit."""
-
-
-def is_time_name(name: str) -> bool:
-    parts = words(name.rpartition(".")[2] if re.search(r"\w\.[^\W\d]", name) else name)
-    bare = fold(without_unit(name))
-    short = bare in ("t", "ms", "sec", "secs", "seconds") and "/" not in name
-    return short or bool(_TIME_WORDS.intersection(parts))
 
 
 def find_time(sample: Frame, data: Data, place: str) -> TimeColumns | None:
@@ -153,7 +105,7 @@ def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
     if whole:
         return TimeColumns("text", (whole[0],))
     if dates:
-        rest = _named_parts(sample, names, ("hour", "minute", "second", "ms"))
+        rest = named_parts(sample, names, ("hour", "minute", "second", "ms"))
         packed = [
             n for n in names if fold(n) in ("time", "hhmm", "hhmmss") and sample.is_numeric(n)
         ]
@@ -162,7 +114,7 @@ def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
         if rest:
             return TimeColumns("parts", (dates[0][0], *rest.values()), ("date", *rest))
         return TimeColumns("text", (dates[0][0],))
-    if clocks and len(calendar := _named_parts(sample, names, ("year", "month", "day"))) == 3:
+    if clocks and len(calendar := named_parts(sample, names, ("year", "month", "day"))) == 3:
         return TimeColumns("parts", (*calendar.values(), clocks[0]), (*calendar, "clock"))
     return TimeColumns("parts", (clocks[0],), ("clock",)) if clocks else None
 
@@ -195,7 +147,7 @@ def _completed(sample: Frame, found: TimeColumns | None, names: list[str]) -> Ti
                 if halves and halves <= {"am", "pm"}:
                     parts["half"] = name
     stamp = parts.get("clock", parts.get("date"))
-    if stamp and "ms" not in parts and (ms := _named_parts(sample, rest, ("ms",)).get("ms")):
+    if stamp and "ms" not in parts and (ms := named_parts(sample, rest, ("ms",)).get("ms")):
         seconds, values = read_stamps(sample.text(stamp)).seconds, sample.numbers(ms)
         # A duration may be called "ms" too, but it does not rise through each second.
         rises = np.diff(values)[np.diff(seconds) == 0] >= 0
@@ -232,20 +184,8 @@ def _packed_role(sample: Frame, name: str) -> str:
     return "hhmm" if values.max() <= 2400 and not (values % 5).any() else "hhmmss"
 
 
-def _named_parts(sample: Frame, names: list[str], roles: tuple[str, ...]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for role in roles:
-        spellings = _PART_WORDS[role].split()
-        for name in names:
-            known = fold(name.rpartition(".")[2]) in spellings and "/" not in name
-            if known and name not in found.values() and sample.is_numeric(name):
-                found[role] = name
-                break
-    return found
-
-
 def _as_parts(sample: Frame, names: list[str], in_order: bool = False) -> TimeColumns | None:
-    found = _named_parts(sample, names, tuple(_PART_WORDS))
+    found = named_parts(sample, names, tuple(PART_WORDS))
     if in_order and len(found) < len(names):
         if len(names) > 6 or not all(map(sample.is_numeric, names)):
             return None

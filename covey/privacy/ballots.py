@@ -7,7 +7,8 @@ from covey.privacy.octaves import OCTAVES, spread_over
 from covey.profile import Profile
 from covey.scoring import SCORING, f1_by_class
 from covey.sketch import bucket_of, overlap_of, threshold_for
-from covey.wire.messages import Score, Scores, Tally
+from covey.wire.answers import Scores, Tally
+from covey.wire.tasks import Score
 
 # A masked sketch is dense, so it keeps every fourth edge (4.4% apart), from 2⁻²⁰ to 2²⁰.
 _EDGES = np.arange(bucket_of(2.0**-20), bucket_of(2.0**20) + 1, 4)

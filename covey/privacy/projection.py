@@ -13,7 +13,7 @@ import numpy as np
 from covey.codec import Codec, Vector
 from covey.plan.seeding import splitmix64
 from covey.privacy.masks import Shape, Tallies
-from covey.wire.messages import Train
+from covey.wire.tasks import Train
 
 HEADER_WORDS = 4
 _LEAST_LEVELS = 3

@@ -20,8 +20,9 @@ from covey.privacy import shamir
 from covey.privacy.graph import Graph
 from covey.privacy.masks import Tallies, agree, derive, key_from, public_of
 from covey.privacy.shamir import SECRET_BYTES
+from covey.wire.answers import Keys
 from covey.wire.envelope import GarbageError, Signer, verify
-from covey.wire.messages import Keys, Neighbour, Share
+from covey.wire.tasks import Neighbour, Share
 
 BOX_BYTES = 2 * SECRET_BYTES + 16
 _NONCE = bytes(12)  # Each key seals one box.

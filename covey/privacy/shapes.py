@@ -6,8 +6,8 @@ from covey.job import Job
 from covey.privacy import ballots, projection, surveys
 from covey.privacy.masks import Shape
 from covey.queries import KINDS, Sums
-from covey.wire.messages import Query, Score, Train
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query, Score, Train
 
 
 def shape_of(task: Train | Score | Query, group: int, job: Job, kit: Kit | None) -> Shape:

@@ -13,7 +13,7 @@ from covey.job import Job
 from covey.privacy import names
 from covey.privacy.octaves import OCTAVES, spread_over
 from covey.profile import Summary
-from covey.wire.messages import Query
+from covey.wire.tasks import Query
 
 NAMES, SIZES, OFFSETS = "names", "sizes", "offsets"
 SURVEYS = NAMES, SIZES, OFFSETS

@@ -14,8 +14,8 @@ from covey.errors import CoveyError
 from covey.job import Job
 from covey.profile import Profile
 from covey.queries.kind import Asked, Sums
-from covey.wire.messages import Query
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query
 
 _FINE = 4096
 _SHARPNESS = 4.0

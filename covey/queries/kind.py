@@ -11,8 +11,8 @@ from covey.codec import Vector
 from covey.job import Job
 from covey.windows import Dataset
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Query
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query
 
 _LARGEST = 1e100  # So that no sum or product of sums overflows.
 

@@ -15,8 +15,8 @@ from covey.predictor import Predictor, in_batches
 from covey.profile import Profile
 from covey.queries.kind import Asked, Solved, Sums
 from covey.reuse import reusable
-from covey.wire.messages import Query
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query
 
 _HALF_MEAN = 0.8  # Of one half of a normal distribution, in deviations.
 _LOOSE = 0.5  # A cluster is split only if its squared error is this share of the largest.

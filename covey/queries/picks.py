@@ -16,9 +16,10 @@ from covey.predictor import Predictor, outputs_for
 from covey.profile import Profile
 from covey.queries.kind import Asked
 from covey.windows import Windows
+from covey.windows.view import thinned
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Query
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query
 
 _MOST_CANDIDATES = 5000
 _MOST_COMPARED = 500
@@ -71,7 +72,7 @@ def choose(
 
 
 def _thinned(windows: Windows, most: int) -> Windows:
-    return windows.subset(np.arange(0, len(windows), max(1, -(-len(windows) // most))))
+    return windows.subset(thinned(np.arange(len(windows)), most))
 
 
 def _each(function: Callable[[np.ndarray], np.ndarray], windows: Windows) -> np.ndarray:

@@ -13,8 +13,8 @@ from covey.job import Job
 from covey.predictor import in_batches
 from covey.queries.kind import Asked, Solved, Sums
 from covey.scoring import SCORING
-from covey.wire.messages import Query
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query
 
 _FOLDS = 5
 PENALTIES = 10.0 ** np.arange(-8, 3.1, 0.5)

@@ -1,5 +1,6 @@
 """Windows as positions in one long table of rows, which is in memory or in the store."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -44,6 +45,11 @@ class StoredTable:
                     window[filled : filled + stop - offset] = rows["values"]
                     filled, home, offset = filled + stop - offset, home + 1, 0
         return out
+
+
+def thinned(indices: np.ndarray, most: int) -> np.ndarray:
+    """At most so many, evenly spread."""
+    return indices[:: max(1, math.ceil(len(indices) / most))]
 
 
 @dataclass(frozen=True, eq=False)

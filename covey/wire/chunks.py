@@ -8,7 +8,8 @@ import hashlib
 
 from covey.state.records import Records
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Blob, Chunk, Ref, Want
+from covey.wire.fields import Blob, Ref
+from covey.wire.messages import Chunk, Want
 
 CHUNK_BYTES = 32 * 1024
 INLINE_BYTES = 8 * 1024

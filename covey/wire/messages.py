@@ -3,46 +3,26 @@
 The protocol is level-triggered. A device's `Report` says what it holds, and the aggregator's
 `Order` says what it should hold and do, with whatever it lacks. Either can be lost, repeated or
 late, as the next one says it all again.
-
-Records are msgpack arrays, and a message leaves out its trailing defaults. A later version may
-append fields, which this one ignores.
 """
 
 import enum
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
-from covey.privacy.graph import MAX_DEGREE
 from covey.profile import Summary
-from covey.sketch import Sketch
-
-MAX_OBJECT_BYTES = 1 << 29
-WEIGHTS_ID_BYTES = 6
-
-Number = Annotated[int, Meta(ge=0, le=2**53)]
-Text = Annotated[str, Meta(max_length=1000)]
-Name = Annotated[str, Meta(min_length=1, max_length=100)]
-Short = Annotated[bytes, Meta(max_length=64)]
-Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Pieces = Annotated[tuple[Short, ...], Meta(max_length=MAX_DEGREE)]
-Length = Annotated[float, Meta(ge=1e-30, le=1e30)]
-Counts = Annotated[tuple[Number, ...], Meta(max_length=4096)]
-
-
-class Record(msgspec.Struct, frozen=True, array_like=True):
-    pass
-
-
-class Ref(Record, frozen=True):
-    """An object that is too large for one message, and is fetched in chunks."""
-
-    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
-    size: Annotated[int, Meta(ge=1, le=MAX_OBJECT_BYTES)]
-
-
-Blob = bytes | Ref
+from covey.wire.answers import Answer
+from covey.wire.fields import (
+    WEIGHTS_ID_BYTES,
+    Blob,
+    Key,
+    Name,
+    Number,
+    Record,
+    Short,
+    Text,
+)
+from covey.wire.tasks import Task
 
 
 class Ticket(Record, frozen=True):
@@ -72,148 +52,6 @@ class Welcome(Record, frozen=True, tag=2):
     refusal: Text = ""
     brief: bytes = b""
     """In answer to a trial."""
-
-
-class Mask(Record, frozen=True):
-    """Makes a task the third step of a masked sum: see `covey.privacy.protocol`."""
-
-    sum: Number
-    """The task number of its first step."""
-    group: Annotated[int, Meta(ge=1, le=2**24)]
-    size: Number
-    """Of the answer's payload, in bytes."""
-    length: Length = 1.0
-    """Of a usual update times its weight, which sets the round's step size."""
-    boxes: Pieces = ()
-    """From each neighbour; empty from one that has dropped out."""
-
-
-class Train(Record, frozen=True, tag=1):
-    task: Number
-    round: Number
-    weights: Short
-    rate: float
-    update_bytes: Number
-    era: Number = 0
-    """Rises when training is reset, which empties each residual."""
-    bound: Length | None = None
-    """The longest that the update may be."""
-    mask: Mask | None = None
-
-
-class Score(Record, frozen=True, tag=2):
-    task: Number
-    weights: Short
-    rival: Short = b""
-    mask: Mask | None = None
-
-
-class Query(Record, frozen=True, tag=3):
-    """A question about a device's data. `covey.queries` has each kind."""
-
-    task: Number
-    kind: Name
-    answer_bytes: Number
-    weights: Short = b""
-    numbers: Annotated[tuple[float, ...], Meta(max_length=2048)] = ()
-    mask: Mask | None = None
-    seconds: Annotated[float, Meta(ge=0, le=1e7)] = 0.0
-    """How long it is open, if not for the job's deadline. A gateway must answer sooner."""
-
-
-class Advertise(Record, frozen=True, tag=4):
-    task: Number
-
-
-class Neighbour(Record, frozen=True):
-    identity: Key
-    sealing: Key
-    masking: Key
-    signature: Short
-
-
-class Share(Record, frozen=True, tag=5):
-    task: Number
-    sum: Number
-    threshold: Number
-    neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_DEGREE)] = ()
-
-
-class Unmask(Record, frozen=True, tag=6):
-    task: Number
-    sum: Number
-    group: Number
-    """How many devices' vectors are in the sum."""
-    arrived: Annotated[tuple[bool, ...], Meta(max_length=MAX_DEGREE)] = ()
-    """Whether each neighbour's is."""
-
-
-class Update(Record, frozen=True, tag=1):
-    task: Number
-    examples: Number
-    loss: float
-    """Under masks, these two are 0 here, and are in the payload."""
-    payload: Blob
-    clipped: bool = False
-
-
-class Tally(Record, frozen=True):
-    """How one model did on held-out windows. Tallies add up across devices."""
-
-    loss: float
-    """Summed over the windows."""
-    hits: Counts = ()
-    """By class: windows predicted right."""
-    said: Counts = ()
-    """By class: windows predicted as that class."""
-
-
-class Scores(Record, frozen=True, tag=2):
-    task: Number
-    windows: Counts
-    """By class; other tasks have one count."""
-    baseline: float
-    """The summed loss of the task's trivial baseline."""
-    candidate: Tally
-    rival: Tally | None = None
-    sketch: Sketch | None = None
-    """Of the candidate's anomaly scores."""
-    fit: tuple[float, float] | None = None
-    """For a first release: its summed loss on the device's training windows, and the baseline's."""
-
-
-class Decline(Record, frozen=True, tag=3):
-    task: Number
-    reason: Text
-
-
-class Findings(Record, frozen=True, tag=4):
-    task: Number
-    payload: Blob
-
-
-class Keys(Record, frozen=True, tag=5):
-    task: Number
-    sealing: Key
-    masking: Key
-    signature: Short
-    check: Short
-    """Shows whether the secret of its own mask was recovered right."""
-
-
-class Shares(Record, frozen=True, tag=6):
-    """One for each neighbour: sealed in answer to `Share`, and open in answer to `Unmask`."""
-
-    task: Number
-    pieces: Pieces
-
-
-DataTask = Train | Score | Query
-MaskingStep = Advertise | Share | Unmask
-Task = DataTask | MaskingStep
-Answer = Update | Scores | Decline | Findings | Keys | Shares
-Cargo = Update | Findings
-"""The answers that may be too large for one message."""
 
 
 class Verdict(enum.IntEnum):
@@ -354,28 +192,3 @@ Message = Join | Welcome | Report | Order | Want | Chunk
 
 def split_ids(ids: bytes) -> list[bytes]:
     return [ids[i : i + WEIGHTS_ID_BYTES] for i in range(0, len(ids), WEIGHTS_ID_BYTES)]
-
-
-def weights_of(task: Task | None) -> list[bytes]:
-    """The weights that a task needs: its own, then any rival's."""
-    if not isinstance(task, DataTask) or not task.weights:
-        return []
-    return [task.weights, task.rival] if isinstance(task, Score) and task.rival else [task.weights]
-
-
-def room_for(task: Task | None) -> int:
-    """The most bytes that the payload of its answer may have."""
-    if isinstance(task, DataTask) and task.mask:
-        return task.mask.size
-    if isinstance(task, Train):
-        return task.update_bytes
-    return task.answer_bytes if isinstance(task, Query) else 0
-
-
-def masking_bytes(task: Task | None) -> int:
-    """About what a step of a masked sum costs for the device's neighbours, both ways."""
-    if isinstance(task, DataTask):
-        return 50 * len(task.mask.boxes) if task.mask else 0
-    if isinstance(task, Share):
-        return 220 * len(task.neighbours)
-    return 20 * len(task.arrived) if isinstance(task, Unmask) else 160 * bool(task)

@@ -19,7 +19,7 @@ from covey.plan.schedule import personal_with_rate
 from covey.profile import Profile
 from covey.reuse import reusable
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import MAX_OBJECT_BYTES
+from covey.wire.fields import MAX_OBJECT_BYTES
 
 SETUP_ID_BYTES = 4
 _FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]

@@ -8,7 +8,8 @@ import zlib
 import msgspec
 
 from covey.errors import InputError
-from covey.wire.messages import Record, Ticket
+from covey.wire.fields import Record
+from covey.wire.messages import Ticket
 
 _PREFIX = "covey1_"
 

@@ -21,24 +21,11 @@ from covey.events import (
 )
 from covey.job.traffic import Link
 from covey.state.records import Records, Store
+from covey.wire.answers import Decline, Scores
 from covey.wire.chunks import chunks_for
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import (
-    Chunk,
-    Decline,
-    Flag,
-    MaskingStep,
-    Order,
-    Query,
-    Report,
-    Score,
-    Scores,
-    Task,
-    Train,
-    Want,
-    Welcome,
-    weights_of,
-)
+from covey.wire.messages import Chunk, Order, Want, Welcome
+from covey.wire.tasks import MaskingStep, Query, Score, Task, Train, weights_of
 from edge_agent.core.answering import Answering, is_quick
 from edge_agent.core.condition import Condition
 from edge_agent.core.contact import Contact
@@ -49,6 +36,7 @@ from edge_agent.core.masking import Masking
 from edge_agent.core.meter import Meter
 from edge_agent.core.outbox import Outbox
 from edge_agent.core.releases import Releases
+from edge_agent.core.reporter import Reporter
 from edge_agent.core.reviews import Reviews
 from edge_agent.core.voice import Identity, Voice
 from edge_agent.core.work import (
@@ -95,7 +83,9 @@ class Agent:
         self._answering = Answering(self.outbox, self.holdings, masking, self._discretion)
         if self._discretion.unmet and self.outbox.answer:
             self.outbox.put(None)  # It is from before the owner required masks.
-        self._tags, self._boot = identity.tags, chance.randbytes(4)
+        self._boot = chance.randbytes(4)
+        parts = self.holdings, self.releases, self._condition, self._discretion
+        self._reporter = Reporter(identity, self._boot, *parts)
         self._may_upload = identity.may_upload
         self._effects: list[Effect] = []
         self._order = Order(0, self._boot, 0)
@@ -103,9 +93,7 @@ class Agent:
         self._task: Task | None = None
         self._delivery: Delivery | None = None
         self._working: Task | None = None
-        self._astray = self._must_report = False
-        self._said: tuple[object, ...] = ()
-        self._said_link = (0, 0)
+        self._must_report = False
 
     @property
     def link(self) -> Link:
@@ -235,27 +223,15 @@ class Agent:
             if self.contact.connected and download.due(now):
                 self.voice.say(download.want(self.voice.next_seq(), now), now)
             return
-        order, holdings, complete = delivery.order, self.holdings, True
-        try:
-            if order.brief is not None and holdings.take("brief", delivery.content(order.brief)):
-                self._condition.look_again(forget=True)
-            if order.kit is not None and holdings.take("kit", delivery.content(order.kit)):
-                self._condition.look_again(forget=False)
-            for path in order.paths:
-                if holdings.can_follow(path):
-                    holdings.follow(path, delivery.content(path.data))
-                    self._astray = False
-                else:
-                    complete = bool(holdings.fault)
-        except GarbageError as error:
-            self._astray, complete = True, False
-            self._effects.append(Notice(f"{error}; asking for a snapshot", True))
-        delivery.clear()
-        self._delivery = None
+        order, holdings, self._delivery = delivery.order, self.holdings, None
+        arrival = delivery.unload(holdings, self._condition)
+        if arrival.fault:
+            self._effects.append(Notice(f"{arrival.fault}; asking for a snapshot", True))
+        self._reporter.astray = bool(arrival.fault) or (self._reporter.astray and not arrival.moved)
         if order.paths:
             wanted = [*self.releases.weights_in_use, self._order.keep, *weights_of(self._task)]
             holdings.keep_only([*wanted, *holdings.ids[-1:]])
-        if not complete or order is not self._order:
+        if not arrival.complete or order is not self._order:
             self.contact.call_at = now
 
     def _start_task(self) -> None:
@@ -293,10 +269,6 @@ class Agent:
         surveying = self._condition.surveying and (self._task or not self._condition.known)
         return bool(self._working or surveying or self._delivery or self.releases.installing)
 
-    def _news(self) -> tuple[object, ...]:
-        releases = self.releases
-        return self.holdings.setup, releases.live, releases.refused, *self._condition.news()
-
     def _call(self, now: float) -> None:
         if self.voice.unanswered(self.contact.calls):
             self.contact.connected = False  # The shell connects again, to the other door.
@@ -306,7 +278,7 @@ class Agent:
             self._effects.append(Notice(text, True))
         self.contact.called(now)
         if self.voice.enrolled:
-            self._report(now, Flag.HELLO)
+            self._report(now, hello=True)
         else:
             self.voice.ask_to_join(now)
 
@@ -314,7 +286,7 @@ class Agent:
         contact = self.contact
         if self.outbox.answer and self.releases.installing and now < contact.heartbeat_at:
             return  # The install's report would carry the answer a second time.
-        if self._must_report or (not self._busy and self._news() != self._said):
+        if self._must_report or (not self._busy and self._reporter.has_news):
             self._report(now)
         elif now >= contact.heartbeat_at:
             if contact.beat(now):
@@ -327,42 +299,19 @@ class Agent:
             self._report(now, idle=True, away=seconds)
         self.contact.hang_up(seconds, now)
 
-    def _flags(self) -> int:
-        raised = {
-            Flag.BUSY: self._busy,
-            Flag.ASTRAY: self._astray,
-            Flag.QUERIES_ONLY: self._condition.reason and not self._condition.held,
-            Flag.MAY_UPLOAD: self._may_upload,
-        }
-        return sum(flag for flag, up in raised.items() if up)
-
     def _report(
-        self, now: float, flags: int = 0, idle: bool = False, away: int | None = None
+        self, now: float, *, hello: bool = False, idle: bool = False, away: int | None = None
     ) -> None:
-        summary = self._condition.summary
-        usage = self._meter.usage(self.link, now)
-        counted, self._said_link = self._said_link, (usage.link_up, usage.link_down)
-        with_usage = flags or idle or counted != self._said_link or usage.spare is not None
-        report = Report(
+        report = self._reporter.write(
             seq=self.voice.next_seq(),
-            boot=self._boot,
             seen=max(self._seen, self._last_want),
-            setup=self.holdings.setup,
-            weights=b"".join(sorted(self.holdings.ids, key=self.releases.live.weights.__ne__)),
-            release=self.releases.live.number,
-            windows=(summary.train, summary.held_out) if summary else None,
             answer=self.outbox.answer,
-            flags=int(flags) | self._flags(),
-            usage=usage if with_usage else None,
-            reason=self._condition.reason,
-            summary=summary if self.holdings.kit is None else None,
-            tags=self._tags if flags and self._tags else None,
-            refused=self.releases.refused,
+            usage=self._meter.usage(self.link, now),
+            hello=hello,
+            idle=idle,
+            busy=self._busy,
             away=away,
-            drift=self._condition.drift,
-            behind=self._condition.behind,
         )
-        report = self._discretion.redact(report, blames_data=self._condition.blames_data)
-        self.voice.say(report, now, idle=idle or bool(flags and not report.answer))
-        self._said, self._must_report = self._news(), False
+        self.voice.say(report, now, idle=idle or (hello and not report.answer))
+        self._must_report = False
         self.contact.heartbeat_at = now + self.link.heartbeat

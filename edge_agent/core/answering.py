@@ -6,7 +6,8 @@ from covey.errors import CoveyError
 from covey.events import Notice
 from covey.privacy.surveys import SURVEYS
 from covey.profile import Summary
-from covey.wire.messages import Decline, MaskingStep, Query, Score, Scores, Task
+from covey.wire.answers import Decline, Scores
+from covey.wire.tasks import MaskingStep, Query, Score, Task
 from edge_agent.core.discretion import WITHHELD, Discretion
 from edge_agent.core.holdings import Holdings
 from edge_agent.core.masking import Masking

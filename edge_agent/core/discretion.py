@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
 from covey.state.files import write_atomically
-from covey.wire.messages import DataTask, Report, Task
+from covey.wire.messages import Report
+from covey.wire.tasks import DataTask, Task
 from edge_agent.core.holdings import Holdings
 
 WITHHELD = (

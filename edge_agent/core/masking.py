@@ -10,18 +10,9 @@ from covey.privacy.shapes import shape_of
 from covey.profile import Summary
 from covey.queries import KINDS
 from covey.state.records import Records
+from covey.wire.answers import Keys, Scores, Shares
 from covey.wire.envelope import GarbageError, Signer
-from covey.wire.messages import (
-    Advertise,
-    DataTask,
-    Keys,
-    MaskingStep,
-    Query,
-    Score,
-    Scores,
-    Share,
-    Shares,
-)
+from covey.wire.tasks import Advertise, DataTask, MaskingStep, Query, Score, Share
 from edge_agent.core.holdings import Holdings
 
 _MOST_OPEN = 8  # A round, a gate and a few questions. Older ones were abandoned.

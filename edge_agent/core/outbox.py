@@ -12,8 +12,11 @@ from covey.privacy.clipping import encode_within
 from covey.privacy.masks import Tallies
 from covey.privacy.projection import Projection
 from covey.state.records import Records
+from covey.wire.answers import Answer, Cargo, Findings, Update
 from covey.wire.chunks import as_blob, handle_of
-from covey.wire.messages import Answer, Cargo, Findings, Receipt, Ref, Train, Update, Verdict
+from covey.wire.fields import Ref
+from covey.wire.messages import Receipt, Verdict
+from covey.wire.tasks import Train
 from edge_agent.core.work import Fitted
 
 

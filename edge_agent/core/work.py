@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from covey.codec import Vector
 from covey.job import Job
 from covey.profile import Summary
-from covey.wire.messages import Decline, Query, Release, Score, Scores, Train
+from covey.wire.answers import Decline, Scores
+from covey.wire.messages import Release
 from covey.wire.setup import Kit
+from covey.wire.tasks import Query, Score, Train
 
 
 @dataclass(frozen=True, slots=True)

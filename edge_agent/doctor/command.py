@@ -4,7 +4,13 @@ from pathlib import Path
 
 import click
 
-from covey.commands.options import broker_options, json_option, print_json
+from covey.commands.options import (
+    broker_options,
+    join_option,
+    json_option,
+    print_json,
+    state_option,
+)
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
@@ -13,21 +19,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 @click.option(
     "--data", type=click.Path(path_type=Path), help="The device's log file, or a folder of them."
 )
-@click.option(
-    "--join",
-    envvar="COVEY_TOKEN",
-    show_envvar=True,
-    metavar="TOKEN",
-    help="A token, or a file that holds one.  [default: the one in the state folder]",
-)
-@click.option(
-    "--state",
-    type=click.Path(path_type=Path),
-    default="covey-agent",
-    show_default=True,
-    metavar="DIR",
-    help="The agent's state folder.",
-)
+@join_option("A token, or a file that holds one.  [default: the one in the state folder]")
+@state_option("covey-agent", "The agent's state folder.")
 @click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the agent's]")
 @click.option(
     "--broker",

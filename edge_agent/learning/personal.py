@@ -14,10 +14,11 @@ from covey.plan.patterns import personal_names
 from covey.predictor import PERSONAL, Predictor, outputs_for
 from covey.scoring import SCORING
 from covey.windows import Dataset
-from covey.wire.messages import Release, Train
+from covey.wire.messages import Release
+from covey.wire.tasks import Train
 from edge_agent.core.work import Fit, Personalise
 from edge_agent.learning.fitting import Lesson
-from edge_agent.learning.usable import thinned, usable
+from edge_agent.learning.usable import scored, usable
 
 _LEAST_HELD_OUT = 10
 
@@ -33,9 +34,8 @@ def contest(
     kit, release, held_out = work.kit, work.release, dataset.held_out
     if len(held_out) < _LEAST_HELD_OUT:
         raise CoveyError(f"judging one takes {_LEAST_HELD_OUT} held-out windows")
-    indices, targets = usable(held_out, kit)
+    indices, targets = scored(held_out, kit)
     assert targets is not None
-    indices = thinned(indices)
 
     def loss(model: bytes) -> float:
         outputs = outputs_for(Predictor(model), held_out, indices)
@@ -65,9 +65,10 @@ def _tuned(lesson: Lesson) -> np.ndarray:
     own = personal_names([each.name for each in tensors], work.job)
     shared = np.repeat([each.name not in own for each in tensors], [each.size for each in tensors])
     batches = lesson.batches(work.job.personal.steps)
-    return lesson.trainer.train(work.weights, batches, work.task.rate, lesson.seed(), kept=shared)[
-        0
-    ]
+    trained = lesson.trainer.train(
+        work.weights, batches, work.task.rate, lesson.seed(), kept=shared
+    )
+    return trained[0]
 
 
 def is_personal(model: bytes | None, release: Release) -> bool:

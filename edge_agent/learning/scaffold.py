@@ -11,7 +11,7 @@ import numpy as np
 
 from covey.codec import Vector, from_bytes, to_bytes
 from covey.job.aggregate import Aggregate
-from covey.wire.messages import Train
+from covey.wire.tasks import Train
 
 KEPT = 0.9
 

@@ -1,19 +1,14 @@
 """Which of a device's windows a model can learn from, or be scored on."""
 
-import math
-
 import numpy as np
 
 from covey.errors import CoveyError
 from covey.scoring import fleet_labels
 from covey.windows import Windows
+from covey.windows.view import thinned
 from covey.wire.setup import Kit
 
 _MAX_SCORED_WINDOWS = 2000
-
-
-def thinned(indices: np.ndarray) -> np.ndarray:
-    return indices[:: math.ceil(len(indices) / _MAX_SCORED_WINDOWS)]
 
 
 def usable(windows: Windows, kit: Kit) -> tuple[np.ndarray, np.ndarray | None]:
@@ -35,6 +30,12 @@ def usable(windows: Windows, kit: Kit) -> tuple[np.ndarray, np.ndarray | None]:
             "Correct its labels, or start a new job that includes them.",
         )
     return np.flatnonzero(labels >= 0), labels
+
+
+def scored(windows: Windows, kit: Kit) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `usable`, but no more windows than a score needs."""
+    indices, targets = usable(windows, kit)
+    return thinned(indices, _MAX_SCORED_WINDOWS), targets
 
 
 def _normal(windows: Windows, flags: np.ndarray) -> np.ndarray:

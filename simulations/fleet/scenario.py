@@ -17,7 +17,7 @@ from covey.errors import InputError, did_you_mean
 from covey.job import Job
 from covey.job.loader import read_table, with_settings
 from covey.job.section import Section
-from covey.wire.messages import Name
+from covey.wire.fields import Name
 from simulations.virtual import LATENCY, WORK_SECONDS
 
 SETTING_PREFIX = "scenario."

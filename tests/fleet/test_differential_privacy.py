@@ -20,7 +20,9 @@ from aggregator.steering.controls import Stats
 from covey.codec import from_bytes
 from covey.events import Save
 from covey.predictor import Predictor
-from covey.wire.messages import Order, Report, Train, Update
+from covey.wire.answers import Update
+from covey.wire.messages import Order, Report
+from covey.wire.tasks import Train
 
 MASKS = "privacy.secure_aggregation=true"
 GIVEN = (

@@ -21,8 +21,10 @@ from covey.codec import from_bytes
 from covey.privacy import protocol
 from covey.privacy.projection import Projection
 from covey.wire import chunks
+from covey.wire.answers import Cargo, Keys, Shares
 from covey.wire.envelope import peek
-from covey.wire.messages import Cargo, DataTask, Keys, Order, Report, Shares, Unmask
+from covey.wire.messages import Order, Report
+from covey.wire.tasks import DataTask, Unmask
 from covey.wire.topics import parse
 from edge_agent.core.voice import Identity
 from simulations import virtual

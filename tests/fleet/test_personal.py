@@ -90,7 +90,7 @@ def test_it_is_dropped_once_it_loses_on_newer_windows(logs):
 def test_it_outlives_a_restart_without_a_break(logs):
     fleet, odd = finished(job(HEAD), logs)
     own, swaps = odd.model, []
-    odd.worker._swap = swaps.append
+    odd.worker.installer._swap = swaps.append
 
     odd.start()
     fleet.wait(30)

@@ -10,7 +10,7 @@ from aggregator.monitoring.status import read_model
 from aggregator.privacy.ledger import read_ledger
 from covey.predictor import Predictor
 from covey.privacy import ballots, surveys
-from covey.wire.messages import Unmask
+from covey.wire.tasks import Unmask
 from edge_agent.core.discretion import standing_requirement
 from edge_agent.core.work import Leave
 

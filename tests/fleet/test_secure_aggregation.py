@@ -17,19 +17,9 @@ from aggregator.steering.controls import Stats
 from covey.errors import InputError
 from covey.events import Publish
 from covey.predictor import Predictor
-from covey.wire.messages import (
-    Decline,
-    Keys,
-    MaskingStep,
-    Order,
-    Report,
-    Scores,
-    Shares,
-    Train,
-    Unmask,
-    Update,
-    masking_bytes,
-)
+from covey.wire.answers import Decline, Keys, Scores, Shares, Update
+from covey.wire.messages import Order, Report
+from covey.wire.tasks import MaskingStep, Train, Unmask, masking_bytes
 from edge_agent.core.discretion import WITHHELD, parse_requirement
 from edge_agent.core.work import Drift
 

@@ -6,8 +6,9 @@ from support.logs import make_job
 from aggregator.devices import screening
 from covey.codec import to_bytes
 from covey.events import Received
+from covey.wire.answers import Update
 from covey.wire.envelope import Signer, peek
-from covey.wire.messages import Report, Update
+from covey.wire.messages import Report
 
 
 def is_update(message):

@@ -8,7 +8,7 @@ from aggregator.queries.analytics import Result
 from aggregator.steering.controls import Stats
 from covey.queries import KINDS
 from covey.wire.envelope import GarbageError
-from covey.wire.messages import Query
+from covey.wire.tasks import Query
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from support.logs import make_job, write_log
 from aggregator.devices.roster import Device
 from aggregator.queries.landing import write_uploads
 from covey.windows import open_dataset
-from covey.wire.messages import Decline, Findings, Report
+from covey.wire.answers import Decline, Findings
+from covey.wire.messages import Report
 
 WINDOW_BYTES = 8 * 2 * 4 + 16
 

@@ -14,7 +14,9 @@ from covey.errors import CoveyError
 from covey.events import Received
 from covey.profile import Profile
 from covey.windows import open_dataset
-from covey.wire.messages import Order, Score, Scores, Tally, Train
+from covey.wire.answers import Scores, Tally
+from covey.wire.messages import Order
+from covey.wire.tasks import Score, Train
 from edge_agent.core.work import Leave
 
 TWO_CLASSES = Profile((0,), (1,), ("ok", "fault"), (1, 1))
@@ -168,7 +170,7 @@ def fail_to_install(fleet, host):
     def refuse(model):
         raise CoveyError("its smoke test failed")
 
-    host.worker._swap = refuse
+    host.worker.installer._swap = refuse
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ from support.logs import make_job, write_fleet
 
 from aggregator.rounds.allowance import EXCHANGE_BYTES, Outlook, allowance
 from covey.wire import cost
+from covey.wire.answers import Update
 from covey.wire.envelope import peek
-from covey.wire.messages import Order, Report, Train, Update
+from covey.wire.messages import Order, Report
+from covey.wire.tasks import Train
 
 WIDE = "model.options.width=128"
 

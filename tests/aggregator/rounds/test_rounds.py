@@ -8,7 +8,9 @@ from aggregator.coordinator import Edited
 from aggregator.monitoring.status import read_model
 from aggregator.rounds.merge import fault_in, merge
 from covey.codec import Codec, to_bytes
-from covey.wire.messages import Order, Report, Train, Update, Verdict
+from covey.wire.answers import Update
+from covey.wire.messages import Order, Report, Verdict
+from covey.wire.tasks import Train
 from edge_agent.core.work import Fitted, Hold, Leave
 
 

@@ -10,7 +10,7 @@ from aggregator.rounds.rules import check_rule
 from covey.codec import Codec, to_bytes
 from covey.errors import InputError
 from covey.job.aggregate import Aggregate
-from covey.wire.messages import Update
+from covey.wire.answers import Update
 
 
 def merged(changes, budget=None, **settings):

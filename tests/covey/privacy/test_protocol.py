@@ -14,7 +14,7 @@ from covey.privacy import protocol, shamir
 from covey.privacy.graph import Graph
 from covey.privacy.masks import Shape, Tallies
 from covey.wire.envelope import Signer
-from covey.wire.messages import Neighbour, Share
+from covey.wire.tasks import Neighbour, Share
 
 SIGNERS = [Signer(bytes([index]) * 32) for index in range(14)]
 

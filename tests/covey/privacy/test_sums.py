@@ -13,7 +13,7 @@ from covey.privacy.graph import graph_for
 from covey.privacy.masks import Tallies
 from covey.privacy.octaves import OCTAVES, spread_over, usual_size
 from covey.privacy.projection import Projection
-from covey.wire.messages import Mask, Train
+from covey.wire.tasks import Mask, Train
 
 
 def failures(size, degree, threshold, corrupt, dropouts):

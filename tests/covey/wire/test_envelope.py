@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from covey.errors import InputError
 from covey.wire import setup
+from covey.wire.answers import Update
 from covey.wire.endpoint import parse_address, parse_url
 from covey.wire.envelope import GarbageError, Signer, peek, unseal
-from covey.wire.messages import Report, Ticket, Update, Want
+from covey.wire.messages import Report, Ticket, Want
 from covey.wire.token import Token, decode_token
 
 SIGNER = Signer(b"k" * 32)

@@ -1,0 +1,69 @@
+"""What a report can say in answer to a task."""
+
+from covey.sketch import Sketch
+from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short, Text
+
+
+class Update(Record, frozen=True, tag=1):
+    task: Number
+    examples: Number
+    loss: float
+    """Under masks, these two are 0 here, and are in the payload."""
+    payload: Blob
+    clipped: bool = False
+
+
+class Tally(Record, frozen=True):
+    """How one model did on held-out windows. Tallies add up across devices."""
+
+    loss: float
+    """Summed over the windows."""
+    hits: Counts = ()
+    """By class: windows predicted right."""
+    said: Counts = ()
+    """By class: windows predicted as that class."""
+
+
+class Scores(Record, frozen=True, tag=2):
+    task: Number
+    windows: Counts
+    """By class; other tasks have one count."""
+    baseline: float
+    """The summed loss of the task's trivial baseline."""
+    candidate: Tally
+    rival: Tally | None = None
+    sketch: Sketch | None = None
+    """Of the candidate's anomaly scores."""
+    fit: tuple[float, float] | None = None
+    """For a first release: its summed loss on the device's training windows, and the baseline's."""
+
+
+class Decline(Record, frozen=True, tag=3):
+    task: Number
+    reason: Text
+
+
+class Findings(Record, frozen=True, tag=4):
+    task: Number
+    payload: Blob
+
+
+class Keys(Record, frozen=True, tag=5):
+    task: Number
+    sealing: Key
+    masking: Key
+    signature: Short
+    check: Short
+    """Shows whether the secret of its own mask was recovered right."""
+
+
+class Shares(Record, frozen=True, tag=6):
+    """One for each neighbour: sealed in answer to `Share`, and open in answer to `Unmask`."""
+
+    task: Number
+    pieces: Pieces
+
+
+Answer = Update | Scores | Decline | Findings | Keys | Shares
+Cargo = Update | Findings
+"""The answers that may be too large for one message."""
