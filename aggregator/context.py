@@ -21,6 +21,7 @@ from covey.wire import cost
 from covey.wire.envelope import Signer
 from covey.wire.messages import Message, Welcome
 from covey.wire.setup import Kit, unpack_kit
+from covey.wire.tasks import weights_of
 from covey.wire.topics import Lane, fleet_of, topic
 
 if TYPE_CHECKING:
@@ -80,6 +81,14 @@ class Context:
         """How long a device may leave pings unanswered before nothing waits for it."""
         return min(max(self.job.train.deadline / 5, 3.0), 600.0)
 
+    def pause_after(self, failures: int) -> float:
+        return min(2.0 ** min(failures, 20), self.job.train.deadline)
+
+    def keep_weights(self, wanted: Iterable[bytes]) -> None:
+        """Forget all others, but for those that an open poll asks about."""
+        asked = (each for poll in self.polls.values() for each in weights_of(poll.task))
+        self.history.keep_only({*wanted, *asked})
+
     def new_task(self) -> int:
         self.facts.tasks += 1
         return self.facts.tasks
@@ -103,8 +112,7 @@ class Context:
 
     def heads(self, workers: Group) -> int:
         """How many devices these are, counting all that are behind a gateway."""
-        by = self.now + self.patience
-        return len(workers) + sum(d.heads - 1 for d in self.roster.gateways if d.can_work(by))
+        return len(workers) + sum(d.heads - 1 for d in self.roster.gateways if d in workers)
 
     def draw(self, among: range, count: int, purpose: str) -> list[int]:
         chance = random.Random(f"{self.job.train.seed} {purpose}")

@@ -21,6 +21,7 @@ from aggregator.editing import apply_edit
 from aggregator.queries.analytics import Analytics
 from aggregator.queries.collecting import Collecting
 from aggregator.releases.rollout import Rollout
+from aggregator.rounds import bookkeeping
 from aggregator.rounds.cohorts import Cohorts
 from aggregator.rounds.training import Training
 from aggregator.steering.audit import write_audit
@@ -30,13 +31,13 @@ from covey.codec import Vector
 from covey.errors import InputError
 from covey.events import Connected, Disconnected, LinkEvent, Notice, Publish, Received, Save, Tick
 from covey.job import Job
-from covey.job.conflicts import objection_to_gateways
+from covey.job.conflicts.table import objection_to_gateways
 from covey.state.records import Records, Store
 from covey.wire import cost, topics
 from covey.wire.envelope import GarbageError
 from covey.wire.messages import Report
 from covey.wire.setup import Kit
-from covey.wire.tasks import Train, weights_of
+from covey.wire.tasks import Train
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,10 +115,7 @@ class Coordinator:
         if self._connected:
             self._advance()
         if self._heads() != heads:
-            asked = (each for poll in context.polls.values() for each in weights_of(poll.task))
-            context.history.keep_only(
-                {*self._heads(), *asked, *self.rollout.catalogue.weights_kept()}
-            )
+            context.keep_weights({*self._heads(), *self.rollout.catalogue.weights_kept()})
         self._uploads.abandon(context.dismissed)
         context.dismissed.clear()
         if self._connected:
@@ -250,7 +248,7 @@ class Coordinator:
         device = self._enrolment.revoke(name)
         for poll in self.context.polls_of.get(device.address, ()):
             if poll.strike(device) and isinstance(poll.task, Train):
-                self.training.discard(device)
+                bookkeeping.discard(self.context, [device])
         self._changed(device)
         self._lines.ping(device, REVOKED)
         return f"{name} is revoked, and the token that it joined with is cancelled"

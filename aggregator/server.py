@@ -15,7 +15,7 @@ from aggregator.monitoring.tensorboard import EventLog
 from aggregator.queries.landing import write_uploads
 from aggregator.rounds.rules import check_rule
 from aggregator.steering.controls import Request
-from covey.commands.text import log_notice
+from covey.commands.log import log_notice
 from covey.errors import InputError
 from covey.events import Notice, Publish, Save, Tick
 from covey.graph.compiler import check_architecture

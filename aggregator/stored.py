@@ -10,7 +10,7 @@ import msgspec
 
 from covey.wire.tasks import Task
 
-Phase = Literal["gate", "approval", "install", "soak", "check"]
+Phase = Literal["gate", "held", "install", "soak", "check"]
 
 
 class Facts(msgspec.Struct):
@@ -47,7 +47,7 @@ class Progress(msgspec.Struct):
     loss: float | None = None
     opens_at: float = 0.0
     failures: int = 0
-    """Rounds in a row that brought no update."""
+    """Rounds in a row that could not be merged."""
     waiting: str = ""
     first: Allowance | None = None
     allowance: Allowance | None = None
@@ -62,6 +62,8 @@ class Pipeline(msgspec.Struct):
     numbers: int = 0
     last_round: int = 0
     """The round of the newest candidate."""
+    due_again: bool = False
+    """It was dropped through no fault of its own, so the next does not wait for its round."""
     live: int = 0
     """An entry's serial, as `current` is; 0 for none."""
     current: int = 0

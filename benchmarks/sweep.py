@@ -46,7 +46,7 @@ def timed_sweep(hapt: Path, rounds: int, workers: int, folder: Path) -> tuple[fl
         flags = ["--set", f"train.rounds={rounds}", "--out", folder, "--cluster", address, "--json"]
         began = time.perf_counter()
         done = subprocess.run([*command, *TRIES, *flags], stdout=subprocess.PIPE, check=True)
-        return time.perf_counter() - began, json.loads(done.stdout)["rows"]
+        return time.perf_counter() - began, json.loads(done.stdout)["candidates"]
     finally:
         children.stop(reversed(started))
 

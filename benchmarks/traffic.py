@@ -19,7 +19,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from aggregator.monitoring.status import read_status, render_entry
+from aggregator.monitoring.lineage import render_entry
+from aggregator.monitoring.status import read_status
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job
 from covey.predictor import Predictor

@@ -67,7 +67,7 @@ def main() -> None:
 
 
 def _fail(error: CoveyError) -> None:
-    from covey.commands.text import log, logging_json
+    from covey.commands.log import log, logging_json
 
     if logging_json():
         log.error("%s", error.one_line)

@@ -14,7 +14,7 @@ from covey.errors import InputError
 from covey.job import Job
 from covey.logs.limits import MAX_CLASSES
 from covey.predictor import Predictor, outputs_for
-from covey.scoring import SCORING, can_persist, f1_by_class, fleet_labels
+from covey.scoring import SCORING, f1_by_class, fleet_labels
 from covey.windows import Windows
 
 Metrics = dict[str, float]
@@ -102,7 +102,7 @@ def _against_baseline(run: _Run, outputs: np.ndarray) -> Metrics:
     profile = run.pairs[0][0].profile
     ours = outputs - truth
     theirs = run.each(lambda _, windows: scoring.baseline(windows, data, profile)) - truth
-    repeats = run.job.model.task == "forecast" and can_persist(data)
+    repeats = run.job.model.task == "forecast" and data.can_persist
     # Channel by channel, or the one with the largest unit would be all that counts.
     spreads = np.sqrt([(ours**2).mean(0), (theirs**2).mean(0)])
     ratios = np.divide(*spreads[:, spreads[1] > 0])

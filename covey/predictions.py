@@ -33,5 +33,6 @@ def describe(model: Predictor, job: Job, windows: np.ndarray) -> list[Prediction
                 return [{"score": _short(score)} for score in scores]
             # A score that overflowed to NaN is an alarm too.
             return [{"score": _short(s), "anomaly": not s <= threshold} for s in scores]
-    names = ["prediction"] if job.data.target else [f"prediction.{c}" for c in job.data.channels]
+    every_channel = job.model.task == "forecast" and not job.data.target
+    names = [f"prediction.{c}" for c in job.data.channels] if every_channel else ["prediction"]
     return [dict(zip(names, map(_short, row), strict=True)) for row in outputs]

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import onnxruntime
 
-from covey.errors import InputError
+from covey.errors import CoveyError, InputError
 from covey.job import Job, parse_job
 from covey.profile import Profile
 from covey.windows import Windows
@@ -120,3 +120,11 @@ def in_batches(
         size = max(1, values // windows.take(indices[:1]).size)
         for start in range(0, len(indices), size):
             yield indices[start : start + size], windows.take(indices[start : start + size])
+
+
+def metadata_of(model: bytes | None) -> dict[str, str]:
+    """Empty if there is no model, or it is damaged."""
+    try:
+        return Predictor(model or b"").metadata
+    except CoveyError:
+        return {}

@@ -49,17 +49,12 @@ def _fleet_mean(windows: Array, data: Data, profile: Profile) -> Array:
     return np.tile(profile.target_mean, (len(windows), 1))
 
 
-def can_persist(data: Data) -> bool:
-    """Whether a forecast's windows hold its target's last value."""
-    return data.target is None or data.target in data.channels
-
-
 def last_values(windows: Array, data: Data) -> Array:
     return windows[:, -1, [data.channels.index(data.target)] if data.target else slice(None)].copy()
 
 
 def _no_change(windows: Array, data: Data, profile: Profile) -> Array:
-    return last_values(windows, data) if can_persist(data) else _fleet_mean(windows, data, profile)
+    return last_values(windows, data) if data.can_persist else _fleet_mean(windows, data, profile)
 
 
 def _flat_reconstruction(windows: Array, data: Data, profile: Profile) -> Array:

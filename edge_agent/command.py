@@ -1,25 +1,16 @@
 """`covey agent`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from covey.commands.options import broker_options, join_option, log_option, state_option
+from edge_agent.options import policy_options, source_options
 
 
 @click.command()
-@click.option(
-    "--data",
-    type=click.Path(path_type=Path),
-    help="The device's log file, or a folder of them.",
-)
-@click.option(
-    "--sensors",
-    envvar="COVEY_SENSORS",
-    show_envvar=True,
-    metavar="URL",
-    help="A topic of live JSON readings, such as mqtt://localhost:1883/sensors/#.",
-)
+@source_options
 @click.option(
     "--predictions",
     envvar="COVEY_PREDICTIONS",
@@ -48,13 +39,7 @@ from covey.commands.options import broker_options, join_option, log_option, stat
     metavar="N",
     help="CPU threads for training.",
 )
-@click.option("--hours", metavar="HH:MM-HH:MM", help="Work only in these local hours.")
-@click.option("--max-load", type=float, metavar="N", help="Rest while the load average is higher.")
-@click.option("--max-temperature", type=float, metavar="°C", help="Rest while it is hotter.")
-@click.option(
-    "--min-battery", type=float, metavar="PERCENT", help="Rest while the battery is lower."
-)
-@click.option("--only-if", metavar="COMMAND", help="Rest while this command fails.")
+@policy_options
 @click.option(
     "--allow-upload", is_flag=True, help="Let a job with [upload] take raw windows for labelling."
 )
@@ -79,13 +64,9 @@ def agent(
     key: Path | None,
     provider: str | None,
     threads: int,
-    hours: str | None,
-    max_load: float | None,
-    max_temperature: float | None,
-    min_battery: float | None,
-    only_if: str | None,
     allow_upload: bool,
     require: str | None,
+    **owner: Any,
 ) -> None:
     """Run on a device: train on its logs and keep its model current.
 
@@ -100,7 +81,8 @@ def agent(
     from contextlib import nullcontext
     from dataclasses import replace
 
-    from covey.commands.text import log, printable, start_logging
+    from covey.commands.log import log, start_logging
+    from covey.commands.text import printable
     from covey.errors import CoveyError, InputError
     from covey.reactor import Reactor
     from edge_agent.memory import share_one_heap
@@ -114,9 +96,9 @@ def agent(
     from covey.state.folder import FolderLock
     from covey.wire.endpoint import parse_url
     from edge_agent import policy, settings
-    from edge_agent.core.discretion import parse_requirement, standing_requirement
     from edge_agent.daemon import MODEL_FILE, Setup, run_agent
     from edge_agent.learning.worker import Trainers
+    from edge_agent.settings import parse_requirement, standing_requirement
 
     token = settings.read_token(join) if join else None
     if token and token.ticket.gateway:
@@ -125,6 +107,11 @@ def agent(
         raise InputError("the agent has no data", "Give it --data PATH, --sensors URL, or both.")
     if data is not None and not data.exists():
         raise InputError(f"{data} does not exist", "Give --data the file or folder of the logs.")
+    if data is not None and state.resolve() == data.resolve():
+        raise InputError(
+            f"--state and --data are both {data}, so the agent would read its own files as logs",
+            "Give --state a folder of its own.",
+        )
     places = serving = None
     if sensors or predictions:
         from edge_agent.serving.places import parse_places
@@ -135,14 +122,7 @@ def agent(
         find_provider(provider)
     except CoveyError as error:
         raise InputError(error.cause, error.fix) from None
-    rules = policy.Policy(
-        policy.parse_hours(hours) if hours else None,
-        max_load,
-        max_temperature,
-        min_battery,
-        policy.parse_command(only_if or ""),
-    )
-    rules.check()
+    rules = policy.from_flags(**owner)
     parse_requirement(require)
     cohorts, elsewhere = settings.parse_tags(tags), parse_url(broker) if broker else None
     FolderLock(state)

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from covey.commands.text import log_notice
+from covey.commands.log import log_notice
 from covey.events import Notice, Publish, Save, Tick
 from covey.job import Job
 from covey.reactor import Reactor
+from covey.state.files import read_file
 from covey.state.folder import DATABASE, Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
@@ -26,7 +27,7 @@ from edge_agent import memory
 from edge_agent.core.agent import Agent, Event
 from edge_agent.core.voice import Identity
 from edge_agent.core.work import Drift, Hold, Leave, Work
-from edge_agent.learning.installing import read_file, swap_file
+from edge_agent.learning.installing import swap_file
 from edge_agent.learning.worker import Trainers, Worker, needs_logs
 from edge_agent.policy import Policy
 from edge_agent.settings import with_login
@@ -126,7 +127,7 @@ class _Daemon:
         )
         self._link = Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        # A rollback must not wait for training, and nor must the owner's policy.
+        # The owner's policy must not wait for training. Nor does a rollback, unless it needs logs.
         self._training = _Lane(reactor, self._results, _TRAINING_NICENESS if setup.serving else 0)
         self._errands = _Lane(reactor, self._results)
         self._policy_at = 0.0

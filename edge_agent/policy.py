@@ -119,3 +119,16 @@ def parse_command(text: str) -> tuple[str, ...]:
         return tuple(shlex.split(text))
     except ValueError as error:
         raise InputError(f"--only-if can't be read: {error}", "Check its quotes.") from None
+
+
+def from_flags(
+    hours: str | None,
+    max_load: float | None,
+    max_temperature: float | None,
+    min_battery: float | None,
+    only_if: str | None,
+) -> Policy:
+    span, command = parse_hours(hours) if hours else None, parse_command(only_if or "")
+    policy = Policy(span, max_load, max_temperature, min_battery, command)
+    policy.check()
+    return policy

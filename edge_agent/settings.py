@@ -3,12 +3,14 @@
 They are apart from the records so that a device whose records are damaged can rejoin by itself.
 """
 
+import re
 import socket
 from dataclasses import replace
 from pathlib import Path
 
 from covey.errors import InputError
-from covey.state.files import write_atomically
+from covey.job.privacy import LEAST_GROUP
+from covey.state.files import DEVICE_KEY, write_atomically
 from covey.state.folder import load_secret
 from covey.wire.endpoint import Endpoint
 from covey.wire.logins import ENROL_USER, password_of
@@ -69,7 +71,7 @@ def load_identity(
         raise InputError(
             f"{name!r} can't be a device's id", "Give --id 1 to 100 printable characters."
         )
-    secret = load_secret(folder / "device.key")
+    secret = load_secret(folder / DEVICE_KEY)
     if name != old_name:
         write_atomically(name_file, f"{name}\n".encode())
     line = f"{token.encode()}\n".encode()
@@ -77,6 +79,30 @@ def load_identity(
     if known is None and not (token_file.exists() and token_file.read_bytes() == line):
         write_atomically(token_file, line, secret=True)
     return Identity(name, secret, token, tags)
+
+
+def parse_requirement(text: str | None) -> int:
+    """The least group that `--require` asks for; 0 for none."""
+    if text is None or text.strip() == "none":
+        return 0
+    found = re.fullmatch(r"secure[-_]aggregation(?:=([0-9]{1,6}))?", text.strip())
+    if found is None or int(found[1] or LEAST_GROUP) < LEAST_GROUP:
+        raise InputError(
+            f'--require "{text:.80}" is not a requirement',
+            "Write --require secure-aggregation, or secure-aggregation=20 for sums of at least 20 "
+            f"devices. The least is {LEAST_GROUP}.",
+        )
+    return int(found[1] or LEAST_GROUP)
+
+
+def standing_requirement(folder: Path, text: str | None) -> int:
+    """It is kept, so that a start without the flag never lifts it."""
+    path = folder / "require"
+    kept = path.read_text(errors="replace").strip() if path.exists() else None
+    least = parse_requirement(kept if text is None else text)
+    if text is not None and text.strip() != kept:
+        write_atomically(path, f"{text.strip()}\n".encode())
+    return least
 
 
 def _check_same_fleet(folder: Path, token: Token) -> None:
@@ -91,12 +117,12 @@ def _check_same_fleet(folder: Path, token: Token) -> None:
         )
 
 
-def with_login(endpoint: Endpoint, identity: Identity, voice: Voice) -> Endpoint:
+def with_login(endpoint: Endpoint, identity: Identity, voice: Voice | None = None) -> Endpoint:
     """On a supervised broker, the token's login is good only for asking to join."""
     token = identity.token
     if not token.pin or not endpoint.secure:
         return endpoint
-    if voice.enrolled:
+    if voice and voice.enrolled:
         return replace(
             endpoint, pin=token.pin, username=voice.address, password=password_of(identity.secret)
         )

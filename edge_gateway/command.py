@@ -17,7 +17,11 @@ _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--id", "name", metavar="NAME", help="The site's name.  [default: the host name]")
 @click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in.")
 @click.option(
-    "--uplink", metavar="URL", help="Reach the aggregator by this broker, not the token's."
+    "--uplink",
+    envvar="COVEY_UPLINK",
+    show_envvar=True,
+    metavar="URL",
+    help="Reach the aggregator by this broker, not the token's.",
 )
 @click.option("--uplink-ca", type=_PEM, metavar="FILE", help="As --broker-ca, for the uplink.")
 @click.option("--uplink-cert", type=_PEM, metavar="FILE", help="As --broker-cert, for the uplink.")
@@ -57,7 +61,8 @@ def gateway(
     from aggregator.brokers.choice import Flags
     from aggregator.console.keeper import keep_console
     from aggregator.devices.tokens import KEY_FILE
-    from covey.commands.text import log, printable, start_logging
+    from covey.commands.log import log, start_logging
+    from covey.commands.text import printable
     from covey.errors import InputError
     from covey.state.folder import Database, FolderLock
     from covey.wire.endpoint import parse_url

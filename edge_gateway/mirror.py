@@ -4,7 +4,6 @@ from aggregator.context import Context
 from aggregator.releases.rollout import Rollout
 from covey.codec import Vector, apply_steps, weights_id
 from covey.plan import seeded_weights
-from covey.wire.tasks import weights_of
 from edge_agent.core.holdings import Holdings
 
 
@@ -38,6 +37,5 @@ class Mirror:
             self._prune()
 
     def _prune(self, *also: bytes) -> None:
-        asked = (each for poll in self._context.polls.values() for each in weights_of(poll.task))
         released = self._rollout.catalogue.weights_kept()
-        self._context.history.keep_only({*also, *self._holdings.ids, *asked, *released})
+        self._context.keep_weights({*also, *self._holdings.ids, *released})

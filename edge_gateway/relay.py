@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from aggregator.context import Context
 from aggregator.devices.poll import Poll
-from aggregator.monitoring.journal import Round, write_round
 from aggregator.releases.catalogue import Entry, job_hash
 from aggregator.releases.rollout import Rollout
-from aggregator.rounds import fleet_profile, pacing, steps
-from aggregator.rounds.training import Training, blame_the_late
+from aggregator.rounds import bookkeeping, fleet_profile, pacing, steps
+from aggregator.rounds.training import Training
 from covey.profile import Summary
 from covey.queries import KINDS, Sums
 from covey.sketch import merged
@@ -111,16 +110,14 @@ class Relay:
     def _end(self, poll: Poll) -> None:
         context, task = self._context, poll.task
         if isinstance(task, Train):
-            for address in poll.answered:
-                context.roster.devices[address].last_chance = task.task
-                context.roster.changed(context.roster.devices[address])
+            bookkeeping.note_answers(context, poll, task.task)
             if context.now >= poll.deadline:
-                blame_the_late(context, poll, task.task)
+                bookkeeping.blame_the_late(context, poll, task.task)
         poll.close()
 
     def _abandon(self, poll: Poll) -> None:
-        for device, _ in poll.answers() if isinstance(poll.task, Train) else ():
-            self._training.discard(device)
+        if isinstance(poll.task, Train):
+            bookkeeping.discard(self._context, poll.contributors())
         poll.close()
         self._poll = None
 
@@ -135,16 +132,9 @@ class Relay:
         return _added([each for _, each in poll.answers() if isinstance(each, Scores)])
 
     def _merge(self, poll: Poll, task: Train) -> Fitted:
-        context, progress, roster = self._context, self._training.progress, self._context.roster
+        context, progress = self._context, self._training.progress
         result, devices = steps.merge_polls(context, [poll], task.round - 1)
-        progress.round, progress.loss = task.round, result.loss
-        for device in devices:
-            device.merged += 1
-            device.last_round = task.round
-            roster.changed(device)
-        counts = len(devices), poll.asked, roster.spent, roster.dense
-        write_round(context.records, Round(task.round, context.now, result.loss, *counts))
-        context.notice(f"round {task.round}: merged {len(devices)} of {poll.asked} updates")
+        bookkeeping.count_round(context, progress, task.round, result.loss, devices, poll.asked)
         return Fitted(task, result.mean, result.examples, result.loss)
 
     def _begin_install(self, work: Install) -> None:

@@ -7,7 +7,7 @@ from aggregator.brokers.choice import Flags
 from aggregator.console.keeper import Keeper
 from aggregator.coordinator import Effect, Event
 from aggregator.server import Server
-from covey.commands.text import log_notice
+from covey.commands.log import log_notice
 from covey.events import Notice
 from covey.job import Job
 from covey.reactor import Reactor

@@ -1,4 +1,4 @@
-"""Logistic regression on every reading in the window."""
+"""Logistic regression on every reading in the window: `linear`, under a classifier's loss."""
 
 from covey import layers
 

@@ -12,7 +12,7 @@ from simulations.engine.pools import open_pool
 from simulations.fleet.scenario import Scenario, load_scenario, part_settings
 from simulations.fleet.splits import Split
 from simulations.job_source import JobSource
-from simulations.report.measures import Report
+from simulations.report.records import Report
 from simulations.studies import sweep as search
 from simulations.studies.space import as_settings, candidates, parse_space
 from simulations.studies.sweep import Ranking

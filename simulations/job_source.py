@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from covey.job import Job, load_job, parse_job
-from covey.job.loader import read_table, with_settings
+from covey.job.loader import with_settings
+from covey.job.toml_file import read_table
 from simulations.studies.luggage import named_files
 from simulations.studies.space import as_settings
 

@@ -5,26 +5,67 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.evaluation import Metrics, evaluate_each
+from covey.evaluation import Metrics, caveats, evaluate_each
 from covey.job import Job
 from covey.predictor import PERSONAL, Predictor
 from covey.windows import Dataset, Windows, open_dataset
+from edge_agent.learning.baseline import has_own_baseline
+from simulations.engine.run import Run
+from simulations.fleet.corpus import find_devices
+from simulations.report import measures
+from simulations.report.records import Report
 
 Models = Mapping[str, Predictor]
 """By device."""
 
 _UNLIKE = 3
 
-UNMATCHED = (
+_UNMATCHED = (
     "the test logs were scored with the fleet's model; to use each device's own, name every "
     "test file or folder after a device that trained"
 )
-SET_THE_THRESHOLD = (
+_SET_THE_THRESHOLD = (
     "the held-out windows also set the threshold; only --test can show the true false-alarm rate"
 )
 
 
-def save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
+def score(run: Run, report: Report, test: Path | None, test_data: Dataset | None) -> list[Windows]:
+    """Fills in the report's scores. Returns the windows that were scored."""
+    job, path = run.job, Path(report.model)
+    # A device that sat out, as for absurd readings, says nothing of the model.
+    declined = {each.id for each in report.devices if each.state == "declined"}
+    devices = measures.scored_devices(run)
+    datasets = {each.name: each.view(honest=True).open(job) for each in devices}
+    devices = [each for each in devices if each.name not in declined] or devices
+    sound = {each.name: datasets[each.name] for each in devices}
+    own: Models = {}
+    if has_own_baseline(job) or job.personal.layers:
+        served = {each.name: model for each in devices if (model := run.served(each))}
+        own = _save_own_models(served, path.parent) if served else {}
+    fleets = Predictor.from_file(path)
+    parts = [test_data.train] if test_data else [each.held_out for each in sound.values()]
+    pairs = [(fleets, part) for part in parts]
+    if test is None:
+        pairs = [(own[name], sound[name].held_out) for name in own] or pairs
+        report.metrics = on_held_out(own or dict.fromkeys(sound, fleets), sound, job)
+        report.scored_on = "the training devices' held-out windows"
+        if len(run.devices) > measures.SCORED_DEVICES:
+            report.scored_on = f"the held-out windows of {len(sound)} of the training devices"
+        report.notes += [_SET_THE_THRESHOLD] * (job.model.task == "anomaly")
+    elif own and (tests := find_devices(test, job)).keys() <= own.keys():  # Or some are left out.
+        pairs = [(own[name], open_dataset(p, job, held_out=0).train) for name, p in tests.items()]
+        report.metrics = evaluate_each(job, pairs)
+        report.scored_on = "the test logs, each by its device's model"
+    elif own:
+        report.notes.append(_UNMATCHED)
+    report.notes += _personal_notes(own, job, on_held_out=test is None)
+    report.notes += caveats(job, report.metrics) + _scope_advice(datasets, job)
+    report.confusion = measures.confusion_of(pairs)
+    report.spread = measures.spread_of(run, devices, path.read_bytes())
+    return parts
+
+
+def _save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
     """The names came from files and folders, so each is safe as a file's name."""
     (out / "devices").mkdir(exist_ok=True)
     for name, model in served.items():
@@ -32,13 +73,10 @@ def save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
     return {name: Predictor(model) for name, model in served.items()}
 
 
-def on_own_tests(models: Models, paths: Mapping[str, Path], job: Job) -> Metrics:
-    """Nothing unless every log is a device's: a score must not leave some out."""
-    if not paths.keys() <= models.keys():
-        return {}
-    return evaluate_each(
-        job, [(models[name], open_dataset(p, job, held_out=0).train) for name, p in paths.items()]
-    )
+def own_model_notes(job: Job) -> list[str]:
+    """For a study, which scores one file on devices that had no part in making it."""
+    own = has_own_baseline(job) or bool(job.personal.layers)
+    return ["the score is of the fleet's model, not of the one that each device makes of it"] * own
 
 
 def on_held_out(models: Models, datasets: Mapping[str, Dataset], job: Job) -> Metrics:
@@ -54,7 +92,7 @@ def on_held_out(models: Models, datasets: Mapping[str, Dataset], job: Job) -> Me
     return evaluate_each(job, pairs, unscored)
 
 
-def personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]:
+def _personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]:
     if not job.personal.layers:
         return []
     count = sum(PERSONAL in model.metadata for model in models.values())
@@ -62,7 +100,7 @@ def personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]:
     return [f"{count} of {len(models)} devices serve a personal model" + flattered * on_held_out]
 
 
-def scope_advice(datasets: Mapping[str, Dataset], job: Job) -> list[str]:
+def _scope_advice(datasets: Mapping[str, Dataset], job: Job) -> list[str]:
     """A fleet's normal is blind to a fault that only makes one device look like another."""
     if job.model.task != "anomaly" or job.anomaly.scope == "device":
         return []

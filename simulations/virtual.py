@@ -180,7 +180,7 @@ class AgentHost(Host):
 
 
 class DeviceHost(AgentHost):
-    """The plainest device: all in memory, and its work done in place."""
+    """The plainest device, for tests and benchmarks: all in memory, and its work done in place."""
 
     def __init__(
         self,

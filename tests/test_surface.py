@@ -3,19 +3,53 @@
 import ast
 import inspect
 import re
+import runpy
+import typing
 from pathlib import Path
 
 import click
 import msgspec
+import onnx
+from msgspec import inspect as types
 
 import covey
-from aggregator.console.app import _Api, routes
+from aggregator.commands import audit, export, releases, steer, token
+from aggregator.console import search
+from aggregator.console.app import OPERATIONS, _Api, routes
+from aggregator.console.pulse import Health
+from aggregator.monitoring.device_status import OUTCOMES, STATES
+from aggregator.monitoring.journal import RoundStatus
+from aggregator.monitoring.lineage import Lineage
+from aggregator.monitoring.status import Status
+from aggregator.privacy.report import PrivacyStatus
+from aggregator.queries.analytics import Result
+from aggregator.releases.catalogue import State
+from aggregator.steering.audit import AuditEntry
+from aggregator.stored import Phase
+from covey import predictions
 from covey.cli import root
+from covey.commands import evaluate, init, predict
+from covey.commands import inspect as inspect_command
+from covey.graph import report as check
 from covey.graph.architecture import zoo
-from covey.job import Job
+from covey.graph.compiler import compile_plan
+from covey.job import Job, parse_job
+from covey.job.aggregate import _RULES
+from covey.profile import Profile
+from covey.queries import KINDS
 from covey.wire import messages
+from covey.wire.setup import Kit
+from covey.wire.token import Token
+from edge_agent.doctor import command as doctor
+from edge_agent.doctor.checks import Finding
+from edge_agent.serving import scorer
+from simulations.commands import demo
+from simulations.fleet.scenario import LINKS, Group
+from simulations.report.records import Report
+from simulations.studies.sweep import Ranking
 
 HERE = Path(__file__).parent
+TASKS = "classify", "regress", "forecast", "anomaly", "cluster", "pretrain"
 
 
 def _commands():
@@ -27,17 +61,108 @@ def _commands():
                 continue
             variable = [f"${each.envvar}"] if each.envvar else []
             yield " ".join(["command", name, *each.opts, *variable])
+            for choice in getattr(each.type, "choices", ()):
+                yield f"command {name} {each.opts[-1]} {choice}"
 
 
-def _keys(kind, prefix=""):
+def _default(field):
+    factory = field.default_factory
+    return field.default if factory is msgspec.NODEFAULT else factory()
+
+
+def _keys(word, kind, prefix=""):
     for field in kind.fields:
-        if isinstance(field.type, msgspec.inspect.StructType):
-            yield from _keys(field.type, f"{field.name}.")
-        else:
-            choices = re.findall(r"LiteralType\(values=(\(.*?\))\)", repr(field.type))
-            yield f"key {prefix}{field.name}"
-            for choice in (each for group in choices for each in ast.literal_eval(group)):
-                yield f"key {prefix}{field.name} = {choice}"
+        name = prefix + field.name
+        if isinstance(field.type, types.StructType):
+            yield from _keys(word, field.type, f"{name}.")
+            continue
+        yield f"{word} {name}" + ("" if field.required else f" (default {_default(field)!r})")
+        choices = re.findall(r"LiteralType\(values=(\(.*?\))\)", repr(field.type))
+        for choice in (each for group in choices for each in ast.literal_eval(group)):
+            yield f"{word} {name} = {choice}"
+
+
+def _settings():
+    yield from _keys("key", types.type_info(Job))
+    yield from (f"key aggregate.rule = {each}" for each in _RULES)
+    yield from _keys("scenario", types.type_info(Group))
+    yield from (f"scenario link = {each}" for each in LINKS)
+    for name, path in zoo().items():
+        yield f"architecture {name}"
+        options = list(inspect.signature(runpy.run_path(path)["build"]).parameters.values())[2:]
+        yield from (f"architecture {name} {each.name}" for each in options)
+
+
+def _inside(kind):
+    if isinstance(kind, types.StructType):
+        return [field.type for field in kind.fields]
+    names = "type", "item_type", "value_type"
+    several = getattr(kind, "types", None) or getattr(kind, "item_types", ())
+    return [*several, *(getattr(kind, each) for each in names if hasattr(kind, each))]
+
+
+def _structs(*roots):
+    """These records, and all that they hold."""
+    found, kinds = {}, list(types.multi_type_info(roots))
+    while kinds:
+        if isinstance(kind := kinds.pop(), types.StructType):
+            found[kind.cls] = kind
+        kinds += _inside(kind)
+    return found.values()
+
+
+def _shape(kind):
+    if isinstance(kind, types.StructType):
+        return kind.cls.__name__
+    if isinstance(kind, types.Metadata):
+        return _shape(kind.type)
+    if isinstance(kind, types.UnionType):
+        return "union"  # A later version may add to it; its members have lines of their own.
+    inner = ", ".join(map(_shape, _inside(kind)))
+    return type(kind).__name__.removesuffix("Type").lower() + f"[{inner}]" * bool(inner)
+
+
+def _json():
+    # `Status` names this one in quotes, so that `covey status` need not load it.
+    inspect.getmodule(Status).PrivacyStatus = PrivacyStatus
+    documents = Status, Lineage, RoundStatus, AuditEntry, search.Page, search.Query, Health, Result
+    for kind in _structs(*documents, Report, Ranking, check.Report, Finding, *OPERATIONS.values()):
+        owner = f"{kind.cls.__module__.partition('.')[0]}.{kind.cls.__name__}"
+        yield from (f"json {owner} {field.encode_name}" for field in kind.fields)
+    # These modules write their documents as dictionaries, and have no others.
+    printers = audit, export, releases, steer, token, evaluate, init, inspect_command, predict
+    for module in (*printers, doctor, demo, predictions, scorer):
+        owner = "doctor" if module is doctor else module.__name__.rpartition(".")[2]
+        functions = [n for n in ast.parse(inspect.getsource(module)).body if hasattr(n, "body")]
+        for node in (each for function in functions for each in ast.walk(function)):
+            keys = node.keys if isinstance(node, ast.Dict) else ()
+            yield from (f"json {owner} {key.value}" for key in keys if hasattr(key, "value"))
+    values = {"device state": STATES, "update outcome": OUTCOMES, "sort": search._ORDERS}
+    values |= {"release state": typing.get_args(State), "phase": typing.get_args(Phase)}
+    yield from (f"json {name} = {each}" for name, choices in values.items() for each in choices)
+
+
+def _metrics():
+    """The manual's, which `tests/fleet/test_monitoring.py` holds to what is served."""
+    manual = (HERE.parent / "docs" / "monitoring.md").read_text()
+    return (f"metric {each}" for each in re.findall(r"`(covey_\w+(?:\{\w+\})?)`", manual))
+
+
+def _models():
+    for task in TASKS:
+        target = {"target": "y"} if task in ("classify", "regress") else {}
+        data = {"channels": ["a", "b"], "window": 16, **target}
+        job = parse_job({"name": "-", "data": data, "model": {"task": task}})
+        count = {"regress": 1, "forecast": 2}.get(task, 0)
+        classes = (("p", "q"), (1, 1)) if task == "classify" else ((), ())
+        profile = Profile((0, 0), (1, 1), *classes, (0,) * count, (1,) * count)
+        plan, weights = compile_plan(job, profile, 0)
+        model = onnx.load_from_string(Kit(plan, profile).render(weights, 1, {}))
+        for side in ("input", "output"):
+            for at, each in enumerate(getattr(model.graph, side)):
+                yield f"model {task} {side} {at} {each.name}"
+    manual = (HERE.parent / "docs" / "releases.md").read_text()
+    yield from (f"model metadata {each}" for each in re.findall(r"`(covey\.\w+)`", manual))
 
 
 def _python():
@@ -52,11 +177,12 @@ def _python():
 
 
 def _wire():
-    for name, kind in vars(messages).items():
-        if inspect.isclass(kind) and issubclass(kind, msgspec.Struct):
-            tag = kind.__struct_config__.tag
-            for at, field in enumerate(kind.__struct_fields__):
-                yield f"wire {name}{f'#{tag}' if tag else ''}[{at}] {field}"
+    for kind in _structs(messages.Message, Token, Kit):
+        name = kind.cls.__name__ + (f"#{kind.tag}" if kind.tag else "")
+        for at, field in enumerate(kind.fields):
+            default = "" if field.required else f" = {_default(field)!r}"
+            yield f"wire {name}[{at}] {field.name}: {_shape(field.type)}{default}"
+    yield from (f"wire Query kind {each}" for each in KINDS)
     for member in (*messages.Flag, *messages.Verdict):
         yield f"wire {type(member).__name__} {member.value} {member.name}"
 
@@ -67,9 +193,8 @@ def _routes():
 
 
 def surface():
-    zoo_names = (f"architecture {name}" for name in zoo())
-    keys = _keys(msgspec.inspect.type_info(Job))
-    return sorted({*_commands(), *keys, *_python(), *_wire(), *_routes(), *zoo_names})
+    parts = _commands, _settings, _python, _wire, _routes, _json, _metrics, _models
+    return sorted({line for part in parts for line in part()})
 
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():

@@ -1,6 +1,5 @@
 """Picks the broker that the flags ask for, and sets it up."""
 
-import ipaddress
 import random
 import socket
 import sys
@@ -14,10 +13,8 @@ from aggregator.brokers import certificate, mosquitto
 from aggregator.brokers.supervisor import Supervisor, port_fault
 from aggregator.devices.roster import Device
 from covey.errors import InputError
-from covey.wire.endpoint import Endpoint, parse_address, parse_url
+from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
 from covey.wire.logins import password_of
-
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Doorway(msgspec.Struct, frozen=True):
     port: int = 0
     """Where a broker of Covey's own listened."""
     flags: tuple[str | None, str | None, str | None] = (None, None, None)
-    """Its --broker, --listen and --advertise. A start with none of them uses these again."""
+    """Its --broker, --listen and --advertise, for a start with neither of the first two."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +54,13 @@ class Broker:
 
 
 def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway | None) -> Broker:
-    if last and not (flags.broker or flags.listen or flags.advertise):
+    if last and not (flags.broker or flags.listen):
         if not last.port:  # The URL may have held a password, so it was not kept.
             raise InputError(
                 f"this fleet uses the broker at {last.url}",
                 "Give --broker again, or --broker embedded to leave that one.",
             )
-        flags = Flags(*last.flags)
+        flags = Flags(*last.flags[:2], flags.advertise or last.flags[2])
     given = flags.broker, flags.listen, flags.advertise
     advertised = parse_address(flags.advertise, "--advertise") if flags.advertise else None
     if flags.broker not in (None, "embedded", "mosquitto"):
@@ -80,9 +77,9 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
         if flags.listen
         else ("127.0.0.1", port or _free_port())
     )
-    folder, local = state / "broker", _WILDCARDS.get(host, host)
+    folder, local = state / "broker", WILDCARDS.get(host, host)
     folder.mkdir(exist_ok=True)
-    if flags.broker != "mosquitto" and _is_loopback(host):
+    if flags.broker != "mosquitto" and is_loopback(host):
         endpoint = Endpoint("mqtt", host, port)
         bind = endpoint.url.removeprefix("mqtt://")
         command = [sys.executable, "-P", "-m", "aggregator.brokers.embedded", bind]
@@ -93,7 +90,7 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
             f"the embedded broker is for loopback only, not {host}", "Use --broker mosquitto."
         )
     command = [mosquitto.find_program(), "-c", mosquitto.CONFIG_FILE]
-    advertised = advertised or (socket.gethostname() if host in _WILDCARDS else host, port)
+    advertised = advertised or (socket.gethostname() if host in WILDCARDS else host, port)
     pin = certificate.issue(
         folder / mosquitto.KEY_FILE, folder / mosquitto.CERTIFICATE_FILE, advertised[0]
     )
@@ -106,13 +103,6 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
 
 def _public(endpoint: Endpoint, advertised: tuple[str, int] | None) -> Endpoint:
     return replace(endpoint, host=advertised[0], port=advertised[1]) if advertised else endpoint
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _free_port() -> int:

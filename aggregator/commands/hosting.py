@@ -3,20 +3,21 @@
 import os
 import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from aggregator.commands.token import DEFAULT_LIFETIME, parse_lifetime
-from covey.commands.options import broker_options
+from covey.commands.options import broker_options, together
 
 if TYPE_CHECKING:
     from aggregator.console.keeper import Keeper
     from aggregator.context import Context
 
-_OPTIONS: list[Callable[..., Any]] = [
+_INITS = "docker-init", "podman-init", "catatonit", "tini", "dumb-init"
+
+hosting_options = together(
     click.option(
         "--broker",
         envvar="COVEY_BROKER",
@@ -43,28 +44,25 @@ _OPTIONS: list[Callable[..., Any]] = [
         help="Where the web console, its API and /metrics listen.  "
         "[default: 127.0.0.1:8420, or a free port if that is taken]",
     ),
-]
-
-
-def hosting_options(command: Callable[..., None]) -> Callable[..., None]:
-    """All but `console_address` are the fields of `Flags`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
+"""All but `console_address` are the fields of `Flags`."""
 
 
 def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
     """Say where the console is, and how devices join."""
     from aggregator.console.keeper import TOKEN_FILE
     from aggregator.devices.tokens import mint
-    from covey.commands.text import log, printable
+    from covey.commands.log import log
+    from covey.commands.text import printable
 
     if console and sys.stdout.isatty():
         click.echo(f"Open the console:\n\n  {console.link}\n")
     elif console:
         place = printable(str(state / TOKEN_FILE))
         log.info("the console is at %s and its token is in %s", console.url, place)
-    if sys.stdout.isatty() or (_is_pipe() and not context.roster.devices):
+    # A pipe is most often a script that waits for the token, but in a container it is the log.
+    awaited = _is_pipe() and not context.roster.devices and not _in_container()
+    if sys.stdout.isatty() or awaited:
         token = mint(state, context.records, parse_lifetime(DEFAULT_LIFETIME)).encode()
         click.echo(f"On each device, run:\n\n  covey agent --data LOGS --join {token}\n")
     else:  # The output is a log, and a token is a secret.
@@ -73,3 +71,10 @@ def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
 
 def _is_pipe() -> bool:
     return stat.S_ISFIFO(os.fstat(1).st_mode)
+
+
+def _in_container() -> bool:
+    """As its first process, or as the child of the init that `docker run --init` adds."""
+    first = Path("/proc/1/comm")
+    under_init = os.getppid() == 1 and first.exists() and first.read_text().strip() in _INITS
+    return os.getpid() == 1 or under_init

@@ -45,7 +45,8 @@ def serve(
     from aggregator.brokers.choice import Flags
     from aggregator.console.keeper import keep_console
     from aggregator.server import JobFile, Server
-    from covey.commands.text import log, printable, start_logging
+    from covey.commands.log import log, start_logging
+    from covey.commands.text import printable
     from covey.errors import CoveyError
     from covey.state.folder import Database, FolderLock
 

@@ -1,14 +1,5 @@
 """The flag that names the aggregator's state folder."""
 
-from pathlib import Path
+from covey.commands import options
 
-import click
-
-state_option = click.option(
-    "--state",
-    type=click.Path(path_type=Path),
-    default="covey-state",
-    show_default=True,
-    metavar="DIR",
-    help="The aggregator's state folder.",
-)
+state_option = options.state_option("covey-state", "The aggregator's state folder.")

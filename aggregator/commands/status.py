@@ -15,7 +15,8 @@ from covey.commands.options import json_option, print_json
 from covey.errors import InputError
 
 if TYPE_CHECKING:
-    from aggregator.monitoring.status import Status, Traffic
+    from aggregator.monitoring.device_status import Traffic
+    from aggregator.monitoring.status import Status
 
 _MOST_ROWS = 50
 _MOST_COHORTS = 10
@@ -53,7 +54,7 @@ def _overview(status: "Status") -> list[tuple[str, str]]:
     from covey.commands.text import size
 
     rounds = f"{status.round} of {status.rounds}" if status.rounds else str(status.round)
-    loss = "" if status.loss is None else f", loss {status.loss:.4g}"
+    loss = "" if status.train_loss is None else f", loss {status.train_loss:.4g}"
     kinds = sorted(status.traffic.by_kind.items(), key=lambda kind: -sum(kind[1].values()))
     drifting, states = status.drifting, [f"{n:,} {name}" for name, n in status.states.items() if n]
     cohorts = [f"{name} has {release}" for name, release in status.cohorts.items()]
@@ -61,7 +62,7 @@ def _overview(status: "Status") -> list[tuple[str, str]]:
         ("job", status.name + ("" if status.running else " (the aggregator is not running)")),
         ("round", rounds + loss + (", done" if status.done else "")),
         ("open", _open_rounds(status)),
-        ("paused", "no new round opens until `covey pause --clear`" * status.paused),
+        ("paused", "no new round opens until `covey resume`" * status.paused),
         ("waiting", status.waiting or ""),
         ("devices", ", ".join(states)),
         ("release", f"{status.release or 'none yet'}{' (pinned)' * status.pinned}"),

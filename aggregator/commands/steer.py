@@ -1,4 +1,4 @@
-"""`covey rollback`, `pin`, `approve`, `pause` and `revoke`. The server need not be running."""
+"""The commands that steer a fleet. The server need not be running."""
 
 import getpass
 import os
@@ -17,13 +17,17 @@ from aggregator.steering.controls import (
     Rollback,
     Unpin,
 )
-from covey.errors import InputError
+from covey.commands.options import json_option, print_json
 
 _NUMBER = click.IntRange(1, 2**53)
 
 
-def _send(state: Path, control: AnyControl) -> None:
-    click.echo(request(state, control))
+def _send(state: Path, control: AnyControl, as_json: bool) -> None:
+    result = request(state, control)
+    if as_json:
+        print_json({"result": result})
+    else:
+        click.echo(result)
 
 
 def request(state: Path, control: AnyControl) -> str:
@@ -46,50 +50,67 @@ def _user() -> str:
 @click.option(
     "--reset-training", is_flag=True, help="Also set the weights, momentum and residuals back."
 )
-def rollback(release: int | None, state: Path, reset_training: bool) -> None:
+@json_option
+def rollback(release: int | None, state: Path, reset_training: bool, as_json: bool) -> None:
     """Put every device back on an earlier release.
 
     With no RELEASE, it undoes the newest one. Training goes on, and a later candidate that
     passes the gate will ship; `covey pin` prevents that.
     """
-    _send(state, Rollback(release, reset_training))
+    _send(state, Rollback(release, reset_training), as_json)
 
 
 @click.command()
 @click.argument("release", type=_NUMBER, required=False)
 @state_option
-@click.option("--clear", is_flag=True, help="Let new releases ship again.")
-def pin(release: int | None, state: Path, clear: bool) -> None:
+@json_option
+def pin(release: int | None, state: Path, as_json: bool) -> None:
     """Hold every device on one release, by default the live one."""
-    if clear and release:
-        raise InputError("--clear takes no release", "Run `covey pin --clear` by itself.")
-    _send(state, Unpin() if clear else Pin(release))
+    _send(state, Pin(release), as_json)
 
 
 @click.command()
 @state_option
-def approve(state: Path) -> None:
+@json_option
+def unpin(state: Path, as_json: bool) -> None:
+    """Let new releases ship again, after `covey pin`."""
+    _send(state, Unpin(), as_json)
+
+
+@click.command()
+@state_option
+@json_option
+def approve(state: Path, as_json: bool) -> None:
     """Roll out the release that waits for approval."""
-    _send(state, Approve())
+    _send(state, Approve(), as_json)
 
 
 @click.command()
 @state_option
-@click.option("--clear", is_flag=True, help="Let training go on.")
-def pause(state: Path, clear: bool) -> None:
+@json_option
+def pause(state: Path, as_json: bool) -> None:
     """Open no new round.
 
     A round that is open ends as usual, and releases still go out. It lasts across restarts.
     """
-    _send(state, Resume() if clear else Pause())
+    _send(state, Pause(), as_json)
+
+
+@click.command()
+@state_option
+@json_option
+def resume(state: Path, as_json: bool) -> None:
+    """Let training go on, after `covey pause`."""
+    _send(state, Resume(), as_json)
 
 
 @click.command()
 @click.argument("device")
 @state_option
-def revoke(device: str, state: Path) -> None:
+@json_option
+def revoke(device: str, state: Path, as_json: bool) -> None:
     """Remove a device from the fleet, at once.
 
     Its id is then free for a replacement. The token that it joined with lets no more devices in.
     """
-    _send(state, Revoke(device.encode(errors="replace").decode()))
+    _send(state, Revoke(device.encode(errors="replace").decode()), as_json)

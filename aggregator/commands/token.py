@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from aggregator.commands.state import state_option
+from covey.commands.options import json_option, print_json
 from covey.errors import InputError
 
 DEFAULT_LIFETIME = "7d"
@@ -39,7 +40,8 @@ def parse_lifetime(text: str) -> float:
     help="How many devices it lets join.  [default: any number]",
 )
 @click.option("--gateway", is_flag=True, help="For `covey gateway`, which speaks for a whole site.")
-def token(state: Path, expires: str, uses: int | None, gateway: bool) -> None:
+@json_option
+def token(state: Path, expires: str, uses: int | None, gateway: bool, as_json: bool) -> None:
     """Print a join token for `covey agent --join`.
 
     Keep it secret: whoever has it can add a device. A device that has joined stays in the fleet
@@ -50,4 +52,8 @@ def token(state: Path, expires: str, uses: int | None, gateway: bool) -> None:
 
     lifetime = parse_lifetime(expires)
     with snapshot(state) as records:
-        click.echo(mint(state, records, lifetime, uses or 0, gateway).encode())
+        minted = mint(state, records, lifetime, uses or 0, gateway).encode()
+    if as_json:
+        print_json({"token": minted})
+    else:
+        click.echo(minted)

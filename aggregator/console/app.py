@@ -21,8 +21,9 @@ from aggregator.console.guard import Guard, refusal
 from aggregator.console.keeper import read_token
 from aggregator.console.pulse import read_pulse
 from aggregator.console.readings import Reading
-from aggregator.monitoring.journal import read_rounds
-from aggregator.monitoring.status import read_lineage, read_model, read_status
+from aggregator.monitoring.journal import RoundStatus, read_rounds
+from aggregator.monitoring.lineage import read_lineage, read_model
+from aggregator.monitoring.status import read_status
 from aggregator.steering.audit import read_audit
 from aggregator.steering.controls import Change
 from aggregator.steering.remote import send, snapshot
@@ -60,7 +61,7 @@ class _Api:
         return _document(request, {"releases": self._lineage.get()})
 
     def rounds(self, request: Request) -> Response:
-        return _document(request, {"rounds": self._rounds.get()})
+        return _document(request, {"rounds": list(map(RoundStatus.of, self._rounds.get()))})
 
     def audit(self, request: Request) -> Response:
         return _document(request, {"audit": self._audit.get()})

@@ -8,7 +8,6 @@
 """
 
 import hmac
-import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -17,6 +16,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aggregator.console.keeper import TOKEN_FILE
+from covey.wire.endpoint import is_loopback
 
 _FORWARDED = "forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"
 _HEADERS = {
@@ -40,7 +40,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, token: str, bound_to: str, page: bytes) -> None:
         self._app, self._token, self._page = app, token.encode(), page
-        self._loopback_only = _is_loopback(bound_to)
+        self._loopback_only = is_loopback(bound_to)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -55,7 +55,7 @@ class Guard:
         headers, path = request.headers, request.scope["path"]
         host, reading = headers.get("host", ""), request.method in ("GET", "HEAD")
         forwarded = any(name in headers for name in _FORWARDED)
-        local_name = _is_loopback(_host_name(host))
+        local_name = is_loopback(_host_name(host))
         if self._loopback_only and not local_name and not forwarded:
             return refusal(
                 403,
@@ -75,7 +75,7 @@ class Guard:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token):
             return None
-        nearby = request.client is not None and _is_loopback(request.client.host)
+        nearby = request.client is not None and is_loopback(request.client.host)
         if reading and ((nearby and local_name and not forwarded) or path.startswith("/static/")):
             return None
         denial = refusal(
@@ -93,10 +93,3 @@ def _host_name(header: str) -> str:
         return "" if "@" in header else urlsplit(f"//{header}").hostname or ""
     except ValueError:
         return ""
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

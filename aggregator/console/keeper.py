@@ -16,12 +16,12 @@ from pathlib import Path
 
 from aggregator.console.pulse import write_pulse
 from covey import children
-from covey.commands.text import log_notice
+from covey.commands.log import log_notice
 from covey.errors import InputError
 from covey.events import Notice
 from covey.reactor import Reactor
 from covey.state.folder import load_secret
-from covey.wire.endpoint import parse_address
+from covey.wire.endpoint import WILDCARDS, parse_address
 
 TOKEN_FILE = "console.token"
 _LOG_FILE = "console.log"
@@ -81,7 +81,7 @@ class Keeper:
     ) -> None:
         self._folder, self._listener, self._pulse, self._reactor = folder, listener, pulse, reactor
         host, port = listener.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        host = WILDCARDS.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.link = signed_in(self.url, folder)
         self._child: subprocess.Popen[bytes] | None = None

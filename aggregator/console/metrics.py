@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 from aggregator.console.pulse import Health
 from aggregator.monitoring.device_status import OUTCOMES
 from aggregator.monitoring.journal import Round
-from aggregator.monitoring.status import Lineage, Status
+from aggregator.monitoring.lineage import Lineage
+from aggregator.monitoring.status import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -66,7 +67,7 @@ class Fleet(Collector):
             ),
             "done": ("Whether the job is done.", status.done),
             "paused": ("Whether an operator has paused training.", status.paused),
-            "loss": ("The last round's training loss.", status.loss),
+            "train_loss": ("The last round's training loss.", status.train_loss),
             "release": ("The live release's number; 0 is none.", status.release or 0),
             "release_devices": (
                 "Devices that have the live release, or their cohort's.",
@@ -74,7 +75,7 @@ class Fleet(Collector):
             ),
             "release_held": (
                 "Whether a release waits for approval.",
-                rollout is not None and rollout.phase == "approval",
+                rollout is not None and rollout.phase == "held",
             ),
             "release_rolled_back": (
                 "Whether the newest release was rolled back.",

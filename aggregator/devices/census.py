@@ -43,13 +43,21 @@ class Group(Sequence[Device]):
         at = range(len(self))[at]
         return self._index.devices[self._places[at + bisect.bisect(self._gaps, at)][2]]
 
+    def __contains__(self, device: object) -> bool:
+        assert isinstance(device, Device) and not self._gaps
+        return self._find(device.address) is not None
+
+    def _find(self, address: str) -> int | None:
+        if filed := self._index.filed.get(address):
+            at = bisect.bisect_left(self._places, filed[0])
+            if self._places[at : at + 1] == [filed[0]]:
+                return at
+        return None
+
     def without(self, addresses: Iterable[str]) -> "Group":
         assert not self._gaps
-        places, filed = self._places, self._index.filed
-        wanted = (filed[address][0] for address in set(addresses) if address in filed)
-        found = ((bisect.bisect_left(places, place), place) for place in wanted)
-        gone = sorted(at for at, place in found if places[at : at + 1] == [place])
-        return Group(self._index, places, [at - count for count, at in enumerate(gone)])
+        gone = sorted(at for at in map(self._find, set(addresses)) if at is not None)
+        return Group(self._index, self._places, [at - count for count, at in enumerate(gone)])
 
 
 class _Index:

@@ -8,7 +8,7 @@ import msgspec
 from aggregator.context import Context, LoginsChanged
 from aggregator.devices.roster import REVOKED, Device
 from covey.errors import InputError, did_you_mean
-from covey.job.conflicts import objection_to_gateways
+from covey.job.conflicts.table import objection_to_gateways
 from covey.wire.envelope import GarbageError, peek, unseal
 from covey.wire.messages import Join, Ticket, Welcome
 from covey.wire.setup import pack_brief

@@ -12,7 +12,7 @@ from aggregator.devices.uploads import Uploads
 from aggregator.privacy.masked_poll import MaskedPoll
 from aggregator.releases import gate
 from aggregator.rounds import fleet_profile, merge
-from covey.job.conflicts import objection_to_gateways
+from covey.job.conflicts.table import objection_to_gateways
 from covey.queries import KINDS
 from covey.wire import cost
 from covey.wire.answers import Answer, Cargo, Decline, Findings, Keys, Scores, Shares, Update
@@ -117,7 +117,7 @@ class Intake:
         elif report.windows or report.reason:  # Otherwise it is reading its logs again.
             device.windows = report.windows
         if hello:
-            device.tags = report.tags or {}
+            device.tags, device.version = report.tags or {}, report.version
         if report.summary and briefed and context.kit is None:
             if fault := fleet_profile.fault_in(report.summary, context.job):
                 device.reason = device.reason or fault

@@ -74,7 +74,7 @@ class Lines:
         return max(self._timers[0][0], self._pings_out.opens_at) if self._timers else math.inf
 
     def tick(self) -> None:
-        """Places lapse only now. A shell ticks once for each batch of messages that it reads,
+        """Places lapse only now. A shell ticks at most once for each batch that it reads,
         so an aggregator that is falling behind asks for no more than it hears.
         """
         self.orders_out.expire(self._context.now)

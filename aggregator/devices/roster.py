@@ -40,6 +40,7 @@ class Device(msgspec.Struct, omit_defaults=True):
 
     # From its last report.
     tags: dict[str, str] = {}
+    version: str = ""
     setup: bytes = b""
     weights: bytes = b""
     release: int = 0
@@ -63,7 +64,7 @@ class Device(msgspec.Struct, omit_defaults=True):
     """What its next task would cost, if its budget did not cover it."""
     last_round: int = 0
     last_chance: int = 0
-    """The last round that it answered, or was waited for until the deadline."""
+    """The last turn at which it answered, or was waited for until the deadline."""
     merged: int = 0
     returned: int = 0
     discarded: int = 0

@@ -14,7 +14,7 @@ _MAX_OBJECTS = 256
 
 @dataclass(slots=True)
 class _Item:
-    blob: Blob
+    blob: Ref
     content: bytes
     used: float
 
@@ -40,7 +40,7 @@ class Shelf:
                     del self._inline[next(iter(self._inline))]
                 self._inline[key] = blob
                 return blob
-            self._items[key], self._keys[handle_of(blob)] = _Item(blob, content, now), key
+            self._items[key] = _Item(blob, content, now)
         return self._touch(key, now).blob
 
     def fetch(self, handle: bytes, now: float) -> bytes | None:
@@ -49,7 +49,8 @@ class Shelf:
 
     def _touch(self, key: Hashable, now: float) -> _Item:
         item = self._items[key] = self._items.pop(key)
-        item.used = now
+        # Two keys may have one content, and so one handle. The key used last is evicted last.
+        item.used, self._keys[handle_of(item.blob)] = now, key
         return item
 
     def _evict(self, now: float) -> None:
@@ -59,6 +60,6 @@ class Shelf:
             crowded = size > _MAX_BYTES or len(self._items) > _MAX_OBJECTS
             if not crowded and item.used > now - _IDLE_SECONDS:
                 break
-            assert isinstance(item.blob, Ref)
             size -= len(self._items.pop(key).content)
-            self._keys.pop(handle_of(item.blob), None)
+            if self._keys.get(handle := handle_of(item.blob)) == key:
+                del self._keys[handle]

@@ -8,7 +8,7 @@ from aggregator.brokers.choice import Doorway
 from aggregator.stored import Facts
 from covey.errors import InputError
 from covey.job import Job
-from covey.job.conflicts import objection_to_gateways
+from covey.job.conflicts.table import objection_to_gateways
 from covey.state.folder import load_secret
 from covey.state.records import Records
 from covey.wire.envelope import Signer

@@ -46,6 +46,7 @@ class DeviceStatus(msgspec.Struct, gc=False):
     """The device's estimate of its bytes in this budget period, when it last gave one."""
     drift: str | None
     gateway: bool
+    version: str | None
 
     @property
     def attention(self) -> tuple[bool, bool, bool]:
@@ -124,4 +125,5 @@ def describe_device(device: Device, chosen: set[str]) -> DeviceStatus:
         device.usage.billed,
         device.drift or None,
         device.gateway,
+        device.version or None,
     )

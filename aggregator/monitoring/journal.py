@@ -2,6 +2,7 @@
 
 import msgspec
 
+from aggregator.monitoring.device_status import moment
 from covey.state.records import Records
 
 _RECENT = 1000
@@ -20,16 +21,34 @@ class Round(msgspec.Struct, frozen=True):
     dense: int
 
 
+class RoundStatus(msgspec.Struct):
+    """A round as the API gives it."""
+
+    round: int
+    closed: str
+    train_loss: float | None
+    merged: int
+    chosen: int
+    bytes: int
+    dense: int
+
+    @classmethod
+    def of(cls, each: Round) -> "RoundStatus":
+        counts = each.merged, each.chosen, each.spent, each.dense
+        return cls(each.round, moment(each.closed), each.loss, *counts)
+
+
 def _key(round: int) -> str:
     return f"journal/{round:012}"
 
 
-def write_round(records: Records, entry: Round) -> None:
+def write_round(records: Records, entry: Round, after: int) -> None:
+    """`after` is the last round written, since a gateway is not chosen for every one."""
     records.put(_key(entry.round), entry)
     for age, kept_every in ((_RECENT, _THINNED), (_RECENT * _THINNED, 0)):
-        old = entry.round - age
-        if old > 0 and (not kept_every or old % kept_every):
-            records.delete(_key(old))
+        for old in range(max(after - age, 0) + 1, min(entry.round - age, after) + 1):
+            if not kept_every or old % kept_every:
+                records.delete(_key(old))
 
 
 def read_rounds(records: Records, after: int = 0) -> list[Round]:

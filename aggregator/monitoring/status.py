@@ -15,12 +15,10 @@ from aggregator.monitoring.device_status import (
     DeviceStatus,
     Traffic,
     describe_device,
-    moment,
     traffic_of,
 )
 from aggregator.releases.catalogue import Catalogue, Entry
 from aggregator.stored import Facts, Pipeline, Progress, Question
-from covey.errors import InputError
 from covey.job import Job
 from covey.state.records import Records
 from covey.wire.tasks import Task, Train
@@ -72,7 +70,7 @@ class Status(msgspec.Struct):
     done: bool
     paused: bool
     waiting: str | None
-    loss: float | None
+    train_loss: float | None
     release: int | None
     cohorts: dict[str, int]
     """The live release of each cohort that has its own."""
@@ -91,19 +89,6 @@ class Status(msgspec.Struct):
     states: dict[str, int]
     drifting: int
     devices: list[DeviceStatus]
-
-
-class Lineage(msgspec.Struct):
-    release: int | None
-    round: int
-    state: str
-    reason: str | None
-    created: str
-    metrics: dict[str, float]
-    contributors: list[str]
-    job_hash: str
-    file_hash: str | None
-    cohort: str | None
 
 
 def read_status(records: Records, *, running: bool) -> Status:
@@ -130,7 +115,7 @@ def read_status(records: Records, *, running: bool) -> Status:
         done=facts.done,
         paused=facts.paused,
         waiting=None if facts.paused else progress.waiting or None,
-        loss=progress.loss,
+        train_loss=progress.loss,
         release=entries[pipeline.live].number if pipeline.live else None,
         cohorts={name: entries[serial].number for name, serial in pipeline.cohorts.items()},
         pinned=pipeline.pinned,
@@ -191,39 +176,3 @@ def _shipping(entry: Entry, pipeline: Pipeline, roster: list[Device], job: Job) 
 
 def _describe(entry: Entry) -> str:
     return f"{entry.title} is {entry.state}" + (f": {entry.reason}" if entry.reason else "")
-
-
-def read_lineage(records: Records) -> list[Lineage]:
-    return [
-        Lineage(
-            entry.number or None,
-            entry.round,
-            entry.state,
-            entry.reason or None,
-            moment(entry.created),
-            entry.metrics,
-            entry.contributors,
-            entry.job_hash,
-            entry.release.digest.hex() if entry.release else None,
-            entry.cohort or None,
-        )
-        for entry in Catalogue(records).entries.values()
-    ]
-
-
-def read_model(records: Records, number: int | None = None) -> bytes:
-    """A release's ONNX file; by default the live one's."""
-    catalogue, live = Catalogue(records), records.need("pipeline", Pipeline).live
-    if number is None and not live:
-        raise InputError("no release is live yet", "`covey status` shows how far training is.")
-    return render_entry(
-        records, catalogue.entries[live] if number is None else catalogue.numbered(number)
-    )
-
-
-def render_entry(records: Records, entry: Entry) -> bytes:
-    from aggregator.rounds.history import History
-    from covey.wire.setup import unpack_kit
-
-    kit, weights = unpack_kit(records.need_bytes("kit")), History(records).weights(entry.weights)
-    return kit.render(weights, entry.number, entry.metadata)

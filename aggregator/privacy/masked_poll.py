@@ -8,8 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from aggregator.context import Context
-from aggregator.devices.poll import Poll, Question
+from aggregator.devices.poll import Poll
 from aggregator.devices.roster import Device
+from aggregator.stored import Question
 from covey.errors import CoveyError
 from covey.privacy import protocol
 from covey.privacy.graph import Graph, graph_for

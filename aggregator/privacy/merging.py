@@ -8,6 +8,7 @@ from aggregator.context import Context
 from aggregator.devices.poll import Poll
 from aggregator.privacy.masked_poll import USUAL_LENGTH, MaskedPoll
 from aggregator.privacy.noisy_rounds import noisy_mean
+from aggregator.rounds.merge import LARGEST_CHANGE
 from covey.codec import Vector
 from covey.errors import CoveyError
 from covey.privacy.clipping import length_of
@@ -15,7 +16,6 @@ from covey.privacy.projection import Projection, Summed
 from covey.wire.answers import Update
 from covey.wire.tasks import Train
 
-_LARGEST_CHANGE = 1e4
 _WILDEST_LOG = 1000
 
 
@@ -46,8 +46,9 @@ def private_mean(context: Context, poll: Poll) -> tuple[Vector, float | None]:
     if abs(summed.log_length) > _WILDEST_LOG * len(devices):  # Or it would spoil the next too.
         raise CoveyError("the masked updates do not add up, so some device is faulty")
     usual = math.exp(min(max(summed.log_length / len(devices), -40), 40))
+    # Even if the round is refused below: its retry needs a scale that fits its updates.
     context.records.put(USUAL_LENGTH, usual / task.rate)
     trained = context.codec.owed(summed.change.copy())
-    if loss is None or np.abs(trained).max() > _LARGEST_CHANGE * summed.weight:
+    if loss is None or np.abs(trained).max() > LARGEST_CHANGE * summed.weight:
         raise CoveyError("the masked updates' sum is far too large", "Lower optimiser.rate.")
     return (summed.change / summed.weight).astype(np.float32), loss

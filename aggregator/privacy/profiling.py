@@ -23,7 +23,6 @@ from covey.privacy import names, surveys
 from covey.privacy.octaves import usual_size
 from covey.privacy.surveys import NAMES, OFFSETS, SIZES
 from covey.profile import Profile, Summary
-from covey.scoring import can_persist
 from covey.wire.tasks import Query
 
 _NAMES_SHARE, _STEP_SHARE = 0.04, 0.02
@@ -57,7 +56,7 @@ def _start(job: Job) -> _Found:
         targets = [job.data.target] if job.data.target else job.data.channels
         stated = [privacy.normalisation.get(name) for name in targets]
         changes = [each and (0.0, each[1]) for each in stated]
-        given[len(job.data.channels) :] = changes if can_persist(job.data) else stated
+        given[len(job.data.channels) :] = changes if job.data.can_persist else stated
     unknown = [column for column, each in enumerate(given) if each is None]
     steps = [NAMES] * (job.model.task == "classify" and not privacy.classes)
     steps += [SIZES, *[OFFSETS, SIZES] * (2 if privacy.epsilon else 1)] * bool(unknown)
@@ -144,7 +143,7 @@ class Profiling:
             self._take(self._found(), query, named, poll.useful)
         except CoveyError as error:
             self._failures += 1
-            pause = min(2.0 ** min(self._failures, 20), context.job.train.deadline)
+            pause = context.pause_after(self._failures)
             self.retry_at, self.waiting = context.now + pause, error.one_line
             context.notice(self.waiting, warning=True)
         poll.close()

@@ -14,10 +14,10 @@ from aggregator.rounds.allowance import (
     INSTALL_BYTES,
     MIN_PAYLOAD,
     SCORE_BYTES,
-    Allowance,
     Outlook,
     allowance,
 )
+from aggregator.stored import Allowance
 from covey.job.traffic import Compression
 from covey.privacy.graph import MAX_DEGREE, graph_for
 from covey.privacy.projection import HEADER_WORDS

@@ -21,7 +21,7 @@ def judge(context: Context, entry: Entry, ballots: Sequence[Ballot]) -> str:
     if left <= (entry.round < job.train.rounds):  # The last one waits for the last round.
         return "the privacy budget has nothing left for judging it"
     anomaly = job.model.task == "anomaly"
-    total = np.sum([votes_of(scores, job) for _, scores in ballots], 0)
+    total = np.sum([votes_of(each.scores, job) for each in ballots], 0)
     noisy, deviation = spend_on_gate(context, total, math.sqrt(1 + anomaly))
     if anomaly:
         if not (threshold := usual_size(noisy[1:], deviation)):
@@ -29,5 +29,5 @@ def judge(context: Context, entry: Entry, ballots: Sequence[Ballot]) -> str:
         entry.metadata = {THRESHOLD: f"{threshold:.6g}"}
     if noisy[0] > 0 or job.release.rule == "always":
         return ""
-    rival = "the live release" if ballots[0][1].rival else "the baseline"
+    rival = "the live release" if ballots[0].scores.rival else "the baseline"
     return f"it lost to {rival} by {-noisy[0]:.0f} votes, with noise of {deviation:.2g}"

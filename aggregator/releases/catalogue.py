@@ -69,9 +69,9 @@ class Catalogue:
         return kept[number]
 
     def prune(self, keep: int) -> None:
-        """Rejected candidates never push out a release that a rollback might want."""
-        for states in (("rejected",), ("superseded", "rolled back")):
-            for entry in [each for each in self.entries.values() if each.state in states][:-keep]:
+        """Those that failed never push out a release that a rollback might want."""
+        for state in ("rejected", "superseded", "rolled back"):
+            for entry in [each for each in self.entries.values() if each.state == state][:-keep]:
                 del self.entries[entry.serial]
                 self._records.delete(f"entry/{entry.serial:012}")
 

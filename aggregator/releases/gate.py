@@ -5,13 +5,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from aggregator.context import Context
 from aggregator.devices.poll import Poll
 from aggregator.privacy.masked_poll import MaskedPoll
-from aggregator.rounds.merge import cap_for
+from aggregator.rounds.merge import credible
 from covey.job import Job
 from covey.privacy.ballots import from_numbers
 from covey.profile import Profile
@@ -22,8 +23,12 @@ from covey.wire.tasks import Score
 _LUCK = 2.5
 _LONGEST_LEAD = 0.4
 
-Ballot = tuple[dict[str, str], Scores]
-"""A device's tags, and its scores."""
+
+class Ballot(NamedTuple):
+    tags: dict[str, str]
+    scores: Scores
+    heads: int = 1
+    """How many devices they are from: more than one if from a gateway."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Standing:
 def ballots_of(context: Context, poll: Poll) -> list[Ballot]:
     """Under masks there is one, the sum, and so no cohort is judged by itself."""
     if not isinstance(poll, MaskedPoll):
-        return [(d.tags, scores) for d, scores in poll.answers() if isinstance(scores, Scores)]
+        return [Ballot(d.tags, s, d.heads) for d, s in poll.answers() if isinstance(s, Scores)]
     assert isinstance(poll.subject, Score) and context.kit is not None
     if poll.total is None:
         return []
@@ -62,7 +67,7 @@ def ballots_of(context: Context, poll: Poll) -> list[Ballot]:
     if spoiled or fault_in(scores, poll.subject, context.kit.profile):
         poll.failure = "the masked scores do not add up, so some device is faulty"
         return []
-    return [({}, scores)]
+    return [Ballot({}, scores)]
 
 
 def fault_in(scores: Scores, task: Score, profile: Profile) -> str:
@@ -91,9 +96,9 @@ def fault_in(scores: Scores, task: Score, profile: Profile) -> str:
 
 
 def standing(ballots: Sequence[Ballot], *, rival: bool = False) -> Standing:
-    scores = [each for _, each in ballots]
+    scores = [each.scores for each in ballots]
     counts = [sum(each.windows) for each in scores]
-    weights = np.minimum(1, cap_for(counts) / np.array(counts, float))
+    weights = credible(counts, [each.heads for each in ballots]) / counts
     tallies: list[Tally] = [(each.rival if rival else None) or each.candidate for each in scores]
     return Standing(
         weights @ np.array([each.windows for each in scores], float),
@@ -106,7 +111,7 @@ def standing(ballots: Sequence[Ballot], *, rival: bool = False) -> Standing:
 
 def judge(ballots: Sequence[Ballot], job: Job, profile: Profile) -> str:
     new = standing(ballots)
-    if ballots[0][1].rival is None:
+    if ballots[0].scores.rival is None:
         return _against_baseline(ballots, new, SCORING[job.model.task])
     old, rule, margin = standing(ballots, rival=True), job.release.rule, job.release.margin
     ours, theirs = new.metrics()[rule], old.metrics()[rule]
@@ -121,7 +126,7 @@ def judge(ballots: Sequence[Ballot], job: Job, profile: Profile) -> str:
             return f'it harms the class "{name}": F1 {after:.2f} against {before:.2f}'
     cohorts: dict[str, list[Ballot]] = defaultdict(list)
     for ballot in ballots:
-        for key, value in ballot[0].items():
+        for key, value in ballot.tags.items():
             cohorts[f"{key}={value}"].append(ballot)
     for name, members in sorted(cohorts.items()):
         if worse := harm(members, margin):
@@ -142,7 +147,7 @@ def _against_baseline(ballots: Sequence[Ballot], new: Standing, scoring: Scoring
             f"its loss is {metrics['loss']:.4g}, and a first release needs under "
             f"{(1 - lead) * metrics['baseline_loss']:.4g}. It may need more rounds or more data"
         )
-    fits = [scores.fit for _, scores in ballots if scores.fit and scores.fit[1] > 0]
+    fits = [scores.fit for _, scores, _ in ballots if scores.fit and scores.fit[1] > 0]
     if fits and statistics.median(loss / baseline for loss, baseline in fits) >= 1 - scoring.lead:
         return (
             f"on its own training windows it is no better than {scoring.baseline_name}. "
@@ -153,7 +158,7 @@ def _against_baseline(ballots: Sequence[Ballot], new: Standing, scoring: Scoring
 
 def harm(ballots: Sequence[Ballot], margin: float) -> str:
     """Whether these devices do worse than before, or with no release, than the baseline."""
-    new, first = standing(ballots), ballots[0][1].rival is None
+    new, first = standing(ballots), ballots[0].scores.rival is None
     old = standing(ballots, rival=True)
     after, before, count = new.metrics(), old.metrics(), float(new.windows.sum())
     if len(new.hits) and not first:

@@ -60,8 +60,8 @@ class Jury:
         entry.metrics = gate.standing(ballots).metrics()
         if job.privacy.epsilon:
             return voting.judge(context, entry, ballots)
-        sketches = [scores.sketch or {} for _, scores in ballots]
-        entry.metadata = threshold.release_metadata(sketches, job)
+        sketches = [each.scores.sketch or {} for each in ballots]
+        entry.metadata = threshold.release_metadata(sketches, job, [b.heads for b in ballots])
         context.note("threshold", threshold.shortfall(sketches, job))
         return "" if job.release.rule == "always" else gate.judge(ballots, job, context.kit.profile)
 

@@ -93,7 +93,8 @@ class Rollout:
         job, last = self._context.job, self.pipeline.last_round
         final = 0 < job.train.rounds <= round
         crossed = round // job.release.every > last // job.release.every
-        return round > last and (final or crossed) and not self.pipeline.pinned
+        due = final or crossed or self.pipeline.due_again
+        return round > last and due and not self.pipeline.pinned
 
     def reconsider(self, device: Device) -> None:
         """Once all the missed canaries speak, it was their links that failed, not the release."""
@@ -111,6 +112,7 @@ class Rollout:
     def reopen(self) -> None:
         """The newest candidate was dropped through no fault of its own, so one is due again."""
         self.pipeline.last_round -= 1
+        self.pipeline.due_again = True
 
     def propose(self, round: int, weights: bytes, cohort: str = "") -> None:
         context, pipeline = self._context, self.pipeline
@@ -124,7 +126,8 @@ class Rollout:
             pipeline.retries = 0
         pipeline.serials, pipeline.missed = pipeline.serials + 1, ()
         pipeline.current = pipeline.serials
-        pipeline.last_round = pipeline.last_round if cohort else round
+        if not cohort:
+            pipeline.last_round, pipeline.due_again = round, False
         lineage = job_hash(context.job), contributors, context.now
         self.catalogue.save(Entry(pipeline.current, round, weights, *lineage, cohort=cohort))
         self._enter("gate")
@@ -167,7 +170,7 @@ class Rollout:
         if context.job.release.approval:
             self.catalogue.mark(entry, "held", "it waits for `covey approve`")
             context.notice(f"release {number} passed the gate, and waits for `covey approve`")
-            self._enter("approval")
+            self._enter("held")
         else:
             self._start(entry)
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from aggregator.rounds.merge import cap_for
+from aggregator.rounds.merge import credible
 from covey.job import Job
 from covey.predictor import THRESHOLD
 from covey.sketch import Sketch, merged, overlap_of, threshold_for, upper_edge
@@ -16,20 +16,21 @@ def _limit(sketches: Sequence[Sketch], rate: float) -> float:
     return _ABSURD * statistics.median_low(threshold_for(each, rate) for each in sketches if each)
 
 
-def release_metadata(sketches: Sequence[Sketch], job: Job) -> dict[str, str]:
+def release_metadata(
+    sketches: Sequence[Sketch], job: Job, heads: Sequence[int] | int = 1
+) -> dict[str, str]:
     """Empty unless the task has scores. No one device can raise the threshold out of reach."""
-    sketches = [sketch for sketch in sketches if sketch]
-    if not sketches:
+    if not any(sketches):
         return {}
     rate = job.anomaly.false_alarm_rate
     limit = _limit(sketches, rate)
-    most = cap_for([sum(sketch.values()) for sketch in sketches])
+    counts = credible([sum(sketch.values()) for sketch in sketches], heads)
 
-    def tamed(sketch: Sketch) -> Sketch:
-        share = min(1.0, most / sum(sketch.values()))
+    def tamed(sketch: Sketch, count: float) -> Sketch:
+        share = count / max(1, sum(sketch.values()))
         return {k: math.ceil(n * share) for k, n in sketch.items() if upper_edge(k) <= limit}
 
-    fleet = merged(map(tamed, sketches))
+    fleet = merged(map(tamed, sketches, counts.tolist()))
     return {THRESHOLD: f"{threshold_for(fleet, rate, overlap_of(job.data)):.6g}"}
 
 

@@ -55,7 +55,9 @@ class Cohorts:
         free = rollout.current is None and not pipeline.pinned and not pipeline.overruled
         if turns.base != pipeline.live and context.job.cohorts.tag and due and free:
             turns.base = pipeline.live
-            turns.queue = sorted({context.cohort_of(each) for each in context.members()} - {""})
+            turns.queue = sorted(
+                set(map(context.cohort_of, context.roster.by_name.values())) - {""}
+            )
             absent = f'cohorts.tag is "{context.job.cohorts.tag}", but no agent has that --tag'
             context.note("cohorts", "" if turns.queue else absent)
         self._hold()

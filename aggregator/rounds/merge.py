@@ -21,7 +21,7 @@ from covey.wire.envelope import GarbageError
 _PLAIN = Aggregate()
 _OUTLIER_FACTOR = 10
 _SCREENED_AT_ONCE = 1024
-_LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
+LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def _flaw_in(payload: bytes, codec: Codec) -> str:
     except GarbageError as error:
         return str(error)
     # A variance is a square.
-    limits = (terms.values, _LARGEST_CHANGE), (terms.statistics[1], _LARGEST_CHANGE**2)
+    limits = (terms.values, LARGEST_CHANGE), (terms.statistics[1], LARGEST_CHANGE**2)
     absurd = any(len(values) and np.abs(values).max() > most for values, most in limits)
     return "it is far too large to be sound" if absurd else ""
 
@@ -91,7 +91,7 @@ def merge(
             total.add(terms, update.examples * fresh)
     examples, norms, losses = (np.array(part, float) for part in zip(*claims, strict=True))
     weights, absurd = credible(examples.tolist(), heads), cap_for(norms.tolist())
-    longest = absurd * settings.clip / _OUTLIER_FACTOR
+    longest = absurd * settings.cap / _OUTLIER_FACTOR
     scales = np.divide(longest, norms, out=np.ones_like(norms), where=norms > longest) * freshness
     capped = ((weights < examples) | (norms > max(absurd, longest))).tolist()
     if settings.rule == "mean":

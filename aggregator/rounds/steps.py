@@ -59,7 +59,7 @@ def query_for(context: Context, head: bytes) -> Query | None:
 def take(
     context: Context, polls: list[Poll], head: bytes, rounds_done: int, size: int, prefix: str
 ) -> Step:
-    """Raises `CoveyError`, having changed nothing, if the answers lead nowhere."""
+    """Raises `CoveyError`, with the weights as they were, if the answers lead nowhere."""
     if isinstance(polls[0].subject, Query):
         return _solve(context, polls[0], head)
     if context.job.privacy.on:

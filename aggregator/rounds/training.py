@@ -4,13 +4,11 @@ import math
 
 from aggregator.context import Context
 from aggregator.devices.poll import Poll
-from aggregator.devices.roster import Device
-from aggregator.monitoring.journal import Round, write_round
 from aggregator.privacy import noisy_rounds
 from aggregator.privacy.ledger import read_ledger
 from aggregator.privacy.masked_poll import poll_kind
 from aggregator.privacy.sizes import private_allowance
-from aggregator.rounds import broadcast, pacing, steps
+from aggregator.rounds import bookkeeping, broadcast, pacing, steps
 from aggregator.rounds.allowance import allow
 from aggregator.rounds.gathering import Gathering
 from aggregator.stored import Progress
@@ -23,14 +21,6 @@ from covey.wire.setup import Kit, pack_kit
 from covey.wire.tasks import Task, Train
 
 _LOOK_SECONDS = 0.25  # So that devices that come together start together.
-
-
-def blame_the_late(context: Context, poll: Poll, round: int) -> None:
-    for address in poll.waiting:
-        device = context.roster.devices[address]
-        device.fault = "it missed the round's deadline. Raise train.deadline, or train less."
-        device.last_chance = round
-        context.roster.changed(device)
 
 
 class Training:
@@ -135,15 +125,9 @@ class Training:
 
     def abandon(self) -> None:
         for poll in self.polls:
-            for device in poll.contributors():
-                self.discard(device)
+            bookkeeping.discard(self._context, poll.contributors())
             poll.close()
         self.polls = []
-
-    def discard(self, device: Device) -> None:
-        device.discarded += 1
-        self._context.roster.changed(device)
-        self._context.notice(f"discarded an update from {device.name}", warning=True)
 
     def _restart_from(self, head: bytes) -> None:
         self.progress.head, self._look_at = head, self._context.now
@@ -200,7 +184,7 @@ class Training:
 
     def _expire(self, poll: Poll) -> None:
         context = self._context
-        blame_the_late(context, poll, self.progress.round + 1)
+        bookkeeping.blame_the_late(context, poll, self.progress.round + 1)
         poll.dismiss(poll.unanswered)
         self._look_at = context.now
 
@@ -215,42 +199,29 @@ class Training:
                 raise CoveyError("no device sent an update in the last round; trying again")
             if 0 < useful < self._least:
                 raise CoveyError("too few updates came for aggregate.rule to judge; trying again")
-            self._merge(useful)
+            self._merge()
         except CoveyError as error:
             self.abandon()
             progress.failures += 1
-            pause = min(2.0 ** min(progress.failures, 20), context.job.train.deadline)
+            pause = context.pause_after(progress.failures)
             progress.opens_at = max(progress.opens_at, context.now + pause)
             progress.waiting = error.one_line
             context.notice(progress.waiting, warning=True)
         overlap = context.job.aggregate.mode == "async" and not 0 < self.rounds <= progress.round
         for poll in self.polls:
-            for address in poll.answered:
-                context.roster.devices[address].last_chance = progress.round
-                context.roster.changed(context.roster.devices[address])
+            bookkeeping.note_answers(context, poll, progress.round)
             if poll.answered or not overlap:
                 poll.dismiss(poll.answered if overlap else poll.chosen)
         self._look_at = context.now
 
-    def _merge(self, useful: int) -> None:
+    def _merge(self) -> None:
         context, progress = self._context, self.progress
         step_bytes = progress.allowance.step if progress.allowance else 0
         step = steps.take(
             context, self.polls, progress.head, progress.round, step_bytes, self._prefix
         )
-        progress.head, progress.loss = step.head, step.loss
-        progress.round, progress.failures = progress.round + 1, 0
-        for device in step.devices:
-            device.merged += 1
-            context.roster.changed(device)
-            device.last_round = device.last_round if progress.cohort else progress.round
-        sync = context.job.aggregate.mode == "sync"
+        progress.head, sync = step.head, context.job.aggregate.mode == "sync"
         asked = sum(poll.asked if sync else len(poll.answered) for poll in self.polls)
-        if not progress.cohort:
-            counts = useful, asked, context.roster.spent, context.roster.dense
-            write_round(context.records, Round(progress.round, context.now, step.loss, *counts))
-        context.notice(
-            f"{progress.cohort}, " * bool(progress.cohort)
-            + f"round {progress.round}: merged {useful} of {asked} updates"
-            + ("" if step.loss is None else f", loss {step.loss:.4g}")
+        bookkeeping.count_round(
+            context, progress, progress.round + 1, step.loss, step.devices, asked
         )

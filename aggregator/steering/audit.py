@@ -33,11 +33,11 @@ def write_audit(records: Records, request: Request, reply: Reply, now: float) ->
     )
     # Kept apart, so that no run of refusals or questions pushes a real change out of the log.
     changed = isinstance(request.control, Change) and not entry.refused
-    shelf = "audit/change/" if changed else "audit/other/"
+    prefix = "audit/change/" if changed else "audit/other/"
     serial = (records.get("audit", int) or 0) + 1
     records.put("audit", serial)
-    records.put(f"{shelf}{serial:012}", entry)
-    for key in records.names(shelf)[:-KEPT]:
+    records.put(f"{prefix}{serial:012}", entry)
+    for key in records.names(prefix)[:-KEPT]:
         records.delete(key)
 
 

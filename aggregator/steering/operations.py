@@ -19,7 +19,7 @@ def steer(control: Rollback | Pin | Unpin | Approve, rollout: Rollout, training:
             if not control.reset_training:
                 return f"release {entry.number} is live"
             training.reset(entry.weights)
-            rollout.pipeline.last_round = training.progress.round
+            rollout.pipeline.last_round, rollout.pipeline.due_again = training.progress.round, False
             return f"release {entry.number} is live, and any further rounds start from its weights"
         case Pin():
             entry = (
@@ -27,14 +27,14 @@ def steer(control: Rollback | Pin | Unpin | Approve, rollout: Rollout, training:
                 if control.release is None
                 else rollout.catalogue.numbered(control.release)
             )
-            if rollout.current not in (None, entry):
+            if (current := rollout.current) and current is not entry and not current.cohort:
                 rollout.reopen()
             if control.release is None:  # The cohorts keep their models too.
                 rollout.withdraw(f"an operator pinned release {entry.number}")
             else:
                 rollout.go_live(entry, f"an operator pinned release {entry.number}")
             rollout.pipeline.pinned = True
-            return f"release {entry.number} is live, and stays so until `covey pin --clear`"
+            return f"release {entry.number} is live, and stays so until `covey unpin`"
         case Unpin():
             rollout.pipeline.pinned = False
             return "new releases may ship again"
@@ -46,7 +46,7 @@ def pause(control: Pause | Resume, context: Context, training: Training) -> str:
     context.facts.paused = isinstance(control, Pause)
     training.look_soon()
     if context.facts.paused:
-        return "training is paused: no new round opens until `covey pause --clear`"
+        return "training is paused: no new round opens until `covey resume`"
     return "training goes on"
 
 

@@ -10,6 +10,7 @@ from aggregator.steering.controls import AnyControl, Reply, Request
 from covey.errors import CoveyError, InputError
 from covey.events import Save
 from covey.job import Job
+from covey.state.files import DEVICE_KEY
 from covey.state.folder import Database, FolderInUseError, FolderLock, in_use, load_secret
 from covey.state.records import Records
 
@@ -31,7 +32,7 @@ def snapshot(folder: Path) -> Iterator[Records]:
 
 
 def _started(folder: Path) -> bool:
-    if (folder / "device.key").exists():
+    if (folder / DEVICE_KEY).exists():
         return True  # It is an agent's, which `Database` will say.
     try:
         with Database(folder, "aggregator") as database:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from benchmarks.traffic import HAPT_JOB
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from sklearn.cluster import KMeans
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
 from covey.predictor import Predictor
 from covey.windows import Dataset, open_dataset
@@ -36,7 +36,7 @@ def against_scikit_learn(bench: Bench, seed: int) -> list[float]:
         job = hapt_job(seed, len(devices), "model.task=cluster", f"train.rounds={ROUNDS}", setting)
         return read_model(Fleet(job, devices).finish().aggregator.records)
 
-    model = released(f"cluster.start={start.tolist()}")
+    model = released(f"cluster.centres={start.tolist()}")
     [stored] = [x for x in onnx.load_from_string(model).graph.initializer if x.name == "centres"]
     scale = np.tile(Predictor(model).profile.scale, 2)
     ours, points = onnx.numpy_helper.to_array(stored).reshape(K, -1) / scale, points / scale

@@ -14,7 +14,7 @@ FAULTS = {
     "signs": "20% flip signs",
     "scale": "20% scale by 100",
 }
-UNGUARDED = "aggregate.clip=1e9"
+UNGUARDED = "aggregate.cap=1e9"
 RECOMMENDED = "aggregate.rule=consensus"
 OTHERS = {"labels": ["aggregate.rule=median"]}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
 from covey.windows import open_dataset
 

@@ -68,7 +68,7 @@ def averaged(bench: Bench, seed: int, *settings: str) -> float:
 
 def EXPERIMENT(bench: Bench) -> Iterator[Row]:
     for choice in ("random", "novel", "uncertain"):
-        setting, title = f"upload.choose={choice}", "No labels; a 39th is uploaded"
+        setting, title = f"upload.selection={choice}", "No labels; a 39th is uploaded"
         yield Row(
             title * (choice == "random"), shown([setting]), bench.each_seed(averaged, setting)
         )

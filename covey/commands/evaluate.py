@@ -19,7 +19,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     """
     from covey import evaluation
     from covey.commands.progress import reading_logs, working
-    from covey.commands.text import metric_rows, printable, table
+    from covey.commands.text import metric_rows, print_notes, table
     from covey.predictor import Predictor
     from covey.windows import open_dataset
 
@@ -29,8 +29,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
         dataset = open_dataset(data, job, held_out=0)
     with working("scoring"):
         metrics = evaluation.evaluate(predictor, job, dataset.train)
-    for note in (*dataset.notes, *evaluation.caveats(job, metrics)):
-        click.echo(f"note: {printable(note)}", err=True)
+    print_notes((*dataset.notes, *evaluation.caveats(job, metrics)))
     if as_json:
         print_json({"metrics": metrics})
     else:

@@ -29,6 +29,7 @@ def init(logs: Path, out: Path, force: bool, settings: tuple[str, ...], as_json:
     import shlex
 
     from covey.commands.progress import reading_logs
+    from covey.commands.text import print_notes
     from covey.drafting.draft import draft_job
     from covey.drafting.render import render
     from covey.errors import InputError
@@ -39,8 +40,7 @@ def init(logs: Path, out: Path, force: bool, settings: tuple[str, ...], as_json:
         draft = draft_job(logs, settings)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(render(draft), encoding="utf-8")
-    for note in draft.notes:
-        click.echo(f"note: {note}", err=True)
+    print_notes(draft.notes)
     job = draft.job
     if as_json:
         print_json({"job": out, "fleet": draft.fleet, "task": job.model.task, "data": job.data})

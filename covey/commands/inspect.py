@@ -62,7 +62,7 @@ def _document(found: "Survey") -> dict[str, Any]:
 
 
 def _report(file: Path, found: "Survey") -> list[str]:
-    from covey.logs.names import listed, printable
+    from covey.logs.names import excerpt, listed
 
     layout, clock = found.place.layout, found.place.clock
     form: list[str] = [found.place.format]
@@ -72,7 +72,7 @@ def _report(file: Path, found: "Survey") -> list[str]:
         form += ["decimal commas"] if layout.commas else []
     lines = [f"{click.format_filename(file)}: {found.rows:,} rows, {', '.join(form)}"]
     if found.sensor_column:
-        lines.append(f'Long form: each "{printable(found.sensor_column)}" is a column.')
+        lines.append(f'Long form: each "{excerpt(found.sensor_column)}" is a column.')
     if clock:
         how = [*clock.columns.roles[: clock.columns.form == "number"], *filter(None, [clock.order])]
         unit = "" if clock.dated else " s"
@@ -83,7 +83,7 @@ def _report(file: Path, found: "Survey") -> list[str]:
         )
     else:
         lines.append("Time: none found, so rows count as evenly spaced. data.time names one.")
-    names = [printable(column.name) for column in found.columns]
+    names = [excerpt(column.name) for column in found.columns]
     width = max(map(len, ["column", *names]))
     lines += ["", f"{'column':{width}}  {'values':>9}  {'mean':>11}  {'min':>11}  {'max':>11}"]
     for name, column in zip(names, found.columns, strict=True):
@@ -92,10 +92,10 @@ def _report(file: Path, found: "Survey") -> list[str]:
 
 
 def _contents(column: "Column") -> str:
-    from covey.logs.names import listed, printable
+    from covey.logs.names import excerpt, listed
 
     if column.mean is not None:
         return "  ".join(f"{value:>11.6g}" for value in (column.mean, column.min, column.max))
     if column.levels:
-        return f"text: {printable(listed(sorted(column.levels)), 70)}"
+        return f"text: {excerpt(listed(sorted(column.levels)), 70)}"
     return "text" if column.values else ""

@@ -54,6 +54,15 @@ def broker_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def together(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 def state_option(default: str, about: str) -> Decorator:
     kind = click.Path(path_type=Path)
     return click.option(

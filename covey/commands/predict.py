@@ -28,7 +28,7 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     DATA is a log or a folder of logs, and needs no labels. A window is named by its last row.
     """
     from covey.commands.progress import reading_logs
-    from covey.commands.text import printable
+    from covey.commands.text import print_notes
     from covey.predictions import describe
     from covey.predictor import Predictor
     from covey.windows import scan_windows
@@ -37,7 +37,7 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     job = predictor.job(settings)
     notes: list[str] = []
     rows = (
-        {"file": batch.source, "row": row, "time": time, **fields}
+        {"source": batch.source, "row": row, "time": time, **fields}
         for batch in scan_windows(data, job.data, notes)
         for row, time, fields in zip(
             batch.rows.tolist(), batch.times, describe(predictor, job, batch.windows), strict=True
@@ -54,5 +54,4 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
                 if not index:
                     writer.writerow(map(_cell, row))
                 writer.writerow(map(_cell, row.values()))
-    for note in notes:
-        click.echo(f"note: {printable(note)}", err=True)
+    print_notes(notes)

@@ -21,6 +21,7 @@ from covey.logs.time_units import names_a_unit
 from covey.windows import open_dataset
 
 _SENTINELS = (-127, -200, -999, -999.9, -9999, -99999, -32768, 9999, 99999, 32767, 65535)
+_BLAND_NAMES = ("", "log", "logs", "data", "fleet", "train", "devices", "csv", "raw")
 _ENOUGH_WINDOWS = 40
 """On a usual device. With fewer, the window is halved."""
 _SHORTEST_WINDOW = 4
@@ -54,8 +55,7 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     task, data = _choose_task(look, side_files, reading, stated_task, reasons)
     data = _choose_channels(look, data, reading, reasons, task) | data
     data |= _choose_pace(look, reading, reasons)
-    name = logs.resolve().name.partition(".")[0].encode(errors="replace").decode()[:100]
-    table = {"name": name or "fleet", "data": data, "model": {"task": task}}
+    table = {"name": _name(logs, data.get("target") or task), "data": data, "model": {"task": task}}
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
     fixed = isinstance(given.get("data"), dict) and "window" in given["data"]
@@ -80,6 +80,13 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     table = with_settings(table, settings)
     notes = look.notes + [error.one_line for error in errors]
     return Draft(parse_job(table, source="--set"), table, fleet, test, reasons, notes)
+
+
+def _name(logs: Path, subject: str) -> str:
+    """The folder's, unless that says nothing of what is in it."""
+    name = logs.resolve().name.partition(".")[0]
+    name = subject if name.lower() in _BLAND_NAMES else name
+    return name.encode(errors="replace").decode()[:100]
 
 
 def _find_fleet(logs: Path) -> tuple[Path, Path | None]:
@@ -215,7 +222,7 @@ def _fit_window(
                     classes.update(dataset.train.classes)
                     dataset.close()
             usual = statistics.median_high([*counts, *(0 for _ in errors)])
-            shortest = _SHORTEST_WINDOW if usual else 1
+            shortest = _SHORTEST_WINDOW if usual or job.model.task == "pretrain" else 1
             if fixed or usual >= _ENOUGH_WINDOWS or job.data.window <= shortest:
                 return counts, classes, errors
             table["data"]["window"] //= 2

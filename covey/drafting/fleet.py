@@ -14,7 +14,7 @@ from covey.logs.files import folder_of, is_log_name, natural_order
 from covey.logs.names import fold
 from covey.logs.survey import Column, Survey, survey
 from covey.windows.labels import is_side_file, sort_files
-from covey.windows.sources import most_telling
+from covey.windows.sources import most_telling, only_order
 
 MAX_DEVICES = 16
 _MAX_FILES = 48
@@ -87,12 +87,12 @@ def look_at(fleet: Path, data: Data) -> Look:
             except InputError as error:
                 errors[path] = error
     clocks = (found.place.clock for found in surveys.values())
-    orders = {clock.order for clock in clocks if clock} - {None}
+    order = only_order(clock.order for clock in clocks if clock)
     for path, doubt in list(errors.items()):
         if isinstance(doubt, AmbiguousDates):
-            if len(orders) != 1:
+            if order is None:
                 raise doubt
-            ordered = msgspec.structs.replace(data, date_order=next(iter(orders)))
+            ordered = msgspec.structs.replace(data, date_order=order)
             surveys[path] = survey(path, ordered, _MAX_ROWS)
             del errors[path]
     if not surveys:
@@ -120,7 +120,8 @@ def _most_alike(surveys: dict[Path, Survey]) -> dict[Path, Survey]:
         for kind in kinds.values()
     }
     usual = max(weights, key=lambda kind: (len(weights[kind]), sum(weights[kind])))
-    return {path: s for path, s in surveys.items() if 2 * len(kinds[path] & usual) > len(usual)}
+    alike = {kind for kind in weights if kind == usual or 2 * len(kind & usual) > len(usual)}
+    return {path: found for path, found in surveys.items() if kinds[path] in alike}
 
 
 def _pool(surveys: list[Survey]) -> list[Pooled]:

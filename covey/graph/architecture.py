@@ -14,7 +14,6 @@ from covey.graph.parameters import fresh_names
 from covey.graph.pretrained import ENCODER, Pretrained
 from covey.graph.tensor import Tensor
 from covey.job import Job
-from covey.scoring import can_persist
 from covey.user_code import run_user_code
 
 DEFAULTS = {
@@ -46,7 +45,7 @@ def load_network(job: Job) -> Network:
 
 def _architecture(job: Job) -> Network:
     # A forecast of something that is not a channel has no last value to go on from.
-    regresses = job.model.task == "forecast" and not can_persist(job.data)
+    regresses = job.model.task == "forecast" and not job.data.can_persist
     name = job.model.architecture or DEFAULTS["regress" if regresses else job.model.task]
     if name.lower().endswith(".onnx"):
         return _load_onnx(Path(name), job)

@@ -42,8 +42,8 @@ def _summary(windows: Tensor) -> Tensor:
 def _first_centres(job: Job, profile: Profile) -> np.ndarray:
     """With no start they coincide, so the first takes every window and the rest are empty."""
     shape = job.cluster.shape(job.data)
-    if job.cluster.start:
-        return np.array(job.cluster.start, np.float32).reshape(-1, *shape)
+    if job.cluster.centres:
+        return np.array(job.cluster.centres, np.float32).reshape(-1, *shape)
     centres = np.zeros((job.cluster.count, *shape), np.float32)
     centres[:, : shape[0] if job.cluster.features == "raw" else 1] = profile.mean
     return centres

@@ -112,7 +112,7 @@ def _predict(job: Job, profile: Profile, network: Network, windows: Tensor, x: T
     targets = placeholder("targets", [BATCH, count])
     with scope("output"):
         base = constant(profile.target_mean)
-        if job.model.task == "forecast" and (target is None or target in channels):
+        if job.model.task == "forecast" and job.data.can_persist:
             # The model predicts a change, so it starts out level with persistence.
             base = ops.reshape(
                 ops.take(windows, 1, job.data.window - 1, job.data.window), [BATCH, -1]

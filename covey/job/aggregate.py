@@ -23,7 +23,7 @@ class Aggregate(Section, frozen=True, kw_only=True):
         float,
         Meta(gt=0, lt=0.5, description="The share of updates that a robust rule may leave out."),
     ] = 0.25
-    clip: Annotated[
+    cap: Annotated[
         float,
         Meta(ge=1, description="Shrink each update to at most this many times the median length."),
     ] = 10.0

@@ -16,7 +16,7 @@ Reading = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 class Cluster(Section, frozen=True, kw_only=True):
     k: Annotated[
         Annotated[int, Meta(ge=2, le=MAX_CLUSTERS)] | None,
-        Meta(description="How many clusters. If omitted, 8, or as many as start has."),
+        Meta(description="How many clusters. If omitted, 8, or as many as centres has."),
     ] = None
     features: Annotated[
         Literal["summary", "raw"],
@@ -25,7 +25,7 @@ class Cluster(Section, frozen=True, kw_only=True):
             "deviation), or by their raw readings."
         ),
     ] = "summary"
-    start: Annotated[
+    centres: Annotated[
         tuple[tuple[Reading, ...], ...],
         Meta(
             max_length=MAX_CLUSTERS,
@@ -36,7 +36,7 @@ class Cluster(Section, frozen=True, kw_only=True):
 
     @property
     def count(self) -> int:
-        return self.k or len(self.start) or _USUAL_CLUSTERS
+        return self.k or len(self.centres) or _USUAL_CLUSTERS
 
     def shape(self, data: Data) -> tuple[int, int]:
         """Of one centre."""

@@ -104,3 +104,8 @@ class Data(Section, frozen=True, kw_only=True):
     def step(self) -> int:
         """The stride, with its default applied."""
         return self.stride or max(1, self.window // 2)
+
+    @property
+    def can_persist(self) -> bool:
+        """Whether a forecast's windows hold its target's last value."""
+        return self.target is None or self.target in self.channels

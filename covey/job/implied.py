@@ -10,9 +10,9 @@ IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("aggregate.optimiser", "adam"): {"aggregate.rate": 0.01},
     ("aggregate.optimiser", "yogi"): {"aggregate.rate": 0.01},
     ("aggregate.mode", "async"): {"aggregate.momentum": 0.5},
-    ("aggregate.rule", "consensus"): {"aggregate.clip": 2},
-    ("aggregate.rule", "median"): {"aggregate.clip": 1.5},
-    ("aggregate.rule", "trimmed_mean"): {"aggregate.clip": 1.5},
+    ("aggregate.rule", "consensus"): {"aggregate.cap": 2},
+    ("aggregate.rule", "median"): {"aggregate.cap": 1.5},
+    ("aggregate.rule", "trimmed_mean"): {"aggregate.cap": 1.5},
 }
 
 

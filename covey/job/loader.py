@@ -1,9 +1,7 @@
 """Reads a job file, applies `--set`, and turns every fault into a message with its fix."""
 
-import codecs
 import math
 import re
-import tomllib
 import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,22 +15,23 @@ from covey.errors import InputError, did_you_mean
 from covey.job.data import Data
 from covey.job.implied import with_implied
 from covey.job.schema import Job
+from covey.job.toml_file import read_table, read_value
 
-MAX_JOB_BYTES = 1 << 20
 FILE_KEYS = ("model", "architecture"), ("model", "start"), ("aggregate", "rule")
 """The keys that may name a file."""
 
 
 def load_job(path: Path, settings: Iterable[str] = ()) -> Job:
     """The job in a TOML file. Files that it names are found relative to its folder."""
-    job = parse_job(read_table(path), settings, source=str(path))
+    settings = tuple(settings)
+    job, typed = parse_job(read_table(path), settings, str(path)), with_settings({}, settings)
     for name, key in FILE_KEYS:
         section = getattr(job, name)
         file = getattr(section, key)
         if file and (key == "start" or file.lower().endswith((".py", ".onnx"))):
-            beside = path.parent / file
-            # A path typed after --set is relative to where it was typed.
-            found = Path(file) if not beside.exists() and Path(file).exists() else beside
+            # A path after --set is first looked for where it was typed.
+            here = key in typed.get(name, {}) and Path(file).exists()
+            found = Path(file) if here else path.parent / file
             job = replace(job, **{name: replace(section, **{key: str(found.resolve())})})
     return job
 
@@ -69,66 +68,13 @@ def with_settings(table: Mapping[str, Any], settings: Iterable[str]) -> dict[str
     return changed
 
 
-def read_table(path: Path, kind: str = "job") -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_JOB_BYTES + 1)
-    except OSError as error:
-        raise InputError(
-            f"can't read the {kind} file {path}: {error.strerror}",
-            "Check the path" + ", or write a job with `covey init DIR`" * (kind == "job") + ".",
-        ) from None
-    if len(raw) > MAX_JOB_BYTES:
-        raise InputError(f"{path} is over 1 MiB, too large for a {kind}", "Is it the right file?")
-    text = _as_text(raw)
-    try:
-        try:
-            return tomllib.loads(text)
-        except tomllib.TOMLDecodeError:
-            return tomllib.loads(_unpasted(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cause = "it nests too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(
-            f"{path} is not valid TOML: {cause}",
-            'Write each key as key = value, with text in straight quotes: name = "pumps".',
-        ) from None
-
-
-def _as_text(raw: bytes) -> str:
-    """Text as editors save it: any usual encoding, line end and end-of-file mark."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    elif b"\0" in raw[:2]:
-        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
-
-
-def _unpasted(text: str) -> str:
-    """Without what a web page or a word processor adds: fences, odd spaces and curly quotes."""
-
-    def plain(match: re.Match[str]) -> str:
-        return match["quoted"] or ('"' if match[0] in "“”„" else " ")
-
-    text = re.sub(r"(?m)^ *```\w* *$", "", text)
-    return re.sub(r'(?P<quoted>"(?:[^"\\\n]|\\.)*+")|[“”„\xa0\u202f\u200b\ufeff]', plain, text)
-
-
 def _apply(table: dict[str, Any], setting: str) -> dict[str, Any]:
     key, equals, text = setting.partition("=")
     if not equals or not key.strip():
         raise InputError(
             f"--set {setting} has no value", "Write section.key=value, as in train.rounds=20."
         )
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text.strip()  # The shell has eaten the quotes around text.
-    return _with_value(table, key.strip().split("."), value)
+    return _with_value(table, key.strip().split("."), read_value(text))
 
 
 def _with_value(table: Any, keys: list[str], value: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from covey.job.aggregate import Aggregate, Cohorts
 from covey.job.anomaly import Anomaly
 from covey.job.augment import Augment
 from covey.job.cluster import Cluster
-from covey.job.conflicts import conflicts
+from covey.job.conflicts.table import conflicts
 from covey.job.data import Data
 from covey.job.model import Model, Optimiser
 from covey.job.personal import Personal

@@ -17,7 +17,7 @@ class Upload(Section, frozen=True, kw_only=True):
             "windows, up to this many bytes. 0 is off.",
         ),
     ] = 0
-    choose: Annotated[
+    selection: Annotated[
         Literal["uncertain", "novel", "random"],
         Meta(description="Which windows. A task with no classes takes novel for uncertain."),
     ] = "uncertain"

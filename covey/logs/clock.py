@@ -9,7 +9,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
-from covey.logs.names import fold, printable
+from covey.logs.names import excerpt, fold
 from covey.logs.stamps import Stamps, civil_days, read_stamps
 from covey.logs.time_columns import TimeColumns, clock_text, find_time
 from covey.logs.time_units import EPOCH_RANGE, SECONDS_IN
@@ -192,7 +192,7 @@ def _date_order(stamps: Stamps, seconds: np.ndarray) -> str | None:
 
 def _ambiguous(place: str, line: int, cell: str) -> AmbiguousDates:
     return AmbiguousDates(
-        f'{place}, line {line}: the date in "{printable(cell)}" is ambiguous: '
+        f'{place}, line {line}: the date in "{excerpt(cell)}" is ambiguous: '
         "it could be day first or month first",
         'Set data.date_order to "dmy" or "mdy" in the job, or pass --set data.date_order=dmy.',
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from covey.errors import InputError
 from covey.logs.text import peek
+from covey.state.files import DEVICE_KEY
 
 _NOT_LOGS = re.compile(
     r"^(?:readme|licen[cs]e|notice|changelog|thumbs\.db|desktop\.ini|~\$)"
@@ -96,7 +97,8 @@ def _walk(
                     yield prefix + entry.name, _stamp(status), entry.is_symlink()
                 elif stat.S_ISDIR(status.st_mode) and status.st_ino not in seen:
                     seen.add(status.st_ino)
-                    if deep and not entry.name.startswith((".", "__MACOSX")):
+                    hidden = entry.name.startswith((".", "__MACOSX"))
+                    if deep and not hidden and not Path(entry, DEVICE_KEY).exists():
                         yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", seen, deep)
 
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from covey.logs.limits import MAX_TEXT_BYTES
-from covey.logs.names import printable, words
+from covey.logs.names import excerpt, words
 from covey.logs.numbers import (
     MULTIPLES,
     PLAIN,
@@ -48,7 +48,7 @@ class Tally(msgspec.Struct):
         if reason in self.skips:
             self.skips[reason].count += count
         elif len(self.skips) < 100:
-            self.skips[reason] = Skip(reason, count, int(line), printable(example))
+            self.skips[reason] = Skip(reason, count, int(line), excerpt(example))
 
 
 @dataclass
@@ -152,7 +152,7 @@ class Frame:
                             known[cell] = number * factor if factor != -1 else -abs(number)
                 value = known[cell]
                 if value is None:
-                    reason = reasons.get(cell) or f'not a number in "{printable(name)}"'
+                    reason = reasons.get(cell) or f'not a number in "{excerpt(name)}"'
                     self.tally.add(reason, self.lines[row], cell.decode(errors="ignore"))
                 values.append(math.nan if value is None else value)
         return np.array(values, np.float64)
@@ -168,11 +168,11 @@ class Frame:
             if began in MULTIPLES or (not began and any(unit_of(t) in MULTIPLES for t in texts)):
                 return UNITS_OR_MULTIPLES[unit]
             if any(PLAIN.fullmatch(text) and float(text) for text in texts):
-                return f'"{unit}" could be a unit or a multiple in "{printable(series or name)}"'
+                return f'"{unit}" could be a unit or a multiple in "{excerpt(series or name)}"'
         began = self.units.setdefault(series, unit) if series else unit
         if began == unit or (began in MULTIPLES and unit in MULTIPLES):
             return 1
-        return f'not in {began}, as "{printable(series)}" began'
+        return f'not in {began}, as "{excerpt(series)}" began'
 
     def _is_coordinate(self, name: str, series: str) -> bool:
         """N and W are also newtons and watts, so a name or a pair of points must show it."""

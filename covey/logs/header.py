@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from covey.errors import InputError
 from covey.logs.cells import holds_value, is_comment, is_text, split, trimmed
-from covey.logs.names import distinct, fold, printable
+from covey.logs.names import distinct, excerpt, fold
 from covey.logs.numbers import read_number
 from covey.logs.stamps import is_stamp
 from covey.logs.time_names import is_time_name
@@ -184,7 +184,7 @@ def _split_stamp(rows: list[list[str]]) -> int | None:
 
 def unquoted_commas(place: str, row: str) -> InputError:
     return InputError(
-        f'{place} has more cells than column names, as in "{printable(row)}"',
+        f'{place} has more cells than column names, as in "{excerpt(row)}"',
         "If those commas are decimal marks, save the log with semicolons between its columns "
         '(or, for a single column, set data.decimal = ","). Otherwise name every column.',
     )

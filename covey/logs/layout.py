@@ -12,7 +12,7 @@ from covey.job.data import Data
 from covey.logs.cells import SEPARATORS, holds_value, is_comment, is_total, split, trimmed
 from covey.logs.header import find_header, unquoted_commas
 from covey.logs.limits import MAX_COLUMNS, MAX_TEXT_BYTES, too_many_columns
-from covey.logs.names import distinct, printable
+from covey.logs.names import distinct, excerpt
 from covey.logs.numbers import PLAIN, decimal_mark
 
 _MAX_SAMPLE_BYTES = 1 << 18
@@ -188,7 +188,7 @@ def _comma_columns(
         if mark == "?" and not usual:
             cell = next(cell for cell in columns[name] if "," in cell)
             raise InputError(
-                f'{place}: "{printable(cell)}" in "{printable(name)}" is ambiguous: '
+                f'{place}: "{excerpt(cell)}" in "{excerpt(name)}" is ambiguous: '
                 "its comma could mark decimals or thousands",
                 'Set data.decimal to "," or "." in the job, or pass --set data.decimal=,',
             )

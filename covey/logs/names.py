@@ -75,10 +75,10 @@ def no_column(wanted: str, names: Sequence[str], place: str, key: str) -> InputE
 
 def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-    return ", ".join(printable(name) for name in names[:30]) + more
+    return ", ".join(excerpt(name) for name in names[:30]) + more
 
 
-def printable(text: str, length: int = 60) -> str:
+def excerpt(text: str, length: int = 60) -> str:
     """A log's text, made safe and short enough for a terminal."""
     shown = "".join(letter if letter.isprintable() else " " for letter in text[:length])
     return shown.strip() + ("..." if len(text) > length else "")

@@ -8,7 +8,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
-from covey.logs.names import find_column, fold, no_column, printable, without_unit
+from covey.logs.names import excerpt, find_column, fold, no_column, without_unit
 from covey.logs.stamps import is_stamp, read_stamps
 from covey.logs.time_names import PART_WORDS, is_time_name, named_parts
 from covey.logs.time_units import (
@@ -56,7 +56,7 @@ def find_time(sample: Frame, data: Data, place: str) -> TimeColumns | None:
     if found is None:
         cell = sample.text(stated[0])[0].decode(errors="ignore")
         raise InputError(
-            f'{place}, line {sample.lines[0]}: "{printable(cell)}" is not a time (data.time)',
+            f'{place}, line {sample.lines[0]}: "{excerpt(cell)}" is not a time (data.time)',
             "Name the column that holds the time, or set data.time = [] to go by row order.",
         )
     return found

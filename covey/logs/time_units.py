@@ -8,7 +8,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
-from covey.logs.names import fold, printable, words
+from covey.logs.names import excerpt, fold, words
 
 SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0}
 SECONDS_IN |= {"day": 86400.0, "spreadsheet": 86400.0}
@@ -59,7 +59,7 @@ def check_unit(values: np.ndarray, unit: str, name: str, data: Data, place: str)
     assumed = unit == "s" and not data.time_unit and not names_a_unit(name)
     if assumed and len(values) and (middle := median(values)) > EPOCH_RANGE[1]:
         raise InputError(
-            f'{place}: the time "{middle:.0f}" in "{printable(name)}" is ambiguous: '
+            f'{place}: the time "{middle:.0f}" in "{excerpt(name)}" is ambiguous: '
             "it is no date, and is too large to count seconds",
             'Set data.time_unit to "ns", "us" or "ms" in the job, or pass --set data.time_unit=ns.',
         )
@@ -84,7 +84,7 @@ def counts_minutes_and_seconds(cells: np.ndarray, name: str, data: Data, place: 
     if by_day and max(leads) <= 24 and not {"elapsed", "uptime"} & set(words(name)):
         return False
     raise InputError(
-        f'{place}: the time "{short[-1][0].decode()}" in "{printable(name)}" is ambiguous: '
+        f'{place}: the time "{short[-1][0].decode()}" in "{excerpt(name)}" is ambiguous: '
         "it could be minutes and seconds, or hours and minutes",
         'Set data.time_unit to "s" for mm:ss or "min" for hh:mm, or pass --set data.time_unit=s.',
     )

@@ -96,11 +96,11 @@ class _Picks:
         pool = pool.subset(~sent)
         random = np.random.default_rng([job.train.seed, asked.query.task, len(pool)])
         model = None
-        if job.upload.choose == "uncertain" and profile.classes:
+        if job.upload.selection == "uncertain" and profile.classes:
             if asked.weights is None:
                 raise CoveyError("it was given no model to be uncertain with")
             model = Predictor(asked.kit.render(asked.weights, 0, {}))
-        if job.upload.choose == "random":
+        if job.upload.selection == "random":
             chosen = np.sort(random.permutation(len(pool))[:count])
         else:
             chosen = np.sort(choose(pool, known, count, profile, model, random))

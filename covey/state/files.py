@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+DEVICE_KEY = "device.key"
+"""A folder that has this file is an agent's state folder."""
+
 
 def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> None:
     temporary = path.with_name(f".{path.name}.part")
@@ -23,3 +26,10 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> Non
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def read_file(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -126,7 +126,8 @@ class Dataset:
             )
         if self._longest >= span_of(job):
             raise InputError(
-                f'{place} has no window whose last row has a value for "{data.target}"',
+                f"{place} has no window whose last row has a value for "
+                f'"{data.target or data.labels}"',
                 "Set data.stride = 1, so that every such row ends a window.",
             )
         ends = "a gap in time, a missing channel, or a change of " + (
@@ -144,7 +145,7 @@ class Dataset:
         return self._summary
 
     def rows(self) -> Iterator[np.ndarray]:
-        """Every row, labelled or not, in batches of `row_type` records."""
+        """Every row, labelled or not, in batches of the store's records."""
         for piece in self._pieces:
             with self._store.lock, self._disk():
                 rows = self._store.read(piece)

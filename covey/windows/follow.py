@@ -32,20 +32,18 @@ class _State(msgspec.Struct):
 class FileFollower:
     """Gives each window once, when the line that completes it is written.
 
-    What the files hold at the first `poll` is history, and gives no window unless `from_start`.
+    What the files hold at the first `poll` is history, and gives no window.
     Pass what `save` returned to go on after a restart.
     """
 
-    def __init__(
-        self, path: Path, data: Data, saved: bytes | None = None, from_start: bool = False
-    ) -> None:
+    def __init__(self, path: Path, data: Data, saved: bytes | None = None) -> None:
         self._path, self._data = path, data
-        self._state = _State(FORMAT, repr((str(path.absolute()), data)), started=from_start)
+        self._state = _State(FORMAT, repr((str(path.absolute()), data)))
         try:
             state = msgspec.convert(json.loads(saved or b""), _State, str_keys=True)
             if (state.format, state.settings) == (FORMAT, self._state.settings):
                 self._state = state
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             pass  # Nothing saved, or nothing usable: the files are history again.
         self._presence = Presence(data.channels)
 

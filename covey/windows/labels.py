@@ -25,9 +25,13 @@ from covey.windows.store import Piece
 _COUNTERS = re.compile(r"^(?:\d[\dT]*[\s_-]+)+|(?:[\s_-]+\(?\d[\dT]*\)?)+$")
 
 
+def _is_path_rule(labels: str) -> bool:
+    return labels in ("folder", "file") or "{label}" in labels
+
+
 def is_side_file(name: str, data: Data) -> bool:
     pattern = data.labels
-    if not pattern or pattern in ("folder", "file") or "{label}" in pattern:
+    if not pattern or _is_path_rule(pattern):
         return False
     pattern, name = pattern.lower().removeprefix("./"), name.lower()
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*/{pattern}")
@@ -71,7 +75,7 @@ class Labels:
     def __init__(self, root: Path, data: Data) -> None:
         self._folder, self._data = folder_of(root), data
         rule = data.labels or ""
-        self._rule = rule if rule in ("folder", "file") or "{label}" in rule else ""
+        self._rule = rule if _is_path_rule(rule) else ""
         self._seen: tuple[dict[str, Stamp], str | None] = ({}, None)
         self._sides: dict[str, Ranges] = {}
         self._chosen: dict[tuple[str, bool], list[Ranges]] = {}

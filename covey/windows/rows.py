@@ -20,7 +20,7 @@ def target_of(job: Job) -> Target:
         return "class"
     if task in ("cluster", "pretrain"):
         return "tag"
-    if task == "forecast" and (data.target is None or data.target in data.channels):
+    if task == "forecast" and data.can_persist:
         return "none"
     return "number" if task in ("regress", "forecast") else "flag"
 

@@ -9,7 +9,7 @@ from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of
 from covey.windows.cutter import Cutter, WindowBatch
 from covey.windows.labels import sort_files
-from covey.windows.sources import most_telling
+from covey.windows.sources import most_telling, only_order, unreadable
 from covey.windows.stream import Stream
 
 
@@ -30,9 +30,7 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
                     any_windows = True
                     yield batch
         except OSError as error:
-            raise InputError(
-                f"can't read {file}: {error.strerror}", "Check its permissions."
-            ) from None
+            raise unreadable(file, error) from None
         orders.add(stream.clock.order if stream.clock else None)
 
     ambiguous: list[tuple[Path, InputError]] = []
@@ -43,12 +41,12 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
             ambiguous.append((folder_of(path) / name, error))
         except InputError as error:
             errors.append(error)
-    agreed = orders - {None}
+    agreed = only_order(orders)
     for file, doubt in ambiguous:
         try:
-            if len(agreed) != 1:
+            if agreed is None:
                 raise doubt
-            yield from scan(file, next(iter(agreed)))
+            yield from scan(file, agreed)
         except InputError as error:
             errors.append(error)
     if notes is not None:

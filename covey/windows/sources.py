@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from covey.errors import InputError
 from covey.logs.files import Fingerprint, Stamp, natural_order
+
+Order = TypeVar("Order", bound=str)
 
 
 class Source(msgspec.Struct, eq=False):
@@ -35,7 +37,7 @@ class Source(msgspec.Struct, eq=False):
         if isinstance(error, OSError):
             # No stamp, so it is tried again: mending its permissions does not change a file.
             self.stamp = None
-            error = InputError(f"can't read {path}: {error.strerror}", "Check its permissions.")
+            error = unreadable(path, error)
         self.error = (error.cause, error.fix)
 
 
@@ -99,10 +101,18 @@ def _continues(source: Source, path: Path) -> bool:
         return False
 
 
-def agreed_order(sources: Iterable[Source]) -> str | None:
+def only_order(orders: Iterable[Order | None]) -> Order | None:
     """The order of day and month, if every log that shows one shows the same."""
-    orders = {source.date_order for source in sources} - {None}
-    return orders.pop() if len(orders) == 1 else None
+    shown = set(orders) - {None}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def agreed_order(sources: Iterable[Source]) -> str | None:
+    return only_order(source.date_order for source in sources)
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"can't read {path}: {error.strerror}", "Check its permissions.")
 
 
 def most_telling(errors: list[InputError]) -> InputError:

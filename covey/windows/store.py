@@ -57,7 +57,7 @@ class Store:
         self._db = _connect(None)
         try:
             self._open(folder, settings)
-        except (sqlite3.DatabaseError, ValueError) as error:
+        except (sqlite3.DatabaseError, ValueError, msgspec.DecodeError) as error:
             if folder is None or isinstance(error, sqlite3.OperationalError):
                 raise
             self._db.close()

@@ -1,12 +1,16 @@
 """Where a broker is, and how to trust it and log in to it."""
 
 import hashlib
+import ipaddress
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from covey.errors import InputError
+
+WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+"""Addresses to listen on everywhere, each with the one by which this machine reaches it."""
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name.
@@ -100,3 +104,10 @@ def parse_address(text: str, flag: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise InputError(f'{flag} "{text}" is not an address', "Write HOST:PORT, like 127.0.0.1:1883.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

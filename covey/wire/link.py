@@ -102,23 +102,27 @@ class Link:
             if idle and client.want_write():
                 self._events.append(cost.PING)
             self._send(client, now)
-            if not self.connected and self._reactor.now() > self._dialled_at + _HANDSHAKE_SECONDS:
+            overdue = self._reactor.now() > self._dialled_at + _HANDSHAKE_SECONDS
+            if self._client and not self.connected and overdue:
                 self._fail("it does not answer as an MQTT broker", "Check the address and port.")
         events, self._events = self._events, []
         return events
 
-    def close(self, seconds: float = 2.0) -> None:
-        """Send what is queued, if that is quick, and hang up."""
+    def close(self, seconds: float = 2.0) -> bool:
+        """Send what is queued, if that is quick, and hang up. Returns whether all of it went."""
+        owed = bool(self._queue or self._unacknowledged)
         give_up = self._reactor.now() + seconds
         while (
             self._client and (self._queue or self._unacknowledged) and self._reactor.now() < give_up
         ):
             self._send(self._client, self._reactor.now())
             self._reactor.wait(min(give_up, self._reactor.now() + 0.05))
+        sent = not owed or (self.connected and not (self._queue or self._unacknowledged))
         if client := self._client:
             client.disconnect()
             client.loop_write()
             self._drop()
+        return sent
 
     def _connect(self, dial: Dial) -> None:
         endpoint = dial.endpoint

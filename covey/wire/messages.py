@@ -145,6 +145,8 @@ class Report(Record, frozen=True, tag=3):
     """How its live readings differ from those that its release learned."""
     behind: Number = 0
     """From a gateway: how many of its site's devices are ready."""
+    version: Annotated[str, Meta(max_length=40)] = ""
+    """The agent's, with each hello."""
 
 
 class Order(Record, frozen=True, tag=4):

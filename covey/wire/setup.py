@@ -50,7 +50,7 @@ def pack_brief(job: Job) -> bytes:
     """Only what a device acts on, so that other edits cost no traffic and no path leaks."""
     method = "local" if job.train.method == "ridge" else job.train.method  # Ridge is a query.
     votes_by_rule = job.privacy.epsilon and job.release.rule != "always"
-    merging = ("clip", "rate", "momentum") if method == "scaffold" else ("clip",)
+    merging = ("cap", "rate", "momentum") if method == "scaffold" else ("cap",)
     brief = Job(
         name=job.name,
         data=job.data,

@@ -51,7 +51,7 @@ class Score(Record, frozen=True, tag=2):
 
 
 class Query(Record, frozen=True, tag=3):
-    """A question about a device's data. `covey.queries` has each kind."""
+    """A question about a device's data."""
 
     task: Number
     kind: Name

@@ -4,7 +4,10 @@ import ast
 import inspect
 import itertools
 
-from covey.wire import messages
+from covey import profile
+from covey.plan import record
+from covey.queries import KINDS
+from covey.wire import answers, fields, messages, setup, tasks, token
 
 OPENING = """\
 # The wire protocol
@@ -27,6 +30,12 @@ A payload is the byte 1, a msgpack array, and a 64-byte Ed25519 signature. What 
 `covey`, a zero byte, the topic, a zero byte, and the payload up to the signature. A record is an
 array: its tag if it has one, then its fields in order. Trailing defaults may be left out. A later
 version may append fields, and a reader ignores those that it does not know.
+
+The *brief* is the device's part of the job: a msgpack map with the job file's keys, less those that
+have their defaults. It is the one thing that is read strictly, since a key that an agent skipped
+might be a privacy setting. So an agent declines a job that sets a key which is newer than itself,
+and `covey status --json` has each agent's `version`. A *kit* is packed as its size in 4 bytes, then
+raw LZMA2; or as 4 zero bytes, then the record.
 
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
 and stores them as they come, so a transfer resumes. The aggregator has under 500 chunks on their
@@ -60,13 +69,28 @@ def _rows(body: list[ast.stmt]) -> list[str]:
 
 
 def reference() -> str:
-    module = ast.parse(inspect.getsource(messages))
+    wire = fields, messages, tasks, answers
+    body = [node for each in wire for node in ast.parse(inspect.getsource(each)).body]
+    others = (
+        token.Token,
+        setup.Kit,
+        record.Plan,
+        record.TensorSpec,
+        profile.Summary,
+        profile.Profile,
+    )
+    body += [ast.parse(inspect.getsource(each)).body[0] for each in others]
     lines = [OPENING, "## Types\n", "| Name | Is |", "|---|---|"]
-    for node in module.body:
+    for node in body:
         if isinstance(node, ast.Assign) and not ast.unparse(node.targets[0]).isupper():
             lines.append(f"| {_cell(node.targets[0])} | {_cell(node.value)} |")
-    lines.append("")
-    for node in module.body:
+    kinds = ", ".join(f"`{each}`" for each in KINDS)
+    lines += [
+        "| `Sketch` | Counts of scores, by bucket. Each is 1.1% wide. |",
+        "",
+    ]
+    lines.append(f"A `Query` is of one of these kinds: {kinds}.\n")
+    for node in body:
         if isinstance(node, ast.ClassDef) and (rows := _rows(node.body)):
             tag = "".join(f" (tag {k.value.value})" for k in node.keywords if k.arg == "tag")
             about = [f"{text}\n"] if (text := ast.get_docstring(node)) else []

@@ -5,6 +5,7 @@ comes. After each event, `_advance` moves it towards what the latest order wants
 missing, install the release, do the task. It reports whenever it has settled on something new.
 """
 
+import contextlib
 import math
 import random
 
@@ -76,7 +77,6 @@ class Agent:
         self.releases = Releases(self._records, self.holdings, identity.token.authority)
         self._reviews = Reviews(self.holdings, self.releases)
         self.contact = Contact(chance)
-        self.garbage = 0
         self._discretion = Discretion(self.holdings, identity.least_group)
         self._condition = Condition(self.holdings, self._discretion, survey_every)
         masking = Masking(self._records, self.holdings, self.voice.signer, identity.token.fleet)
@@ -109,10 +109,8 @@ class Agent:
         match event:
             case Received():
                 self._meter.message(event.topic, event.payload, now)
-                try:
+                with contextlib.suppress(GarbageError):  # Anyone on the broker can send that.
                     self._on_message(event, now)
-                except GarbageError:
-                    self.garbage += 1
             case Connected():
                 self.contact.connected, self.contact.call_at = True, now
                 if self._delivery and (download := self._delivery.current):
@@ -149,9 +147,7 @@ class Agent:
             case Welcome(refusal=""):
                 self.voice.welcomed()
                 self.contact.answered()
-                self.contact.connected = (
-                    False  # The shell connects again, to the device's own topic.
-                )
+                self.contact.connected = False  # The shell connects again, to its own topic.
                 self._effects.append(Notice("joined the fleet"))
             case Welcome():
                 self._effects.append(Notice(f"the aggregator refuses: {message.refusal}", True))

@@ -1,5 +1,6 @@
 """Writes a device's reports, and knows whether it has anything new to say."""
 
+from covey.version import VERSION
 from covey.wire.answers import Answer
 from covey.wire.messages import Flag, Report, Usage
 from edge_agent.core.condition import Condition
@@ -76,5 +77,6 @@ class Reporter:
             away=away,
             drift=condition.drift,
             behind=condition.behind,
+            version=VERSION if hello else "",
         )
         return self._discretion.redact(report, blames_data=condition.blames_data)

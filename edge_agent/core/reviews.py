@@ -18,11 +18,14 @@ class Reviews:
         self._recipe: Personal | None = None
         self._summary: Summary | None = None
         self._at = 0.0
+        self._may_be_personal = False
+        """The served file may be, even from before a restart."""
         self.under_way = False
 
     def next(self, summary: Summary | None, now: float) -> list[Personalise]:
         """`summary` is None while the device is not free to train."""
         job, kit, releases = self._holdings.job, self._holdings.kit, self._releases
+        self._may_be_personal |= bool(job and job.personal.layers)
         if releases.installing:
             self._recipe = None
         if self.under_way or releases.installing or not (job and kit and summary):
@@ -31,8 +34,10 @@ class Reviews:
         live, last = releases.live, self._summary or summary
         recipe = job.personal if job.personal.layers else None
         ripe = summary.train >= _GROWTH * last.train or abs(now - self._at) >= _APART_SECONDS
-        if recipe == self._recipe and not (recipe and ripe and summary != last):
+        unchanged = recipe == self._recipe and not (ripe and summary != last)
+        if unchanged if recipe else not self._may_be_personal:
             return []
+        self._may_be_personal = recipe is not None
         self._recipe, self._summary, self._at = recipe, summary, now
         if live.weights not in self._holdings.ids:
             return []

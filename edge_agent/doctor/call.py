@@ -1,7 +1,9 @@
-"""`covey doctor`'s call to the fleet: through the broker, it asks whether it would be let in."""
+"""`covey doctor`'s calls: to the fleet, which says whether it would let the device in, and to
+the sensors' topic.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from covey.errors import CoveyError
 from covey.events import Publish, Received
@@ -9,10 +11,12 @@ from covey.reactor import Reactor
 from covey.wire.endpoint import Endpoint
 from covey.wire.envelope import GarbageError, Signer, unseal
 from covey.wire.link import Dial, Link
-from covey.wire.logins import ENROL_USER
 from covey.wire.messages import Join, Welcome
 from covey.wire.token import Token, join_proof
 from covey.wire.topics import Lane, address_of, topic
+from edge_agent.core.voice import Identity
+from edge_agent.serving.places import Topic
+from edge_agent.settings import with_login
 
 ANSWER_SECONDS = 10.0
 _REPEAT_SECONDS = 2.0
@@ -27,10 +31,9 @@ class Call:
     welcome: Welcome | None = None
 
 
-def call_fleet(endpoint: Endpoint, token: Token, secret: bytes, name: str) -> Call:
-    if token.pin and endpoint.secure:
-        endpoint = replace(endpoint, pin=token.pin, username=ENROL_USER, password=token.password)
-    signer, reactor = Signer(secret), Reactor()
+def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
+    endpoint, token, name = with_login(endpoint, identity), identity.token, identity.name
+    signer, reactor = Signer(identity.secret), Reactor()
     outbox, inbox = (
         topic(token.fleet, address_of(signer.public), lane) for lane in (Lane.JOIN, Lane.WELCOME)
     )
@@ -64,3 +67,20 @@ def _welcome(inbox: str, payload: bytes, token: Token) -> Welcome | None:
     except GarbageError:
         return None
     return message if isinstance(message, Welcome) else None
+
+
+def hears(sensors: Topic) -> bool:
+    """Whether any payload comes in time."""
+    reactor = Reactor()
+    link, give_up = Link(reactor), reactor.now() + ANSWER_SECONDS
+    link.want(Dial(sensors.endpoint, (sensors.name,), _KEEPALIVE))
+    try:
+        while reactor.now() < give_up:
+            if any(isinstance(event, Received) for event in link.poll()):
+                return True
+            if link.fault and link.failures > (not link.check_dates):
+                raise link.fault
+            reactor.wait(min(link.wake_at, give_up))
+    finally:
+        link.close()
+    return False

@@ -16,13 +16,15 @@ from covey.commands.progress import reading_logs
 from covey.commands.text import size
 from covey.errors import CoveyError
 from covey.job import Job
+from covey.state.files import DEVICE_KEY
 from covey.state.folder import DATABASE, Database
 from covey.state.records import Records
-from covey.wire.endpoint import Endpoint, parse_url
-from covey.wire.token import Token
+from covey.wire.endpoint import Endpoint, is_loopback, parse_url
+from edge_agent.policy import Policy
 
 if TYPE_CHECKING:
     from covey.wire.setup import Kit
+    from edge_agent.core.voice import Identity
 
 _LEAST_BYTES = 20e6
 _MOST_NOTES = 3
@@ -32,6 +34,7 @@ _MOST_NOTES = 3
 class Flags:
     state: Path
     data: Path | None
+    sensors: str | None
     join: str | None
     name: str | None
     broker: str | None
@@ -55,7 +58,7 @@ def _failed(check: str, error: CoveyError | OSError) -> Finding:
     return Finding(check, "failed", cause, "Run this as the agent's user, and check the path.")
 
 
-def examine(flags: Flags) -> Iterator[Finding]:
+def examine(flags: Flags, policy: Policy) -> Iterator[Finding]:
     try:
         import onnxruntime  # noqa: F401 - all that follows needs it, and it may be what is broken.
     except ImportError as error:
@@ -67,14 +70,21 @@ def examine(flags: Flags) -> Iterator[Finding]:
         "state": examination.state,
         "onnxruntime": examination.runtime,
         "token": examination.fleet,
+        "requirement": examination.requirement,
         "disk": examination.disk,
         "data": examination.data,
+        "sensors": examination.sensors,
     }
     for check, step in steps.items():
         try:
             yield from step()
         except (CoveyError, OSError) as error:
             yield _failed(check, error)
+    if objection := policy.objection():
+        fix = "It trains once that has passed. To train now, change the agent's flag."
+        yield Finding("policy", "warning", f"the device would rest now: {objection}", fix)
+    elif policy != Policy():
+        yield Finding("policy", "ok", "nothing keeps the device from work now")
 
 
 class _Examination:
@@ -128,12 +138,13 @@ class _Examination:
         from covey.wire.setup import unpack_brief
         from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
 
-        flags, (token, secret, name) = self._flags, self._identity()
+        flags, identity = self._flags, self._identity()
+        token, name = identity.token, identity.name
         yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
         try:
             endpoint = parse_url(flags.broker or token.broker)
             endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
-            call = call_fleet(endpoint, token, secret, name)
+            call = call_fleet(endpoint, identity)
         except CoveyError as error:
             yield _failed("broker", error)
             return
@@ -156,23 +167,43 @@ class _Examination:
             self._job = unpack_brief(call.welcome.brief) if call.welcome.brief else self._job
             yield Finding("aggregator", "ok", f"it answers, and accepts {name} with this token")
 
-    def _identity(self) -> tuple[Token, bytes, str]:
+    def _identity(self) -> "Identity":
         """As the agent would find it, in a copy, since an agent also stores what it finds."""
         from edge_agent import settings
 
         flags = self._flags
         token = settings.read_token(flags.join) if flags.join else None
         with tempfile.TemporaryDirectory() as scratch:
-            for file in ("token", "id", "device.key"):
+            for file in ("token", "id", DEVICE_KEY):
                 if (flags.state / file).exists():
                     shutil.copy(flags.state / file, scratch)
             try:
-                me = settings.load_identity(Path(scratch), token, flags.name, {})
+                return settings.load_identity(Path(scratch), token, flags.name, {})
             except CoveyError as error:
                 raise CoveyError(
                     error.cause.replace(scratch, str(flags.state)), error.fix
                 ) from None
-        return me.token, me.secret, me.name
+
+    def requirement(self) -> Iterator[Finding]:
+        from edge_agent.core.discretion import unmet_by
+        from edge_agent.settings import standing_requirement
+
+        if self._job and (least := standing_requirement(self._flags.state, None)):
+            if unmet := unmet_by(self._job, least):
+                raise CoveyError(unmet, "Change the job, or start the agent with --require none.")
+            yield Finding("requirement", "ok", "the job has the secure aggregation that it asks")
+
+    def sensors(self) -> Iterator[Finding]:
+        from edge_agent.doctor import call
+        from edge_agent.serving.places import parse_places
+
+        if (topic := parse_places(None, self._flags.sensors, None).sensors) is None:
+            return
+        if call.hears(topic):
+            yield Finding("sensors", "ok", f"readings arrive on {topic.name}")
+        else:
+            detail = f"nothing came on {topic.name} in {call.ANSWER_SECONDS:g} s"
+            yield Finding("sensors", "warning", detail, "Check the topic, and its publisher.")
 
     def disk(self) -> Iterator[Finding]:
         folder = self._nearest_folder()
@@ -222,7 +253,7 @@ def _tls(endpoint: Endpoint, *, pinned: bool, dates_ignored: bool) -> Finding:
     if endpoint.secure:
         trust = "key is the one in the token" if pinned else "certificate is trusted"
         return Finding("TLS", "ok", f"the broker's {trust}")
-    if endpoint.host in ("localhost", "::1") or endpoint.host.startswith("127."):
+    if is_loopback(endpoint.host):
         return Finding("TLS", "skipped", "the broker is on this machine")
     detail = "the link is not encrypted: messages are signed, but the network can read them"
     return Finding("TLS", "warning", detail, "Use an mqtts:// or wss:// broker.")

@@ -1,6 +1,7 @@
 """`covey doctor`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,14 +12,13 @@ from covey.commands.options import (
     print_json,
     state_option,
 )
+from edge_agent.options import policy_options, source_options
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
 
 @click.command()
-@click.option(
-    "--data", type=click.Path(path_type=Path), help="The device's log file, or a folder of them."
-)
+@source_options
 @join_option("A token, or a file that holds one.  [default: the one in the state folder]")
 @state_option("covey-agent", "The agent's state folder.")
 @click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the agent's]")
@@ -31,9 +31,11 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 )
 @broker_options
 @click.option("--provider", metavar="NAME", help="Check this execution provider, such as cuda.")
+@policy_options
 @json_option
 def doctor(
     data: Path | None,
+    sensors: str | None,
     join: str | None,
     state: Path,
     name: str | None,
@@ -43,6 +45,7 @@ def doctor(
     key: Path | None,
     provider: str | None,
     as_json: bool,
+    **owner: Any,
 ) -> None:
     """Check that this device can take part, and say what to fix.
 
@@ -54,10 +57,12 @@ def doctor(
       covey doctor --join TOKEN --data /var/log/sensors
     """
     from covey.commands.text import printable
+    from edge_agent import policy
     from edge_agent.doctor.checks import Flags, examine
 
+    flags = Flags(state, data, sensors, join, name, broker, ca, certificate, key, provider)
     findings = []
-    for finding in examine(Flags(state, data, join, name, broker, ca, certificate, key, provider)):
+    for finding in examine(flags, policy.from_flags(**owner)):
         findings.append(finding)
         result = click.style(f"{finding.result:8}", fg=_COLOURS[finding.result])
         lines = printable(f"{finding.detail}\n{finding.fix or ''}".strip())

@@ -10,10 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.codec import Vector
-from covey.errors import CoveyError
 from covey.job import Job
 from covey.plan.rescale import rescaled
-from covey.predictor import THRESHOLD, Predictor, outputs_for
+from covey.predictor import THRESHOLD, Predictor, metadata_of, outputs_for
 from covey.profile import Profile, Summary, is_constant
 from covey.sketch import overlap_of, sketch_of, threshold_for
 from covey.windows import Windows
@@ -64,7 +63,4 @@ class Baseline:
 
 
 def is_calibrated(model: bytes | None, release: Release) -> bool:
-    try:
-        return Predictor(model or b"").metadata.get(_ORIGIN) == release.digest.hex()
-    except CoveyError:
-        return False
+    return metadata_of(model).get(_ORIGIN) == release.digest.hex()

@@ -92,13 +92,6 @@ def _smoke_test(model: bytes, kit: Kit) -> None:
         raise CoveyError("its smoke test gave outputs that are not numbers")
 
 
-def read_file(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return None
-
-
 def swap_file(path: Path, model: bytes | None) -> None:
     """Puts a release at `path`. A reader sees the old file or the new one, never a mixture."""
     if model is None:

@@ -11,7 +11,7 @@ import numpy as np
 from covey.errors import CoveyError
 from covey.plan import Trainer
 from covey.plan.patterns import personal_names
-from covey.predictor import PERSONAL, Predictor, outputs_for
+from covey.predictor import PERSONAL, Predictor, metadata_of, outputs_for
 from covey.scoring import SCORING
 from covey.windows import Dataset
 from covey.wire.messages import Release
@@ -65,14 +65,9 @@ def _tuned(lesson: Lesson) -> np.ndarray:
     own = personal_names([each.name for each in tensors], work.job)
     shared = np.repeat([each.name not in own for each in tensors], [each.size for each in tensors])
     batches = lesson.batches(work.job.personal.steps)
-    trained = lesson.trainer.train(
-        work.weights, batches, work.task.rate, lesson.seed(), kept=shared
-    )
-    return trained[0]
+    rate, seed = work.task.rate, lesson.seed()
+    return lesson.trainer.train(work.weights, batches, rate, seed, kept=shared)[0]
 
 
 def is_personal(model: bytes | None, release: Release) -> bool:
-    try:
-        return Predictor(model or b"").metadata.get(PERSONAL) == release.digest.hex()
-    except CoveyError:
-        return False
+    return metadata_of(model).get(PERSONAL) == release.digest.hex()

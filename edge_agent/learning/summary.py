@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from covey.job import Job
 from covey.predictor import outputs_for
 from covey.profile import Summary
-from covey.scoring import can_persist, last_values
+from covey.scoring import last_values
 from covey.windows import Dataset
 from edge_agent.learning.sensors import stillest
 
@@ -16,7 +16,7 @@ _SAMPLED_WINDOWS = 2000
 def first_summary(dataset: Dataset, job: Job) -> Summary:
     windows, data = dataset.train, job.data
     summary = replace(dataset.summary(), stillest=stillest(windows, data))
-    if job.model.task != "forecast" or not can_persist(data) or windows.targets is None:
+    if job.model.task != "forecast" or not data.can_persist or windows.targets is None:
         return summary
     # Such a model predicts the target's change, which may be far smaller than its spread.
     chosen = np.arange(0, len(windows), -(-len(windows) // _SAMPLED_WINDOWS))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from covey.errors import CoveyError
+from covey.logs.names import listed
 from covey.scoring import fleet_labels
 from covey.windows import Windows
 from covey.windows.view import thinned
@@ -30,6 +31,17 @@ def usable(windows: Windows, kit: Kit) -> tuple[np.ndarray, np.ndarray | None]:
             "Correct its labels, or start a new job that includes them.",
         )
     return np.flatnonzero(labels >= 0), labels
+
+
+def unknown_classes(windows: Windows, kit: Kit) -> tuple[str, ...]:
+    """A note, if some labels are of no use. It may quote them, so it stays on the device."""
+    known = kit.profile.classes
+    classifies = kit.plan.metadata["covey.task"] == "classify"
+    if not classifies or not (others := [name for name in windows.classes if name not in known]):
+        return ()
+    return (
+        f"its windows of {listed(others)} are left out: the model's classes are {listed(known)}",
+    )
 
 
 def scored(windows: Windows, kit: Kit) -> tuple[np.ndarray, np.ndarray | None]:

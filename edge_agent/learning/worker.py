@@ -34,7 +34,7 @@ from edge_agent.learning.baseline import Baseline, has_own_baseline
 from edge_agent.learning.fitting import Lesson, fit
 from edge_agent.learning.installing import Installer
 from edge_agent.learning.summary import first_summary
-from edge_agent.learning.usable import usable
+from edge_agent.learning.usable import unknown_classes, usable
 
 
 class Trainers:
@@ -121,7 +121,8 @@ class Worker:
             if not has_own_baseline(work.job):
                 reason = sensors.logs_out_of_range(dataset.train, work.job.data, work.kit.profile)
         self.installer.on_survey()
-        return Surveyed(work.job, summary, reason, dataset.notes)
+        left_out = unknown_classes(dataset.train, work.kit) if work.kit else ()
+        return Surveyed(work.job, summary, reason, (*left_out, *dataset.notes))
 
     def _units(self, job: Job, kit: Kit) -> Callable[[np.ndarray], np.ndarray]:
         """From the device's windows to what the fleet's model is given."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from covey.commands.text import log_notice
+from covey.commands.log import log_notice
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.reactor import Reactor
@@ -99,10 +99,8 @@ class Service:
             while not reactor.stopping:
                 self._turn(reactor.now())
                 reactor.wait(min(source.wake_at, sink.wake_at if sink else math.inf))
-            if sink:
-                sink.close()
-                if not sink.waiting:
-                    source.mark(math.inf)
+            if sink and sink.close():
+                source.mark(math.inf)
             source.close()
         except Exception as error:
             self._error = error
@@ -125,7 +123,7 @@ class Service:
         if sink:
             sink.send(made, now)
             self._say("predictions", sink.fault, "they are delivered again")
-        if not (sink and (sink.waiting or sink.behind)):
+        if not (sink and sink.behind):
             source.mark(now)
         self._say("live readings", source.fault, "they are read again")
         if health != self.health:

@@ -28,15 +28,16 @@ class Sink:
 
     @property
     def behind(self) -> bool:
-        """It works, but has enough to do: a source that can wait should."""
-        return False
+        """It holds predictions that it has not delivered: a source that can wait should."""
+        raise NotImplementedError
 
     def send(self, predictions: list[bytes], now: float) -> None:
         """Call it often, with or without new predictions."""
         raise NotImplementedError
 
-    def close(self) -> None:
-        pass
+    def close(self) -> bool:
+        """Returns whether every prediction was delivered."""
+        raise NotImplementedError
 
 
 class TopicSink(Sink):
@@ -51,7 +52,7 @@ class TopicSink(Sink):
 
     @property
     def behind(self) -> bool:
-        return self._link.queued > 0
+        return self._link.queued > 0 or bool(self.waiting)
 
     def send(self, predictions: list[bytes], now: float) -> None:
         link = self._link
@@ -65,8 +66,8 @@ class TopicSink(Sink):
             self.waiting.clear()
             link.poll()
 
-    def close(self) -> None:
-        self._link.close()
+    def close(self) -> bool:
+        return self._link.close() and not self.waiting
 
 
 class FileSink(Sink):
@@ -91,6 +92,13 @@ class FileSink(Sink):
                 self.waiting.extend(others)
             else:
                 self._unfinished, self.fault = b"", ""
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._unfinished)
+
+    def close(self) -> bool:
+        return not self._unfinished
 
     def _append(self, content: bytes) -> bytes:
         """Returns what could not be written."""

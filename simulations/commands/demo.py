@@ -56,7 +56,7 @@ def demo(
 
     from aggregator.monitoring.status import Status
     from aggregator.steering.remote import snapshot
-    from covey.commands.text import printable, size, table
+    from covey.commands.text import print_notes, printable, size, table
     from covey.job import parse_job
     from covey.state.folder import FolderLock
     from covey.windows import open_dataset
@@ -86,7 +86,8 @@ def demo(
 
         def show(status: Status) -> None:
             sent = size(status.traffic.up + status.traffic.down)
-            learning = f"loss {status.loss or 0:.3f}, release {status.release or '-'}, {sent} sent"
+            loss, release = status.train_loss or 0, status.release or "-"
+            learning = f"loss {loss:.3f}, release {release}, {sent} sent"
             bar.update(status.round, learning if status.round else f"{len(status.devices)} joined")
 
         run_fleet(out, broker, settings, show, lambda link: bar.say(f"Console: {link}"))
@@ -94,9 +95,10 @@ def demo(
         report = report_on(records, out, test)
 
     scores: dict[Path, float] = {}
+    sources = {out / "fleet": len(wearers), **dict.fromkeys(wearers, 1)}
     with (
         progress_bar("baseline", len(wearers) + 1) as bar,
-        closing(train_each(job, [out / "fleet", *wearers], test)) as results,
+        closing(train_each(job, sources, test)) as results,
     ):
         for logs, accuracy in results:
             scores[logs] = accuracy
@@ -107,8 +109,7 @@ def demo(
         "pooled": scores[out / "fleet"],
     }
 
-    for note in report.notes:
-        click.echo(f"note: {printable(note)}", err=True)
+    print_notes(report.notes)
     if not broker:  # The URL of a user's own may hold a password.
         again = ["covey", "serve", f"{out / 'job.toml'}", "--state", f"{out / 'state/aggregator'}"]
         again += [word for setting in settings for word in ("--set", setting)]

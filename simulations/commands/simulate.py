@@ -46,13 +46,12 @@ def simulate(seed: int | None, settings: tuple[str, ...], as_json: bool, **optio
       covey simulate job.toml logs/ --devices 1000 --set scenario.link=nb-iot
     """
     from aggregator.privacy.report import privacy_line
-    from covey.commands.text import metric_rows, printable, table
+    from covey.commands.text import metric_rows, print_notes, table
     from simulations import api
     from simulations.report.wording import comparison_rows, counted, duration, number
 
     report = api.simulate(settings=with_seed(settings, seed), progress=True, **options)
-    for note in report.notes:
-        click.echo(f"note: {printable(note)}", err=True)
+    print_notes(report.notes)
     if as_json:
         print_json(report)
         return

@@ -59,8 +59,12 @@ def sweep(
     from simulations.studies.space import parse_words
 
     space, settings = parse_words(tries), with_seed(settings, seed)
-    ranking = api.sweep(space=space, settings=settings, progress=True, **options)
-    for row in ranking.rows:
+    try:
+        ranking = api.sweep(space=space, settings=settings, progress=True, **options)
+    except KeyboardInterrupt:
+        click.echo("\nThe finished trials are kept: the same command resumes.", err=True)
+        raise
+    for row in ranking.candidates:
         if row.note:
             tried = ", ".join(f"{key}={value}" for key, value in row.settings.items())
             click.echo(printable(f"note: {tried}: {row.note}"), err=True)
@@ -69,9 +73,9 @@ def sweep(
         return
     metric = ranking.metric
     rows: list[list[object]] = [[*ranking.best, metric, "by fold", "traffic"]]
-    for row in ranking.rows[:_SHOWN]:
+    for row in ranking.candidates[:_SHOWN]:
         if row.score is not None:
             folds = " ".join(metric_value(metric, each) for each in row.folds)
             score = metric_value(metric, row.score)
-            rows.append([*row.settings.values(), score, folds, size(row.traffic)])
+            rows.append([*row.settings.values(), score, folds, size(row.bytes)])
     click.echo(f"{table(rows)}\n\nThe best job: {printable(ranking.job)}")

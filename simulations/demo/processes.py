@@ -37,8 +37,11 @@ def run_fleet(
     try:
         serve = "serve", out / "job.toml", "--state", state / "aggregator", "--exit-when-done"
         start("aggregator", *serve, *overrides, COVEY_BROKER=broker or "")
+        give_up = time.monotonic() + _STUCK_SECONDS
         while "serving " not in (output / "aggregator.log").read_text(errors="replace"):
             _check(running)
+            if time.monotonic() > give_up:
+                raise CoveyError(f"the aggregator has not started; its log is in {output}")
             time.sleep(0.05)
         with snapshot(state / "aggregator") as records:
             if url := read_status(records, running=True).console:

@@ -74,9 +74,9 @@ class Device(AgentHost):
         chance = random.Random(f"{self.world.seed} {self.name}")
         self.core = Agent(identity, self.store, chance, self.now)
         self.world.attach(self.core.voice.address, self.conditions.link)
-        if self.conditions.hours < 24:
+        if self.conditions.hours_per_day < 24:
             dawn = self.world.now - self.world.chance.uniform(0, DAY)
-            self._outages += dawn + 3600 * self.conditions.hours <= self.world.now
+            self._outages += dawn + 3600 * self.conditions.hours_per_day <= self.world.now
             self._begin_day(dawn)
         self.feed(Tick())
 
@@ -120,7 +120,7 @@ class Device(AgentHost):
     def _begin_day(self, dawn: float) -> None:
         """Its link is up from its own dawn, for its hours."""
         if not self.gone:
-            if (dusk := dawn + 3600 * self.conditions.hours) > self.world.now:
+            if (dusk := dawn + 3600 * self.conditions.hours_per_day) > self.world.now:
                 self.world.at(dusk, partial(self._outage, 1))
             self.world.at(dawn + DAY, partial(self._outage, -1))
             self.world.at(dawn + DAY, partial(self._begin_day, dawn + DAY))

@@ -94,7 +94,7 @@ class Run:
         if job.link.budget_mb is not None:
             stalled += 2 * job.link.period_seconds
         everyone = self._scenario.usual, *self._scenario.groups
-        stalled += 2 * DAY * any(each.hours < 24 for each in everyone)
+        stalled += 2 * DAY * any(each.hours_per_day < 24 for each in everyone)
         # Under a scenario, rounds that bring no update may be bad luck rather than a bad job.
         hopeless = _HOPELESS_ROUNDS if self._scenario == Scenario() else _HOPELESS_IN_A_SCENARIO
         progress = core.training.progress

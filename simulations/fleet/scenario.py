@@ -15,8 +15,9 @@ from msgspec import Meta
 
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from covey.job.loader import read_table, with_settings
+from covey.job.loader import with_settings
 from covey.job.section import Section
+from covey.job.toml_file import read_table
 from covey.wire.fields import Name
 from simulations.virtual import LATENCY, WORK_SECONDS
 
@@ -48,7 +49,7 @@ LINKS = {
 class Conditions(Section, frozen=True, kw_only=True):
     link: Link = Link()
     work_seconds: tuple[Seconds, Seconds] = (WORK_SECONDS, WORK_SECONDS)
-    hours: Annotated[float, Meta(ge=0.1, le=24)] = 24
+    hours_per_day: Annotated[float, Meta(ge=0.1, le=24)] = 24
     dropout: Share = 0.0
     churn: Share = 0.0
     drift: Annotated[float, Meta(ge=0, le=1e6)] = 0.0

@@ -5,14 +5,13 @@ import math
 import random
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
-from aggregator.monitoring.status import DeviceStatus, Status, Traffic, render_entry
-from aggregator.privacy.report import PrivacyStatus
+from aggregator.monitoring.lineage import render_entry
+from aggregator.monitoring.status import Status
 from aggregator.releases.catalogue import Catalogue
 from covey.errors import CoveyError
-from covey.evaluation import Metrics, evaluate
+from covey.evaluation import evaluate
 from covey.predictor import Predictor, outputs_for
 from covey.scoring import fleet_labels
 from covey.state.records import Records
@@ -20,6 +19,7 @@ from covey.windows import Windows
 from covey.wire import cost
 from simulations.engine.device import Device
 from simulations.engine.run import Run
+from simulations.report.records import Bill, Confusion, Curve, Point, Spread, headline
 
 SCORED_DEVICES = 500
 _CURVE_POINTS = 20
@@ -27,86 +27,10 @@ _CURVE_WINDOWS = 1500
 _HEADLINES = {"classify": "accuracy", "regress": "rmse", "forecast": "rmse"}
 
 
-class Point(msgspec.Struct, frozen=True):
-    round: int
-    seconds: float
-    """Of virtual time."""
-    bytes: int
-    value: float
-
-
-class Curve(msgspec.Struct, frozen=True):
-    metric: str
-    points: list[Point]
-
-
-class Confusion(msgspec.Struct, frozen=True):
-    classes: list[str]
-    counts: list[list[int]]
-    """A row for each true class, and a column for each predicted one."""
-
-
-class Spread(msgspec.Struct, frozen=True):
-    metric: str
-    devices: dict[str, float]
-
-
-class Bill(msgspec.Struct, frozen=True):
-    """Megabytes that a carrier would bill one device for a month."""
-
-    least: float
-    median: float
-    most: float
-
-
-class Comparison(msgspec.Struct, frozen=True):
-    """One architecture at one size of fleet."""
-
-    architecture: str
-    devices: int
-    metrics: Metrics = {}
-    device_cpu_seconds: float = 0.0
-    cloud_cpu_seconds: float = 0.0
-    memory_mb: float = 0.0
-    network_bytes: int = 0
-    samples_per_second: float = 0.0
-    note: str = ""
-    """Why it has no figures, if it has none."""
-
-
-class Report(msgspec.Struct):
-    """What `covey simulate` and `covey demo` print."""
-
-    rounds: int
-    model: str
-    release: int | None
-    """None if no candidate passed the gate; `model` is then the last one."""
-    metrics: Metrics
-    scored_on: str
-    traffic: Traffic
-    idle_mb_per_month: float
-    notes: list[str]
-    devices: list[DeviceStatus]
-    privacy: PrivacyStatus | None = None
-    page: str | None = None
-    seconds: float | None = None
-    mb_per_month: Bill | None = None
-    curve: Curve | None = None
-    confusion: Confusion | None = None
-    spread: Spread | None = None
-    comparison: list[Comparison] = []
-
-
 def final_model(records: Records, status: Status) -> bytes:
     catalogue = Catalogue(records)
     newest = list(catalogue.entries.values())[-1]
     return render_entry(records, catalogue.numbered(status.release) if status.release else newest)
-
-
-def headline(metrics: Metrics) -> str:
-    """The one figure to judge a model by."""
-    names = "accuracy", "rmse", "f1", *metrics
-    return next((name for name in names if math.isfinite(metrics.get(name, math.nan))), "")
 
 
 def scored_devices(run: Run) -> list[Device]:
@@ -158,13 +82,13 @@ class Tracker:
         return [each.view(honest=True).held_out for each in devices[:: 1 + len(devices) // 100]]
 
 
-def confusion_of(model: Predictor, parts: Sequence[Windows]) -> Confusion | None:
-    parts = [each for each in parts if len(each) and each.classes]
-    if not parts or not model.classes:
+def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None:
+    pairs = [(model, part) for model, part in pairs if len(part) and part.classes]
+    if not pairs or not (known := pairs[0][0].classes):
         return None
-    classes = list(dict.fromkeys([*model.classes, *(c for each in parts for c in each.classes)]))
+    classes = list(dict.fromkeys([*known, *(c for _, part in pairs for c in part.classes)]))
     counts = np.zeros((len(classes), len(classes)), np.int64)
-    for part in parts:
+    for model, part in pairs:
         said = outputs_for(model, part, np.arange(len(part))).argmax(1)
         np.add.at(counts, (fleet_labels(np.asarray(part.targets), part.classes, classes), said), 1)
     return Confusion(classes, counts.tolist())

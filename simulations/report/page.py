@@ -14,7 +14,7 @@ from simulations.fleet.scenario import LINKS, Conditions, Group, Scenario
 from simulations.fleet.splits import Split
 from simulations.report import charts
 from simulations.report.markup import Child, Markup, tag
-from simulations.report.measures import Confusion, Curve, Report, Spread, headline
+from simulations.report.records import Confusion, Curve, Report, Spread, headline
 from simulations.report.wording import (
     comparison_rows,
     counted,
@@ -47,7 +47,7 @@ def write_page(path: Path, report: Report, job: Job, split: Split, scenario: Sce
     )
     cards = [
         *_curves(report.curve),
-        *_confusion(report.confusion, report.scored_on),
+        *_confusion(report.confusion),
         *_spread(report.spread),
         _traffic(report),
         _card("Set-up", "", _facts(_set_up(report, job, split, scenario))),
@@ -113,7 +113,7 @@ def _curves(curve: Curve | None) -> list[Markup]:
     ]
 
 
-def _confusion(confusion: Confusion | None, scored_on: str) -> list[Markup]:
+def _confusion(confusion: Confusion | None) -> list[Markup]:
     if confusion is None:
         return []
     classes, counts = confusion.classes, confusion.counts
@@ -228,4 +228,4 @@ def _comparison(report: Report) -> list[Markup]:
         "Samples a second take the devices to work side by side, and leave out the network."
     )
     table = tag("div", tag("table", rows, class_="compared"), class_="scroll")
-    return [_card("Architectures side by side", about, table, class_="wide")]
+    return [_card("Approaches side by side", about, table, class_="wide")]

@@ -3,7 +3,7 @@
 import math
 
 from covey.commands.text import size
-from simulations.report.measures import Comparison, Report, headline
+from simulations.report.records import Comparison, Report, headline
 
 _SHARES = {"accuracy", "false_alarm_rate", "alarm_rate", "precision", "recall", "purity"}
 _NAMES = {"macro_f1": "macro F1", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "auroc": "AUROC"}
@@ -46,10 +46,10 @@ def counted(count: int, noun: str) -> str:
 def comparison_rows(report: Report) -> list[list[str]]:
     """A heading, then a row for each."""
     rows, metric = report.comparison, headline(report.metrics)
-    heading = ["Devices", "Architecture", metric_name(metric), "CPU, a device", "CPU, cloud"]
+    heading = ["Devices", "Approach", metric_name(metric), "CPU, a device", "CPU, cloud"]
     return [
         [*heading, "Memory", "Network", "Samples/s"],
-        *([f"{each.devices:,}", each.architecture, *_figures(each, metric)] for each in rows),
+        *([f"{each.devices:,}", each.approach, *_figures(each, metric)] for each in rows),
     ]
 
 
@@ -60,7 +60,7 @@ def _figures(row: Comparison, metric: str) -> list[str]:
         metric_value(metric, row.metrics.get(metric, math.nan)),
         f"{row.device_cpu_seconds:,.2f} s",
         f"{row.cloud_cpu_seconds:,.2f} s",
-        f"{row.memory_mb:,.0f} MB",
+        f"{row.memory_bytes / 1e6:,.0f} MB",
         size(row.network_bytes),
-        f"{row.samples_per_second:,.0f}",
+        f"{row.windows_per_second:,.0f}",
     ]

@@ -1,1 +1,1 @@
-"""Many rehearsals of one job: architectures side by side, and sweeps of its settings."""
+"""Many rehearsals of one job: approaches side by side, and sweeps of its settings."""

@@ -1,4 +1,4 @@
-"""Runs each architecture on 1, 3 and 5 of a fleet's devices, and on all of them."""
+"""Runs each approach on 1, 3 and 5 of a fleet's devices, and on all of them."""
 
 import pickle
 import random
@@ -13,9 +13,9 @@ from covey.windows import Windows
 from simulations.engine.pools import Pool
 from simulations.fleet.scenario import Conditions, Group, Scenario
 from simulations.fleet.splits import Division, Split
-from simulations.report.measures import Comparison
-from simulations.studies import architectures
-from simulations.studies.architectures import ARCHITECTURES
+from simulations.report.records import Comparison
+from simulations.studies import approaches
+from simulations.studies.approaches import APPROACHES
 from simulations.studies.luggage import Luggage
 
 SIZES = 1, 3, 5
@@ -40,14 +40,14 @@ def compare(
     tasks = [
         (shared, name, each, job.train.seed)
         for each in [None, *groups[::-1]]
-        for name in ARCHITECTURES
+        for name in APPROACHES
     ]
     on_compared(0, len(tasks))
     rows = []
     for _, row in pool.each(_in_a_fresh_process, tasks):
         rows.append(row)
         on_compared(len(rows), len(tasks))
-    return sorted(rows, key=lambda row: (row.devices, list(ARCHITECTURES).index(row.architecture)))
+    return sorted(rows, key=lambda row: (row.devices, list(APPROACHES).index(row.approach)))
 
 
 def _narrowed(
@@ -72,7 +72,7 @@ def _in_a_fresh_process(
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
         parcel, log = Path(folder, "parcel"), Path(folder, "log")
         parcel.write_bytes(pickle.dumps((name, luggage, fleet, scenario, test)))
-        command = [sys.executable, "-P", "-m", architectures.__name__, str(parcel)]
+        command = [sys.executable, "-P", "-m", approaches.__name__, str(parcel)]
         if children.spawn(command, log, {"OPENBLAS_NUM_THREADS": "1"}).wait():
             why = children.last_words(log, 1) or "it was killed, most likely for lack of memory"
             return Comparison(name, len(fleet.names), note=why)

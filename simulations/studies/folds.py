@@ -16,6 +16,7 @@ from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Division, Split
 from simulations.report.measures import final_model
 from simulations.studies.luggage import Luggage
+from simulations.studies.recipes import for_fleet_of
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -57,9 +58,7 @@ def _run(sources: Sequence[Source], trial: Trial) -> Result:
         raise InputError("with these settings, too few devices have windows")
     with trial.luggage.opened() as job:
         fleet = Division(kept, trial.split, job.train.seed)
-        least = job.train.min_devices and min(job.train.min_devices, len(fleet.names))
-        train = msgspec.structs.replace(job.train, min_devices=least)
-        job = msgspec.structs.replace(job, train=train)
+        job = for_fleet_of(job, len(fleet.names))
         with running(job, fleet, trial.scenario.lenient()) as run:
             run.finish()
     status = read_status(run.aggregator.records, running=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from covey.version import VERSION
 from covey.windows.view import MemoryTable
 from simulations.fleet.corpus import Source
 from simulations.studies.folds import Result, Trial
@@ -33,8 +34,8 @@ def fingerprint(sources: Sequence[Source]) -> bytes:
 
 
 def key_of(trial: Trial, data: bytes) -> str:
-    """It covers all that a result depends on, so an edit to the job or the logs is never missed."""
-    digest = hashlib.sha256(data + trial.luggage.encoded)
+    """It covers the job, the files that it names, the logs, the scenario and Covey's version."""
+    digest = hashlib.sha256(VERSION.encode() + data + trial.luggage.encoded)
     digest.update(ascii((trial.split, trial.scenario, trial.held_back)).encode())
     for content in trial.luggage.files.values():
         digest.update(content or b"")

@@ -11,19 +11,13 @@ from msgspec.structs import replace
 
 from covey.job import Job
 from covey.job.loader import FILE_KEYS
+from covey.state.files import read_file
 
 
 def named_files(job: Job) -> dict[tuple[str, str], Path]:
     """By section and key."""
     values = {(name, key): getattr(getattr(job, name), key) or "" for name, key in FILE_KEYS}
     return {key: Path(x) for key, x in values.items() if x.lower().endswith((".py", ".onnx"))}
-
-
-def _content(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return None
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Luggage:
 
     @classmethod
     def of(cls, job: Job) -> "Luggage":
-        files = {place: _content(path) for place, path in named_files(job).items()}
+        files = {place: read_file(path) for place, path in named_files(job).items()}
         return cls(msgspec.msgpack.encode(job), files)
 
     @contextlib.contextmanager
@@ -44,7 +38,7 @@ class Luggage:
         with tempfile.TemporaryDirectory(prefix="covey-") as folder:
             for (name, key), path in named_files(job).items():
                 content = self.files[name, key]
-                if content is not None and _content(path) != content:
+                if content is not None and read_file(path) != content:
                     copy = Path(folder, name, key, path.name)
                     copy.parent.mkdir(parents=True)
                     copy.write_bytes(content)

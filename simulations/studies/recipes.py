@@ -1,9 +1,10 @@
-"""One job's recipe under another architecture, with about as much training in all."""
+"""One job's recipe under another approach, with about as much training in all."""
 
 import math
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from aggregator.rounds.pacing import buffer_size
 from covey.job import Job, parse_job
@@ -41,9 +42,15 @@ def in_one_place(job: Job, devices: int) -> Job:
     return parse_job(table)
 
 
+def for_fleet_of(job: Job, devices: int) -> Job:
+    """It does not wait for more devices than there are."""
+    if devices >= (job.train.min_devices or 0):
+        return job
+    return replace(job, train=replace(job.train, min_devices=devices))
+
+
 def federated(job: Job, mode: str, devices: int) -> Job:
-    least = job.train.min_devices and min(job.train.min_devices, devices)
-    job = msgspec.structs.replace(job, train=msgspec.structs.replace(job.train, min_devices=least))
+    job = for_fleet_of(job, devices)
     if mode == job.aggregate.mode:
         return job
     table, settings = _table(job, "mode", "buffer"), [f"aggregate.mode={mode}", "train.quorum=1"]

@@ -5,12 +5,12 @@ import json
 import math
 import random
 import re
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from covey.errors import InputError
+from covey.job.toml_file import read_value
 
 MAX_CANDIDATES = 10_000
 _NUMBER = r"\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)\s*"
@@ -53,6 +53,11 @@ def parse_words(words: Iterable[str]) -> dict[str, str]:
 def parse_space(given: Mapping[str, str | Iterable[Any]]) -> Space:
     if not given:
         raise InputError("there is nothing to try", "Add --try optimiser.rate=0.01,0.05,0.1.")
+    if key := next((key for key in given if key.startswith("scenario.")), None):
+        raise InputError(
+            f"--try {key} is a condition of the fleet, and a sweep chooses only a job's settings",
+            f"Run a sweep, or `covey simulate`, for each value: --set {key}=VALUE.",
+        )
     return {key: _choices(key, values) for key, values in given.items()}
 
 
@@ -65,9 +70,9 @@ def _choices(key: str, given: str | Iterable[Any]) -> list[Any] | Range:
             )
         return Range(low, high)
     if isinstance(given, str):
-        values = _value(f"[{given}]")
+        values = read_value(f"[{given}]")
         if not isinstance(values, list):  # The shell has eaten the quotes around text.
-            values = [_value(each.strip()) for each in given.split(",") if each.strip()]
+            values = [read_value(each.strip()) for each in given.split(",") if each.strip()]
     else:
         values = list(itertools.islice(given, MAX_CANDIDATES + 1)) if _many(given) else [given]
     if not values:
@@ -77,13 +82,6 @@ def _choices(key: str, given: str | Iterable[Any]) -> list[Any] | Range:
 
 def _many(given: object) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, Mapping)
-
-
-def _value(text: str) -> Any:
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        return text
 
 
 def candidates(space: Space, draws: int | None, seed: int) -> list[Candidate]:

@@ -15,10 +15,11 @@ from covey.job import Job
 from covey.state.files import write_atomically
 from simulations.engine.pools import Pool
 from simulations.engine.run import check_job
-from simulations.fleet.corpus import Source, read_sources, readable
+from simulations.fleet.corpus import Source, check_out, read_sources, readable
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Division, Split
 from simulations.job_source import JobSource
+from simulations.scorecard import own_model_notes
 from simulations.studies.folds import Result, Trial, deal_folds, run_trial
 from simulations.studies.ledger import Ledger, fingerprint, key_of
 from simulations.studies.luggage import Luggage
@@ -40,7 +41,7 @@ class Row(msgspec.Struct, frozen=True):
     score: float | None = None
     """The mean over the folds."""
     folds: list[float] = []
-    traffic: int = 0
+    bytes: int = 0
     note: str = ""
 
 
@@ -49,7 +50,7 @@ class Ranking(msgspec.Struct, frozen=True):
     best: dict[str, Any]
     job: str
     """The path of the best job file."""
-    rows: list[Row]
+    candidates: list[Row]
     """The best first."""
     resumed: int
     """Trials that an earlier run had finished."""
@@ -76,6 +77,7 @@ def sweep(
     scenario: Scenario,
     on_trial: Callable[[int, int], None],
 ) -> Ranking:
+    check_out(out, fleet)
     base = source.load()
     metric, sign = _objective(base, metric)
     entries = [_entry(source, each, scenario) for each in candidates]
@@ -107,7 +109,7 @@ def sweep(
         on_trial(done, total)
 
     rows = [_row(each, [ledger.results[key] for key in each.keys], metric) for each in entries]
-    rows.sort(key=lambda row: (math.inf if row.score is None else -sign * row.score, row.traffic))
+    rows.sort(key=lambda row: (math.inf if row.score is None else -sign * row.score, row.bytes))
     if rows[0].score is None:
         raise InputError("no candidate could be scored", rows[0].note)
     path = out / "best.toml"
@@ -183,10 +185,13 @@ def _row(entry: _Entry, results: Sequence[Result], metric: str) -> Row:
     if len(scores) < len(values):
         return Row(entry.candidate, note=f"a fold has no {metric}. Choose another --metric.")
     unreleased = sum(not each.released for each in results)
+    notes = [f"nothing passed the gate in {unreleased} of {len(results)} folds"] * (unreleased > 0)
+    assert entry.job is not None
+    notes += own_model_notes(entry.job)
     return Row(
         entry.candidate,
         statistics.mean(scores),
         scores,
         round(statistics.mean(each.traffic for each in results)),
-        f"nothing passed the gate in {unreleased} of {len(results)} folds" * (unreleased > 0),
+        "; ".join(notes),
     )

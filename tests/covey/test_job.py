@@ -64,3 +64,15 @@ def test_an_architecture_file_is_found_beside_the_job_and_its_path_stays_at_home
     job = load_job(tmp_path / "job.toml")
     assert job.model.architecture == str(tmp_path / "mine.py")
     assert b"mine" not in pack_brief(job) and unpack_brief(pack_brief(job)).data == job.data
+
+
+def test_a_file_is_beside_the_job_unless_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jobs").mkdir()
+    for folder in (tmp_path, tmp_path / "jobs"):
+        (folder / "net.py").touch()
+    path = tmp_path / "jobs" / "job.toml"
+    path.write_text(job_text(architecture="net.py"))
+    assert load_job(path).model.architecture == str(tmp_path / "jobs" / "net.py")
+    typed = load_job(path, ["model.architecture=net.py"])
+    assert typed.model.architecture == str(tmp_path / "net.py")

@@ -9,10 +9,12 @@ from support.gateways import GatewayHost
 from support.logs import make_job, write_log
 
 from aggregator.coordinator import Edited
-from aggregator.monitoring.status import read_model, read_status
+from aggregator.monitoring.lineage import read_model
+from aggregator.monitoring.status import read_status
 from aggregator.queries.analytics import Result
 from aggregator.steering.controls import Reply, Request, Rollback, Stats
 from covey.errors import CoveyError
+from edge_agent.core.work import Leave
 from edge_agent.learning import worker
 
 LOSSLESS = "compression.ratio=1"
@@ -179,3 +181,24 @@ def test_slow_devices_hold_up_neither_a_sites_rounds_nor_its_statistics(selectio
     fleet.control(Stats("x", "heat", None, (0.5,), 5, None, 60))
     fleet.until(lambda: fleet.round == 6 and fleet.aggregator.records.get("stats/x", Result))
     assert fleet.aggregator.records.need("stats/x", Result).spread.rows == 3 * (85 + 110 + 135)
+
+
+def test_an_edit_before_round_1_waits_for_the_sites_new_summary(logs):
+    fleet = Fleet(make_job("data.target=''", "data.labels=file", devices=2))
+    depot = GatewayHost(fleet.aggregator, "depot")
+    for folder in sorted(logs.iterdir())[:3]:
+        fleet.add(folder.name, folder, depot.token())
+    fleet.until(lambda: "class" in (fleet.status.waiting or ""))
+    fleet.aggregator.feed(Edited(make_job(devices=2)))
+    assert serves_the_release(fleet.finish())
+
+
+def test_a_site_outside_a_cohort_does_not_stand_in_for_its_absent_devices(logs):
+    fleet = Fleet(make_job("cohorts.tag=city", "train.deadline=20", devices=4))
+    depot = GatewayHost(fleet.aggregator, "depot")
+    for folder in sorted(logs.iterdir())[:3]:
+        fleet.add(folder.name, folder, depot.token())
+    away = fleet.add("pump-5", logs / "pump-5", tags={"city": "oslo"})
+    fleet.until(lambda: fleet.round == 1)
+    away.feed(Leave())
+    assert "city=oslo got no model" in " ".join(fleet.finish().status.notes)

@@ -12,7 +12,7 @@ from support.fleet import Fleet
 from support.logs import job_text, make_job, write_fleet, write_log
 from support.processes import covey_json
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from covey.errors import InputError
 from covey.job import parse_job
 from covey.predictions import describe
@@ -58,7 +58,7 @@ def test_it_matches_scikit_learn_from_the_same_start_across_restarts(logs, setti
     windows = pooled(logs, cluster_job())
     points = summaries(windows) if "raw" not in setting else windows.astype(float)
     start = points[[0, 3, 50, 200]].reshape(4, -1)
-    fleet = Fleet(cluster_job(f"cluster.start={start.tolist()}", "train.rounds=8", setting), logs)
+    fleet = Fleet(cluster_job(f"cluster.centres={start.tolist()}", "train.rounds=8", setting), logs)
 
     fleet.until(lambda: fleet.round == 3)
     fleet.aggregator.start()
@@ -121,7 +121,7 @@ def test_labels_only_score_the_clusters(logs, tmp_path):
 
 
 def test_a_centre_that_no_window_is_near_is_moved_to_where_it_is_needed(logs):
-    job = cluster_job("cluster.start=[[12, 300, 1, 5], [1e6, 0, 0, 0], [-1e6, 0, 0, 0]]")
+    job = cluster_job("cluster.centres=[[12, 300, 1, 5], [1e6, 0, 0, 0], [-1e6, 0, 0, 0]]")
 
     model = read_model(Fleet(job, logs).finish().aggregator.records)
 
@@ -147,9 +147,9 @@ def test_fewer_states_than_clusters_leave_the_rest_unused_and_an_error_code_drag
         ("model.architecture=cnn", "no architecture"),
         ("optimiser.rate=0.1", "no steps"),
         ("aggregate.mode=async", "plain sums"),
-        ("cluster.start=[[1, 2, 3, 4]]", "1 of 2 centres"),
-        ("cluster.start=[[1, 2], [3, 4]]", "must have 4 numbers"),
-        ("cluster.start=[[1, 2, 3, nan], [1, 2, 3, 4]]", "cluster.start"),
+        ("cluster.centres=[[1, 2, 3, 4]]", "1 of 2 centres"),
+        ("cluster.centres=[[1, 2], [3, 4]]", "must have 4 numbers"),
+        ("cluster.centres=[[1, 2, 3, nan], [1, 2, 3, 4]]", "cluster.centres"),
         ('personal.layers=["*"]', "known answers"),
     ],
 )

@@ -12,7 +12,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
 from aggregator.coordinator import Edited
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.privacy import ledger as budget
 from aggregator.privacy.ledger import Ledger, read_ledger
 from aggregator.privacy.report import read_privacy

@@ -98,3 +98,21 @@ def test_each_fault_is_named_with_its_fix(fleet, examine, tmp_path, monkeypatch)
     assert "not answered" in found["aggregator"] and "Free some space" in found["disk"]
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "does not load" in failures(examine(*join))["onnxruntime"]
+
+
+def test_it_sees_what_would_keep_a_sound_device_from_work(
+    fleet, examine, processes, tmp_path, monkeypatch
+):
+    def result(check, *flags):
+        [found] = [c for c in examine("--join", fleet.token, *flags) if c["check"] == check]
+        return found["result"]
+
+    assert [result("policy", "--only-if", each) for each in ("true", "false")] == ["ok", "warning"]
+    assert result("sensors", "--sensors", f"mqtt://127.0.0.1:{free_port()}/readings") == "failed"
+    (tmp_path / "agent").mkdir()
+    (tmp_path / "agent" / "require").write_text("secure-aggregation\n")
+    assert result("requirement") == "failed"
+    broker = f"mqtt://127.0.0.1:{processes.mosquitto()}"
+    assert result("sensors", "--sensors", f"{broker}/$SYS/broker/version") == "ok"
+    monkeypatch.setattr(call, "ANSWER_SECONDS", 0.3)
+    assert result("sensors", "--sensors", f"{broker}/readings") == "warning"

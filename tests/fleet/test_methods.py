@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from covey.predictor import Predictor
 from covey.queries.ridge import PENALTIES
 from covey.windows import open_dataset

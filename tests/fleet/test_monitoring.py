@@ -79,7 +79,7 @@ def test_prometheus_scrapes_a_fleet_that_a_stuck_console_never_held_up(
     processes.until(lambda: query("covey_done") == [1])
     assert query("covey_rounds_total") == query('covey_updates_total{outcome="merged"}') == [4]
     assert query('covey_devices{state="ready"}') == query("covey_release_devices") == [1]
-    assert query("covey_loss") == [processes.status.loss]
+    assert query("covey_train_loss") == [processes.status.train_loss]
     served = set(re.findall(r"^covey_\w+", metrics.decode(), re.MULTILINE))
     served |= {"covey_privacy_epsilon_spent", "covey_privacy_epsilon_budget"}  # Not in this job.
     used, listed = (

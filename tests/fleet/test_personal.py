@@ -9,7 +9,7 @@ from support.fleet import Fleet
 from support.logs import STATES, job_text, make_job, write_fleet, write_log
 
 from aggregator.coordinator import Edited
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.steering.controls import Rollback
 from covey.errors import InputError
 from covey.evaluation import evaluate
@@ -127,6 +127,18 @@ def test_an_edit_turns_it_on_and_off_but_not_against_the_owners_policy(logs):
     assert is_personal(odd)
 
     fleet.aggregator.feed(Edited(job()))
+    fleet.wait(30)
+    assert odd.model == read_model(fleet.aggregator.records)
+
+
+def test_a_personal_model_goes_if_it_was_turned_off_while_the_device_was_down(logs):
+    fleet, odd = finished(job(HEAD), logs)
+    assert is_personal(odd)
+    odd.start()
+    odd.feed(Hold("policy", "on battery"))
+    fleet.aggregator.feed(Edited(job()))
+    fleet.wait(30)
+    odd.feed(Hold("policy", ""))
     fleet.wait(30)
     assert odd.model == read_model(fleet.aggregator.records)
 

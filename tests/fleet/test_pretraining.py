@@ -7,7 +7,7 @@ from plans import compiled, make_job, make_profile, named, predict, random_batch
 from support import logs
 from support.fleet import Fleet
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from covey.errors import InputError
 from covey.graph.architecture import zoo
 from covey.graph.compiler import check_architecture, compile_plan

@@ -6,13 +6,13 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
 from aggregator.devices.roster import Device
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.privacy.ledger import read_ledger
 from covey.predictor import Predictor
 from covey.privacy import ballots, surveys
 from covey.wire.tasks import Unmask
-from edge_agent.core.discretion import standing_requirement
 from edge_agent.core.work import Leave
+from edge_agent.settings import standing_requirement
 
 MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.epsilon=8"
 CLASSES = 'privacy.classes=["idle", "run", "stall"]'

@@ -10,7 +10,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.coordinator import Edited
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.privacy.report import read_privacy
 from aggregator.queries.analytics import Result
 from aggregator.steering.controls import Stats
@@ -20,8 +20,9 @@ from covey.predictor import Predictor
 from covey.wire.answers import Decline, Keys, Scores, Shares, Update
 from covey.wire.messages import Order, Report
 from covey.wire.tasks import MaskingStep, Train, Unmask, masking_bytes
-from edge_agent.core.discretion import WITHHELD, parse_requirement
+from edge_agent.core.discretion import WITHHELD
 from edge_agent.core.work import Drift
+from edge_agent.settings import parse_requirement
 
 MASKS = "privacy.secure_aggregation=true"
 NUMBERS = 'data.channels=["flow"]', "data.target=heat", "model.task=regress"
@@ -249,3 +250,11 @@ def test_a_requirement_is_read_or_refused():
     for text in ("", "privacy", "secure-aggregation=2", "secure-aggregation=x"):
         with pytest.raises(InputError, match="not a requirement"):
             parse_requirement(text)
+
+
+def test_a_device_says_in_its_own_log_which_labels_the_model_lacks(pump_logs):
+    classes = 'privacy.classes=["idle", "run", "stal"]'
+    fleet = Fleet(make_job("privacy.secure_aggregation=true", classes), pump_logs)
+    fleet.until(lambda: fleet.round == 1)
+    assert "its windows of stall are left out" in " ".join(fleet.devices["pump-0"].notices)
+    assert "stall" not in repr(fleet.status)

@@ -17,7 +17,7 @@ tag = "city"
 rounds = 2
 [upload]
 bytes = 10000
-choose = "random"
+selection = "random"
 [release]
 every = 4
 """

@@ -25,7 +25,7 @@ def test_churn_does_not_lower_the_bill(pump_logs, tmp_path):
 
 
 def test_devices_that_never_join_are_counted(pump_logs, tmp_path):
-    report = simulate(pump_logs, tmp_path, {"hours": 8}, devices=20)
+    report = simulate(pump_logs, tmp_path, {"hours_per_day": 8}, devices=20)
     assert f"{20 - len(report.devices)} of the fleet's 20 devices had not" in " ".join(report.notes)
 
 

@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 
 from aggregator.building import build
-from aggregator.monitoring.status import read_model, read_status
+from aggregator.monitoring.lineage import read_model
+from aggregator.monitoring.status import read_status
 from aggregator.steering.controls import Request, Rollback
 from aggregator.stored import Progress
 from covey.codec import from_bytes

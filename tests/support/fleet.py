@@ -1,6 +1,7 @@
 """A small fleet in virtual time, with handles to reach into it."""
 
-from aggregator.monitoring.status import read_lineage, read_status
+from aggregator.monitoring.lineage import read_lineage
+from aggregator.monitoring.status import read_status
 from aggregator.steering.controls import Reply, Request
 from covey.windows import open_dataset
 from covey.wire.envelope import peek

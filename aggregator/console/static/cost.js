@@ -69,7 +69,7 @@ export function view({ rounds, devices }, status) {
       tile("Byte budget", budget ? size(budget.bytes) : NONE, budget && `a ${budget.period}`, budget ? "For each device" : "The job sets none")),
     h("div.columns",
       chart({
-        title: "Traffic so far", points: rounds.map((each) => [each.round, each.spent]), lastRound: status.round,
+        title: "Traffic so far", points: rounds.map((each) => [each.round, each.bytes]), lastRound: status.round,
         format: size, blank: "It appears when the first round is merged.",
       }),
       privacy(status.privacy)),

@@ -81,7 +81,7 @@ export function view({ rounds, releases, devices }, status) {
     tiles(status),
     h("div.columns",
       chart({
-        title: "Training loss", points: rounds.map((each) => [each.round, each.loss]), lastRound: status.round,
+        title: "Training loss", points: rounds.map((each) => [each.round, each.train_loss]), lastRound: status.round,
         blank: status.round ? "In this job, the devices report no loss." : "The loss appears when the first round is merged.",
       }),
       scores(releases, status)),

@@ -18,7 +18,7 @@ function rollout({ release, round, cohort, phase, stage, stages, canaries, insta
   const share = `${count(installed)} of ${count(canaries)} ${canaries === 1 ? "canary" : "canaries"}`;
   const about = {
     gate: "Devices are scoring it on their held-out data.",
-    approval: "It passed the gate, and waits for approval.",
+    held: "It passed the gate, and waits for approval.",
     install: canaries ? `It is installed on ${share}.` : "It waits for a device to try it on.",
     soak: `It is serving on ${share}.`,
     check: "The canaries are scoring it again.",
@@ -27,9 +27,9 @@ function rollout({ release, round, cohort, phase, stage, stages, canaries, insta
     h("div.row",
       h("div", h("strong", release ? `Release ${release} is on its way` : `Round ${count(round)}'s candidate`),
         cohort && [" ", h("span.tag", h("bdi", cohort))], h("p", about)),
-      h("div.actions", release && steer.stop(release, live), phase === "approval" && steer.approve(release))),
+      h("div.actions", release && steer.stop(release, live), phase === "held" && steer.approve(release))),
     h("ol.steps", steps.map((label, index) =>
-      h("li", { class: index < at && "passed", "aria-current": index === at && phase !== "approval" && "step" }, label))));
+      h("li", { class: index < at && "passed", "aria-current": index === at && phase !== "held" && "step" }, label))));
 }
 
 /** Which releases the devices have, and the one that is on its way. */

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from support.console import Console, store
 from support.fleet import Fleet
 from support.logs import job_text, make_job
 from support.processes import Processes, covey, covey_json
+
+from covey.version import VERSION
 
 NAME = '../<b>&"?#%'
 SETTINGS = "release.every=2", "release.rule=always", "train.deadline=3000"
@@ -99,7 +102,7 @@ def test_a_download_is_the_file_that_was_signed(console):
 def test_the_console_and_the_commands_share_one_audit_log(served, console):
     assert "paused" in console.operate("pause").json["result"]
     assert console.read("/api/status")["paused"]
-    covey("pause", "--clear", "--state", served.state)
+    covey("resume", "--state", served.state)
     refused = console.operate("revoke", device="pump-9")
     assert refused.status == 409 and "Did you mean" in refused.json["fix"]
     log = console.read("/api/audit")["audit"][-3:]
@@ -155,3 +158,17 @@ def test_no_change_gets_past_the_guard(console):
     for headers, status in attempts:
         assert console.call("/api/pause", "{}", **headers).status == status, headers
     assert console.read("/api/audit") == before
+
+
+def test_a_connection_that_asks_for_nothing_loses_its_place(console):
+    with socket.create_connection(("127.0.0.1", int(console.url.rpartition(":")[2])), 60) as idle:
+        assert idle.recv(1) == b""
+
+
+def test_each_command_that_has_a_result_gives_it_as_json(served, tmp_path):
+    state = "--state", served.state
+    assert covey_json("unpin", *state) == {"result": "new releases may ship again"}
+    assert covey_json("token", *state)["token"].startswith("covey1_")
+    exported = covey_json("export", "--release", 1, "--out", tmp_path / "m.onnx", *state)
+    assert exported == {"model": str(tmp_path / "m.onnx"), "release": 1}
+    assert {each["version"] for each in covey_json("status", *state)["devices"]} == {VERSION}

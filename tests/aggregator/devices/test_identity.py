@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.steering.controls import Revoke
 from covey.events import Received
 from covey.wire import topics

@@ -48,7 +48,7 @@ def test_unlabelled_windows_land_as_logs_once_each_and_within_the_budget(tmp_pat
 
 
 def test_novel_windows_are_from_the_state_that_has_no_labels(tmp_path):
-    _, _, files = uploads(tmp_path, "upload.choose=novel")
+    _, _, files = uploads(tmp_path, "upload.selection=novel")
     assert sum(pd.read_csv(file)["time"][0] > 80 for file in files) >= 3
 
 

@@ -7,12 +7,14 @@ from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import STATES, make_job, write_fleet, write_log
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.releases import gate
+from aggregator.releases.catalogue import Catalogue, Entry
 from aggregator.steering.controls import Approve, Pin, Rollback, Unpin
 from covey.errors import CoveyError
 from covey.events import Received
 from covey.profile import Profile
+from covey.state.records import MemoryStore, Records
 from covey.windows import open_dataset
 from covey.wire.answers import Scores, Tally
 from covey.wire.messages import Order
@@ -30,7 +32,7 @@ def ballot(new, old, losses=(10, 20), tags=None, windows=(100, 100)):
         return Tally(loss, hits, said)
 
     rival = old and tally(old, losses[1])
-    return tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival)
+    return gate.Ballot(tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival))
 
 
 @pytest.mark.parametrize(
@@ -294,3 +296,28 @@ def test_a_fleet_with_nothing_held_out_is_told_so(tmp_path):
         write_log(tmp_path / f"pump-{index}" / "log.csv", index, rows=8, labels=STATES)
     fleet = Fleet(make_job(), tmp_path).finish()
     assert "no device has held-out windows" in fleet.lineage[-1].reason
+
+
+def test_failed_releases_never_push_out_the_one_to_go_back_to():
+    catalogue = Catalogue(Records(MemoryStore()))
+    for serial, state in enumerate(["superseded", "live", *["rolled back"] * 5], 1):
+        catalogue.save(Entry(serial, serial, b"", "", [], 0.0, state))
+    catalogue.prune(2)
+    assert list(catalogue.entries) == [1, 2, 6, 7]
+
+
+def test_a_candidate_that_was_dropped_between_marks_is_due_again_at_once(pump_logs):
+    fleet = Fleet(make_job("release.every=10", "release.approval=true", rounds=40), pump_logs)
+    fleet.until(lambda: fleet.round == 13)
+    rollout = fleet.core.rollout
+    rollout.withdraw("")
+    rollout.propose(13, fleet.core.training.progress.head)
+    assert not rollout.is_due(14)
+    rollout.reopen()
+    assert rollout.is_due(13)
+
+
+def test_a_gateway_counts_in_the_gate_for_all_the_devices_behind_it():
+    alone, site = ballot((9, 9), None, windows=(10, 10)), ballot((0, 0), None, windows=(500, 500))
+    assert gate.standing([alone, alone, site]).windows.sum() == 40 + 200
+    assert gate.standing([alone, alone, site._replace(heads=50)]).windows.sum() == 40 + 1000

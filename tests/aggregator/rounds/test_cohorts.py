@@ -2,7 +2,7 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_log
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.steering.controls import Pin, Rollback
 
 TURNED = "run", "idle", "stall"

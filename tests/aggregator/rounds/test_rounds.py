@@ -5,7 +5,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.coordinator import Edited
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.rounds.merge import fault_in, merge
 from covey.codec import Codec, to_bytes
 from covey.wire.answers import Update

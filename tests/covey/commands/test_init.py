@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from log_samples import write
+from support.logs import write_fleet
 
 from covey.commands.init import init
+from covey.drafting.draft import draft_job
 from covey.errors import InputError
 from covey.job import load_job
 from simulations.rehearsal import simulate
@@ -139,3 +141,21 @@ def test_a_job_that_learns_without_labels_does_not_read_them_as_a_channel(tmp_pa
     job = drafted(tmp_path, "--set", f"model.task={task}")
 
     assert (job.model.task, job.data.channels, job.data.target) == (task, ("ax",), "label")
+
+
+def test_a_job_is_not_named_after_a_folder_that_says_nothing(tmp_path):
+    assert draft_job(write_fleet(tmp_path / "logs")).job.name == "state"
+    assert draft_job(write_fleet(tmp_path / "pumps")).job.name == "pumps"
+
+
+def test_a_mistyped_channel_is_the_error_whatever_the_task(pump_logs):
+    with pytest.raises(InputError, match='no column "typo"'):
+        draft_job(pump_logs, ["model.task=pretrain", 'data.channels=["typo"]'])
+
+
+def test_logs_with_nothing_but_a_time_are_explained(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "time\n" + "".join(f"2026-01-01 00:00:{s:02}\n" for s in range(50))
+    )
+    with pytest.raises(InputError, match="no column of numbers"):
+        draft_job(tmp_path)

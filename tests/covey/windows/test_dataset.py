@@ -3,6 +3,7 @@ import pytest
 from log_samples import append, everything, first_values, job_for, ramp, write
 
 from covey.errors import InputError
+from covey.logs.files import list_files
 from covey.windows import open_dataset, scan_windows
 
 
@@ -138,3 +139,10 @@ def test_refresh_says_whether_the_windows_changed(tmp_path):
     append(path, "5,5\n")
     assert dataset.refresh()
     assert first_values(dataset.train) == [0, 2]
+
+
+def test_an_agents_state_folder_among_the_logs_is_not_read(tmp_path):
+    (tmp_path / "covey-agent").mkdir()
+    for name in ("log.csv", "covey-agent/device.key", "covey-agent/token"):
+        (tmp_path / name).write_text("x\n1\n")
+    assert list(list_files(tmp_path)) == ["log.csv"]

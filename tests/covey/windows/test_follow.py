@@ -40,7 +40,8 @@ def test_each_window_comes_once_through_rotation_and_restarts(tmp_path, monkeypa
     monkeypatch.setattr(follow, "SAMPLE_ROWS", 6)
     rng, log = random.Random(seed), tmp_path / "log.csv"
     path = log if seed % 3 == 0 else tmp_path
-    follower, seen, expected = FileFollower(path, DATA, from_start=True), [], []
+    follower, seen, expected = FileFollower(path, DATA), [], []
+    assert not list(follower.poll(0))
     for part in range(4):
         rows = range(100 * part, 100 * part + rng.randrange(8, 30))
         expected += rows[3::2]

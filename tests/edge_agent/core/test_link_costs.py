@@ -4,7 +4,7 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.monitoring.status import read_model
+from aggregator.monitoring.lineage import read_model
 from aggregator.steering.controls import Rollback
 from covey.errors import InputError
 from covey.events import Overhead

@@ -34,7 +34,7 @@ def build(x, outputs):
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster(tmp_path_factory, pump_logs):
     own, hidden = tmp_path_factory.mktemp("dask"), tmp_path_factory.mktemp("client")
     started = []
@@ -78,7 +78,7 @@ def test_a_sweep_with_a_model_file_ranks_as_it_does_here(cluster, pump_logs):
 
     there = covey.sweep(*task, out=folder / "there", cluster=address)
 
-    assert there.rows == covey.sweep(*task, out=folder / "here", processes=1).rows
+    assert there.candidates == covey.sweep(*task, out=folder / "here", processes=1).candidates
     assert there.best == {"optimiser.rate": 0.05}
 
 
@@ -104,6 +104,21 @@ def test_a_worker_killed_in_mid_run_changes_nothing(cluster, pump_logs):
     assert workers[0].wait(10) == -9 and len(futures) > 14
     assert Path(there.model).read_bytes() == Path(here.model).read_bytes()
     assert (there.traffic, there.curve) == (here.traffic, here.curve)
+
+
+def test_a_cluster_that_loses_every_worker_or_its_scheduler_says_so(cluster, monkeypatch):
+    address, workers, _ = cluster
+    monkeypatch.setattr(dask_pool, "_LOOK_SECONDS", 0.1)
+    with open_pool(cluster=address) as pool:
+        monkeypatch.setattr(dask_pool, "_WORKERS_SECONDS", 0.5)
+        waiting = pool.submit(time.sleep, 600)
+        for worker in workers:
+            worker.kill()
+        with pytest.raises(covey.CoveyError, match="lost all its workers"):
+            pool.result(waiting)
+        os.kill(pool._client.run_on_scheduler(os.getpid), 9)
+        with pytest.raises(covey.CoveyError, match="scheduler went away"):
+            pool.result(waiting)
 
 
 @pytest.mark.parametrize("address", ["", "carrier-pigeon://127.0.0.1", "tcp://127.0.0.1:{port}"])

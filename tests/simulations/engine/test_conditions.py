@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support.logs import STATES, make_job, write_fleet
 
-from aggregator.monitoring.status import read_lineage, read_status
+from aggregator.monitoring.lineage import read_lineage
+from aggregator.monitoring.status import read_status
 from covey.events import Publish
 from covey.predictor import Predictor
 from covey.wire import cost
@@ -47,7 +48,9 @@ def test_a_sync_round_waits_for_its_slowest_device(rehearsed):
     assert slow.newest_model() == quick.newest_model()
 
 
-@pytest.mark.parametrize(("table", "share"), [({"hours": 6}, 0.25), ({"dropout": 0.4}, 0.6)])
+@pytest.mark.parametrize(
+    ("table", "share"), [({"hours_per_day": 6}, 0.25), ({"dropout": 0.4}, 0.6)]
+)
 def test_devices_that_are_away_miss_that_share_of_the_rounds(rehearsed, table, share):
     settings = "train.rounds=12", "train.interval=7200", "train.steps=1", "link.heartbeat=50000"
     run = rehearsed(table, *settings, devices=24)

@@ -7,7 +7,8 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.monitoring.status import read_model, read_status
+from aggregator.monitoring.lineage import read_model
+from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError
 from covey.wire.envelope import GarbageError, Signer, unseal
 from covey.wire.messages import Welcome

@@ -8,7 +8,7 @@ from simulations.fleet.scenario import LINKS, load_scenario
 
 TEXT = """\
 link = "lte"
-hours = 12
+hours_per_day = 12
 
 [[group]]
 share = 0.25
@@ -23,9 +23,9 @@ NAMES = [f"pump-{index}" for index in range(100)]
 
 def test_groups_are_apart_of_exact_size_and_inherit_what_they_leave_out(tmp_path):
     (tmp_path / "s.toml").write_text(TEXT)
-    assigned = load_scenario(tmp_path / "s.toml", ["hours=6"]).assign(NAMES, 0)
+    assigned = load_scenario(tmp_path / "s.toml", ["hours_per_day=6"]).assign(NAMES, 0)
 
-    assert Counter((each.link, each.fault, each.hours) for each in assigned) == {
+    assert Counter((each.link, each.fault, each.hours_per_day) for each in assigned) == {
         (LINKS["lte"], "none", 6): 65,
         (LINKS["nb-iot"], "none", 6): 25,
         (LINKS["lte"], "scale", 6): 10,
@@ -51,8 +51,8 @@ def test_a_file_as_an_editor_saves_it_reads_alike(tmp_path, encoding):
     [
         ({"link": "satelite"}, 'Did you mean "satellite"'),
         ({"link": {"latancy": 1}}, 'Did you mean "latency"'),
-        ({"hour": 3}, 'Did you mean "hours"'),
-        ({"hours": 25}, "hours: expected float <= 24"),
+        ({"hour_per_day": 3}, 'Did you mean "hours_per_day"'),
+        ({"hours_per_day": 25}, "hours_per_day: expected float <= 24"),
         ({"churn": float("nan")}, "churn"),
         ({"work_seconds": [1, 2, 3]}, "work_seconds"),
         ({"group": [{"fault": "scale"}]}, "either share or devices"),

@@ -7,7 +7,7 @@ from support.processes import covey_json
 from simulations.fleet.scenario import Scenario, load_scenario
 from simulations.fleet.splits import Division, Split
 from simulations.studies import recipes
-from simulations.studies.architectures import ARCHITECTURES, Setting, measure
+from simulations.studies.approaches import APPROACHES, Setting, measure
 
 
 def test_each_architecture_runs_at_each_size_and_sync_is_the_rehearsal_itself(pump_logs, tmp_path):
@@ -16,11 +16,11 @@ def test_each_architecture_runs_at_each_size_and_sync_is_the_rehearsal_itself(pu
 
     report = covey_json("simulate", tmp_path / "job.toml", pump_logs, *flags)
 
-    rows = {(row["devices"], row["architecture"]): row for row in report["comparison"]}
-    assert list(rows) == [(size, name) for size in (1, 2) for name in ARCHITECTURES]
+    rows = {(row["devices"], row["approach"]): row for row in report["comparison"]}
+    assert list(rows) == [(size, name) for size in (1, 2) for name in APPROACHES]
     for row in rows.values():
-        assert row["metrics"]["accuracy"] > 0.6 and row["memory_mb"] > 20
-        assert row["device_cpu_seconds"] > 0 and row["samples_per_second"] > 0
+        assert row["metrics"]["accuracy"] > 0.6 and row["memory_bytes"] > 20e6
+        assert row["device_cpu_seconds"] > 0 and row["windows_per_second"] > 0
     sync, traffic = rows[2, "federated, sync"], report["traffic"]
     assert sync["metrics"] == report["metrics"]
     assert sync["network_bytes"] == traffic["up"] + traffic["down"]
@@ -35,7 +35,7 @@ def setting(sources, *settings, scenario=None):
 
 def test_the_cloud_is_charged_for_the_deflated_rows_and_for_less_if_they_are_selected(sources):
     raw, selected = (
-        ARCHITECTURES[f"{which} data to the cloud"](setting(sources))
+        APPROACHES[f"{which} data to the cloud"](setting(sources))
         for which in ("all raw", "selected")
     )
 

@@ -79,7 +79,7 @@ def test_it_resumes_after_an_interruption_and_a_torn_line(pump_logs, tmp_path, p
 
     resumed = covey.sweep(JOB, pump_logs, RATES, out=tmp_path)
 
-    assert (resumed.rows, resumed.resumed) == (whole.rows, 3)
+    assert (resumed.candidates, resumed.resumed) == (whole.candidates, 3)
     assert covey.sweep(JOB, pump_logs, RATES, out=tmp_path).resumed == 6
 
 
@@ -105,7 +105,7 @@ def test_a_candidate_that_cant_run_is_noted_and_a_lower_error_ranks_first(
 
     ranking = covey.sweep(JOB, pump_logs, space, folds=2, settings=settings, out=tmp_path)
 
-    first, second, *failed = ranking.rows
+    first, second, *failed = ranking.candidates
     assert (ranking.metric, ranking.best["data.window"]) == ("rmse", 8)
     assert first.score < second.score and all(row.score is None for row in failed)
     assert {"Did you mean" in row.note or "no usable window" in row.note for row in failed} == {

@@ -38,7 +38,8 @@ from simulations.fleet.corpus import Part, Source, joined
 from simulations.fleet.distortions import mislabelled
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Division, Split
-from simulations.report.measures import Comparison, final_model
+from simulations.report.measures import final_model
+from simulations.report.records import Comparison
 from simulations.studies import recipes
 
 _SELECTED_SHARE = 0.1
@@ -71,7 +72,7 @@ class _Costs:
     """Of one device, on average."""
     cloud_seconds: float = 0.0
     network: int = 0
-    samples_per_second: float = 0.0
+    windows_per_second: float = 0.0
 
 
 class _Counting(Trainers):
@@ -129,7 +130,7 @@ def _alone(setting: Setting) -> _Costs:
     return _Costs(
         [costs.models[0] for costs, _ in runs],
         device_seconds=statistics.mean(seconds for _, seconds in runs),
-        samples_per_second=len(sources) * statistics.mean(c.samples_per_second for c, _ in runs),
+        windows_per_second=len(sources) * statistics.mean(c.windows_per_second for c, _ in runs),
     )
 
 
@@ -173,10 +174,10 @@ def _in_the_cloud(selective: bool, setting: Setting) -> _Costs:
     device_seconds = (time.thread_time() - began) / len(sources)
     costs, seconds = _in_one_place(job, joined("cloud", sources), len(sources))
     network = uploaded + len(sources) * _on_the_wire(costs.models[0])
-    return _Costs(costs.models, device_seconds, seconds, network, costs.samples_per_second)
+    return _Costs(costs.models, device_seconds, seconds, network, costs.windows_per_second)
 
 
-ARCHITECTURES: dict[str, Callable[[Setting], _Costs]] = {
+APPROACHES: dict[str, Callable[[Setting], _Costs]] = {
     "all raw data to the cloud": partial(_in_the_cloud, False),
     "selected data to the cloud": partial(_in_the_cloud, True),
     "each device alone": _alone,
@@ -185,34 +186,34 @@ ARCHITECTURES: dict[str, Callable[[Setting], _Costs]] = {
 }
 
 
-def _peak_megabytes() -> float:
+def _peak_bytes() -> int:
     if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Linux's ru_maxrss starts from the parent's.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def measure(architecture: str, setting: Setting) -> Comparison:
+def measure(approach: str, setting: Setting) -> Comparison:
     devices = len(setting.fleet.names)
     try:
-        costs, memory = ARCHITECTURES[architecture](setting), _peak_megabytes()
+        costs, memory = APPROACHES[approach](setting), _peak_bytes()
         scores = [evaluate(Predictor(each), setting.job, *setting.test) for each in costs.models]
     except CoveyError as error:
-        return Comparison(architecture, devices, note=error.one_line)
+        return Comparison(approach, devices, note=error.one_line)
     return Comparison(
-        architecture,
+        approach,
         devices,
         {key: float(np.mean([each.get(key, math.nan) for each in scores])) for key in scores[0]},
         costs.device_seconds,
         costs.cloud_seconds,
         memory,
         costs.network,
-        costs.samples_per_second,
+        costs.windows_per_second,
     )
 
 
 if __name__ == "__main__":
     parcel = Path(sys.argv[1])
-    architecture, luggage, *rest = pickle.loads(parcel.read_bytes())
+    approach, luggage, *rest = pickle.loads(parcel.read_bytes())
     with luggage.opened() as opened:
-        parcel.write_bytes(pickle.dumps(measure(architecture, Setting(opened, *rest))))
+        parcel.write_bytes(pickle.dumps(measure(approach, Setting(opened, *rest))))

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from covey.job.aggregate import Aggregate
 from covey.job.augment import Augment
 from covey.job.cluster import Cluster
+from covey.job.conflicts import Row
 from covey.job.model import Model, Optimiser
 from covey.job.personal import Personal
 
 if TYPE_CHECKING:
     from covey.job.schema import Job
 
-Row = tuple[object, str, str]
 MAX_CENTRE_VALUES = 1 << 20
 
 
@@ -48,13 +48,13 @@ def _clustering(job: "Job") -> Iterator[Row]:
         'Lower cluster.k or data.window, or set cluster.features = "summary".',
     )
     yield (
-        cluster.start and len(cluster.start) != max(cluster.count, 2),
-        f"cluster.start has {len(cluster.start)} of {max(cluster.count, 2)} centres",
+        cluster.centres and len(cluster.centres) != max(cluster.count, 2),
+        f"cluster.centres has {len(cluster.centres)} of {max(cluster.count, 2)} centres",
         "Give it one for each cluster, and at least two; cluster.k may then be left out.",
     )
     yield (
-        any(len(centre) != size for centre in cluster.start),
-        f"each centre of cluster.start must have {size:,} numbers",
+        any(len(centre) != size for centre in cluster.centres),
+        f"each centre of cluster.centres must have {size:,} numbers",
         "List a window's readings, row by row."
         if cluster.features == "raw"
         else "List each channel's mean, then each channel's standard deviation.",

@@ -1,4 +1,4 @@
-"""Keys that can't work together. Each is a row: when it applies, the reason, and the fix."""
+"""Walks every row, and has those of the sections that most jobs use."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 from covey.job.aggregate import ROBUST_RULES, Cohorts
 from covey.job.anomaly import Anomaly
 from covey.job.augment import Augment
-from covey.job.privacy import Privacy, privacy_conflicts
-from covey.job.task_conflicts import TASK_ROWS
+from covey.job.conflicts import Row
+from covey.job.conflicts.privacy import privacy_conflicts
+from covey.job.conflicts.tasks import TASK_ROWS
+from covey.job.privacy import Privacy
 from covey.job.upload import Upload
 
 if TYPE_CHECKING:
     from covey.job.schema import Job
 
-Row = tuple[object, str, str]
 MAX_RIDGE_FEATURES = 2048
 
 

@@ -1,0 +1,85 @@
+"""A rehearsal's report, as `--json` prints it and the Python API returns it."""
+
+import math
+
+import msgspec
+
+from aggregator.monitoring.device_status import DeviceStatus, Traffic
+from aggregator.privacy.report import PrivacyStatus
+from covey.evaluation import Metrics
+
+
+class Point(msgspec.Struct, frozen=True):
+    round: int
+    seconds: float
+    """Of virtual time."""
+    bytes: int
+    value: float
+
+
+class Curve(msgspec.Struct, frozen=True):
+    metric: str
+    points: list[Point]
+
+
+class Confusion(msgspec.Struct, frozen=True):
+    classes: list[str]
+    counts: list[list[int]]
+    """A row for each true class, and a column for each predicted one."""
+
+
+class Spread(msgspec.Struct, frozen=True):
+    metric: str
+    devices: dict[str, float]
+
+
+class Bill(msgspec.Struct, frozen=True):
+    """Megabytes that a carrier would bill one device for a month."""
+
+    least: float
+    median: float
+    most: float
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """One approach at one size of fleet."""
+
+    approach: str
+    devices: int
+    metrics: Metrics = {}
+    device_cpu_seconds: float = 0.0
+    cloud_cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    network_bytes: int = 0
+    windows_per_second: float = 0.0
+    note: str = ""
+    """Why it has no figures, if it has none."""
+
+
+class Report(msgspec.Struct):
+    """What `covey simulate` and `covey demo` print."""
+
+    rounds: int
+    model: str
+    release: int | None
+    """None if no candidate passed the gate; `model` is then the last one."""
+    metrics: Metrics
+    scored_on: str
+    traffic: Traffic
+    idle_mb_per_month: float
+    notes: list[str]
+    devices: list[DeviceStatus]
+    privacy: PrivacyStatus | None = None
+    page: str | None = None
+    seconds: float | None = None
+    mb_per_month: Bill | None = None
+    curve: Curve | None = None
+    confusion: Confusion | None = None
+    spread: Spread | None = None
+    comparison: list[Comparison] = []
+
+
+def headline(metrics: Metrics) -> str:
+    """The one figure to judge a model by."""
+    names = "accuracy", "rmse", "f1", *metrics
+    return next((name for name in names if math.isfinite(metrics.get(name, math.nan))), "")

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+from covey.job import parse_job
+from covey.predictions import describe
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "names"),
+    [
+        ("regress", {"target": "y"}, ["prediction"]),
+        ("regress", {"labels": "labels.csv"}, ["prediction"]),
+        ("forecast", {"target": "a"}, ["prediction"]),
+        ("forecast", {}, ["prediction.a", "prediction.b"]),
+    ],
+)
+def test_each_value_has_its_name(task, data, names):
+    job = parse_job(
+        {"name": "-", "data": {"channels": ["a", "b"], **data}, "model": {"task": task}}
+    )
+    [found] = describe(lambda windows: np.ones((1, len(names))), job, np.zeros((1, 4, 2)))
+    assert found == dict.fromkeys(names, 1.0)
