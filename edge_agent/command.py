@@ -105,13 +105,8 @@ def agent(
         raise InputError("that token is for a gateway", "Get a device's with `covey token`.")
     if data is None and not sensors:
         raise InputError("the agent has no data", "Give it --data PATH, --sensors URL, or both.")
-    if data is not None and not data.exists():
-        raise InputError(f"{data} does not exist", "Give --data the file or folder of the logs.")
-    if data is not None and state.resolve() == data.resolve():
-        raise InputError(
-            f"--state and --data are both {data}, so the agent would read its own files as logs",
-            "Give --state a folder of its own.",
-        )
+    if data is not None:
+        settings.check_data(data, state)
     places = serving = None
     if sensors or predictions:
         from edge_agent.serving.places import parse_places

@@ -15,8 +15,8 @@ from covey.commands.log import log_notice
 from covey.events import Notice, Publish, Save, Tick
 from covey.job import Job
 from covey.reactor import Reactor
-from covey.state.files import read_file
-from covey.state.folder import DATABASE, Database, StorageError
+from covey.state.files import DATABASE, read_file
+from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
 from covey.windows import Dataset, open_dataset

@@ -48,6 +48,16 @@ def parse_tags(tags: tuple[str, ...]) -> dict[str, str]:
     return pairs
 
 
+def check_data(data: Path, state: Path) -> None:
+    if not data.exists():
+        raise InputError(f"{data} does not exist", "Give --data the file or folder of the logs.")
+    if state.resolve() == data.resolve():
+        raise InputError(
+            f"--state and --data are both {data}, so the agent would read its own files as logs",
+            "Give --state a folder of its own.",
+        )
+
+
 def load_identity(
     folder: Path, token: Token | None, name: str | None, tags: dict[str, str]
 ) -> Identity:

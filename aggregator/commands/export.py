@@ -28,12 +28,16 @@ def export(state: Path, release: int | None, out: Path, as_json: bool) -> None:
     from aggregator.monitoring.lineage import find_release, render_entry
     from aggregator.steering.remote import snapshot
     from covey.commands.text import size
+    from covey.errors import InputError
     from covey.state.files import write_atomically
 
+    special = out.exists() and not out.is_file()  # Such as /dev/stdout, which must stay as it is.
+    if special and as_json:
+        raise InputError(f"{out} is not a plain file, and --json needs one", "Leave out --json.")
     with snapshot(state) as records:
         entry = find_release(records, release)
         model = render_entry(records, entry)
-    if out.exists() and not out.is_file():  # Such as /dev/stdout, which must stay as it is.
+    if special:
         out.write_bytes(model)
     else:
         write_atomically(out.resolve(), model)

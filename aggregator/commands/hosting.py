@@ -55,14 +55,14 @@ def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
     from covey.commands.log import log
     from covey.commands.text import printable
 
-    if console and sys.stdout.isatty():
+    # All that a container's own command prints is kept as its log, even on a terminal.
+    terminal = sys.stdout.isatty() and not _runs_a_container()
+    if console and terminal:
         click.echo(f"Open the console:\n\n  {console.link}\n")
     elif console:
         place = printable(str(state / TOKEN_FILE))
         log.info("the console is at %s and its token is in %s", console.url, place)
-    # A pipe is most often a script that waits for the token, but in a container it is the log.
-    awaited = _is_pipe() and not context.roster.devices and not _in_container()
-    if sys.stdout.isatty() or awaited:
+    if terminal or (_is_pipe() and not context.roster.devices and not _runs_a_container()):
         token = mint(state, context.records, parse_lifetime(DEFAULT_LIFETIME)).encode()
         click.echo(f"On each device, run:\n\n  covey agent --data LOGS --join {token}\n")
     else:  # The output is a log, and a token is a secret.
@@ -73,7 +73,7 @@ def _is_pipe() -> bool:
     return stat.S_ISFIFO(os.fstat(1).st_mode)
 
 
-def _in_container() -> bool:
+def _runs_a_container() -> bool:
     """As its first process, or as the child of the init that `docker run --init` adds."""
     first = Path("/proc/1/comm")
     under_init = os.getppid() == 1 and first.exists() and first.read_text().strip() in _INITS

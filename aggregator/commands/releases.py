@@ -43,5 +43,5 @@ def releases(state: Path, as_json: bool) -> None:
         )
         for each in lineage
     ]
-    header = "RELEASE", "ROUND", "STATE", "DEVICES", "SCORES", "JOB", "FILE SHA-256", "REASON"
+    header = "RELEASE", "ROUND", "STATE", "TRAINED BY", "SCORES", "JOB", "FILE SHA-256", "REASON"
     click.echo(table([header, *rows]))

@@ -37,6 +37,12 @@ def steer(control: Rollback | Pin | Unpin | Approve, rollout: Rollout, training:
             return f"release {entry.number} is live, and stays so until `covey unpin`"
         case Unpin():
             rollout.pipeline.pinned = False
+            live, newest = rollout.live, rollout.pipeline.numbers
+            if live and rollout.pipeline.overruled and live.number < newest:
+                return (
+                    f"new releases may ship again. Release {live.number} stays live until then; "
+                    "`covey rollback N` makes any other live"
+                )
             return "new releases may ship again"
         case Approve():
             return f"release {rollout.approve().number} is rolling out"
@@ -47,6 +53,8 @@ def pause(control: Pause | Resume, context: Context, training: Training) -> str:
     training.look_soon()
     if context.facts.paused:
         return "training is paused: no new round opens until `covey resume`"
+    if training.finished:
+        return "training is not paused, but every round is done. Raise train.rounds for more"
     return "training goes on"
 
 

@@ -52,4 +52,4 @@ def EXPERIMENT(bench: Bench) -> Iterator[Row]:
         for rule in (UNGUARDED, RECOMMENDED, *OTHERS.get(fault, ())):
             figures = bench.each_seed(with_fault, fault, rule)
             plain = rule == UNGUARDED
-            yield Row(title * plain, "the mean, unclipped" if plain else shown([rule]), figures)
+            yield Row(title * plain, "the mean, uncapped" if plain else shown([rule]), figures)

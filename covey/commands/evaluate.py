@@ -21,6 +21,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     from covey.commands.progress import reading_logs, working
     from covey.commands.text import metric_rows, print_notes, table
     from covey.predictor import Predictor
+    from covey.sensors import logs_out_of_range
     from covey.windows import open_dataset
 
     predictor = Predictor.from_file(model)
@@ -29,7 +30,9 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
         dataset = open_dataset(data, job, held_out=0)
     with working("scoring"):
         metrics = evaluation.evaluate(predictor, job, dataset.train)
+    outside = logs_out_of_range(dataset.train, job.data, predictor.profile)
     print_notes((*dataset.notes, *evaluation.caveats(job, metrics)))
+    print_notes([f"{data}: {outside}"] if outside else [])
     if as_json:
         print_json({"metrics": metrics})
     else:

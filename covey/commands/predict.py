@@ -2,6 +2,7 @@
 
 import csv
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -31,14 +32,24 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     from covey.commands.text import print_notes
     from covey.predictions import describe
     from covey.predictor import Predictor
-    from covey.windows import scan_windows
+    from covey.sensors import out_of_range
+    from covey.windows import WindowBatch, scan_windows
 
     predictor = Predictor.from_file(model)
     job = predictor.job(settings)
     notes: list[str] = []
+    outside: dict[str, str] = {}
+
+    def batches() -> Iterator[WindowBatch]:
+        for batch in scan_windows(data, job.data, notes):
+            readings = batch.windows.reshape(-1, len(job.data.channels))
+            if fault := out_of_range(readings, job.data.channels, predictor.profile):
+                outside.setdefault(fault, f"{batch.source}: {fault}")
+            yield batch
+
     rows = (
         {"source": batch.source, "row": row, "time": time, **fields}
-        for batch in scan_windows(data, job.data, notes)
+        for batch in batches()
         for row, time, fields in zip(
             batch.rows.tolist(), batch.times, describe(predictor, job, batch.windows), strict=True
         )
@@ -54,4 +65,4 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
                 if not index:
                     writer.writerow(map(_cell, row))
                 writer.writerow(map(_cell, row.values()))
-    print_notes(notes)
+    print_notes([*notes, *outside.values()])

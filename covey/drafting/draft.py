@@ -55,7 +55,11 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     task, data = _choose_task(look, side_files, reading, stated_task, reasons)
     data = _choose_channels(look, data, reading, reasons, task) | data
     data |= _choose_pace(look, reading, reasons)
-    table = {"name": _name(logs, data.get("target") or task), "data": data, "model": {"task": task}}
+    table = {
+        "name": _name(logs, f"{data['target']} model" if "target" in data else f"{task} model"),
+        "data": data,
+        "model": {"task": task},
+    }
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
     fixed = isinstance(given.get("data"), dict) and "window" in given["data"]
@@ -155,6 +159,8 @@ def _choose_channels(
     columns = [c for c in look.columns if fold(c.name) not in map(fold, filter(None, taken))]
     faults = {c.name: roles.why_not_a_channel(c, len(look.surveys)) for c in columns}
     faults |= dict.fromkeys(_copies_of_target(look, data), "the target again")
+    if task == "forecast":  # What is forecast is wanted, even if it is a meter.
+        faults |= {c.name: "" for c in columns if c.span and c.name == data.get("target")}
     # If nothing else is left, a doubtful channel is better than none.
     channels = [c for c in columns if not faults[c.name]] or [c for c in columns if c.span]
     if not channels and given.channels == ("",):

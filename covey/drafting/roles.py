@@ -17,6 +17,7 @@ _GROUP_WORDS = {"unit", "engine", "run", "trial", "session", "recording", "exper
 _ID_WORDS = {"id", "subject", "user", "device", "serial", "machine", "participant", "host"}
 _SOURCE_WORDS = {"mac", "imei", "node", "station", "address", "location", "site"}
 _CALENDAR_WORDS = {"weekday", "day", "dow", "week", "month", "season"}
+_MANY_RISES = 30
 _BOOKKEEPING = {"#", "index", "record", "row", "seq", "sequence", "unnamed0"}
 
 
@@ -95,6 +96,8 @@ def why_not_a_channel(column: Pooled, files: int) -> str:
         return "bookkeeping"
     if is_time_name(column.name) and sum(p.rises for p in column.parts) > 0.9 * column.changes:
         return "a second clock"
+    if sum(part.rises for part in column.parts) == column.changes >= _MANY_RISES:
+        return "only ever rises, as a meter does, so it would soon leave the range that was learned"
     if column.whole and _named(column, _LABEL_WORDS | _ANOMALY_WORDS | _GROUP_WORDS | _ID_WORDS):
         return "a label or an id"
     if (levels := column.levels) and set(levels) == {"0", "1"} and 50 * levels["1"] < column.values:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from covey.errors import InputError
 from covey.logs.text import peek
-from covey.state.files import DEVICE_KEY
+from covey.state.files import is_agents_folder
 
 _NOT_LOGS = re.compile(
     r"^(?:readme|licen[cs]e|notice|changelog|thumbs\.db|desktop\.ini|~\$)"
@@ -98,7 +98,7 @@ def _walk(
                 elif stat.S_ISDIR(status.st_mode) and status.st_ino not in seen:
                     seen.add(status.st_ino)
                     hidden = entry.name.startswith((".", "__MACOSX"))
-                    if deep and not hidden and not Path(entry, DEVICE_KEY).exists():
+                    if deep and not hidden and not is_agents_folder(Path(entry)):
                         yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", seen, deep)
 
 

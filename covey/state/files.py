@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 DEVICE_KEY = "device.key"
-"""A folder that has this file is an agent's state folder."""
+DATABASE = "state.db"
 
 
 def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> None:
@@ -33,3 +33,7 @@ def read_file(path: Path) -> bytes | None:
         return path.read_bytes()
     except OSError:
         return None
+
+
+def is_agents_folder(folder: Path) -> bool:
+    return (folder / DEVICE_KEY).exists() and (folder / DATABASE).exists()

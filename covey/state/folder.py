@@ -12,11 +12,10 @@ from typing import Literal, Self
 
 from covey.errors import CoveyError, InputError
 from covey.events import Save
-from covey.state.files import write_atomically
+from covey.state.files import DATABASE, write_atomically
 from covey.state.records import DamagedStateError
 
 FORMAT_VERSION = 1
-DATABASE = "state.db"
 
 Owner = Literal["aggregator", "agent"]
 _APPLICATION_IDS: dict[Owner, int] = {"aggregator": 0x43565953, "agent": 0x43565941}

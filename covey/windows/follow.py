@@ -15,7 +15,7 @@ from covey.logs.reader import SAMPLE_ROWS
 from covey.windows.cutter import Cutter, WindowBatch
 from covey.windows.labels import sort_files
 from covey.windows.presence import Presence
-from covey.windows.sources import Change, Source, agreed_order, find_changes
+from covey.windows.sources import NOTHING_YET, Change, Source, agreed_order, find_changes
 from covey.windows.stream import Stream
 
 FORMAT = 1
@@ -49,9 +49,9 @@ class FileFollower:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Why any file is not being followed."""
-        sources = self._state.sources.values()
-        return tuple(InputError(*source.error).one_line for source in sources if source.error)
+        """Why any file is not being followed. A logger's new file has no rows for a moment."""
+        errors = (InputError(*each.error) for each in self._state.sources.values() if each.error)
+        return tuple(each.one_line for each in errors if not each.cause.endswith(NOTHING_YET))
 
     def poll(self, now: float) -> Iterator[WindowBatch]:
         """The windows completed since the last poll. Run it to its end before the next call."""

@@ -9,6 +9,9 @@ import msgspec
 from covey.errors import InputError
 from covey.logs.files import Fingerprint, Stamp, natural_order
 
+NOTHING_YET = "is empty", "has no rows of readings"
+"""How the errors end that a file gives before its first row."""
+
 Order = TypeVar("Order", bound=str)
 
 
@@ -117,5 +120,5 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def most_telling(errors: list[InputError]) -> InputError:
     """The error of a file that is a log, before that of a file that never was one."""
-    stray = ("is empty", "is not text", "has no rows of readings")
+    stray = (*NOTHING_YET, "is not text")
     return min(errors, key=lambda error: (error.cause.endswith(stray), "Did you" not in error.fix))

@@ -16,13 +16,16 @@ from covey.commands.progress import reading_logs
 from covey.commands.text import size
 from covey.errors import CoveyError
 from covey.job import Job
-from covey.state.files import DEVICE_KEY
-from covey.state.folder import DATABASE, Database
+from covey.state.files import DATABASE, DEVICE_KEY
+from covey.state.folder import Database
 from covey.state.records import Records
 from covey.wire.endpoint import Endpoint, is_loopback, parse_url
 from edge_agent.policy import Policy
 
 if TYPE_CHECKING:
+    import numpy as np
+
+    from covey.windows import Dataset
     from covey.wire.setup import Kit
     from edge_agent.core.voice import Identity
 
@@ -217,15 +220,16 @@ class _Examination:
             yield Finding("disk", "failed" if free < _LEAST_BYTES else "warning", detail, fix)
 
     def data(self) -> Iterator[Finding]:
+        from covey.sensors import out_of_range
         from covey.windows import open_dataset
         from edge_agent.core.work import Survey, Surveyed
+        from edge_agent.learning.baseline import has_own_baseline
         from edge_agent.learning.worker import Worker
+        from edge_agent.settings import check_data
 
         path, job = self._flags.data, self._job
-        if path is not None and not path.exists():
-            raise CoveyError(
-                f"{path} does not exist", "Give --data the file or folder of the logs."
-            )
+        if path is not None:
+            check_data(path, self._flags.state)
         if path is None or job is None:
             why = "give --data to check the logs" if job else "the fleet's job is not known yet"
             yield Finding("data", "skipped", why)
@@ -237,13 +241,24 @@ class _Examination:
             worker = Worker("doctor", lambda _: dataset, self._trainers, lambda _: None)
             survey = worker.run(Survey(job, self._kit))
             train, held_out = len(dataset.train), len(dataset.held_out)
+            lately = ""
+            if self._kit and train and not has_own_baseline(job):
+                lately = out_of_range(_newest_rows(dataset), job.data.channels, self._kit.profile)
         assert isinstance(survey, Surveyed)
         if survey.reason:
             raise CoveyError(survey.reason)
         counts = f'{train:,} windows to train on and {held_out:,} held out, for "{job.name}"'
         yield Finding("data", "ok", counts)
+        if lately:
+            yield Finding("data", "warning", f"in its newest window, {lately}")
         for note in survey.notes[:_MOST_NOTES]:
             yield Finding("data", "warning", note, "`covey inspect FILE` shows how a log is read.")
+
+
+def _newest_rows(dataset: "Dataset") -> "np.ndarray":
+    parts = (each for each in (dataset.train, dataset.held_out) if len(each))
+    newest = max(parts, key=lambda each: each.starts[-1])
+    return newest.table.gather(newest.starts[-1:], newest.window)[0]
 
 
 def _tls(endpoint: Endpoint, *, pinned: bool, dates_ignored: bool) -> Finding:

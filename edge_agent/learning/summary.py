@@ -7,8 +7,8 @@ from covey.job import Job
 from covey.predictor import outputs_for
 from covey.profile import Summary
 from covey.scoring import last_values
+from covey.sensors import stillest
 from covey.windows import Dataset
-from edge_agent.learning.sensors import stillest
 
 _SAMPLED_WINDOWS = 2000
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from covey import sensors
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.plan import Plan, Trainer
@@ -28,7 +29,7 @@ from edge_agent.core.work import (
     Surveyed,
     Work,
 )
-from edge_agent.learning import personal, sensors
+from edge_agent.learning import personal
 from edge_agent.learning.assessing import assess
 from edge_agent.learning.baseline import Baseline, has_own_baseline
 from edge_agent.learning.fitting import Lesson, fit

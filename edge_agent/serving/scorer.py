@@ -10,8 +10,8 @@ from covey.job.data import Data
 from covey.predictions import describe
 from covey.predictor import PERSONAL, Predictor
 from covey.profile import Profile
+from covey.sensors import SensorWatch
 from covey.windows import WindowBatch
-from edge_agent.learning.sensors import SensorWatch
 from edge_agent.serving.drift import DriftWatch, Usual
 
 

@@ -122,10 +122,10 @@ class Service:
             health = scorer.health(model, source.absent(now), self._usual)
         if sink:
             sink.send(made, now)
-            self._say("predictions", sink.fault, "they are delivered again")
-        if not (sink and sink.behind):
+            self._say("predictions", sink.fault, "they can be delivered again")
+        if not (sink and (sink.waiting or sink.behind)):
             source.mark(now)
-        self._say("live readings", source.fault, "they are read again")
+        self._say("live readings", source.fault, "they can be read again")
         if health != self.health:
             self.health = health
             self._say("sensors", health.broken, "they work again")

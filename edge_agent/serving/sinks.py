@@ -28,8 +28,11 @@ class Sink:
 
     @property
     def behind(self) -> bool:
-        """It holds predictions that it has not delivered: a source that can wait should."""
-        raise NotImplementedError
+        """It works, but has enough to do: a source that can wait should.
+
+        One that does not work holds nothing back, or the sensors would go unwatched.
+        """
+        return False
 
     def send(self, predictions: list[bytes], now: float) -> None:
         """Call it often, with or without new predictions."""
@@ -52,7 +55,7 @@ class TopicSink(Sink):
 
     @property
     def behind(self) -> bool:
-        return self._link.queued > 0 or bool(self.waiting)
+        return self._link.queued > 0
 
     def send(self, predictions: list[bytes], now: float) -> None:
         link = self._link
@@ -92,10 +95,6 @@ class FileSink(Sink):
                 self.waiting.extend(others)
             else:
                 self._unfinished, self.fault = b"", ""
-
-    @property
-    def behind(self) -> bool:
-        return bool(self._unfinished)
 
     def close(self) -> bool:
         return not self._unfinished

@@ -225,7 +225,7 @@ def _comparison(report: Report) -> list[Markup]:
         rows.append(tag("tr", cells, class_="first" * first))
     about = (
         "Each row ran in a process of its own, on the same data. Memory is that process's peak. "
-        "Samples a second take the devices to work side by side, and leave out the network."
+        "Windows a second take the devices to work side by side, and leave out the network."
     )
     table = tag("div", tag("table", rows, class_="compared"), class_="scroll")
     return [_card("Approaches side by side", about, table, class_="wide")]

@@ -48,7 +48,7 @@ def comparison_rows(report: Report) -> list[list[str]]:
     rows, metric = report.comparison, headline(report.metrics)
     heading = ["Devices", "Approach", metric_name(metric), "CPU, a device", "CPU, cloud"]
     return [
-        [*heading, "Memory", "Network", "Samples/s"],
+        [*heading, "Memory", "Network", "Windows/s"],
         *([f"{each.devices:,}", each.approach, *_figures(each, metric)] for each in rows),
     ]
 

@@ -11,7 +11,7 @@ const ROWS = 50;
 const COLUMNS = [
   { title: "Operation", kind: "lead", cell: ({ operation }) => h("span.name", capital(operation)) },
   { title: "Outcome", kind: "corner", cell: ({ refused }) => (refused ? badge("refused", "bad") : badge("done", "good")) },
-  { title: "Result", kind: "prose", cell: ({ result }) => sentence(result) },
+  { title: "Result", kind: "prose", cell: ({ result }) => sentence(result).split("`").map((part, at) => (at % 2 ? h("code", part) : part)) },
   { title: "By", cell: ({ by }) => by },
   { title: "Time", kind: "number", cell: ({ time }) => h("time", { datetime: time }, date(time)) },
 ];

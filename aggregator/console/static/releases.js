@@ -85,8 +85,8 @@ export function view({ releases }, status) {
     { title: "Gate", kind: "prose", cell: verdict },
     classes && { title: "Accuracy", kind: "number", cell: ({ metrics }) => ("accuracy" in metrics ? percent(metrics.accuracy) : NONE) },
     { title: "Loss", kind: "number", cell: ({ metrics }) => figure(metrics.loss) },
-    { title: "Baseline", kind: "number minor", cell: ({ metrics }) => figure(metrics.baseline_loss) },
-    { title: "Devices", kind: "number", cell: ({ release }) => count(status.serving[release] ?? null) },
+    { title: "Baseline loss", kind: "number minor", cell: ({ metrics }) => figure(metrics.baseline_loss) },
+    { title: "Serving", kind: "number", cell: ({ release }) => count(status.serving[release] ?? null) },
     { title: "Actions", kind: "controls", header: h("span.unseen", "Actions"), cell: (each) => actions(each, status) },
   ];
   return [

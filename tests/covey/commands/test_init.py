@@ -144,7 +144,7 @@ def test_a_job_that_learns_without_labels_does_not_read_them_as_a_channel(tmp_pa
 
 
 def test_a_job_is_not_named_after_a_folder_that_says_nothing(tmp_path):
-    assert draft_job(write_fleet(tmp_path / "logs")).job.name == "state"
+    assert draft_job(write_fleet(tmp_path / "logs")).job.name == "state model"
     assert draft_job(write_fleet(tmp_path / "pumps")).job.name == "pumps"
 
 
@@ -159,3 +159,13 @@ def test_logs_with_nothing_but_a_time_are_explained(tmp_path):
     )
     with pytest.raises(InputError, match="no column of numbers"):
         draft_job(tmp_path)
+
+
+def test_an_hour_meter_is_left_out_unless_it_is_what_is_forecast(tmp_path):
+    rows = (f"{1700 + n // 6 / 10},{n * 7 % 11 + 0.5}\n" for n in range(900))
+    (tmp_path / "a.csv").write_text("Run hours,pressure\n" + "".join(rows))
+    draft = draft_job(tmp_path)
+    assert draft.job.data.channels == ("pressure",)
+    assert "Run hours (only ever rises" in draft.reasons["data.channels"]
+    forecast = draft_job(tmp_path, ["model.task=forecast", "data.target=Run hours"])
+    assert forecast.job.data.channels == ("Run hours", "pressure")

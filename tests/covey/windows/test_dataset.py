@@ -143,6 +143,8 @@ def test_refresh_says_whether_the_windows_changed(tmp_path):
 
 def test_an_agents_state_folder_among_the_logs_is_not_read(tmp_path):
     (tmp_path / "covey-agent").mkdir()
-    for name in ("log.csv", "covey-agent/device.key", "covey-agent/token"):
+    for name in ("log.csv", "covey-agent/device.key", "covey-agent/state.db"):
         (tmp_path / name).write_text("x\n1\n")
     assert list(list_files(tmp_path)) == ["log.csv"]
+    (tmp_path / "covey-agent" / "state.db").unlink()  # Many a device keeps a key of that name.
+    assert len(list_files(tmp_path)) == 2

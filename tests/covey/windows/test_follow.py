@@ -85,3 +85,10 @@ def test_a_channel_that_stops_is_absent_but_a_log_that_rests_blames_no_other(tmp
     assert follower.absent() == ("y",)
     follower.poll(60)
     assert follower.absent() == ("y",)
+
+
+def test_a_new_log_with_only_its_header_is_no_fault(tmp_path):
+    follower = FileFollower(tmp_path, DATA)
+    for text in ("", "time,x\n"):
+        (tmp_path / "log.csv").write_text(text)
+        assert not list(follower.poll(0)) and follower.notes == ()

@@ -58,7 +58,7 @@ def test_predictions_wait_for_a_broker_in_order(processes):
     with contextlib.closing(Machine(port)) as machine:
         sink = sinks.TopicSink(topic, reactor)
         sink.send(numbered(0, 500), 0)
-        assert len(sink.waiting) == 500 and sink.behind
+        assert len(sink.waiting) == 500
 
         def delivered():
             reactor.wait(0)

@@ -6,9 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from covey.job.data import Data
 from covey.profile import Profile
+from covey.sensors import SensorWatch, Stillness, stillest
 from covey.windows import Windows
 from covey.windows.view import MemoryTable
-from edge_agent.learning.sensors import SensorWatch, Stillness, stillest
 
 DATA = Data(channels=("flow", "valve", "mains"), window=8, stride=4)
 PROFILE = Profile((10, 0.5, 230), (1, 0.5, 1), stillest=(2, 300, 0))
