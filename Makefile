@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests and the demo start many processes, which would each compile Covey again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test check references
 
 demo: .venv/demo.installed

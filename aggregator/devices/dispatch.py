@@ -153,7 +153,7 @@ class Dispatch:
         if not training.finished:
             candidate_next = training.poll and rollout.is_due(training.progress.round + 1)
             until = min(until, context.now if candidate_next else training.progress.opens_at)
-        if rollout.current and rollout.pipeline.phase != "approval":
+        if rollout.current and rollout.pipeline.phase != "held":
             until = min(until, rollout.pipeline.until if rollout.pipeline.phase == "soak" else 0)
         return int(until - context.now) if until - context.now >= _LEAST_REST else 0
 

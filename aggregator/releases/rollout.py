@@ -55,7 +55,7 @@ class Rollout:
 
     @property
     def wake_at(self) -> float:
-        if not self.pipeline.current or self.pipeline.phase == "approval":
+        if not self.pipeline.current or self.pipeline.phase == "held":
             return math.inf
         return self.poll.deadline if self.poll else min(self._look_at, self.pipeline.until)
 
@@ -299,7 +299,7 @@ class Rollout:
 
     def approve(self) -> Entry:
         entry = self.current
-        if entry is None or self.pipeline.phase != "approval":
+        if entry is None or self.pipeline.phase != "held":
             raise InputError("no release waits for approval", "`covey releases` shows each one.")
         self._start(entry)
         return entry

@@ -15,7 +15,7 @@ from aggregator.queries.analytics import Result
 from aggregator.steering.controls import Reply, Request, Rollback, Stats
 from covey.errors import CoveyError
 from edge_agent.core.work import Leave
-from edge_agent.learning import worker
+from edge_agent.learning import installing
 
 LOSSLESS = "compression.ratio=1"
 
@@ -141,7 +141,7 @@ def test_a_release_that_a_site_cannot_run_goes_back(logs, monkeypatch):
     def fail(model, kit):
         raise CoveyError("no such operator")
 
-    monkeypatch.setattr(worker, "_smoke_test", fail)
+    monkeypatch.setattr(installing, "_smoke_test", fail)
     entry = fleet.finish().lineage[-1]
     assert entry.state == "rolled back" and "pump-0 says: no such operator" in entry.reason
 

@@ -5,7 +5,8 @@ import pytest
 from support.logs import make_job, write_fleet
 
 from covey.errors import InputError
-from simulations.rehearsal import find_devices, simulate
+from simulations.fleet.corpus import find_devices
+from simulations.rehearsal import simulate
 
 
 def test_the_seed_fixes_the_model(pump_logs, tmp_path):

@@ -77,11 +77,11 @@ def test_scores_that_do_not_add_up_are_refused(scores):
 
 
 def test_luck_on_held_out_windows_is_not_enough_for_a_first_release():
-    tags, scores = ballot((90, 90), None)
+    tags, scores, _ = ballot((90, 90), None)
     job = make_job()
-    assert not gate.judge([(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES)
+    assert not gate.judge([gate.Ballot(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES)
     assert "Check the labels" in gate.judge(
-        [(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
+        [gate.Ballot(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
     )
 
 

@@ -37,7 +37,7 @@ def test_krum_averages_all_but_the_outliers():
 
 def test_clipping_shrinks_to_a_multiple_of_the_median_and_blames_only_the_absurd():
     updates = [Update(1, 10, 1.0, to_bytes(np.float32([size]))) for size in (1, 1, 1, 3, 100)]
-    result = merge(lambda: updates, Codec(1), Aggregate(clip=2))
+    result = merge(lambda: updates, Codec(1), Aggregate(cap=2))
     assert result.mean.tolist() == pytest.approx([7 / 5])
     assert result.capped == [False, False, False, False, True]
 

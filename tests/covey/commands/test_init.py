@@ -112,7 +112,7 @@ def test_an_existing_job_is_kept(tmp_path):
     with pytest.raises(InputError, match="--force"):
         drafted(tmp_path)
     assert (tmp_path / "job.toml").read_text() == "mine\n"
-    assert drafted(tmp_path, "--force").name == "logs"
+    assert drafted(tmp_path, "--force").name == "anomaly model"
 
 
 @pytest.mark.parametrize(
