@@ -104,7 +104,9 @@ class Meter:
         with contextlib.suppress(OSError):  # One of them has just ended.
             pids = family(self._pid)
             self.cpu = max(self.cpu, sum(map(cpu_seconds, pids)))
-            self.peak_mb = max(self.peak_mb, sum(memory_mb(each, "VmHWM") for each in pids))
+            # Between its fork and its exec, a child seems to hold all its parent's memory.
+            own = {Path(f"/proc/{each}/cmdline").read_bytes(): each for each in pids[::-1]}.values()
+            self.peak_mb = max(self.peak_mb, sum(memory_mb(each, "VmHWM") for each in own))
         return self.cpu
 
 
@@ -153,7 +155,7 @@ def measure(setup, options):
         else:
             run = CoveyRun(fleet, pairs, logs)
             figures = watch(fleet, run, lambda: run.start(setup == "covey-tls"), rounds)
-            folders = "covey", "edge_agent", "aggregator", "models", "simulations"
+            folders = "covey", "edge_agent", "aggregator", "edge_gateway", "models", "simulations"
             source = sum(disk_mb(Path(__file__).parents[1] / each) for each in folders)
             figures.disk_mb = source + installed_mb(sys.executable, "covey")
         figures.accuracy = run.accuracy(options.hapt / "test")

@@ -35,7 +35,7 @@ def test_the_agent_imports_without_the_servers_packages():
 
 def test_help_loads_nothing_heavy_and_a_missing_extra_is_named():
     run = "from covey.cli import main; main()"
-    listing = plain('sys.modules["numpy"] = None\n' + run, "--help").stdout
+    listing = plain('sys.modules["numpy"] = sys.modules["msgspec"] = None\n' + run, "--help").stdout
     assert all(
         f"  {name} " in listing for name in PROJECT["project"]["entry-points"]["covey.commands"]
     )

@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 import signal
-import statistics
 from contextlib import closing
 from pathlib import Path
 
@@ -105,7 +104,7 @@ def demo(
             name = f"{logs.name} alone" if logs in wearers else "all data pooled"
             bar.update(len(scores), f"{name}: {scores[logs]:.1%}")
     baselines = {
-        "alone": statistics.mean(map(scores.__getitem__, wearers)),
+        "alone": sum(scores[each] for each in wearers) / len(wearers),
         "pooled": scores[out / "fleet"],
     }
 
