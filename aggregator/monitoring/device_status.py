@@ -1,8 +1,11 @@
 """One device as an operator sees it: its state, the reason for that, and what it has cost."""
 
+import functools
 import math
+import operator
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
 
 import msgspec
 
@@ -21,6 +24,8 @@ STATES = (
 )
 OUTCOMES = "merged", "returned", "discarded", "rejected", "capped"
 """What can become of an update."""
+_outcomes_of = operator.attrgetter(*OUTCOMES)
+_UP, _DOWN = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Traffic(msgspec.Struct, gc=False):
@@ -54,23 +59,28 @@ class DeviceStatus(msgspec.Struct, gc=False):
         return self.state == "revoked", not self.reason, not self.drift
 
 
-def traffic_of(devices: Iterable[Device]) -> Traffic:
-    kinds: dict[str, dict[str, int]] = {}
-    all_up = all_down = dense = 0
+def traffic_of(devices: Sequence[Device]) -> Traffic:
+    counts: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for device in devices:
-        dense += device.dense
-        for kind, (up, down) in device.traffic.items():
-            all_up, all_down = all_up + up, all_down + down
-            if total := kinds.get(kind):
-                total["up"] += up
-                total["down"] += down
-            else:
-                kinds[kind] = {"up": up, "down": down}
-    return Traffic(all_up, all_down, dense, dense / (all_up + all_down) if dense else None, kinds)
+        for kind, pair in device.traffic.items():
+            counts[kind].append(pair)
+    totals = {k: (sum(map(_UP, pairs)), sum(map(_DOWN, pairs))) for k, pairs in counts.items()}
+    return _traffic(totals, sum(device.dense for device in devices))
+
+
+def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
+    up, down = sum(map(_UP, counts.values())), sum(map(_DOWN, counts.values()))
+    kinds = {kind: {"up": sent, "down": got} for kind, (sent, got) in counts.items()}
+    return Traffic(up, down, dense, dense / (up + down) if dense else None, kinds)
 
 
 def moment(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(round(seconds)))
+    return _whole_moment(round(seconds))
+
+
+@functools.lru_cache(4096)  # A fleet's last contacts fall within one heartbeat.
+def _whole_moment(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(seconds))
 
 
 def _standing(device: Device, chosen: set[str]) -> tuple[str, str]:
@@ -120,8 +130,8 @@ def describe_device(device: Device, chosen: set[str]) -> DeviceStatus:
         device.windows[0] if device.windows else None,
         device.windows[1] if device.windows else None,
         device.tags,
-        {name: getattr(device, name) for name in OUTCOMES},
-        traffic_of([device]),
+        dict(zip(OUTCOMES, _outcomes_of(device), strict=True)),
+        _traffic(device.traffic, device.dense),
         device.usage.billed,
         device.drift or None,
         device.gateway,

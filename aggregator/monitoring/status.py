@@ -94,7 +94,7 @@ class Status(msgspec.Struct):
 def read_status(records: Records, *, running: bool) -> Status:
     job, facts = records.need("job", Job), records.need("facts", Facts)
     progress, pipeline = records.need("progress", Progress), records.need("pipeline", Pipeline)
-    roster = [records.need(key, Device) for key in records.names("device/")]
+    roster = records.each("device/", Device)
     roster.sort(key=lambda each: (each.revoked, each.name))
     entries = Catalogue(records).entries
     open_rounds, owing = _open_rounds(records)

@@ -158,12 +158,19 @@ class Database:
             row = self._db.execute(
                 "SELECT crc, value FROM records WHERE key = ?", (key,)
             ).fetchone()
-        if row is None:
-            return None
+        return None if row is None else self._checked(key, *row)
+
+    def _checked(self, key: str, crc: int, value: object) -> bytes:
         # SQLite does not notice a flipped bit inside a value, and SD cards flip them.
-        if not isinstance(row[1], bytes) or zlib.crc32(row[1]) != row[0]:
+        if not isinstance(value, bytes) or zlib.crc32(value) != crc:
             raise self._damaged(f'its record "{key}" fails its checksum')
-        return row[1]
+        return value
+
+    def under(self, prefix: str) -> list[tuple[str, bytes]]:
+        with self._explained():
+            query = "SELECT key, crc, value FROM records WHERE key >= ? AND key < ? ORDER BY key"
+            rows = self._db.execute(query, (prefix, prefix + "\U0010ffff")).fetchall()
+        return [(row[0], self._checked(*row)) for row in rows]
 
     def names(self, prefix: str) -> list[str]:
         with self._explained():

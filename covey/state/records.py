@@ -1,7 +1,7 @@
 """A core's view of its state: named records, with writes held back for a `Save` effect."""
 
 from collections import defaultdict
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
@@ -23,6 +23,13 @@ class Store(Protocol):
     def names(self, prefix: str) -> list[str]: ...
 
     def apply(self, save: Save) -> None: ...
+
+
+@runtime_checkable
+class BulkStore(Protocol):
+    """One for which many reads at once cost less than each by itself."""
+
+    def under(self, prefix: str) -> list[tuple[str, bytes]]: ...
 
 
 class MemoryStore:
@@ -76,10 +83,13 @@ class Records:
         return None if self.get_bytes(key) is None else self.need(key, kind)
 
     def need(self, key: str, kind: type[T]) -> T:
-        try:
-            return msgspec.msgpack.decode(self.need_bytes(key), type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise _damaged(key, f"can't be read ({error})") from None
+        return _decoded(key, self.need_bytes(key), kind)
+
+    def each(self, prefix: str, kind: type[T]) -> list[T]:
+        """In the order of their keys."""
+        if self._writes or not isinstance(self._store, BulkStore):
+            return [self.need(key, kind) for key in self.names(prefix)]
+        return [_decoded(key, raw, kind) for key, raw in self._store.under(prefix)]
 
     def names(self, prefix: str) -> list[str]:
         keys = {*self._store.names(prefix), *(k for k in self._writes if k.startswith(prefix))}
@@ -97,6 +107,13 @@ class Records:
     def drain(self) -> list[Save]:
         writes, self._writes = self._writes, {}
         return [Save(writes)] if writes else []
+
+
+def _decoded(key: str, raw: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(raw, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _damaged(key, f"can't be read ({error})") from None
 
 
 def _damaged(key: str, fault: str) -> DamagedStateError:

@@ -33,6 +33,19 @@ def test_records_show_their_unsaved_writes(tmp_path):
         assert records.drain() == [Save({"k/a": None, "k/c": b""})] and records.drain() == []
 
 
+def test_a_family_of_records_is_read_whole_and_checked(tmp_path):
+    saved(tmp_path, **{"k/b": b"\x02", "k/a": b"\x01", "l": b"\xa5plain"})
+    with Database(tmp_path, "agent") as database:
+        records = Records(database)
+        assert records.each("k/", int) == [1, 2]
+        records.delete("k/a")
+        assert records.each("k/", int) == [2]
+    path = tmp_path / "state.db"
+    path.write_bytes(path.read_bytes().replace(b"plain", b"plane"))
+    with Database(tmp_path, "agent") as database, pytest.raises(DamagedStateError):
+        Records(database).each("l", str)
+
+
 def test_a_flipped_bit_inside_a_record_is_noticed(tmp_path):
     saved(tmp_path, a=b"some weights")
     path = tmp_path / "state.db"
