@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,10 @@ def test_bash_completes_commands_and_flags():
     environment = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}"}
     offered = subprocess.check_output(["bash", "-c", script], env=environment, text=True)
     assert offered.split() == ["doctor", "--watch"]
+
+
+def test_the_images_builder_gets_every_package():
+    project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folders = {project["package-dir"].get(p, p).partition(".")[0] for p in project["packages"]}
+    let_in = (DEPLOY / "docker" / "Dockerfile.dockerignore").read_text().splitlines()
+    assert {f"!{folder}" for folder in folders} <= set(let_in)
