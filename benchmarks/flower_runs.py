@@ -15,10 +15,10 @@ from training_speed import STEPS, pytorch_run, race
 from aggregator.building import build
 from aggregator.context import Compile
 from aggregator.rounds import fleet_profile
+from covey.data import open_dataset
 from covey.plan import learning_rate
 from covey.predictor import Predictor
 from covey.scoring import fleet_labels
-from covey.windows import open_dataset
 
 APP = Path(__file__).with_name("flower_app")
 _PROJECT = """\

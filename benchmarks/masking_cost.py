@@ -20,9 +20,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from covey.data import Dataset, open_dataset
 from covey.job import parse_job
 from covey.privacy.graph import graph_for
-from covey.windows import Dataset, open_dataset
 from edge_agent.core.voice import Identity
 from edge_agent.learning.worker import Trainers
 from simulations.demo import smartwatch

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from covey.data import open_dataset
 from covey.errors import InputError
 from covey.job import parse_job
 from covey.job.loader import reading_settings
 from covey.logs.survey import survey
-from covey.windows import open_dataset
 
 
 def windows_of(path, task="anomaly", **data):

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from covey.data import open_dataset
 from covey.job import parse_job
 from covey.logs.reader import Log
-from covey.windows import open_dataset
 
 
 def write_samples(folder, rows):

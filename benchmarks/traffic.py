@@ -21,10 +21,10 @@ from typing import Any
 
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import read_status
+from covey.data import Dataset, open_dataset
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job
 from covey.predictor import Predictor
-from covey.windows import Dataset, open_dataset
 from edge_agent.core.voice import Identity
 from edge_agent.learning.worker import Trainers
 from simulations.demo import smartwatch

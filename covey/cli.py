@@ -9,7 +9,8 @@ import click
 
 from covey.errors import CoveyError
 
-_EXTRAS = dict.fromkeys(("onnx", "amqtt", "rich", "loky", "tomli_w", "dp_accounting"), "server")
+_SERVER = "onnx", "amqtt", "rich", "loky", "tomlkit", "dp_accounting", "markupsafe", "tensorboardX"
+_EXTRAS = dict.fromkeys(_SERVER, "server")
 _EXTRAS |= dict.fromkeys(("starlette", "uvicorn", "prometheus_client"), "server")
 _EXTRAS |= dict.fromkeys(("dask", "distributed"), "cluster")
 

@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
+from covey.data import Windows
 from covey.errors import InputError
 from covey.job import Job
 from covey.logs.limits import MAX_CLASSES
 from covey.predictor import Predictor, outputs_for
 from covey.scoring import SCORING, f1_by_class, fleet_labels
-from covey.windows import Windows
 
 Metrics = dict[str, float]
 

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 import onnxruntime
 
+from covey.data import Windows
 from covey.errors import CoveyError, InputError
 from covey.job import Job, parse_job
 from covey.profile import Profile
-from covey.windows import Windows
 
 THRESHOLD = "covey.threshold"
 PERSONAL = "covey.personal_from"

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from covey.data import Windows
 from covey.job.data import Data
 from covey.predictor import in_batches
 from covey.profile import Profile
-from covey.windows import Windows
 
 _RANGE = 20  # In the fleet's standard deviations.
 _LEAST_STUCK_ROWS = 100

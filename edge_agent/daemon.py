@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from covey.commands.log import log_notice
+from covey.data import Dataset, open_dataset
 from covey.events import Notice, Publish, Save, Tick
 from covey.job import Job
 from covey.reactor import Reactor
@@ -19,7 +20,6 @@ from covey.state.files import DATABASE, read_file
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
-from covey.windows import Dataset, open_dataset
 from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from aggregator.monitoring.status import read_status
 from aggregator.monitoring.tensorboard import EventLog
+from covey.data import Dataset, open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate
 from covey.events import Notice
 from covey.job import Job
 from covey.predictor import Predictor
 from covey.state.records import Records
-from covey.windows import Dataset, open_dataset
 from simulations import scorecard
 from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running

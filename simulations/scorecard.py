@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.data import Dataset, Windows, open_dataset
 from covey.evaluation import Metrics, caveats, evaluate_each
 from covey.job import Job
 from covey.predictor import PERSONAL, Predictor
-from covey.windows import Dataset, Windows, open_dataset
 from edge_agent.learning.baseline import has_own_baseline
 from simulations.engine.run import Run
 from simulations.fleet.corpus import find_devices

@@ -12,10 +12,10 @@ from aggregator import coordinator
 from aggregator.building import build
 from aggregator.context import Compile
 from aggregator.coordinator import Coordinator
+from covey.data import Dataset
 from covey.events import Connected, Disconnected, Notice, Publish, Received, Save, Tick
 from covey.job import Job
 from covey.state.records import MemoryStore, Records, Store
-from covey.windows import Dataset
 from covey.wire import cost, topics
 from covey.wire.messages import Ticket
 from covey.wire.token import Token, ticket_secret

@@ -17,11 +17,11 @@ import numpy as np
 
 from aggregator.monitoring.lineage import read_model
 from benchmarks.traffic import HAPT_JOB
+from covey.data import Dataset, Windows, open_dataset
+from covey.data.view import MemoryTable
 from covey.evaluation import evaluate
 from covey.job import Job, parse_job
 from covey.predictor import Predictor
-from covey.windows import Dataset, Windows, open_dataset
-from covey.windows.view import MemoryTable
 from edge_agent.core.voice import Identity
 from edge_agent.learning.worker import Trainers
 from simulations.virtual import AggregatorHost, DeviceHost, World

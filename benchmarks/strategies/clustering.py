@@ -10,8 +10,8 @@ from sklearn.cluster import KMeans
 
 from aggregator.monitoring.lineage import read_model
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
+from covey.data import Dataset, open_dataset
 from covey.predictor import Predictor
-from covey.windows import Dataset, open_dataset
 
 K = 6
 ROUNDS = 40

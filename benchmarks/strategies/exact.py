@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.linear_model import Ridge
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, joined, with_windows
-from covey.windows import open_dataset
+from covey.data import open_dataset
 
 
 def gradient(bench: Bench, seed: int) -> float:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from aggregator.coordinator import Edited
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
+from covey.data import open_dataset
 from covey.evaluation import evaluate_each
 from covey.predictor import Predictor
-from covey.windows import open_dataset
 from edge_agent.core.voice import Identity
 from edge_agent.learning.worker import Trainers
 from simulations.virtual import DeviceHost

@@ -14,7 +14,7 @@ import numpy as np
 
 from aggregator.monitoring.lineage import read_model
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
-from covey.windows import open_dataset
+from covey.data import open_dataset
 
 SHARE = 0.05
 PRETRAINING = "model.task=pretrain", "optimiser.name=adam", "train.rounds=30", "train.steps=10"

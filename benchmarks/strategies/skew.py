@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, shown, with_windows
+from covey.data import Dataset, open_dataset
 from covey.evaluation import evaluate
 from covey.job import parse_job
-from covey.windows import Dataset, open_dataset
 from simulations.demo import smartwatch
 
 PLAIN = "aggregate.momentum=0"

@@ -11,8 +11,8 @@ import numpy as np
 
 from aggregator.queries.collecting import LANDING, Landing
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, joined, shown, with_windows
+from covey.data import Windows
 from covey.queries.picks import record_type
-from covey.windows import Windows
 
 SHARE = 1 / 39
 ROUNDS_APART = 10

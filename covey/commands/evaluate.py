@@ -20,9 +20,9 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     from covey import evaluation
     from covey.commands.progress import reading_logs, working
     from covey.commands.text import metric_rows, print_notes, table
+    from covey.data import open_dataset
     from covey.predictor import Predictor
     from covey.sensors import logs_out_of_range
-    from covey.windows import open_dataset
 
     predictor = Predictor.from_file(model)
     job = predictor.job(settings)

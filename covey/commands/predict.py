@@ -30,10 +30,10 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     """
     from covey.commands.progress import reading_logs
     from covey.commands.text import print_notes
+    from covey.data import WindowBatch, scan_windows
     from covey.predictions import describe
     from covey.predictor import Predictor
     from covey.sensors import out_of_range
-    from covey.windows import WindowBatch, scan_windows
 
     predictor = Predictor.from_file(model)
     job = predictor.job(settings)

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from covey.data import open_dataset
 from covey.drafting import roles
 from covey.drafting.fleet import Look, look_at
 from covey.errors import InputError
@@ -18,7 +19,6 @@ from covey.job.data import Data
 from covey.job.loader import reading_settings, with_settings
 from covey.logs.names import find_column, fold, listed
 from covey.logs.time_units import names_a_unit
-from covey.windows import open_dataset
 
 _SENTINELS = (-127, -200, -999, -999.9, -9999, -99999, -32768, 9999, 99999, 32767, 65535)
 _BLAND_NAMES = ("", "log", "logs", "data", "fleet", "train", "devices", "csv", "raw")

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 import msgspec
 
+from covey.data.labels import is_side_file, sort_files
+from covey.data.sources import most_telling, only_order
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of, is_log_name, natural_order
 from covey.logs.names import fold
 from covey.logs.survey import Column, Survey, survey
-from covey.windows.labels import is_side_file, sort_files
-from covey.windows.sources import most_telling, only_order
 
 MAX_DEVICES = 16
 _MAX_FILES = 48

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from covey.data.labels import path_label
 from covey.drafting.fleet import Look, Pooled
 from covey.logs.files import is_log_name, list_files
 from covey.logs.names import fold, without_unit, words
 from covey.logs.time_names import is_time_name
-from covey.windows.labels import path_label
 
 _LABEL_WORDS = {"label", "labels", "class", "activity", "target", "gesture", "exercise", "fault"}
 _STATE_WORDS = {"state", "status", "mode", "condition", "occupancy", "failure", "category", "y"}

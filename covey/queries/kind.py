@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from covey.codec import Vector
+from covey.data import Dataset
 from covey.job import Job
-from covey.windows import Dataset
 from covey.wire.envelope import GarbageError
 from covey.wire.setup import Kit
 from covey.wire.tasks import Query

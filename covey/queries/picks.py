@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
+from covey.data import Windows
+from covey.data.view import thinned
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.data import Data
 from covey.predictor import Predictor, outputs_for
 from covey.profile import Profile
 from covey.queries.kind import Asked
-from covey.windows import Windows
-from covey.windows.view import thinned
 from covey.wire.envelope import GarbageError
 from covey.wire.setup import Kit
 from covey.wire.tasks import Query

@@ -25,7 +25,7 @@ from edge_agent.policy import Policy
 if TYPE_CHECKING:
     import numpy as np
 
-    from covey.windows import Dataset
+    from covey.data import Dataset
     from covey.wire.setup import Kit
     from edge_agent.core.voice import Identity
 
@@ -220,8 +220,8 @@ class _Examination:
             yield Finding("disk", "failed" if free < _LEAST_BYTES else "warning", detail, fix)
 
     def data(self) -> Iterator[Finding]:
+        from covey.data import open_dataset
         from covey.sensors import out_of_range
-        from covey.windows import open_dataset
         from edge_agent.core.work import Survey, Surveyed
         from edge_agent.learning.baseline import has_own_baseline
         from edge_agent.learning.worker import Worker

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from msgspec.structs import replace
 
+from covey.data import Dataset, Windows
 from covey.predictor import Predictor, outputs_for
 from covey.reuse import reusable
 from covey.scoring import SCORING
 from covey.sketch import sketch_of
-from covey.windows import Dataset, Windows
 from covey.wire.answers import Scores, Tally
 from edge_agent.core.work import (
     Assess,

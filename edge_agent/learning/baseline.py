@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.codec import Vector
+from covey.data import Windows
 from covey.job import Job
 from covey.plan.rescale import rescaled
 from covey.predictor import THRESHOLD, Predictor, metadata_of, outputs_for
 from covey.profile import Profile, Summary, is_constant
 from covey.sketch import overlap_of, sketch_of, threshold_for
-from covey.windows import Windows
 from covey.wire.messages import Release
 from covey.wire.setup import Kit
 

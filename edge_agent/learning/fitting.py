@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.codec import Vector
+from covey.data import Windows
 from covey.plan import Trainer
-from covey.windows import Windows
 from edge_agent.core.work import Fit, Fitted
 from edge_agent.learning import scaffold
 from edge_agent.learning.augmenting import augmented, balanced

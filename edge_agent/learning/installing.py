@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.data import Dataset
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.predictor import Predictor
 from covey.reuse import reusable
 from covey.state.files import write_atomically
-from covey.windows import Dataset
 from covey.wire.setup import Kit
 from edge_agent.core.work import (
     Install,

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from covey.data import Dataset
 from covey.errors import CoveyError
 from covey.plan import Trainer
 from covey.plan.patterns import personal_names
 from covey.predictor import PERSONAL, Predictor, metadata_of, outputs_for
 from covey.scoring import SCORING
-from covey.windows import Dataset
 from covey.wire.messages import Release
 from covey.wire.tasks import Train
 from edge_agent.core.work import Fit, Personalise

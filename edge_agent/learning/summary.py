@@ -3,12 +3,12 @@
 import numpy as np
 from msgspec.structs import replace
 
+from covey.data import Dataset
 from covey.job import Job
 from covey.predictor import outputs_for
 from covey.profile import Summary
 from covey.scoring import last_values
 from covey.sensors import stillest
-from covey.windows import Dataset
 
 _SAMPLED_WINDOWS = 2000
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from covey.data import Windows
+from covey.data.view import thinned
 from covey.errors import CoveyError
 from covey.logs.names import listed
 from covey.scoring import fleet_labels
-from covey.windows import Windows
-from covey.windows.view import thinned
 from covey.wire.setup import Kit
 
 _MAX_SCORED_WINDOWS = 2000

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from covey import sensors
+from covey.data import Dataset
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.plan import Plan, Trainer
 from covey.profile import Summary
 from covey.queries import KINDS, Asked
-from covey.windows import Dataset
 from covey.wire.answers import Decline
 from covey.wire.setup import Kit
 from edge_agent.core.work import (

@@ -8,10 +8,10 @@ a machine that stays in one known state for hours has not drifted.
 import msgspec
 import numpy as np
 
+from covey.data import Windows
 from covey.job.data import Data
 from covey.predictor import outputs_for
 from covey.profile import Profile
-from covey.windows import Windows
 
 _SAMPLED_WINDOWS = 1000
 _TAIL = 0.025

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from covey.data import Dataset, SensorFeed, Windows
 from covey.errors import CoveyError, InputError
 from covey.job import Job
-from covey.windows import Dataset, SensorFeed, Windows
 
 Messages = list[tuple[str, bytes]]
 

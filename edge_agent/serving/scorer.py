@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import msgspec
 
+from covey.data import WindowBatch
 from covey.job import Job
 from covey.job.data import Data
 from covey.predictions import describe
 from covey.predictor import PERSONAL, Predictor
 from covey.profile import Profile
 from covey.sensors import SensorWatch
-from covey.windows import WindowBatch
 from edge_agent.serving.drift import DriftWatch, Usual
 
 

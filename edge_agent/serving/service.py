@@ -14,11 +14,11 @@ from pathlib import Path
 import msgspec
 
 from covey.commands.log import log_notice
+from covey.data import Windows
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.reactor import Reactor
 from covey.state.files import write_atomically
-from covey.windows import Windows
 from edge_agent.serving.drift import Usual, usual_in
 from edge_agent.serving.places import Places, Topic
 from edge_agent.serving.recording import Messages, Recording

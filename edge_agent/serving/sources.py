@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from covey.data import FileFollower, SensorFeed, WindowBatch
 from covey.errors import CoveyError
 from covey.events import Received
 from covey.job.data import Data
 from covey.reactor import Reactor
-from covey.windows import FileFollower, SensorFeed, WindowBatch
 from covey.wire.link import Dial, Link
 from edge_agent.serving.places import Topic
 from edge_agent.serving.recording import Messages

@@ -56,9 +56,9 @@ def demo(
     from aggregator.monitoring.status import Status
     from aggregator.steering.remote import snapshot
     from covey.commands.text import print_notes, printable, size, table
+    from covey.data import open_dataset
     from covey.job import parse_job
     from covey.state.folder import FolderLock
-    from covey.windows import open_dataset
     from simulations.commands.progress import progress_bar
     from simulations.demo import smartwatch
     from simulations.demo.baselines import train_each

@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from aggregator.monitoring.lineage import read_model
+from covey.data import Dataset, open_dataset
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.predictor import Predictor
-from covey.windows import Dataset, open_dataset
 from simulations.engine.run import running
 from simulations.fleet.splits import Given
 from simulations.studies.recipes import in_one_place

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from covey.data import Dataset, Windows
 from covey.events import Save
 from covey.job import Job
 from covey.reuse import Memo
-from covey.windows import Dataset, Windows
 from edge_agent.core.work import Outcome, Work
 from edge_agent.learning.worker import Trainers, Worker
 from simulations.engine.packing import Packer

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.data import Dataset, Windows, open_dataset
+from covey.data.labels import is_side_file
+from covey.data.view import MemoryTable, Table
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.logs.files import is_log_name
 from covey.scoring import fleet_labels
-from covey.windows import Dataset, Windows, open_dataset
-from covey.windows.labels import is_side_file
-from covey.windows.view import MemoryTable, Table
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from covey.windows import Windows
-from covey.windows.view import Table
+from covey.data import Windows
+from covey.data.view import Table
 from edge_agent.core.work import Fitted, Outcome
 from simulations.fleet.corpus import with_classes
 

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
+from covey.data import Dataset, Windows
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from covey.windows import Dataset, Windows
 from simulations.fleet.corpus import Part, Source, classes_of, joined, readable, with_classes
 
 MAX_DEVICES = 1_000_000

@@ -10,12 +10,12 @@ import numpy as np
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import Status
 from aggregator.releases.catalogue import Catalogue
+from covey.data import Windows
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.predictor import Predictor, outputs_for
 from covey.scoring import fleet_labels
 from covey.state.records import Records
-from covey.windows import Windows
 from covey.wire import cost
 from simulations.engine.device import Device
 from simulations.engine.run import Run

@@ -20,13 +20,13 @@ import numpy as np
 
 from aggregator.monitoring.status import read_status
 from aggregator.rounds import fleet_profile
+from covey.data import Windows
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.plan import Plan, Trainer
 from covey.predictor import Predictor
 from covey.queries.picks import choose, record_type
-from covey.windows import Windows
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
 from covey.wire.envelope import Signer

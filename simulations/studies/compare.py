@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from covey import children
+from covey.data import Windows
 from covey.job import Job
-from covey.windows import Windows
 from simulations.engine.pools import Pool
 from simulations.fleet.scenario import Conditions, Group, Scenario
 from simulations.fleet.splits import Division, Split

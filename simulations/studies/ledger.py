@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from covey.data.view import MemoryTable
 from covey.version import VERSION
-from covey.windows.view import MemoryTable
 from simulations.fleet.corpus import Source
 from simulations.studies.folds import Result, Trial
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomli_w
+import tomlkit
 
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
@@ -115,7 +115,7 @@ def sweep(
     path = out / "best.toml"
     heading = f"# Written by `covey sweep`: {metric} {rows[0].score:.4g} over {folds} folds.\n"
     table = source.table(as_settings(rows[0].settings))
-    write_atomically(path, (heading + tomli_w.dumps(table)).encode())
+    write_atomically(path, (heading + tomlkit.dumps(table)).encode())
     return Ranking(metric, rows[0].settings, str(path.resolve()), rows, resumed)
 
 

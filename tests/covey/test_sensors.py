@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from covey.data import Windows
+from covey.data.view import MemoryTable
 from covey.job.data import Data
 from covey.profile import Profile
 from covey.sensors import SensorWatch, Stillness, stillest
-from covey.windows import Windows
-from covey.windows.view import MemoryTable
 
 DATA = Data(channels=("flow", "valve", "mains"), window=8, stride=4)
 PROFILE = Profile((10, 0.5, 230), (1, 0.5, 1), stillest=(2, 300, 0))

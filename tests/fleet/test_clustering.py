@@ -13,11 +13,11 @@ from support.logs import job_text, make_job, write_fleet, write_log
 from support.processes import covey_json
 
 from aggregator.monitoring.lineage import read_model
+from covey.data import open_dataset
 from covey.errors import InputError
 from covey.job import parse_job
 from covey.predictions import describe
 from covey.predictor import Predictor
-from covey.windows import open_dataset
 from simulations.rehearsal import simulate
 
 

@@ -8,9 +8,9 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.monitoring.lineage import read_model
+from covey.data import open_dataset
 from covey.predictor import Predictor
 from covey.queries.ridge import PENALTIES
-from covey.windows import open_dataset
 from edge_agent.learning import scaffold
 
 EXACT = "compression.ratio=1", "optimiser.schedule=constant", "optimiser.rate=0.1"

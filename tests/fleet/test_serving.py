@@ -15,9 +15,9 @@ from support.processes import COVEY, covey
 
 # The agent itself, with less patience.
 EAGER = """
-import covey.cli, covey.windows.presence, edge_agent.daemon
+import covey.cli, covey.data.presence, edge_agent.daemon
 edge_agent.daemon._SURVEY_SECONDS = 1
-covey.windows.presence.LEAST_SILENCE = {silence}
+covey.data.presence.LEAST_SILENCE = {silence}
 covey.cli.main()
 """
 

@@ -17,8 +17,8 @@ sys.path[:0] = [str(HERE.parents[1]), str(HERE.parent)]
 from support.logs import job_text, make_job, write_log  # noqa: E402
 from support.processes import Processes  # noqa: E402
 
+from covey.data import Dataset, SensorFeed  # noqa: E402
 from covey.state.folder import FORMAT_VERSION  # noqa: E402
-from covey.windows import Dataset, SensorFeed  # noqa: E402
 
 with tempfile.TemporaryDirectory() as scratch:
     folder, target = Path(scratch), HERE / f"format-{FORMAT_VERSION}"

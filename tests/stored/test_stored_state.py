@@ -9,8 +9,8 @@ import pytest
 from support.logs import make_job, write_log
 from support.processes import covey, covey_json, free_port
 
+from covey.data import Dataset
 from covey.state.folder import FORMAT_VERSION
-from covey.windows import Dataset
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

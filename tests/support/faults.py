@@ -18,8 +18,8 @@ from aggregator.monitoring.status import read_status
 from aggregator.steering.controls import Request, Rollback
 from aggregator.stored import Progress
 from covey.codec import from_bytes
+from covey.data import open_dataset
 from covey.events import Connected, Disconnected, Publish, Save, Tick
-from covey.windows import open_dataset
 from covey.wire import chunks
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict

@@ -3,7 +3,7 @@
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
 from aggregator.steering.controls import Reply, Request
-from covey.windows import open_dataset
+from covey.data import open_dataset
 from covey.wire.envelope import peek
 from covey.wire.topics import parse
 from edge_agent.core.voice import Identity

@@ -6,7 +6,7 @@ from support.logs import make_job, write_log
 
 from aggregator.devices.roster import Device
 from aggregator.queries.landing import write_uploads
-from covey.windows import open_dataset
+from covey.data import open_dataset
 from covey.wire.answers import Decline, Findings
 from covey.wire.messages import Report
 

@@ -11,11 +11,11 @@ from aggregator.monitoring.lineage import read_model
 from aggregator.releases import gate
 from aggregator.releases.catalogue import Catalogue, Entry
 from aggregator.steering.controls import Approve, Pin, Rollback, Unpin
+from covey.data import open_dataset
 from covey.errors import CoveyError
 from covey.events import Received
 from covey.profile import Profile
 from covey.state.records import MemoryStore, Records
-from covey.windows import open_dataset
 from covey.wire.answers import Scores, Tally
 from covey.wire.messages import Order
 from covey.wire.tasks import Score, Train

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from log_samples import everything, job_for
 
+from covey.data import open_dataset, scan_windows
 from covey.errors import InputError
 from covey.logs.survey import survey
-from covey.windows import open_dataset, scan_windows
 
 ROWS = range(10, 34)
 SEEDS = [

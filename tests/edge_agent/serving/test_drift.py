@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from covey.data import Windows
+from covey.data.view import MemoryTable
 from covey.job.data import Data
 from covey.profile import Profile
-from covey.windows import Windows
-from covey.windows.view import MemoryTable
 from edge_agent.serving.drift import DriftWatch, usual_in
 
 DATA = Data(channels=("flow", "heat"), window=16, stride=4)

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import confusion_matrix
 from support.logs import make_job, write_fleet, write_log
 
-from covey.windows import open_dataset
+from covey.data import open_dataset
 from simulations.fleet.scenario import load_scenario
 from simulations.fleet.splits import Split
 from simulations.rehearsal import simulate

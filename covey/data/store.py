@@ -15,8 +15,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from covey.data.sources import Source
 from covey.errors import CoveyError, InputError
-from covey.windows.sources import Source
 
 FORMAT = 1
 _PIECE_BYTES = 1 << 16

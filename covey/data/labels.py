@@ -13,14 +13,14 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import numpy as np
 
+from covey.data.ranges import Ranges, read_ranges
+from covey.data.sources import Source
+from covey.data.store import Piece
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Stamp, folder_of, is_log_name, list_files
 from covey.logs.numbers import class_name
 from covey.logs.zones import to_utc, to_wall
-from covey.windows.ranges import Ranges, read_ranges
-from covey.windows.sources import Source
-from covey.windows.store import Piece
 
 _COUNTERS = re.compile(r"^(?:\d[\dT]*[\s_-]+)+|(?:[\s_-]+\(?\d[\dT]*\)?)+$")
 

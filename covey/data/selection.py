@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame
@@ -13,7 +14,6 @@ from covey.logs.limits import MAX_CLASSES
 from covey.logs.long_form import LongForm, find_long_form
 from covey.logs.names import find_column, no_column
 from covey.logs.numbers import class_name
-from covey.windows.rows import Target, row_type, tag_number
 
 
 class Selection(msgspec.Struct):

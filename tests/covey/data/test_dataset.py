@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from log_samples import append, everything, first_values, job_for, ramp, write
 
+from covey.data import open_dataset, scan_windows
 from covey.errors import InputError
 from covey.logs.files import list_files
-from covey.windows import open_dataset, scan_windows
 
 
 def test_classification_windows_stay_inside_a_label(tmp_path):

@@ -5,12 +5,12 @@ readings into complete rows, and `rows.window_ends` says where windows end. For 
 wait in the `store`, and `index` lists their windows.
 """
 
-from covey.windows.cutter import WindowBatch
-from covey.windows.dataset import Dataset, open_dataset
-from covey.windows.feed import SensorFeed
-from covey.windows.follow import FileFollower
-from covey.windows.scan import scan_windows
-from covey.windows.view import Windows
+from covey.data.cutter import WindowBatch
+from covey.data.dataset import Dataset, open_dataset
+from covey.data.feed import SensorFeed
+from covey.data.follow import FileFollower
+from covey.data.scan import scan_windows
+from covey.data.view import Windows
 
 __all__ = [
     "Dataset",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from log_samples import everything, first_values, job_for, write
 
-from covey.windows import Dataset, SensorFeed, scan_windows
+from covey.data import Dataset, SensorFeed, scan_windows
 
 JOB = job_for("classify", channels=["x", "y"], target="label")
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from covey.data.intake import TOPIC
+from covey.data.labels import Labels
+from covey.data.rows import OPTIONAL, Target, tag_number, target_of, window_ends
+from covey.data.sources import Source
+from covey.data.store import Piece, Store
+from covey.data.view import MemoryTable, StoredTable, Windows
 from covey.job import Job
 from covey.logs.files import natural_order
 from covey.logs.frame import median
 from covey.logs.numbers import read_number
-from covey.windows.intake import TOPIC
-from covey.windows.labels import Labels
-from covey.windows.rows import OPTIONAL, Target, tag_number, target_of, window_ends
-from covey.windows.sources import Source
-from covey.windows.store import Piece, Store
-from covey.windows.view import MemoryTable, StoredTable, Windows
 
 _TOLERANCE = 1e-6
 

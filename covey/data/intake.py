@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.data.labels import Labels
+from covey.data.rows import target_of
+from covey.data.sources import Change, Source, agreed_order, find_changes
+from covey.data.store import Store
+from covey.data.stream import Stream
 from covey.errors import InputError
 from covey.job import Job
 from covey.logs.clock import AmbiguousDates
 from covey.logs.files import Stamp
-from covey.windows.labels import Labels
-from covey.windows.rows import target_of
-from covey.windows.sources import Change, Source, agreed_order, find_changes
-from covey.windows.store import Store
-from covey.windows.stream import Stream
 
 TOPIC = "/sensor topic"
 """The name of the source that payloads go to. No file's relative path starts with a slash."""

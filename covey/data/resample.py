@@ -16,10 +16,10 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from covey.data.grid import Grid
+from covey.data.pace import PATIENCE, Pace
+from covey.data.rows import join, latest
 from covey.job.data import Data
-from covey.windows.grid import Grid
-from covey.windows.pace import PATIENCE, Pace
-from covey.windows.rows import join, latest
 
 _SLOWEST_CHANNEL = 1000
 """Gaps' worth of time that a channel's only reading so far is kept."""

@@ -5,11 +5,11 @@ from collections import deque
 
 import numpy as np
 
+from covey.data.intake import TOPIC, Intake, widen_span
+from covey.data.rows import Target, join
+from covey.data.sources import Source
+from covey.data.store import Store
 from covey.logs.clock import Clock
-from covey.windows.intake import TOPIC, Intake, widen_span
-from covey.windows.rows import Target, join
-from covey.windows.sources import Source
-from covey.windows.store import Store
 
 SAVE_SECONDS = 5.0
 _BATCH_ROWS = 4096

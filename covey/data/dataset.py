@@ -9,19 +9,19 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from covey.data.index import Index, build_index, span_of, split
+from covey.data.intake import Intake
+from covey.data.labels import Labels, sort_files
+from covey.data.recorder import Recorder
+from covey.data.rows import OPTIONAL, target_of, window_ends
+from covey.data.sources import agreed_order, most_telling
+from covey.data.store import Store
+from covey.data.view import Windows
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.files import folder_of, natural_order
 from covey.profile import Summary
-from covey.windows.index import Index, build_index, span_of, split
-from covey.windows.intake import Intake
-from covey.windows.labels import Labels, sort_files
-from covey.windows.recorder import Recorder
-from covey.windows.rows import OPTIONAL, target_of, window_ends
-from covey.windows.sources import agreed_order, most_telling
-from covey.windows.store import Store
-from covey.windows.view import Windows
 
 _MEMORY_BYTES = 2 << 20
 """A store with no more values than this also keeps them in memory."""

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from log_samples import append, everything, first_values, job_for, ramp, write
 
+from covey.data import dataset as dataset_module
+from covey.data import intake, open_dataset
 from covey.errors import InputError
 from covey.logs import reader
-from covey.windows import dataset as dataset_module
-from covey.windows import intake, open_dataset
 
 JOB = job_for("classify", target="label", window=50, stride=30, held_out=0.2)
 HEADER = "time,x,label"
@@ -116,7 +116,7 @@ KILLED = """
 import os, sys
 from pathlib import Path
 from log_samples import job_for
-from covey.windows import intake, open_dataset, store
+from covey.data import intake, open_dataset, store
 intake._COMMIT_BYTES, append, calls = 0, store.Store.append, []
 def dying(*arguments):
     append(*arguments)

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from covey.data.cutter import Cutter, WindowBatch
+from covey.data.labels import sort_files
+from covey.data.presence import Presence
+from covey.data.sources import NOTHING_YET, Change, Source, agreed_order, find_changes
+from covey.data.stream import Stream
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Stamp, folder_of, list_files
 from covey.logs.reader import SAMPLE_ROWS
-from covey.windows.cutter import Cutter, WindowBatch
-from covey.windows.labels import sort_files
-from covey.windows.presence import Presence
-from covey.windows.sources import NOTHING_YET, Change, Source, agreed_order, find_changes
-from covey.windows.stream import Stream
 
 FORMAT = 1
 

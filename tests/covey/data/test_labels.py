@@ -3,8 +3,8 @@ import time
 import pytest
 from log_samples import append, first_values, job_for, ramp, write
 
+from covey.data import Dataset, open_dataset
 from covey.errors import InputError
-from covey.windows import Dataset, open_dataset
 
 
 def labelled(windows):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from covey.windows.store import Piece, Store
+from covey.data.store import Piece, Store
 
 
 class Table(Protocol):

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 from log_samples import everything, job_for, write
 
+from covey.data import open_dataset, scan_windows
 from covey.errors import InputError
 from covey.logs import sorting, text
-from covey.windows import open_dataset, scan_windows
 
 
 def rows_of(tmp_path, *lines, **data):

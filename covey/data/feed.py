@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from covey.data.cutter import Cutter, WindowBatch
+from covey.data.dataset import Dataset
+from covey.data.presence import Presence
+from covey.data.resample import Resampler
+from covey.data.selection import Selection, with_readings
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import Clock
@@ -15,11 +20,6 @@ from covey.logs.limits import MAX_LINE_BYTES, line_too_long
 from covey.logs.long_form import as_wide
 from covey.logs.names import find_column
 from covey.logs.time_columns import TimeColumns
-from covey.windows.cutter import Cutter, WindowBatch
-from covey.windows.dataset import Dataset
-from covey.windows.presence import Presence
-from covey.windows.resample import Resampler
-from covey.windows.selection import Selection, with_readings
 
 _PLACE = "a payload"
 _CLAIM_SECONDS = 3600.0

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from covey.data.rows import join, latest
 from covey.errors import InputError
-from covey.windows.rows import join, latest
 
 _MAX_REPEATS = 100_000
 _BATCH_BYTES = 1 << 20

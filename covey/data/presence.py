@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey.windows.resample import Resampler
+from covey.data.resample import Resampler
 
 LEAST_SILENCE = 10.0
 """Seconds. Loggers buffer and networks stall, so a shorter silence says nothing."""

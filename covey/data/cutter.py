@@ -6,10 +6,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from covey.data.rows import window_ends
+from covey.data.view import MemoryTable
 from covey.job.data import Data
 from covey.logs.clock import Clock
-from covey.windows.rows import window_ends
-from covey.windows.view import MemoryTable
 
 _BATCH_VALUES = 1 << 18
 

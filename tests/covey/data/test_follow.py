@@ -4,7 +4,7 @@ import random
 import pytest
 from log_samples import append, job_for, ramp, write
 
-from covey.windows import FileFollower, follow
+from covey.data import FileFollower, follow
 
 DATA = job_for().data
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from covey.data.cutter import Cutter, WindowBatch
+from covey.data.labels import sort_files
+from covey.data.sources import most_telling, only_order, unreadable
+from covey.data.stream import Stream
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of
-from covey.windows.cutter import Cutter, WindowBatch
-from covey.windows.labels import sort_files
-from covey.windows.sources import most_telling, only_order, unreadable
-from covey.windows.stream import Stream
 
 
 def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iterator[WindowBatch]:

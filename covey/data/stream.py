@@ -7,6 +7,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from covey.data.resample import Resampler
+from covey.data.rows import Target, row_type
+from covey.data.selection import Selection, with_readings
 from covey.job.data import Data
 from covey.logs.clock import Clock
 from covey.logs.files import Fingerprint
@@ -15,9 +18,6 @@ from covey.logs.long_form import LongForm
 from covey.logs.reader import Log, Place
 from covey.logs.sorting import in_order
 from covey.logs.survey import no_rows
-from covey.windows.resample import Resampler
-from covey.windows.rows import Target, row_type
-from covey.windows.selection import Selection, with_readings
 
 _BATCH_VALUES = 1 << 16
 
