@@ -62,6 +62,10 @@ class Fleet:
         return self.core.training.progress.round
 
     @property
+    def weights(self):
+        return self.core.context.history.weights(self.core.training.progress.head)
+
+    @property
     def status(self):
         return read_status(self.aggregator.records, running=True)
 

@@ -24,7 +24,8 @@ min_devices = {devices}
 
 
 def job_text(rounds=4, devices=3, architecture="logistic"):
-    return JOB.format(rounds=rounds, devices=devices, architecture=architecture)
+    text = JOB.format(rounds=rounds, devices=devices, architecture=architecture)
+    return text.replace('architecture = "None"\n', "")
 
 
 def make_job(*settings, **shape):
