@@ -22,7 +22,7 @@ from support.processes import covey, covey_json, free_port
 from support.proxy import CountingProxy
 from traffic import HAPT_JOB
 
-from covey.job import parse_job
+from covey.job_file import parse_job
 
 SETUPS = "flower-grpc", "covey", "covey-lossless", "covey-tls", "flower-superlink"
 TARGETS = {"round_ms": 2, "cpu": 3, "client_mb": 4, "disk_mb": 5, "wire_mb": 100}

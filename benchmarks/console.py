@@ -31,7 +31,7 @@ look();
 
 def make_state(processes, devices):
     fleet = Fleet(make_job(), write_fleet(processes.folder / "logs")).finish()
-    roster = fleet.core.context.roster
+    roster = fleet.core.fleet.roster
     model, records = roster.by_name["pump-0"], fleet.aggregator.records
     for index in range(devices - len(roster.devices)):
         copy = msgspec.structs.replace(

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from aggregator.rounds import fleet_profile
 from pytorch_twins import Cnn, load
 from support.processes import free_port, listening
 from support.proxy import CountingProxy
 from training_speed import STEPS, pytorch_run, race
 
-from aggregator.building import build
-from aggregator.context import Compile
-from aggregator.rounds import fleet_profile
+from aggregator.build import build
+from aggregator.jobs.profiling import Compile
 from covey.data import open_dataset
 from covey.plan import learning_rate
 from covey.predictor import Predictor
-from covey.scoring import fleet_labels
+from covey.tasks.classify import fleet_labels
 
 APP = Path(__file__).with_name("flower_app")
 _PROJECT = """\
@@ -51,8 +51,8 @@ class FlowerRun:
             np.savez(fleet.folder / f"{folder.name}.npz", x=x, y=y)
 
         self._model, compiled = Cnn(), build(Compile(job, self._profile))
-        load(self._model, compiled.kit.plan, compiled.weights)
-        ours = Predictor(compiled.kit.render(compiled.weights, 0, {}))
+        load(self._model, compiled.revision.plan, compiled.weights)
+        ours = Predictor(compiled.revision.render(compiled.weights, 0, {}))
         theirs = self._model(torch.from_numpy(x[:8])).softmax(1).detach()
         np.testing.assert_allclose(ours(dataset.train.take(np.arange(8))), theirs, atol=1e-5)
         np.savez(fleet.folder / "first.npz", *(p.detach() for p in self._model.parameters()))

@@ -16,19 +16,19 @@ from support.gateways import GatewayHost
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
 from benchmarks.strategies.recipe import federated
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.virtual import DeviceHost
 
 
 def tiered(bench: Bench, seed: int, sites: int) -> tuple[float, int]:
-    devices, trainers = bench.devices(seed), Trainers()
+    devices, runtime = bench.devices(seed), Runtime()
     fleet = Fleet(hapt_job(seed, len(devices)), {})
     hosts = [GatewayHost(fleet.aggregator, f"site-{n}") for n in range(sites)]
     for index, (name, dataset) in enumerate(devices.items()):
         identity = Identity(name, fleet.world.secret(name), hosts[index % len(hosts)].token())
-        DeviceHost(fleet.world, identity, lambda _, own=dataset: own, trainers).start()
-    return bench.accuracy(fleet.finish().released(), seed), fleet.core.context.roster.spent
+        DeviceHost(fleet.world, identity, lambda _, own=dataset: own, runtime).start()
+    return bench.accuracy(fleet.finish().released(), seed), fleet.core.fleet.roster.spent
 
 
 def main() -> int:

@@ -12,13 +12,13 @@ import time
 from real_fleet import cpu_seconds, memory_mb, real_fleet, settings  # isort: skip
 
 from broker_rate import broker_rate
+from covey.wire.setup import unpack_kit
 from stand_ins import JOB, stand_ins
 from support.processes import children_of, covey, covey_json
 
-from aggregator.devices.tokens import KEY_FILE
-from aggregator.steering.remote import snapshot
+from aggregator.remote import snapshot
+from aggregator.tokens import KEY_FILE
 from covey.state.folder import load_secret
-from covey.wire.setup import unpack_kit
 from covey.wire.token import decode_token
 
 ROUNDS = 3
@@ -95,7 +95,7 @@ def run(fleet, devices, processes):
 
     status = covey_json("status", "--state", fleet.state)
     with snapshot(fleet.state) as records:
-        weights = unpack_kit(records.need_bytes("kit")).plan.size
+        weights = unpack_kit(records.need_bytes("revision")).plan.size
     merged = sum(each["updates"]["merged"] for each in status["devices"])
     dropped = "dropped" in (fleet.state / "broker" / "broker.log").read_text()
     rate, peak = (devices - processes) / burst["wall"], memory_mb(server, "VmHWM")

@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from covey.data import Dataset, open_dataset
-from covey.job import parse_job
+from covey.job_file import parse_job
 from covey.privacy.graph import graph_for
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.demo import smartwatch
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
@@ -53,22 +53,22 @@ def covey_round(devices: int, data: Dataset) -> Costs:
             "normalisation": {name: [0, 1] for name in channels},
         },
     }
-    job, world, trainers, clock = parse_job(table), World(0), Trainers(), Counter[str]()
+    job, world, runtime, clock = parse_job(table), World(0), Runtime(), Counter[str]()
     aggregator = AggregatorHost(world, job)
     aggregator.start()
     timed(aggregator, clock, "aggregator")
     for index in range(devices):
         identity = Identity(f"d{index}", world.secret(f"d{index}"), aggregator.token())
-        host = DeviceHost(world, identity, lambda _: data, trainers)
+        host = DeviceHost(world, identity, lambda _: data, runtime)
         host.start()
         timed(host, clock, "device")
-    context, progress = aggregator.core.context, aggregator.core.training.progress
+    context, progress = aggregator.core.context, aggregator.core.run.rounds.progress
 
     def spent() -> list[int]:
         kinds = [ways for each in context.roster.devices.values() for ways in each.traffic.values()]
         return [sum(way) for way in zip(*kinds, strict=True)]
 
-    world.run(lambda: aggregator.core.training.poll is not None and not context.to_review)
+    world.run(lambda: aggregator.core.run.rounds.poll is not None and not context.to_review)
     clock.clear()
     before = spent()
     assert world.run(lambda: progress.round == 1, 3600), progress.waiting

@@ -47,7 +47,7 @@ def write_log(path, megabytes, form):
 def measure(log, store):
     import edge_agent.daemon  # noqa: F401
     from covey.data import open_dataset
-    from covey.job import parse_job
+    from covey.job_file import parse_job
 
     def peak():
         status = Path("/proc/self/status").read_text()

@@ -18,8 +18,7 @@ import pandas as pd
 
 from covey.data import open_dataset
 from covey.errors import InputError
-from covey.job import parse_job
-from covey.job.loader import reading_settings
+from covey.job_file import parse_job, reading_settings
 from covey.logs.survey import survey
 
 

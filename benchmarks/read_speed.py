@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from covey.data import open_dataset
-from covey.job import parse_job
+from covey.job_file import parse_job
 from covey.logs.reader import Log
 
 

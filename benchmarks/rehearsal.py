@@ -26,7 +26,8 @@ from typing import Any
 import psutil
 from traffic import HAPT_JOB
 
-from covey.job import Job, parse_job
+from covey.job import Job
+from covey.job_file import parse_job
 from covey.plan.trainer import onnxruntime
 from simulations.engine.pools import LocalPool
 from simulations.engine.run import running

@@ -20,8 +20,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
-from covey.graph.compiler import compile_plan
-from covey.job import parse_job
+from covey.compiler.plan import compile_plan
+from covey.job_file import parse_job
 from covey.plan import Trainer
 from covey.profile import Profile
 

@@ -16,11 +16,12 @@ from unittest import mock
 
 import numpy as np
 
+from covey.algorithms.algorithm import Change
 from covey.codec import Codec
 from covey.events import Connected, Publish, Save, Tick
+from covey.memo import Memo
 from covey.profile import Summary
 from covey.reactor import Reactor
-from covey.reuse import Memo
 from covey.state.records import MemoryStore
 from covey.wire.answers import Scores, Tally, Update
 from covey.wire.chunks import as_blob
@@ -28,10 +29,10 @@ from covey.wire.endpoint import parse_url
 from covey.wire.link import Dial, Link
 from covey.wire.messages import Verdict
 from covey.wire.token import decode_token
-from edge_agent.core.agent import Agent
-from edge_agent.core.outbox import Outbox
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Assess, Fit, Fitted, Install, Installed, Survey, Surveyed
+from edge_agent.core import Agent
+from edge_agent.jobs.outbox import Outbox
+from edge_agent.jobs.work import Assess, Fit, Install, Installed, Survey, Surveyed
+from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
 
 CLASSES = 18
@@ -95,7 +96,7 @@ class StandIn:
                 elif outcome := self._work(effect):
                     events.append(outcome)
         endpoint = with_login(self.endpoint, self.identity, core.voice)
-        link.want(Dial(endpoint, (core.voice.inbox,), core.link.keepalive))
+        link.want(Dial(endpoint, (core.session.inbox,), core.run.link.keepalive))
         if link.wake_at <= now:
             return self.step()
         self.due = min(core.wake_at, link.wake_at)
@@ -105,9 +106,9 @@ class StandIn:
             case Survey():
                 return Surveyed(work.job, _SUMMARY)
             case Fit() if work.task.round == self.crowd.held_round:
-                self.in_training = Fitted(work.task, work.weights, _SUMMARY.train, 1.0)
+                self.in_training = Change(work.task, work.weights, _SUMMARY.train, 1.0)
             case Fit():
-                return Fitted(work.task, work.weights, _SUMMARY.train, 1.0)
+                return Change(work.task, work.weights, _SUMMARY.train, 1.0)
             case Assess():
                 rival = Tally(2.0, _EACH, _EACH) if work.task.rival else None
                 return Scores(work.task.task, _EACH, 30.0, Tally(1.0, _EACH, _EACH), rival)
@@ -138,11 +139,13 @@ class Crowd:
     def count(self):
         devices = self._devices
         return collections.Counter(
-            online=sum(d.core.contact.acknowledged and d.core.voice.enrolled for d in devices),
+            online=sum(
+                d.core.session.schedule.acknowledged and d.core.session.enrolled for d in devices
+            ),
             connections=sum(d.connections for d in devices),
             in_training=sum(d.in_training is not None for d in devices),
-            accepted=sum(d.core.outbox.accepted for d in devices),
-            serving=sum(d.core.releases.live.number > 0 for d in devices),
+            accepted=sum(d.core.run.outbox.accepted for d in devices),
+            serving=sum(d.core.run.release.live.number > 0 for d in devices),
         )
 
     def sign(self):

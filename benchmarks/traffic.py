@@ -23,10 +23,11 @@ from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import read_status
 from covey.data import Dataset, open_dataset
 from covey.evaluation import evaluate
-from covey.job import Job, parse_job
+from covey.job import Job
+from covey.job_file import parse_job
 from covey.predictor import Predictor
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.demo import smartwatch
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
@@ -46,14 +47,14 @@ Run = dict[str, Any]
 
 
 def run_fleet(job: Job, fleet: dict[str, Dataset], test: list[Dataset]) -> Run:
-    world, trainers = World(job.train.seed), Trainers()
+    world, runtime = World(job.train.seed), Runtime()
     aggregator = AggregatorHost(world, job)
     aggregator.start()
     for name, dataset in fleet.items():
         identity = Identity(name, world.secret(name), aggregator.token())
-        DeviceHost(world, identity, lambda _, own=dataset: own, trainers).start()
+        DeviceHost(world, identity, lambda _, own=dataset: own, runtime).start()
     core, releases = aggregator.core, []
-    rollout, devices = core.rollout, core.context.roster.devices.values()
+    rollout, devices = core.run.rollout, core.fleet.roster.devices.values()
 
     def accuracy(entry: Any) -> float:
         model = Predictor(render_entry(aggregator.records, entry))
@@ -66,13 +67,13 @@ def run_fleet(job: Job, fleet: dict[str, Dataset], test: list[Dataset]) -> Run:
 
     while not core.done or news():
         if not world.run(lambda: core.done or news(), 86400):
-            sys.exit(f"the fleet is stuck: {core.training.progress.waiting}")
+            sys.exit(f"the fleet is stuck: {core.run.rounds.progress.waiting}")
         if news():
-            live, spent = rollout.live, core.context.roster.spent
+            live, spent = rollout.live, core.fleet.roster.spent
             releases.append({"round": live.round, "bytes": spent, "accuracy": accuracy(live)})
     traffic = read_status(aggregator.records, running=False).traffic
     return {
-        "weights": core.context.codec.size,
+        "weights": core.run.revisions.codec.size,
         "up": traffic.up,
         "down": traffic.down,
         "dense": traffic.dense,

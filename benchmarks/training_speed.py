@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from pytorch_twins import CHANNELS, CLASSES, ROWS, TWINS, Exported, load
 
-from covey.graph.compiler import compile_plan
-from covey.job import parse_job
+from covey.compiler.plan import compile_plan
+from covey.job_file import parse_job
 from covey.plan import Plan, Trainer
 from covey.profile import Profile
 

@@ -9,7 +9,7 @@ import click
 
 from covey.errors import CoveyError
 
-_SERVER = "onnx", "amqtt", "rich", "loky", "tomlkit", "dp_accounting", "markupsafe", "tensorboardX"
+_SERVER = "onnx", "amqtt", "rich", "loky", "dp_accounting", "markupsafe", "tensorboardX"
 _EXTRAS = dict.fromkeys(_SERVER, "server")
 _EXTRAS |= dict.fromkeys(("starlette", "uvicorn", "prometheus_client"), "server")
 _EXTRAS |= dict.fromkeys(("dask", "distributed"), "cluster")

@@ -33,3 +33,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     folded = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold(), folded, n=1, cutoff=0.6)
     return f' Did you mean "{folded[close[0]]}"?' if close else ""
+
+
+class GarbageError(ValueError):
+    """Bytes from the network that are not what they should be. They are counted and dropped."""

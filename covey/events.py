@@ -60,3 +60,10 @@ class Notice:
 
 
 LinkEvent = Received | Connected | Disconnected | Overhead
+
+
+@dataclass(slots=True)
+class Clock:
+    """The time of the event in hand. A core sets it, and its parts read it."""
+
+    now: float

@@ -10,7 +10,6 @@ import onnxruntime
 
 from covey.data import Windows
 from covey.errors import CoveyError, InputError
-from covey.job import Job, parse_job
 from covey.profile import Profile
 
 THRESHOLD = "covey.threshold"
@@ -41,7 +40,8 @@ class Predictor:
                 f"onnxruntime can't load {name}: {' '.join(str(error).split())[-200:]}",
                 "Give it a whole ONNX file, as `covey export` writes.",
             ) from None
-        self._name = name
+        self.name = name
+        self.window_shape: list[int] = self._session.get_inputs()[0].shape[1:]
         self._input = self._session.get_inputs()[0].name
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
@@ -74,30 +74,9 @@ class Predictor:
             return msgspec.json.decode(self.metadata[key], type=kind)
         except (KeyError, msgspec.DecodeError):
             raise InputError(
-                f"{self._name} has no readable {key} in its metadata",
+                f"{self.name} has no readable {key} in its metadata",
                 "Use a model that Covey released: `covey export -o model.onnx`.",
             ) from None
-
-    def job(self, settings: tuple[str, ...] = ()) -> Job:
-        """Enough of the job that trained the model to read logs as it did."""
-        try:
-            data, task = (
-                msgspec.json.decode(self.metadata["covey.data"]),
-                self.metadata["covey.task"],
-            )
-        except (KeyError, msgspec.DecodeError):
-            raise InputError(
-                f"{self._name} does not say which columns it reads",
-                "Use a model that Covey released: `covey export -o model.onnx`.",
-            ) from None
-        table = {"name": "model", "data": data, "model": {"task": task}}
-        job = parse_job({**table, "release": {"rule": "always"}}, settings, self._name)
-        if [job.data.window, len(job.data.channels)] != self._session.get_inputs()[0].shape[1:]:
-            raise InputError(
-                f"{self._name} was built for another window or number of channels",
-                "Leave data.window as it is, and give data.channels one name for each input.",
-            )
-        return job
 
     def __call__(self, windows: np.ndarray) -> np.ndarray:
         return self.every_output(windows)[0]

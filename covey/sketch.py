@@ -11,8 +11,6 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from covey.job.data import Data
-
 _PER_DOUBLING = 64
 _ONE = 60 * _PER_DOUBLING  # The bucket that ends at 1. The first ends at 2⁻⁶⁰, the last at 2⁶⁰.
 _LAST = 2 * _ONE
@@ -44,10 +42,6 @@ def merged(sketches: Iterable[Sketch]) -> Sketch:
     for sketch in sketches:
         total.update(sketch)
     return dict(total)
-
-
-def overlap_of(data: Data) -> float:
-    return max(1.0, data.window / data.step)
 
 
 def threshold_for(sketch: Sketch, rate: float, overlap: float = 1.0) -> float:

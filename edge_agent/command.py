@@ -97,7 +97,7 @@ def agent(
     from covey.wire.endpoint import parse_url
     from edge_agent import policy, settings
     from edge_agent.daemon import MODEL_FILE, Setup, run_agent
-    from edge_agent.learning.worker import Trainers
+    from edge_agent.jobs.runtime import Runtime
     from edge_agent.settings import parse_requirement, standing_requirement
 
     token = settings.read_token(join) if join else None
@@ -131,6 +131,6 @@ def agent(
     if places:
         serving = Service(places, state / MODEL_FILE, reactor)
     with serving or nullcontext():
-        trainers = Trainers(provider, threads)
-        run_agent(Setup(state, data, identity, endpoint, rules, trainers, serving), reactor)
+        runtime = Runtime(provider, threads)
+        run_agent(Setup(state, data, identity, endpoint, rules, runtime, serving), reactor)
     log.info("stopped")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from covey.commands.log import log_notice
 from covey.data import Dataset, open_dataset
-from covey.events import Notice, Publish, Save, Tick
+from covey.events import Notice, Publish, Tick
 from covey.job import Job
 from covey.reactor import Reactor
 from covey.state.files import DATABASE, read_file
@@ -24,12 +24,13 @@ from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
-from edge_agent.core.agent import Agent, Event
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Drift, Hold, Leave, Work
-from edge_agent.learning.installing import swap_file
-from edge_agent.learning.worker import Trainers, Worker, needs_logs
+from edge_agent.core import Agent, Event, Leave
+from edge_agent.jobs.installer import swap_file
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Hold, ServingNews, Work
+from edge_agent.jobs.worker import Worker, needs_logs
 from edge_agent.policy import Policy
+from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Setup:
     identity: Identity
     endpoint: Endpoint
     policy: Policy
-    trainers: Trainers
+    runtime: Runtime
     serving: "Service | None" = None
 
 
@@ -108,10 +109,10 @@ def run_agent(setup: Setup, reactor: Reactor) -> None:
 def steer_link(link: Link, core: Agent, endpoint: Endpoint, identity: Identity) -> None:
     """Connect, or hang up, as the core now wants."""
     dial = None
-    if core.contact.awake:
-        login = with_login(endpoint, identity, core.voice)
-        dial = Dial(login, (core.voice.inbox,), core.link.keepalive)
-    link.publish_rate = core.link.publish_rate
+    if core.session.schedule.awake:
+        login = with_login(endpoint, identity, core.session)
+        dial = Dial(login, (core.session.inbox,), core.run.link.keepalive)
+    link.publish_rate = core.run.link.publish_rate
     link.want(dial)
 
 
@@ -123,7 +124,7 @@ class _Daemon:
         )
         installed = partial(read_file, setup.folder / MODEL_FILE)
         self._worker = Worker(
-            setup.identity.name, self._open_data, setup.trainers, self._swap, installed
+            setup.identity.name, self._open_data, setup.runtime, self._swap, installed
         )
         self._link = Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
@@ -176,7 +177,7 @@ class _Daemon:
         events: list[Event] = [Tick()] if now >= self._core.wake_at else []
         if self._setup.serving and (health := self._setup.serving.health) != self._health:
             self._health = health
-            events += [Hold("sensors", health.broken), Drift(health.drift)]
+            events += [Hold("sensors", health.broken), ServingNews(health.drift)]
         while not self._results.empty():
             result = self._results.get()
             if isinstance(result, Exception):
@@ -187,20 +188,15 @@ class _Daemon:
         return events
 
     def _feed(self, events: list[Event]) -> None:
-        later: list[Publish | Notice | Work] = []
-        for event in events:
-            for effect in self._core.handle(event, self._reactor.now()):
-                if isinstance(effect, Save):
-                    self._database.apply(effect)
-                else:
-                    later.append(effect)
-        self._database.commit()
-        for effect in later:
+        effects = (
+            each for event in events for each in self._core.handle(event, self._reactor.now())
+        )
+        for effect in self._database.commit_saves(effects):
             if isinstance(effect, Publish):
                 self._link.publish(effect)
             elif isinstance(effect, Notice):
                 log_notice(effect)
-            else:
+            elif isinstance(effect, Work):
                 lane = self._training if needs_logs(effect) else self._errands
                 lane.submit(partial(self._worker.run, effect))
         if events:

@@ -15,7 +15,8 @@ from covey.state.folder import load_secret
 from covey.wire.endpoint import Endpoint
 from covey.wire.logins import ENROL_USER, password_of
 from covey.wire.token import Token, decode_token
-from edge_agent.core.voice import Identity, Voice
+from edge_agent.session.identity import Identity
+from edge_agent.session.session import Session
 
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100
@@ -127,13 +128,13 @@ def _check_same_fleet(folder: Path, token: Token) -> None:
         )
 
 
-def with_login(endpoint: Endpoint, identity: Identity, voice: Voice | None = None) -> Endpoint:
+def with_login(endpoint: Endpoint, identity: Identity, session: Session | None = None) -> Endpoint:
     """On a supervised broker, the token's login is good only for asking to join."""
     token = identity.token
     if not token.pin or not endpoint.secure:
         return endpoint
-    if voice and voice.enrolled:
+    if session and session.enrolled:
         return replace(
-            endpoint, pin=token.pin, username=voice.address, password=password_of(identity.secret)
+            endpoint, pin=token.pin, username=session.address, password=password_of(identity.secret)
         )
     return replace(endpoint, pin=token.pin, username=ENROL_USER, password=token.password)

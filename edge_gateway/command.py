@@ -58,9 +58,9 @@ def gateway(
 
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
-    from aggregator.brokers.choice import Flags
+    from aggregator.brokers.choice import BrokerFlags
     from aggregator.console.keeper import keep_console
-    from aggregator.devices.tokens import KEY_FILE
+    from aggregator.tokens import KEY_FILE
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
     from covey.errors import InputError
@@ -89,14 +89,14 @@ def gateway(
         upstream = elsewhere or parse_url(identity.token.broker)
         upstream = replace(upstream, ca=uplink_ca, certificate=uplink_cert, key=uplink_key)
         server = GatewayServer(
-            identity, upstream, state, Flags(**broker), database, reactor, console
+            identity, upstream, BrokerFlags(**broker), database, reactor, console
         )
 
         def announce() -> None:
-            site, where = printable(identity.name), server.broker.doorway.url
+            site, where = printable(identity.name), server.broker.location.url
             log.info("serving %s at %s, for the aggregator at %s", site, where, upstream.url)
-            greet(state, server.core.context, console)
+            greet(state, server.core, console)
 
-        server.run(announce, exit_when_done=False)
+        server.run(announce)
         server.leave()
     log.info("stopped")

@@ -1,35 +1,32 @@
-"""The gateway's shell: the aggregator's, with a second link, to the aggregator."""
+"""The gateway's shell: a fleet's, with a second link, to the aggregator."""
 
 import random
-from pathlib import Path
 
-from aggregator.brokers.choice import Flags
+from aggregator.brokers.choice import BrokerFlags
 from aggregator.console.keeper import Keeper
-from aggregator.coordinator import Effect, Event
-from aggregator.server import Server
+from aggregator.hosting import FleetShell
+from aggregator.tokens import KEY_FILE
 from covey.commands.log import log_notice
 from covey.events import Notice
-from covey.job import Job
 from covey.reactor import Reactor
-from covey.state.folder import Database
+from covey.state.folder import Database, load_secret
 from covey.wire.endpoint import Endpoint
 from covey.wire.link import Link
 from covey.wire.link_log import LinkLog
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Leave
+from edge_agent.core import Leave
 from edge_agent.daemon import steer_link
-from edge_gateway.site import NO_JOB, FromUplink, Site, ToUplink
+from edge_agent.session.identity import Identity
+from edge_gateway.core import FromUplink, Gateway, ToUplink
 
 
-class GatewayServer(Server):
-    core: Site
+class GatewayServer(FleetShell):
+    """What `covey gateway` runs."""
 
     def __init__(
         self,
         identity: Identity,
         upstream: Endpoint,
-        folder: Path,
-        flags: Flags,
+        flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
         console: Keeper | None,
@@ -37,13 +34,11 @@ class GatewayServer(Server):
         self._identity, self._upstream = identity, upstream
         self._uplink = Link(reactor)
         self._uplink_log = LinkLog(self._uplink)
-        super().__init__(None, NO_JOB, folder, flags, database, reactor, console)
+        secret = load_secret(database.path.parent / KEY_FILE)
+        self.core = Gateway(identity, secret, database, random.Random(), reactor.now())
+        super().__init__(self.core, secret, flags, database, reactor, console)
 
-    def _make_core(self, job: Job) -> Site:
-        now = self._reactor.now()
-        return Site(self._identity, self._secret, self._database, random.Random(), now)
-
-    def _hear(self) -> list[Event]:
+    def _hear(self) -> list[object]:
         steer_link(self._uplink, self.core.uplink, self._upstream, self._identity)
         events = [*super()._hear(), *map(FromUplink, self._uplink.poll())]
         for notice in self._uplink_log.news():
@@ -54,9 +49,9 @@ class GatewayServer(Server):
     def _wake_at(self) -> float:
         return min(super()._wake_at, self._uplink.wake_at)
 
-    def _carry_out(self, effect: Effect) -> None:
+    def _carry_out(self, effect: object) -> None:
         if isinstance(effect, ToUplink):
-            self._uplink.publish(effect)
+            self._uplink.publish(effect.message)
         else:
             super()._carry_out(effect)
 

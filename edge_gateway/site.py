@@ -1,138 +1,285 @@
-"""The gateway's core, made of the other two.
+"""The aggregator's job as a gateway hosts it for its site.
 
-Upwards it is an ordinary agent's core. The work that an agent would give to its worker goes to the
-`Relay`, which has the site's devices do it. Downwards it is a coordinator that opens no round and
-makes no release of its own. Both keep their records in one store, so what leaves the site's poll
-enters the agent's outbox in the same commit.
+It opens no round and makes no release of its own. Each piece of work that the gateway's agent asks
+for is put to the site's devices, and their sum is its outcome.
 """
 
-import random
+import math
+import statistics
+import zlib
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
-from aggregator.coordinator import Coordinator, Effect, Event
-from covey.events import Connected, Disconnected, LinkEvent, Notice, Publish, Save, Tick
+from aggregator.fleet.roster import FleetView
+from aggregator.jobs.host import JobHost
+from aggregator.jobs.polls import Poll
+from aggregator.jobs.profiling import forget_summaries, read_summary
+from aggregator.jobs.records import Progress
+from aggregator.jobs.releases import ReleaseRecord, job_hash
+from covey.algorithms import kind_of
+from covey.algorithms.algorithm import Change
+from covey.codec import apply_steps, weights_id
+from covey.events import Clock
 from covey.job import Job
-from covey.job.data import Data
-from covey.job.model import Model
-from covey.state.records import Records, Store
-from edge_agent.core import agent
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Leave
-from edge_gateway.mirror import Mirror
-from edge_gateway.relay import DEADLINE_SHARE, Relay
-
-NO_JOB = Job(
-    name="a gateway that has no job yet", data=Data(channels=("",)), model=Model(task="anomaly")
+from covey.job.traffic import LinkSettings
+from covey.operator_log import OperatorLog
+from covey.plan import seeded_weights
+from covey.profile import Summary, pool
+from covey.queries.kind import QueryAnswer, Sums
+from covey.revision import RevisionStore
+from covey.sketch import merged
+from covey.state.records import Records
+from covey.wire.answers import Decline, Scores, Tally
+from covey.wire.instructions import DataInstruction, Query, Score, Train
+from edge_agent.jobs.models import FollowedPath
+from edge_agent.jobs.work import (
+    Install,
+    Installed,
+    Outcome,
+    Personalise,
+    Personalised,
+    Survey,
+    Surveyed,
+    Work,
 )
-_SURVEY_SECONDS = 2.0
-_PREFIX = "uplink/"
+
+DEADLINE_SHARE = 0.8  # So that the site's answer is upstream before the poll closes there.
+_LOOK_SECONDS = 0.25
+_NOBODY = "no device at its site is ready. `covey status` on the gateway says why."
 
 
 @dataclass(frozen=True, slots=True)
-class FromUplink(Tick):
-    event: LinkEvent | Leave
+class _Installing:
+    work: Install
+    before: ReleaseRecord | None
+    until: float
 
 
-@dataclass(frozen=True, slots=True)
-class ToUplink(Publish):
-    pass
+def for_site(job: Job) -> Job:
+    """The limits of the uplink are not those of the site's own network."""
+    train = replace(job.train, deadline=max(1.0, DEADLINE_SHARE * job.train.deadline), rounds=0)
+    return replace(job, train=train, link=LinkSettings())
 
 
-class _Corner:
-    """The agent's part of the site's records."""
+class SiteJob(JobHost):
+    """`answer` takes each outcome to the gateway's agent."""
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
-
-    def get(self, key: str) -> bytes | None:
-        return self._records.get_bytes(_PREFIX + key)
-
-    def names(self, prefix: str) -> list[str]:
-        return [key.removeprefix(_PREFIX) for key in self._records.names(_PREFIX + prefix)]
-
-    def apply(self, save: Save) -> None:
-        for key, value in save.writes.items():
-            if value is None:
-                self._records.delete(_PREFIX + key)
-            else:
-                self._records.put_bytes(_PREFIX + key, value)
-
-
-class Site(Coordinator):
     def __init__(
-        self, identity: Identity, secret: bytes, store: Store, chance: random.Random, now: float
+        self,
+        job: Job,
+        fleet: FleetView,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+        answer: Callable[[Outcome], None],
     ) -> None:
-        super().__init__(Records(store).get("job", Job) or NO_JOB, secret, store, now)
-        context, facts, token = self.context, self.context.facts, identity.token
-        facts.authority = token.authority or token.key
-        # Tasks keep the numbers that they come with, so the site's own must lie far from those.
-        facts.tasks = max(
-            facts.tasks, (1 << 45) + (int.from_bytes(context.signer.public[:3]) << 20)
-        )
-        self.training.held = True
-        self._corner = _Corner(context.records)
-        self.uplink = agent.Agent(identity, self._corner, chance, now, _SURVEY_SECONDS)
-        self._mirror = Mirror(context, self.uplink.holdings, self.rollout)
-        self._relay = Relay(context, self.training, self.rollout)
-        self._broker_up, self._brief = False, b""
+        super().__init__(job, fleet, records, clock, log)
+        self._answer = answer
+        if not self.polls.last_id:
+            # Instructions keep the ids that they come with, so the site's own must lie far away.
+            self.polls.new_id(at_least=(1 << 45) + (zlib.crc32(fleet.id.encode()) >> 8 << 20))
+        self._progress = records.get("progress", Progress) or Progress()
+        # After a restart the poll goes on, and its result waits until the work is given again.
+        self._poll = self.polls.resume("relayed")
+        self._instruction: DataInstruction | None = None
+        self._installing: _Installing | None = None
+        self._look_at = math.inf
 
     @property
     def wake_at(self) -> float:
-        relay = self._relay.wake_at if self._connected else self.uplink.wake_at
-        return min(super().wake_at, self.uplink.wake_at, relay)
+        relayed = self._poll.deadline if self._poll else self._clock.now
+        return min(self._look_at, self.stats.wake_at, relayed if self._instruction else math.inf)
 
-    def handle(self, event: Event, now: float) -> list[Effect]:
-        self.context.now = now
-        if isinstance(event, FromUplink):
-            self._tell_uplink(event.event)
-        elif now >= self.uplink.wake_at:
-            self._tell_uplink(Tick())
-        if isinstance(event, Connected | Disconnected):
-            self._broker_up = isinstance(event, Connected)
-        if self.context.job == NO_JOB:  # Devices may enrol, but there is nothing to tell them.
-            return super().handle(Tick() if isinstance(event, Connected) else event, now)
-        if self._broker_up and not self._connected and not isinstance(event, Connected):
-            self._on_connected()
-        return super().handle(event, now)
+    def save(self) -> None:
+        super().save()
+        self._records.put_if_changed("progress", self._progress)
 
-    def _tell_uplink(self, event: agent.Event) -> None:
-        context, events = self.context, [event]
-        while events:
-            effects = self.uplink.handle(events.pop(0), context.now)
-            self._follow_uplink()
-            for effect in effects:
-                if isinstance(effect, Save):
-                    self._corner.apply(effect)
-                elif isinstance(effect, Publish):
-                    context.effects.append(ToUplink(effect.topic, effect.payload))
-                elif isinstance(effect, Notice):
-                    context.notice(f"uplink: {effect.text}", warning=effect.warning)
-                else:
-                    events += self._relay.take(effect)
-            self._mirror.catch_up()
-        contact = self.uplink.contact
-        lost = "the aggregator is out of reach; the site goes on with the release that it has"
-        self.training.progress.waiting = "" if contact.acknowledged or not contact.awake else lost
+    def wait_for(self, reason: str) -> None:
+        self._progress = replace(self._progress, waiting=reason)
 
-    def _follow_uplink(self) -> None:
-        holdings = self.uplink.holdings
-        if holdings.job and holdings.setup != self._brief:
-            self._brief, train = holdings.setup, holdings.job.train
-            deadline = max(1.0, DEADLINE_SHARE * train.deadline)
-            # The limits of the uplink are not those of the site's own network.
-            train = replace(train, deadline=deadline, rounds=0)
-            self._edit(replace(holdings.job, train=train, link=NO_JOB.link))
+    # What the gateway has been sent is kept where the site can be served from it.
 
-    def _advance(self) -> None:
-        self._enrolment.advance()
-        self._lines.advance()
-        while True:
-            outcomes = self._relay.advance()
-            for outcome in outcomes:
-                self._tell_uplink(outcome)
-            self._analytics.advance()
-            self._dispatch.advance()
-            if not outcomes and not self.context.to_review:
-                break
+    def copy_revisions(self, held: RevisionStore) -> None:
+        if held.first and self.revisions.first is None:
+            self.revisions.begin(held.packed() or b"")
+            forget_summaries(self._records)
+            if (seeded := seeded_weights(held.first.plan)) is not None:
+                self.history.begin(seeded, seeded=True)
+        for name, revision in held.later.items():
+            if name not in self.revisions:
+                self.revisions.add(revision.data_settings)
+
+    def copy_path(self, path: FollowedPath, held: Collection[bytes]) -> None:
+        """The very same steps go down, so every device holds the broadcast copy bit for bit."""
+        weights = path.start
+        parent = self.history.store(weights_id(weights), weights)
+        for step in path.steps:
+            weights = apply_steps(self.revisions.codec, weights, [step])
+            parent = self.history.extend(parent, step, weights)
+            self.keep_weights([parent, *held])
+        self.keep_weights(held)
+
+    # The agent's work.
+
+    def take(self, work: Work) -> Outcome | None:
+        """Its outcome, unless that must wait for the site."""
+        if isinstance(work, Survey):
+            return self._survey(work)
+        if isinstance(work, Personalise):  # Its devices each do that for themselves.
+            return Personalised("")
+        if isinstance(work, Install):
+            self._begin_install(work)
+            return None
+        self._instruction = work.instruction
+        if self._poll and self._poll.id != work.instruction.id:
+            if isinstance(self._poll.subject, Train):
+                self.participants.count_discarded(self._poll.contributors())
+            self._poll.close()
+            self._poll = None
+        return None
+
+    def advance(self) -> bool:
+        outcomes = [
+            self._relay(),
+            self._watch_install() if self._clock.now >= self._look_at else None,
+        ]
+        for outcome in filter(None, outcomes):
+            self._answer(outcome)
+        self.stats.advance()
+        return any(outcomes)
+
+    def _survey(self, work: Survey) -> Surveyed:
+        ready, summary = list(self.participants.trainers()), None
+        if self.revisions.first is None:
+            found = {each: s for each in ready if (s := read_summary(self._records, each))}
+            ready = list(found)
+            summary = (
+                pool(list(found.values()), [each.device_count for each in ready]) if ready else None
+            )
+        elif ready:
+            windows = [each.reported.windows or (0, 0) for each in ready]
+            summary = Summary(sum(w[0] for w in windows), sum(w[1] for w in windows), (), ())
+        behind = sum(each.device_count for each in ready)
+        return Surveyed(work.job, summary, "" if summary else _NOBODY, behind=behind)
+
+    def _relay(self) -> Outcome | None:
+        if (instruction := self._instruction) is None:
+            return None
+        poll = self._poll = self._poll or self._open(instruction)
+        trains = isinstance(instruction, Train)
+        if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
+            return None
+        outcome = self._sum(poll) if poll and poll.useful else Decline(instruction.id, _NOBODY)
+        if poll and trains:
+            self.participants.had_turn(poll.answered, poll.id)
+            if self._clock.now >= poll.deadline:
+                self.participants.missed_turn(poll.waiting, poll.id)
+        if poll:
+            poll.close()
+        self._instruction = self._poll = None
+        return outcome
+
+    def _open(self, instruction: DataInstruction) -> Poll | None:
+        participants, most, seconds = (
+            self.participants,
+            self.settings.job.train.devices_per_round,
+            None,
+        )
+        if isinstance(instruction, Train):
+            chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
+        elif isinstance(instruction, Score):
+            chosen = participants.sample(participants.scorers(), most, f"gate {instruction.id}")
+        else:
+            by = self._clock.now + self.timing.patience
+            chosen = [each.address for each in participants.members() if each.can_answer(by)]
+            seconds = DEADLINE_SHARE * instruction.seconds or None
+            instruction = replace(instruction, seconds=seconds or 0.0)
+        return self.polls.open("relayed", instruction, chosen, seconds) if chosen else None
+
+    def _sum(self, poll: Poll) -> Outcome:
+        subject, stages = poll.subject, self.polls.stages
+        if isinstance(subject, Score):
+            return _added([each.scores for each in stages.scores(poll)])
+        if isinstance(subject, Query):
+            kind = kind_of(subject)
+            assert isinstance(kind, Sums)  # A gateway never offers to upload windows.
+            return QueryAnswer(kind.pack(np.asarray(sum(stages.sums(poll)))))
+        merged = stages.merge([poll], subject.round - 1)
+        mean = merged.mean
+        self.participants.count_doubts(merged.doubts)
+        self.journal.count(
+            self._progress, subject.round, mean.loss, poll.contributors(), poll.asked
+        )
+        self._progress = replace(self._progress, round=subject.round, loss=mean.loss)
+        return Change(mean.delta, mean.examples, mean.loss or 0.0)
+
+    def _begin_install(self, work: Install) -> None:
+        release, now = work.release, self._clock.now
+        before, entry = self.releases.live, self.releases.entries.get(release.number)
+        if release.number and (entry is None or entry.release != release):
+            lineage = self._progress.round, release.weights, job_hash(self.settings.job)
+            entry = ReleaseRecord(
+                release.number,
+                *lineage,
+                [],
+                now,
+                release.revision,
+                release=release,
+                metadata=release.metadata,
+            )
+            self.releases.add(entry)
+        if entry is not before:
+            self._serve(entry, "the aggregator took it back")
+        self._installing, self._look_at = _Installing(work, before, now + self.timing.patience), now
+
+    def _serve(self, entry: ReleaseRecord | None, reason: str) -> None:
+        self.releases.make_live(entry, reason, self._log)
+        self.releases.prune(self.settings.job.release.keep)
+        self.reviews.add_everyone()
+
+    def _watch_install(self) -> Installed | None:
+        """The site has the release once its devices do, and refuses it if most of them do."""
+        assert self._installing is not None
+        installing, now = self._installing, self._clock.now
+        release = installing.work.release
+        present = [each for each in self.participants.members() if each.device.reachable(now)]
+        refusals = [
+            (p.name, p.reported.refused[1])
+            for p in present
+            if p.reported.refused and p.refuses(release.number)
+        ]
+        serving = sum(each.reported.release == release.number for each in present)
+        if len(refusals) + serving < len(present) and now < installing.until:
+            self._look_at = now + _LOOK_SECONDS
+            return None
+        self._installing, self._look_at = None, math.inf
+        if 2 * len(refusals) <= len(present):
+            return Installed(release)
+        fault = "most of its site refused it; {} says: {}".format(*min(refusals))
+        self._serve(installing.before, fault)
+        return Installed(release, fault)
+
+
+def _added(scores: list[Scores]) -> Scores:
+    def counts(parts: list[tuple[int, ...]]) -> tuple[int, ...]:
+        return tuple(map(sum, zip(*parts, strict=True)))
+
+    def tally(parts: list[Tally]) -> Tally:
+        hits, said = [each.hits for each in parts], [each.said for each in parts]
+        return Tally(sum(each.loss for each in parts), counts(hits), counts(said))
+
+    rivals = [each.rival for each in scores if each.rival]
+    fits = [each.fit[0] / each.fit[1] for each in scores if each.fit and each.fit[1] > 0]
+    sketches = [each.sketch or {} for each in scores]
+    return Scores(
+        scores[0].id,
+        counts([each.windows for each in scores]),
+        sum(each.baseline for each in scores),
+        tally([each.candidate for each in scores]),
+        tally(rivals) if rivals else None,
+        merged(sketches) if all(sketches) else None,
+        (statistics.median(fits), 1.0) if fits else None,
+    )

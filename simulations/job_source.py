@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from covey.job import Job, load_job, parse_job
-from covey.job.loader import with_settings
+from covey.job import Job
 from covey.job.toml_file import read_table
+from covey.job_file import load_job, parse_job, with_settings
 from simulations.studies.luggage import named_files
 from simulations.studies.space import as_settings
 

@@ -7,7 +7,7 @@ from aggregator.monitoring.status import read_status
 from aggregator.monitoring.tensorboard import EventLog
 from covey.data import Dataset, open_dataset
 from covey.errors import InputError
-from covey.evaluation import evaluate
+from covey.evaluation import evaluate, job_of
 from covey.events import Notice
 from covey.job import Job
 from covey.predictor import Predictor
@@ -40,7 +40,7 @@ def report_on(records: Records, out: Path, test: Dataset | None) -> Report:
     if offline := sum(each.state == "offline" for each in status.devices):
         notes.append(f"{offline:,} of {len(status.devices):,} devices were offline at the end")
     model = Predictor.from_file(path)
-    metrics = evaluate(model, model.job(), test.train) if test else {}
+    metrics = evaluate(model, job_of(model), test.train) if test else {}
     return Report(
         status.round,
         str(path.resolve()),
@@ -101,7 +101,7 @@ def simulate(
 
 
 def _comings_and_goings(run: Run) -> list[str]:
-    joined, size = run.aggregator.core.context.roster.by_name, len(run.devices)
+    joined, size = run.aggregator.core.fleet.roster.by_name, len(run.devices)
     absent = sum(each.name not in joined for each in run.devices)
     never = f"{absent:,} of the fleet's {size:,} devices had not joined by the end"
     replaced = f"the fleet has {size:,} places, and {run.departed:,} devices left and were replaced"

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from covey.data import Dataset, Windows, open_dataset
-from covey.evaluation import Metrics, caveats, evaluate_each
+from covey.evaluation import caveats, evaluate_each
 from covey.job import Job
 from covey.predictor import PERSONAL, Predictor
-from edge_agent.learning.baseline import has_own_baseline
+from covey.tasks import task_of
+from covey.tasks.task import Metrics
 from simulations.engine.run import Run
 from simulations.fleet.corpus import find_devices
 from simulations.report import measures
@@ -39,7 +40,7 @@ def score(run: Run, report: Report, test: Path | None, test_data: Dataset | None
     devices = [each for each in devices if each.name not in declined] or devices
     sound = {each.name: datasets[each.name] for each in devices}
     own: Models = {}
-    if has_own_baseline(job) or job.personal.layers:
+    if task_of(job).calibrates_on_device(job) or job.personal.layers:
         served = {each.name: model for each in devices if (model := run.served(each))}
         own = _save_own_models(served, path.parent) if served else {}
     fleets = Predictor.from_file(path)
@@ -75,7 +76,7 @@ def _save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
 
 def own_model_notes(job: Job) -> list[str]:
     """For a study, which scores one file on devices that had no part in making it."""
-    own = has_own_baseline(job) or bool(job.personal.layers)
+    own = task_of(job).calibrates_on_device(job) or bool(job.personal.layers)
     return ["the score is of the fleet's model, not of the one that each device makes of it"] * own
 
 

@@ -8,22 +8,25 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from aggregator import coordinator
-from aggregator.building import build
-from aggregator.context import Compile
-from aggregator.coordinator import Coordinator
+from aggregator import core as aggregator
+from aggregator.build import build
+from aggregator.core import Aggregator
+from aggregator.jobs.profiling import Compile
 from covey.data import Dataset
 from covey.events import Connected, Disconnected, Notice, Publish, Received, Save, Tick
 from covey.job import Job
+from covey.memo import NO_MEMO, Memo
 from covey.state.records import MemoryStore, Records, Store
 from covey.wire import cost, topics
+from covey.wire.envelope import ED25519, Ed25519
 from covey.wire.messages import Ticket
 from covey.wire.token import Token, ticket_secret
-from edge_agent.core import agent
-from edge_agent.core.agent import Agent
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Work
-from edge_agent.learning.worker import Trainers, Worker
+from edge_agent import core as agent
+from edge_agent.core import Agent
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Work
+from edge_agent.jobs.worker import Worker
+from edge_agent.session.identity import Identity
 
 START = 1_800_000_000.0
 LATENCY = 0.05
@@ -38,8 +41,8 @@ def _ignore(notice: Notice) -> None:
 class World:
     """The clock and the broker. Subclasses of it and of the hosts add faults."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
+    def __init__(self, seed: int, scheme: Ed25519 = ED25519, memo: Memo = NO_MEMO) -> None:
+        self.seed, self.scheme, self.memo = seed, scheme, memo
         self.now = START
         self.subscribers: dict[str, list[Host]] = {}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
@@ -82,7 +85,7 @@ class World:
 class Host:
     """What a real shell does for a core: apply its effects, and wake it when it asks."""
 
-    core: Coordinator | Agent
+    core: Aggregator | Agent
 
     def __init__(self, world: World, store: Store | None = None) -> None:
         self.world = world
@@ -96,12 +99,12 @@ class Host:
     def now(self) -> float:
         return self.world.now + self.clock_error
 
-    def feed(self, event: coordinator.Event | agent.Event) -> None:
+    def feed(self, event: aggregator.Event | agent.Event) -> None:
         for effect in self.core.handle(event, self.now):  # type: ignore[arg-type]
             self.apply(effect)
         self.settle()
 
-    def apply(self, effect: coordinator.Effect | agent.Effect) -> None:
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         match effect:
             case Save():
                 self.store.apply(effect)
@@ -129,7 +132,7 @@ class Host:
 
 
 class AggregatorHost(Host):
-    core: Coordinator
+    core: Aggregator
 
     def __init__(self, world: World, job: Job) -> None:
         super().__init__(world)
@@ -137,8 +140,15 @@ class AggregatorHost(Host):
         self._chance = random.Random(world.secret("entropy"))
 
     def start(self) -> None:
-        self.core = Coordinator(self.job, self.secret, self.store, self.now)
-        self.core.context.entropy = self._chance.randbytes  # So that a seed gives one model.
+        self.core = Aggregator(
+            self.job,
+            self.secret,
+            self.store,
+            self.now,
+            entropy=self._chance.randbytes,  # So that a seed gives one model.
+            scheme=self.world.scheme,
+            memo=self.world.memo,
+        )
         self.subscribe("aggregator")
         self.feed(Connected())
 
@@ -149,11 +159,13 @@ class AggregatorHost(Host):
     def token(
         self, serial: bytes = b"fleet", expires: int = 0, uses: int = 0, gateway: bool = False
     ) -> Token:
-        ticket, facts = Ticket(serial, expires, uses, gateway), self.core.context.facts
-        key, secret = self.core.context.signer.public, ticket_secret(self.secret, ticket)
-        return Token("virtual", facts.fleet, key, ticket, secret, authority=facts.authority)
+        ticket, fleet = Ticket(serial, expires, uses, gateway), self.core.fleet
+        key, secret = fleet.signer.public, ticket_secret(self.secret, ticket)
+        return Token(
+            "virtual", fleet.state.id, key, ticket, secret, authority=fleet.state.authority
+        )
 
-    def apply(self, effect: coordinator.Effect | agent.Effect) -> None:
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Compile):
             self.world.after(0, partial(self.feed, build(effect)))
         else:
@@ -166,7 +178,7 @@ class AgentHost(Host):
     core: Agent
 
     def wanted_topic(self) -> str | None:
-        return self.core.voice.inbox if self.core.contact.awake else None
+        return self.core.session.inbox if self.core.session.schedule.awake else None
 
     def settle(self) -> None:
         topic = self.wanted_topic()
@@ -187,11 +199,11 @@ class DeviceHost(AgentHost):
         world: World,
         identity: Identity,
         open_data: Callable[[Job], Dataset],
-        trainers: Trainers,
+        runtime: Runtime,
     ) -> None:
         super().__init__(world)
         self.identity = identity
-        self.worker = Worker(identity.name, open_data, trainers, self.swap, lambda: self.model)
+        self.worker = Worker(identity.name, open_data, runtime, self.swap, lambda: self.model)
         self.model: bytes | None = None
         self.work_seconds = WORK_SECONDS
         self._chance = random.Random(f"{world.seed} {identity.name}")
@@ -204,7 +216,7 @@ class DeviceHost(AgentHost):
     def swap(self, model: bytes | None) -> None:
         self.model = model
 
-    def apply(self, effect: coordinator.Effect | agent.Effect) -> None:
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Work):
             self.world.after(self.work_seconds, partial(self.finish, self.core, effect))
         else:

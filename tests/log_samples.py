@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from msgspec.structs import force_setattr
 
-from covey.job import parse_job
+from covey.job_file import parse_job
 from covey.logs.reader import Log
 
 

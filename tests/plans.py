@@ -5,8 +5,8 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from covey.graph.compiler import compile_plan
-from covey.job import parse_job
+from covey.compiler.plan import compile_plan
+from covey.job_file import parse_job
 from covey.plan import render_model
 from covey.profile import Profile
 

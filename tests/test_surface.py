@@ -17,35 +17,36 @@ from aggregator.commands import audit, export, releases, steer, token
 from aggregator.console import search
 from aggregator.console.app import OPERATIONS, _Api, routes
 from aggregator.console.pulse import Health
+from aggregator.controls import AuditEntry
+from aggregator.jobs.journal import RoundStatus
+from aggregator.jobs.records import Phase
+from aggregator.jobs.releases import State
 from aggregator.monitoring.device_status import OUTCOMES, STATES
-from aggregator.monitoring.journal import RoundStatus
 from aggregator.monitoring.lineage import Lineage
+from aggregator.monitoring.privacy import PrivacyStatus
 from aggregator.monitoring.status import Status
-from aggregator.privacy.report import PrivacyStatus
-from aggregator.queries.analytics import Result
-from aggregator.releases.catalogue import State
-from aggregator.steering.audit import AuditEntry
-from aggregator.stored import Phase
-from covey import predictions
 from covey.cli import root
 from covey.commands import evaluate, init, predict
 from covey.commands import inspect as inspect_command
-from covey.graph import report as check
-from covey.graph.architecture import zoo
-from covey.graph.compiler import compile_plan
-from covey.job import Job, parse_job
+from covey.compiler.architecture import zoo
+from covey.compiler.plan import compile_plan
+from covey.job import Job
 from covey.job.aggregate import _RULES
+from covey.job_file import parse_job
 from covey.profile import Profile
 from covey.queries import KINDS
+from covey.revision import Revision
 from covey.wire import messages
-from covey.wire.setup import Kit
 from covey.wire.token import Token
 from edge_agent.doctor import command as doctor
 from edge_agent.doctor.checks import Finding
 from edge_agent.serving import scorer
+from edge_agent.serving.scorer import predictions
 from simulations.commands import demo
+from simulations.examples.tune import report as check
 from simulations.fleet.scenario import LINKS, Group
 from simulations.report.records import Report
+from simulations.studies.folds import Result
 from simulations.studies.sweep import Ranking
 
 HERE = Path(__file__).parent
@@ -157,7 +158,7 @@ def _models():
         classes = (("p", "q"), (1, 1)) if task == "classify" else ((), ())
         profile = Profile((0, 0), (1, 1), *classes, (0,) * count, (1,) * count)
         plan, weights = compile_plan(job, profile, 0)
-        model = onnx.load_from_string(Kit(plan, profile).render(weights, 1, {}))
+        model = onnx.load_from_string(Revision(plan, profile).render(weights, 1, {}))
         for side in ("input", "output"):
             for at, each in enumerate(getattr(model.graph, side)):
                 yield f"model {task} {side} {at} {each.name}"
@@ -177,7 +178,7 @@ def _python():
 
 
 def _wire():
-    for kind in _structs(messages.Message, Token, Kit):
+    for kind in _structs(messages.Message, Token, Revision):
         name = kind.cls.__name__ + (f"#{kind.tag}" if kind.tag else "")
         for at, field in enumerate(kind.fields):
             default = "" if field.required else f" = {_default(field)!r}"

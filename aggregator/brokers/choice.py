@@ -11,14 +11,14 @@ import msgspec
 
 from aggregator.brokers import certificate, mosquitto
 from aggregator.brokers.supervisor import Supervisor, port_fault
-from aggregator.devices.roster import Device
+from aggregator.fleet.roster import Device
 from covey.errors import InputError
 from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
 from covey.wire.logins import password_of
 
 
 @dataclass(frozen=True)
-class Flags:
+class BrokerFlags:
     broker: str | None = None
     listen: str | None = None
     advertise: str | None = None
@@ -27,7 +27,7 @@ class Flags:
     key: Path | None = None
 
 
-class Doorway(msgspec.Struct, frozen=True):
+class BrokerLocation(msgspec.Struct, frozen=True):
     """How devices reach the fleet: stored, for `covey token` and for the next start."""
 
     url: str
@@ -42,7 +42,7 @@ class Doorway(msgspec.Struct, frozen=True):
 class Broker:
     endpoint: Endpoint
     """How the aggregator itself connects."""
-    doorway: Doorway
+    location: BrokerLocation
     supervisor: Supervisor | None = None
     logins_folder: Path | None = None
 
@@ -53,14 +53,16 @@ class Broker:
             self.supervisor.reload()
 
 
-def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway | None) -> Broker:
+def choose(
+    flags: BrokerFlags, state: Path, fleet: str, secret: bytes, last: BrokerLocation | None
+) -> Broker:
     if last and not (flags.broker or flags.listen):
         if not last.port:  # The URL may have held a password, so it was not kept.
             raise InputError(
                 f"this fleet uses the broker at {last.url}",
                 "Give --broker again, or --broker embedded to leave that one.",
             )
-        flags = Flags(*last.flags[:2], flags.advertise or last.flags[2])
+        flags = BrokerFlags(*last.flags[:2], flags.advertise or last.flags[2])
     given = flags.broker, flags.listen, flags.advertise
     advertised = parse_address(flags.advertise, "--advertise") if flags.advertise else None
     if flags.broker not in (None, "embedded", "mosquitto"):
@@ -70,7 +72,7 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
             )
         endpoint = parse_url(flags.broker or "")
         endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
-        return Broker(endpoint, Doorway(_public(endpoint, advertised).url))
+        return Broker(endpoint, BrokerLocation(_public(endpoint, advertised).url))
     port = last.port if last and last.port else None
     host, port = (
         parse_address(flags.listen, "--listen")
@@ -83,8 +85,8 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
         endpoint = Endpoint("mqtt", host, port)
         bind = endpoint.url.removeprefix("mqtt://")
         command = [sys.executable, "-P", "-m", "aggregator.brokers.embedded", bind]
-        doorway = Doorway(_public(endpoint, advertised).url, port=port, flags=given)
-        return Broker(endpoint, doorway, Supervisor(command, folder, (host, port), local))
+        location = BrokerLocation(_public(endpoint, advertised).url, port=port, flags=given)
+        return Broker(endpoint, location, Supervisor(command, folder, (host, port), local))
     if flags.broker == "embedded":
         raise InputError(
             f"the embedded broker is for loopback only, not {host}", "Use --broker mosquitto."
@@ -97,8 +99,8 @@ def choose(flags: Flags, state: Path, fleet: str, secret: bytes, last: Doorway |
     mosquitto.write_config(folder, fleet, host, port)
     user = mosquitto.AGGREGATOR_USER
     endpoint = Endpoint("mqtts", local, port, "", user, password_of(secret, user), pin)
-    doorway = Doorway(_public(endpoint, advertised).url, pin, port, given)
-    return Broker(endpoint, doorway, Supervisor(command, folder, (host, port), local), folder)
+    location = BrokerLocation(_public(endpoint, advertised).url, pin, port, given)
+    return Broker(endpoint, location, Supervisor(command, folder, (host, port), local), folder)
 
 
 def _public(endpoint: Endpoint, advertised: tuple[str, int] | None) -> Endpoint:

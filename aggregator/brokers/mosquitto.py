@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from aggregator.devices.roster import Device
+from aggregator.fleet.roster import Device
 from covey.errors import CoveyError
 from covey.state.files import write_atomically
 from covey.wire import logins

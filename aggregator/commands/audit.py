@@ -16,8 +16,8 @@ def audit(state: Path, as_json: bool) -> None:
 
     It has each approval, rollback, pin, pause, revocation and query, from here or the console.
     """
-    from aggregator.steering.audit import read_audit
-    from aggregator.steering.remote import snapshot
+    from aggregator.controls import read_audit
+    from aggregator.remote import snapshot
     from covey.commands.text import table
 
     with snapshot(state) as records:

@@ -26,7 +26,7 @@ def export(state: Path, release: int | None, out: Path, as_json: bool) -> None:
     Its input is float32 [batch, window, channels] in raw sensor units.
     """
     from aggregator.monitoring.lineage import find_release, render_entry
-    from aggregator.steering.remote import snapshot
+    from aggregator.remote import snapshot
     from covey.commands.text import size
     from covey.errors import InputError
     from covey.state.files import write_atomically

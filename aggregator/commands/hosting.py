@@ -13,7 +13,7 @@ from covey.commands.options import broker_options, together
 
 if TYPE_CHECKING:
     from aggregator.console.keeper import Keeper
-    from aggregator.context import Context
+    from aggregator.hosting import FleetCore
 
 _INITS = "docker-init", "podman-init", "catatonit", "tini", "dumb-init"
 
@@ -45,13 +45,13 @@ hosting_options = together(
         "[default: 127.0.0.1:8420, or a free port if that is taken]",
     ),
 )
-"""All but `console_address` are the fields of `Flags`."""
+"""All but `console_address` are the fields of `BrokerFlags`."""
 
 
-def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
+def greet(state: Path, core: "FleetCore", console: "Keeper | None") -> None:
     """Say where the console is, and how devices join."""
     from aggregator.console.keeper import TOKEN_FILE
-    from aggregator.devices.tokens import mint
+    from aggregator.tokens import mint
     from covey.commands.log import log
     from covey.commands.text import printable
 
@@ -62,8 +62,8 @@ def greet(state: Path, context: "Context", console: "Keeper | None") -> None:
     elif console:
         place = printable(str(state / TOKEN_FILE))
         log.info("the console is at %s and its token is in %s", console.url, place)
-    if terminal or (_is_pipe() and not context.roster.devices and not _runs_a_container()):
-        token = mint(state, context.records, parse_lifetime(DEFAULT_LIFETIME)).encode()
+    if terminal or (_is_pipe() and not core.fleet.roster.devices and not _runs_a_container()):
+        token = mint(state, core.records, parse_lifetime(DEFAULT_LIFETIME)).encode()
         click.echo(f"On each device, run:\n\n  covey agent --data LOGS --join {token}\n")
     else:  # The output is a log, and a token is a secret.
         log.info("for a join token, run: covey token --state %s", state)

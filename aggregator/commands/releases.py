@@ -17,7 +17,7 @@ def releases(state: Path, as_json: bool) -> None:
     Scores are from the gate: the devices' own held-out windows.
     """
     from aggregator.monitoring.lineage import read_lineage
-    from aggregator.steering.remote import snapshot
+    from aggregator.remote import snapshot
     from covey.commands.text import table
 
     with snapshot(state) as records:

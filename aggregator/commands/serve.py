@@ -42,7 +42,7 @@ def serve(
 
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
-    from aggregator.brokers.choice import Flags
+    from aggregator.brokers.choice import BrokerFlags
     from aggregator.console.keeper import keep_console
     from aggregator.server import JobFile, Server
     from covey.commands.log import log, start_logging
@@ -58,14 +58,14 @@ def serve(
         Database(state, "aggregator", create=True) as database,
         keep_console(state, console_address, reactor) as console,
     ):
-        server = Server(source, job, state, Flags(**broker), database, reactor, console)
+        server = Server(source, job, BrokerFlags(**broker), database, reactor, console)
 
         def announce() -> None:
-            where, round = server.broker.doorway.url, server.core.training.progress.round
+            where, round = server.broker.location.url, server.core.run.rounds.progress.round
             log.info("serving %s at %s, from round %d", printable(job.name), where, round + 1)
-            greet(state, server.core.context, console)
+            greet(state, server.core, console)
 
-        server.run(announce, exit_when_done=exit_when_done)
-        if exit_when_done and server.core.done and server.core.rollout.live is None:
+        server.run(announce, lambda: exit_when_done and server.core.done)
+        if exit_when_done and server.core.done and server.core.run.releases.live is None:
             raise CoveyError("the job ended with no release", "`covey releases` says why.")
     log.info("stopped")

@@ -68,9 +68,9 @@ def stats(
     """
     import msgspec
 
-    from aggregator.queries.analytics import Result
-    from aggregator.steering.controls import Stats
-    from aggregator.steering.remote import snapshot
+    from aggregator.controls import Stats
+    from aggregator.jobs.stats import StatsResult
+    from aggregator.remote import snapshot
     from covey.commands.text import table
     from covey.state.folder import in_use
 
@@ -90,7 +90,7 @@ def stats(
     while result is None and time.monotonic() < give_up:
         time.sleep(0.2)
         with snapshot(state) as records:
-            result = records.get(f"stats/{question.id}", Result)
+            result = records.get(f"stats/{question.id}", StatsResult)
     if result is None or (spread := result.spread) is None:
         raise CoveyError("no device answered in time", "Raise --wait; `covey status` may say why.")
     if as_json:

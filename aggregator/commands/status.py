@@ -45,7 +45,7 @@ def _open_rounds(status: "Status") -> str:
 def _privacy(status: "Status") -> str:
     if status.privacy is None:
         return ""
-    from aggregator.privacy.report import privacy_line
+    from aggregator.monitoring.privacy import privacy_line
 
     return privacy_line(status.privacy)
 
@@ -109,7 +109,7 @@ def _text(fleet: "Status", most_rows: int) -> str:
 
 def _read(state: Path) -> "Status":
     from aggregator.monitoring.status import read_status
-    from aggregator.steering.remote import snapshot
+    from aggregator.remote import snapshot
     from covey.state.folder import in_use
 
     with snapshot(state) as records:

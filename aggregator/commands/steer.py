@@ -11,7 +11,7 @@ from aggregator.commands.state import state_option
 from covey.commands.options import json_option, print_json
 
 if TYPE_CHECKING:
-    from aggregator.steering.controls import AnyControl
+    from aggregator.controls import AnyControl
 
 _NUMBER = click.IntRange(1, 2**53)
 
@@ -25,7 +25,7 @@ def _send(state: Path, control: "AnyControl", as_json: bool) -> None:
 
 
 def request(state: Path, control: "AnyControl") -> str:
-    from aggregator.steering.remote import send
+    from aggregator.remote import send
     from covey.commands.text import printable
 
     return printable(send(state, control, f"{printable(_user())}, on the command line"))
@@ -51,7 +51,7 @@ def rollback(release: int | None, state: Path, reset_training: bool, as_json: bo
     With no RELEASE, it undoes the newest one. Training goes on, and a later candidate that
     passes the gate will ship; `covey pin` prevents that.
     """
-    from aggregator.steering.controls import Rollback
+    from aggregator.controls import Rollback
 
     _send(state, Rollback(release, reset_training), as_json)
 
@@ -62,7 +62,7 @@ def rollback(release: int | None, state: Path, reset_training: bool, as_json: bo
 @json_option
 def pin(release: int | None, state: Path, as_json: bool) -> None:
     """Hold every device on one release, by default the live one."""
-    from aggregator.steering.controls import Pin
+    from aggregator.controls import Pin
 
     _send(state, Pin(release), as_json)
 
@@ -72,7 +72,7 @@ def pin(release: int | None, state: Path, as_json: bool) -> None:
 @json_option
 def unpin(state: Path, as_json: bool) -> None:
     """Let new releases ship again, after `covey pin`."""
-    from aggregator.steering.controls import Unpin
+    from aggregator.controls import Unpin
 
     _send(state, Unpin(), as_json)
 
@@ -82,7 +82,7 @@ def unpin(state: Path, as_json: bool) -> None:
 @json_option
 def approve(state: Path, as_json: bool) -> None:
     """Roll out the release that waits for approval."""
-    from aggregator.steering.controls import Approve
+    from aggregator.controls import Approve
 
     _send(state, Approve(), as_json)
 
@@ -95,7 +95,7 @@ def pause(state: Path, as_json: bool) -> None:
 
     A round that is open ends as usual, and releases still go out. It lasts across restarts.
     """
-    from aggregator.steering.controls import Pause
+    from aggregator.controls import Pause
 
     _send(state, Pause(), as_json)
 
@@ -105,7 +105,7 @@ def pause(state: Path, as_json: bool) -> None:
 @json_option
 def resume(state: Path, as_json: bool) -> None:
     """Let training go on, after `covey pause`."""
-    from aggregator.steering.controls import Resume
+    from aggregator.controls import Resume
 
     _send(state, Resume(), as_json)
 
@@ -119,6 +119,6 @@ def revoke(device: str, state: Path, as_json: bool) -> None:
 
     Its id is then free for a replacement. The token that it joined with lets no more devices in.
     """
-    from aggregator.steering.controls import Revoke
+    from aggregator.controls import Revoke
 
     _send(state, Revoke(device.encode(errors="replace").decode()), as_json)

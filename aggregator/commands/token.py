@@ -47,8 +47,8 @@ def token(state: Path, expires: str, uses: int | None, gateway: bool, as_json: b
     Keep it secret: whoever has it can add a device. A device that has joined stays in the fleet
     after its token expires.
     """
-    from aggregator.devices.tokens import mint
-    from aggregator.steering.remote import snapshot
+    from aggregator.remote import snapshot
+    from aggregator.tokens import mint
 
     lifetime = parse_lifetime(expires)
     with snapshot(state) as records:

@@ -21,12 +21,11 @@ from aggregator.console.guard import Guard, refusal
 from aggregator.console.keeper import read_token
 from aggregator.console.pulse import read_pulse
 from aggregator.console.readings import Reading
-from aggregator.monitoring.journal import RoundStatus, read_rounds
+from aggregator.controls import Change, read_audit
+from aggregator.jobs.journal import RoundStatus, read_rounds
 from aggregator.monitoring.lineage import read_lineage, read_model
 from aggregator.monitoring.status import read_status
-from aggregator.steering.audit import read_audit
-from aggregator.steering.controls import Change
-from aggregator.steering.remote import send, snapshot
+from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
 
 OPERATIONS = {kind.__struct_config__.tag: kind for kind in typing.get_args(Change)}

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from aggregator.console.pulse import Health
+from aggregator.jobs.journal import Round
 from aggregator.monitoring.device_status import OUTCOMES
-from aggregator.monitoring.journal import Round
 from aggregator.monitoring.lineage import Lineage
 from aggregator.monitoring.status import Status
 

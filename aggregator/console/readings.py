@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from aggregator.steering.remote import snapshot
+from aggregator.remote import snapshot
 from covey.state.records import Records
 
 T = TypeVar("T")

@@ -1,15 +1,15 @@
 """One device as an operator sees it: its state, the reason for that, and what it has cost."""
 
-import functools
 import math
 import operator
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 
 import msgspec
 
-from aggregator.devices.roster import CLONED, REVOKED, Device
+from aggregator.fleet.roster import CLONED, REVOKED, Device
+from aggregator.jobs.records import Participation
+from aggregator.moments import moment
 
 STATES = (
     "training",
@@ -59,13 +59,13 @@ class DeviceStatus(msgspec.Struct, gc=False):
         return self.state == "revoked", not self.reason, not self.drift
 
 
-def traffic_of(devices: Sequence[Device]) -> Traffic:
+def traffic_of(devices: Sequence[Device], dense: int) -> Traffic:
     counts: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for device in devices:
         for kind, pair in device.traffic.items():
             counts[kind].append(pair)
     totals = {k: (sum(map(_UP, pairs)), sum(map(_DOWN, pairs))) for k, pairs in counts.items()}
-    return _traffic(totals, sum(device.dense for device in devices))
+    return _traffic(totals, dense)
 
 
 def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
@@ -74,17 +74,9 @@ def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
     return Traffic(up, down, dense, dense / (up + down) if dense else None, kinds)
 
 
-def moment(seconds: float) -> str:
-    return _whole_moment(round(seconds))
-
-
-@functools.lru_cache(4096)  # A fleet's last contacts fall within one heartbeat.
-def _whole_moment(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(seconds))
-
-
-def _standing(device: Device, chosen: set[str]) -> tuple[str, str]:
+def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[str, str]:
     """The first state that applies, and what a person can do about it."""
+    said = part.reported
     if device.revoked:
         return "revoked", REVOKED
     if device.cloned_until:
@@ -93,47 +85,50 @@ def _standing(device: Device, chosen: set[str]) -> tuple[str, str]:
         return "offline", "it does not answer. Check its power, its link and its agent."
     if device.back_at == math.inf:
         return "offline", "its agent was stopped. Start it again."
-    if device.reason:
-        return "declined", device.reason
+    if said.reason:
+        return "declined", said.reason
     if device.short_of_bytes:
         return "declined", (
             f"it is near its byte budget: its next task needs {device.needs_bytes:,} bytes, and "
             f"{device.usage.spare:,} are spare. Raise link.budget_mb or compression.ratio; "
             "bytes that it has spent come free again after a budget period."
         )
-    if device.windows is None:
+    if said.stopped:
+        return "failing", part.fault
+    if said.windows is None:
         return "joining", "it has not yet read its logs."
-    if not device.windows[0]:
+    if not said.windows[0]:
         return "declined", "it has no window to train on. Collect more data, or lower data.window."
-    trouble = device.fault or device.conflict
-    if device.refused:
-        trouble = f"it did not install release {device.refused[0]}: {device.refused[1]}"
+    trouble = part.fault or device.conflict
+    if said.refused:
+        trouble = f"it did not install release {said.refused[0]}: {said.refused[1]}"
     if device.back_at is not None:
         return "asleep", trouble
-    return (
-        "failing" if device.fault else "training" if device.address in chosen else "ready",
-        trouble,
-    )
+    return "failing" if part.fault else "training" if device.address in chosen else "ready", trouble
 
 
-def describe_device(device: Device, chosen: set[str]) -> DeviceStatus:
+def describe_device(device: Device, part: Participation, chosen: set[str]) -> DeviceStatus:
     """`chosen` has the addresses of the devices that owe an update."""
-    state, reason = _standing(device, chosen)
-    if device.conflict and device.conflict not in reason:
-        reason = f"{reason} Also, {device.conflict}"
+    said, (state, reason) = part.reported, _state_of(device, part, chosen)
+    stopped = (
+        said.stopped and not device.revoked and f"its predictions have stopped: {said.stopped}"
+    )
+    for also in (stopped, device.conflict):
+        if also and also not in reason:
+            reason = f"{reason} Also, {also}" if reason else also
     return DeviceStatus(
         device.name,
         state,
         reason or None,
-        device.release or None,
+        said.release or None,
         moment(device.last_contact),
-        device.windows[0] if device.windows else None,
-        device.windows[1] if device.windows else None,
+        said.windows[0] if said.windows else None,
+        said.windows[1] if said.windows else None,
         device.tags,
-        dict(zip(OUTCOMES, _outcomes_of(device), strict=True)),
-        _traffic(device.traffic, device.dense),
+        dict(zip(OUTCOMES, _outcomes_of(part), strict=True)),
+        _traffic(device.traffic, part.dense),
         device.usage.billed,
-        device.drift or None,
+        said.drift or None,
         device.gateway,
         device.version or None,
     )

@@ -2,9 +2,8 @@
 
 import msgspec
 
-from aggregator.monitoring.device_status import moment
-from aggregator.releases.catalogue import Catalogue, Entry
-from aggregator.stored import Pipeline
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
+from aggregator.moments import moment
 from covey.errors import InputError
 from covey.state.records import Records
 
@@ -36,25 +35,29 @@ def read_lineage(records: Records) -> list[Lineage]:
             entry.release.digest.hex() if entry.release else None,
             entry.cohort or None,
         )
-        for entry in Catalogue(records).entries.values()
+        for entry in ReleaseStore(records).entries.values()
     ]
 
 
-def find_release(records: Records, number: int | None = None) -> Entry:
+def find_release(records: Records, number: int | None = None) -> ReleaseRecord:
     """By default the live one."""
-    catalogue, live = Catalogue(records), records.need("pipeline", Pipeline).live
-    if number is None and not live:
+    releases = ReleaseStore(records)
+    if number is not None:
+        return releases.numbered(number)
+    if releases.live is None:
         raise InputError("no release is live yet", "`covey status` shows how far training is.")
-    return catalogue.entries[live] if number is None else catalogue.numbered(number)
+    return releases.live
 
 
 def read_model(records: Records, number: int | None = None) -> bytes:
     return render_entry(records, find_release(records, number))
 
 
-def render_entry(records: Records, entry: Entry) -> bytes:
-    from aggregator.rounds.history import History
-    from covey.wire.setup import unpack_kit
+def render_entry(records: Records, entry: ReleaseRecord) -> bytes:
+    """With the revision that it was trained and judged with."""
+    from aggregator.jobs.history import History
+    from covey.revision import RevisionStore
 
-    kit, weights = unpack_kit(records.need_bytes("kit")), History(records).weights(entry.weights)
-    return kit.render(weights, entry.number, entry.metadata)
+    revisions, weights = RevisionStore(records), History(records).weights(entry.weights)
+    revisions.load()
+    return revisions[entry.revision].render(weights, entry.number, entry.metadata)

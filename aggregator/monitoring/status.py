@@ -1,15 +1,16 @@
 """The fleet as an operator sees it, read from the aggregator's records alone.
 
 These are the documents that the commands print with `--json`, and that the console's API serves.
-Whatever loads onnxruntime is imported only where it is needed, so that `covey status` is quick.
+Nothing here loads onnxruntime, so that `covey status` is quick.
 """
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from aggregator.devices.roster import Device
+from aggregator.fleet.roster import Device, FleetState
+from aggregator.jobs.records import Participation, Progress, Question, RolloutState, RunState
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.monitoring.device_status import (
     STATES,
     DeviceStatus,
@@ -17,20 +18,15 @@ from aggregator.monitoring.device_status import (
     describe_device,
     traffic_of,
 )
-from aggregator.releases.catalogue import Catalogue, Entry
-from aggregator.stored import Facts, Pipeline, Progress, Question
+from aggregator.monitoring.privacy import PrivacyStatus, read_privacy
 from covey.job import Job
+from covey.job.traffic import LinkSettings
+from covey.operator_log import read_notes
 from covey.state.records import Records
-from covey.wire.tasks import Task, Train
+from covey.wire.instructions import Train
 
-if TYPE_CHECKING:
-    from aggregator.privacy.report import PrivacyStatus
-
-
-class _Masked(msgspec.Struct):
-    """What a masked poll is there to ask. Its own task is only the protocol's current step."""
-
-    subject: Task
+_NO_JOB = "a gateway that has no job yet"
+_DROPPED = "garbage", "replayed", "throttled"
 
 
 class OpenRound(msgspec.Struct):
@@ -83,7 +79,7 @@ class Status(msgspec.Struct):
     traffic: Traffic
     budget: Budget | None
     idle_mb_per_month: float
-    privacy: "PrivacyStatus | None"
+    privacy: PrivacyStatus | None
     dropped: dict[str, int]
     refused: list[dict[str, str]]
     states: dict[str, int]
@@ -92,57 +88,59 @@ class Status(msgspec.Struct):
 
 
 def read_status(records: Records, *, running: bool) -> Status:
-    job, facts = records.need("job", Job), records.need("facts", Facts)
-    progress, pipeline = records.need("progress", Progress), records.need("pipeline", Pipeline)
-    roster = records.each("device/", Device)
-    roster.sort(key=lambda each: (each.revoked, each.name))
-    entries = Catalogue(records).entries
+    job, fleet = records.get("job", Job), records.need("fleet", FleetState)
+    run, progress = (
+        records.get("run", RunState) or RunState(),
+        records.get("progress", Progress) or Progress(),
+    )
+    rollout, releases = (
+        records.get("rollout", RolloutState) or RolloutState(),
+        ReleaseStore(records),
+    )
+    roster = sorted(records.each("device/", Device), key=lambda each: (each.revoked, each.name))
+    known = {each.address: each for each in records.each("participant/", Participation)}
+    parts = [known.get(each.address) or Participation(each.address) for each in roster]
     open_rounds, owing = _open_rounds(records)
-    devices = [describe_device(device, owing) for device in roster]
-    states = Counter(each.state for each in devices)
-    serving = Counter(each.release for each in roster if each.release and not each.revoked)
-    newest, current = entries.get(pipeline.serials), entries.get(pipeline.current)
-    refusals = records.get("refusals", dict[str, str]) or {}
-    budget = job.link.budget_mb
+    devices = [describe_device(*pair, owing) for pair in zip(roster, parts, strict=True)]
+    enrolled = [each for each in devices if each.state != "revoked"]
+    serving = Counter(each.release for each in enrolled if each.release)
+    live, newest, current = releases.live, releases.newest, releases.entries.get(rollout.current)
+    refusals, link = (
+        records.get("refusals", dict[str, str]) or {},
+        job.link if job else LinkSettings(),
+    )
     return Status(
-        name=job.name,
-        task=job.model.task,
+        name=job.name if job else _NO_JOB,
+        task=job.model.task if job else "",
         running=running,
         console=(records.get("console", str) or None) if running else None,
         round=progress.round,
-        rounds=job.train.rounds,
+        rounds=job.train.rounds if job else 0,
         open_rounds=open_rounds,
-        done=facts.done,
-        paused=facts.paused,
-        waiting=None if facts.paused else progress.waiting or None,
+        done=run.done,
+        paused=run.paused,
+        waiting=None if run.paused else progress.waiting or None,
         train_loss=progress.loss,
-        release=entries[pipeline.live].number if pipeline.live else None,
-        cohorts={name: entries[serial].number for name, serial in pipeline.cohorts.items()},
-        pinned=pipeline.pinned,
-        candidate=_describe(newest) if newest and newest.state != "live" else None,
-        rollout=_shipping(current, pipeline, roster, job) if current else None,
-        serving=dict(sorted(serving.items())),
-        notes=list(facts.notes.values()),
-        traffic=traffic_of(roster),
-        budget=Budget(round(budget * 1e6), job.link.budget_period) if budget else None,
-        idle_mb_per_month=job.link.idle_bytes_a_month / 1e6,
-        privacy=_privacy(records) if job.privacy.on else None,
-        dropped={
-            "garbage": facts.garbage,
-            "replayed": facts.replayed,
-            "throttled": facts.throttled,
+        release=live.number if live else None,
+        cohorts={
+            name: releases.entries[serial].number
+            for name, serial in releases.catalogue.cohorts.items()
         },
+        pinned=rollout.pinned,
+        candidate=_describe(newest) if newest and newest.state != "live" else None,
+        rollout=_shipping(current, rollout, parts, job) if current and job else None,
+        serving=dict(sorted(serving.items())),
+        notes=list(read_notes(records).values()),
+        traffic=traffic_of(roster, sum(each.dense for each in parts)),
+        budget=Budget(round(link.budget_mb * 1e6), link.budget_period) if link.budget_mb else None,
+        idle_mb_per_month=link.idle_bytes_a_month / 1e6,
+        privacy=read_privacy(records) if job else None,
+        dropped=dict.fromkeys(_DROPPED, 0) | fleet.dropped,
         refused=[{"id": name, "reason": reason} for name, reason in refusals.items()],
-        states=dict.fromkeys(STATES, 0) | states,
-        drifting=sum(1 for each in roster if each.drift and not each.revoked),
+        states=dict.fromkeys(STATES, 0) | Counter(each.state for each in devices),
+        drifting=sum(1 for each in enrolled if each.drift),
         devices=devices,
     )
-
-
-def _privacy(records: Records) -> "PrivacyStatus | None":
-    from aggregator.privacy.report import read_privacy
-
-    return read_privacy(records)
 
 
 def _open_rounds(records: Records) -> tuple[list[OpenRound], set[str]]:
@@ -151,28 +149,29 @@ def _open_rounds(records: Records) -> tuple[list[OpenRound], set[str]]:
     turn = records.get("cohort/progress", Progress) or Progress()
     for key in records.names("poll/"):
         name, question = key.removeprefix("poll/"), records.need(key, Question)
-        masked = records.get(f"sum/{name}", _Masked)
-        if isinstance(task := masked.subject if masked else question.task, Train):
+        if isinstance(round := question.subject, Train):
             answers = records.names(f"answer/{name}/")
             owing |= set(question.chosen) - {each.rpartition("/")[2] for each in answers}
             cohort = turn.cohort if name.startswith("cohort/") else None
-            rounds.append(OpenRound(task.round, len(question.chosen), len(answers), cohort))
+            rounds.append(OpenRound(round.round, len(question.chosen), len(answers), cohort))
     return sorted(rounds, key=lambda each: each.round), owing
 
 
-def _shipping(entry: Entry, pipeline: Pipeline, roster: list[Device], job: Job) -> Shipping:
-    canaries = set(pipeline.canaries)
+def _shipping(
+    entry: ReleaseRecord, rollout: RolloutState, parts: list[Participation], job: Job
+) -> Shipping:
+    canaries = set(rollout.canaries)
     return Shipping(
         entry.number or None,
         entry.round,
         entry.cohort or None,
-        pipeline.phase,
-        pipeline.stage + 1 if canaries else 0,
+        rollout.phase,
+        rollout.stage + 1 if canaries else 0,
         job.release.stages,
         len(canaries),
-        sum(each.address in canaries and each.release == entry.number for each in roster),
+        sum(each.address in canaries and each.reported.release == entry.number for each in parts),
     )
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: ReleaseRecord) -> str:
     return f"{entry.title} is {entry.state}" + (f": {entry.reason}" if entry.reason else "")

@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from aggregator.monitoring.journal import Round, read_rounds
-from aggregator.releases.catalogue import Catalogue
+from aggregator.jobs.journal import Round, read_rounds
+from aggregator.jobs.releases import ReleaseStore
 from covey.plan.protobuf import bytes_field, integer_field
 from covey.state.records import Records
 
@@ -43,7 +43,7 @@ class EventLog:
         for each in read_rounds(records, self._round):
             events.append(_event(each.closed, each.round, _summary(_figures(each))))
             self._round = each.round
-        for entry in Catalogue(records).entries.values():
+        for entry in ReleaseStore(records).entries.values():
             if entry.serial > self._serial and entry.metrics:
                 group = f"held_out {entry.cohort}".rstrip()
                 scores = {f"{group}/{name}": value for name, value in entry.metrics.items()}

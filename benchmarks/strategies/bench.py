@@ -20,10 +20,11 @@ from benchmarks.traffic import HAPT_JOB
 from covey.data import Dataset, Windows, open_dataset
 from covey.data.view import MemoryTable
 from covey.evaluation import evaluate
-from covey.job import Job, parse_job
+from covey.job import Job
+from covey.job_file import parse_job
 from covey.predictor import Predictor
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
 
@@ -71,34 +72,36 @@ def joined(parts: Sequence[Windows]) -> Windows:
 
 class Fleet:
     def __init__(self, job: Job, datasets: Mapping[str, Dataset], **owner: Any) -> None:
-        self.job, self.world, trainers = job, World(job.train.seed), Trainers()
+        self.job, self.world, runtime = job, World(job.train.seed), Runtime()
         self.aggregator = AggregatorHost(self.world, job)
         self.aggregator.start()
         self.core, self.hosts = self.aggregator.core, {}
         for name, dataset in datasets.items():
             identity = Identity(name, self.world.secret(name), self.aggregator.token(), **owner)
-            self.hosts[name] = DeviceHost(self.world, identity, lambda _, d=dataset: d, trainers)
+            self.hosts[name] = DeviceHost(self.world, identity, lambda _, d=dataset: d, runtime)
             self.hosts[name].start()
 
     def until(self, condition: Callable[[], Any]) -> None:
         if not self.world.run(condition, 86400):
             reasons = {each.reason or each.fault for each in self.core.context.members()}
-            raise SystemExit(f"the fleet is stuck: {self.core.training.progress.waiting} {reasons}")
+            raise SystemExit(
+                f"the fleet is stuck: {self.core.run.rounds.progress.waiting} {reasons}"
+            )
 
     def finish(self) -> "Fleet":
         self.until(lambda: self.core.done)
         return self
 
     def weights(self) -> np.ndarray:
-        return self.core.context.history.weights(self.core.training.progress.head)
+        return self.core.run.history.weights(self.core.run.rounds.progress.head)
 
     def newest(self) -> Predictor:
         """The broadcast copy, released or not."""
-        return Predictor(self.core.context.kit.render(self.weights(), 0, {}))
+        return Predictor(self.core.run.revisions.first.render(self.weights(), 0, {}))
 
     def released(self) -> Predictor:
         """What devices serve; the newest weights if the gate let nothing through."""
-        live = self.core.rollout.live
+        live = self.core.run.releases.live
         return Predictor(read_model(self.aggregator.records)) if live else self.newest()
 
 

@@ -14,7 +14,7 @@ def gradient(bench: Bench, seed: int) -> float:
     each, settings = list(devices.values()), ["train.method=gradient", "train.rounds=20"]
     fleet = Fleet(hapt_job(seed, 6, "compression.ratio=1", *settings), devices).finish()
     whole = with_windows(each[0], joined([d.train for d in each]), each[0].held_out)
-    profile = fleet.core.context.kit.profile
+    profile = fleet.core.run.revisions.first.profile
     whole._summary = type(each[0].summary())(
         len(whole.train),
         1,
@@ -34,14 +34,19 @@ def ridge(bench: Bench, seed: int) -> float:
     job = hapt_job(seed, len(logs), *settings, f"optimiser.l2={l2}")
     devices = {each.name: open_dataset(each, job) for each in logs}
     fleet = Fleet(job, devices).finish()
-    kit, pooled = fleet.core.context.kit, joined([each.train for each in devices.values()])
+    revision, pooled = (
+        fleet.core.run.revisions.first,
+        joined([each.train for each in devices.values()]),
+    )
     raw = np.float64(pooled.take(np.arange(len(pooled))))
-    x = ((raw - kit.profile.mean) / kit.profile.scale).reshape(len(raw), -1)
-    y = (pooled.targets[:, 0] - raw[:, -1, 0]) / kit.profile.target_scale[0]
+    x = ((raw - revision.profile.mean) / revision.profile.scale).reshape(len(raw), -1)
+    y = (pooled.targets[:, 0] - raw[:, -1, 0]) / revision.profile.target_scale[0]
     theirs = Ridge(len(x) * l2 / 2).fit(x, y)
     parts = {"head.weight": theirs.coef_, "head.bias": [theirs.intercept_]}
     return float(
-        np.abs(fleet.weights() - np.concatenate([parts[t.name] for t in kit.plan.tensors])).max()
+        np.abs(
+            fleet.weights() - np.concatenate([parts[t.name] for t in revision.plan.tensors])
+        ).max()
     )
 
 

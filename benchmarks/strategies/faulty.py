@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
-from edge_agent.core.work import Fitted
-from edge_agent.learning.worker import Worker
+from covey.algorithms.algorithm import Change
+from edge_agent.jobs.worker import Worker
 
 FAULTS = {
     "labels": "20% flip labels",
@@ -24,7 +24,7 @@ def _scale(worker: Worker, factor: float) -> None:
 
     def run(work):
         done = honest(work)
-        scaled = isinstance(done, Fitted)
+        scaled = isinstance(done, Change)
         return dataclasses.replace(done, change=done.change * factor) if scaled else done
 
     worker.run = run

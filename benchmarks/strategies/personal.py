@@ -6,13 +6,13 @@ errors on all their later windows: of the release, and of what each one's device
 
 from collections.abc import Iterator
 
-from aggregator.coordinator import Edited
+from aggregator.core import Edited
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
 from covey.data import open_dataset
 from covey.evaluation import evaluate_each
 from covey.predictor import Predictor
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.virtual import DeviceHost
 
 SETTINGS = ['personal.layers=["*"]', 'personal.layers=["head"]']
@@ -33,9 +33,7 @@ def later_errors(bench: Bench, seed: int, took_part: bool) -> list[float]:
     fleet = Fleet(job, {name: d for name, d in first.items() if name not in late}).finish()
     for name in late:
         identity = Identity(name, fleet.world.secret(name), fleet.aggregator.token())
-        fleet.hosts[name] = DeviceHost(
-            fleet.world, identity, lambda _, n=name: first[n], Trainers()
-        )
+        fleet.hosts[name] = DeviceHost(fleet.world, identity, lambda _, n=name: first[n], Runtime())
         fleet.hosts[name].start()
     for each in others:  # Their personal models would cost time, and are not scored.
         fleet.hosts[each.name].subscribe(None)

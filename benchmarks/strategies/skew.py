@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.strategies.bench import Bench, Fleet, Row, shown, with_windows
 from covey.data import Dataset, open_dataset
 from covey.evaluation import evaluate
-from covey.job import parse_job
+from covey.job_file import parse_job
 from simulations.demo import smartwatch
 
 PLAIN = "aggregate.momentum=0"

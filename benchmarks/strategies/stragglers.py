@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
-from edge_agent.core.work import Fit
+from edge_agent.jobs.work import Fit
 from simulations.virtual import DeviceHost
 
 TARGET = 0.9
@@ -47,8 +47,8 @@ def time_to_target(bench: Bench, seed: int, *settings: str) -> float:
     speeds = chance.sample(np.geomspace(6, 60, len(devices)).tolist(), len(devices))
     for host, seconds in zip(fleet.hosts.values(), speeds, strict=True):
         _make_unreliable(host, seconds, random.Random(chance.random()))
-    fleet.until(lambda: fleet.core.context.kit)
-    began, progress = fleet.world.now, fleet.core.training.progress
+    fleet.until(lambda: fleet.core.run.revisions.first)
+    began, progress = fleet.world.now, fleet.core.run.rounds.progress
     # Every setting is scored as often, so none gets more draws at a lucky crossing.
     for round in np.linspace(0, fleet.job.train.rounds, 61)[1:]:
         fleet.until(lambda round=round: progress.round >= round)

@@ -8,8 +8,9 @@ import statistics
 from collections.abc import Iterator
 
 import numpy as np
+from aggregator.queries.collecting import Landing
 
-from aggregator.queries.collecting import LANDING, Landing
+from aggregator.jobs.uploads import UNWRITTEN
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, joined, shown, with_windows
 from covey.data import Windows
 from covey.queries.picks import record_type
@@ -52,8 +53,8 @@ def uploading(bench: Bench, seed: int, *settings: str) -> float:
     desk.unlabelled, records = lambda: nothing, fleet.aggregator.records
     seen: set[str] = set()
     for _ in range(instalments):
-        fleet.until(lambda: set(records.names(LANDING)) - seen)
-        for key in sorted(set(records.names(LANDING)) - seen):
+        fleet.until(lambda: set(records.names(UNWRITTEN)) - seen)
+        for key in sorted(set(records.names(UNWRITTEN)) - seen):
             windows = np.frombuffer(records.need(key, Landing).windows, record)["values"]
             labelled += [places[window.tobytes()] for window in windows]
             seen.add(key)

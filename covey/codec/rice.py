@@ -8,7 +8,7 @@ high part in unary. Keeping the runs apart lets numpy read each in one pass.
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.wire.envelope import GarbageError
+from covey.errors import GarbageError
 
 Integers = NDArray[np.int64]
 Bits = NDArray[np.uint8]

@@ -21,8 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.codec import rice
-from covey.reuse import reusable
-from covey.wire.envelope import GarbageError
+from covey.errors import GarbageError
 
 Vector = NDArray[np.float32]
 
@@ -157,7 +156,6 @@ def encode(vector: Vector, budget: int, style: Style) -> bytes:
     return b""
 
 
-@reusable
 def decode(payload: bytes, size: int) -> Quantised:
     if not payload:
         return Quantised(np.zeros(0, np.int64), np.zeros(0, np.int64), 1.0)

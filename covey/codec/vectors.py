@@ -4,21 +4,31 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
 from covey.codec import sparse
 from covey.codec.kernels import MAX_TAPS, Kernels, to_coefficients, to_weights
 from covey.codec.sparse import Quantised, Style, Vector
+from covey.errors import GarbageError
+from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan
-from covey.reuse import bytes_behind, reusable
-from covey.wire.envelope import GarbageError
-from covey.wire.fields import WEIGHTS_ID_BYTES
 
 _STYLES = {"levels": Style(spacing=1.5), "ternary": Style(spacing=math.inf)}
 # A change that is never overshot keeps a running variance between two positive values.
 _STATISTICS = Style(spacing=1.0, centred=False)
 _STATISTICS_SHARE = 0.25
+
+
+WEIGHTS_ID_BYTES = 6
+
+
+def bytes_behind(vector: np.ndarray) -> bytes | None:
+    """The bytes that a float32 vector is a whole view of. It can never change."""
+    base = vector.base
+    whole = isinstance(base, bytes) and vector.ndim == 1 and vector.nbytes == len(base)
+    return cast(bytes, base) if whole and vector.dtype == "<f4" else None
 
 
 def to_bytes(weights: Vector) -> bytes:
@@ -29,7 +39,6 @@ def from_bytes(content: bytes) -> Vector:
     return np.frombuffer(content, "<f4").astype(np.float32, copy=False)
 
 
-@reusable
 def weights_id(weights: Vector) -> bytes:
     """Names the weights on the wire, and proves that a device holds them bit for bit."""
     return hashlib.sha256(to_bytes(weights)).digest()[:WEIGHTS_ID_BYTES]
@@ -42,16 +51,19 @@ class Codec:
     """
 
     def __init__(
-        self, size: int, statistics: np.ndarray | None = None, kernels: tuple[Kernels, ...] = ()
+        self,
+        size: int,
+        statistics: np.ndarray | None = None,
+        kernels: tuple[Kernels, ...] = (),
+        memo: Memo = NO_MEMO,
     ) -> None:
-        self.size = size
+        self.size, self.memo = size, memo
         self.statistics = np.zeros(0, np.int64) if statistics is None else statistics
         """The positions of running statistics in the flat weights."""
         self.kernels = kernels
 
     @classmethod
-    @reusable
-    def for_plan(cls, plan: Plan) -> "Codec":
+    def for_plan(cls, plan: Plan, memo: Memo = NO_MEMO) -> "Codec":
         sizes = [tensor.size for tensor in plan.tensors]
         roles = [tensor.role == "statistic" for tensor in plan.tensors]
         kernels = tuple(
@@ -61,7 +73,7 @@ class Codec:
             and len(tensor.shape) > 2
             and 1 < tensor.shape[-1] <= MAX_TAPS
         )
-        return cls(plan.size, np.flatnonzero(np.repeat(roles, sizes)), kernels)
+        return cls(plan.size, np.flatnonzero(np.repeat(roles, sizes)), kernels, memo)
 
     @property
     def lossless_bytes(self) -> int:
@@ -96,11 +108,13 @@ class Codec:
     def parts(self, payload: bytes) -> tuple[Quantised | None, Quantised]:
         """Of a sparse payload: the running statistics, if the model has any, and the rest."""
         if not (count := len(self.statistics)):
-            return None, sparse.decode(payload, self.size)
+            return None, self.memo(sparse.decode, payload, self.size)
         end = 4 + int.from_bytes(payload[:4])
         if end > len(payload):
             raise GarbageError("a payload is cut short")
-        return sparse.decode(payload[4:end], count), sparse.decode(payload[end:], self.size)
+        return self.memo(sparse.decode, payload[4:end], count), self.memo(
+            sparse.decode, payload[end:], self.size
+        )
 
     def encode_with_feedback(
         self, change: Vector, residual: Vector | None, budget: int, values: str = "levels"
@@ -119,10 +133,9 @@ class Codec:
 def apply_steps(codec: Codec, weights: Vector, steps: Iterable[bytes]) -> Vector:
     """The one way that the broadcast copy moves, on the aggregator and on every device."""
     for step in steps:
-        weights = _stepped(codec, weights, step)
+        weights = codec.memo(_stepped, codec, weights, step)
     return weights
 
 
-@reusable
 def _stepped(codec: Codec, weights: Vector, step: bytes) -> Vector:
     return weights + codec.decode(step)

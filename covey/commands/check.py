@@ -8,7 +8,7 @@ import click
 from covey.commands.options import json_option, print_json, set_option
 
 if TYPE_CHECKING:
-    from covey.graph.report import Report
+    from covey.compiler.report import CheckReport
 
 
 @click.command()
@@ -42,11 +42,11 @@ def check(
     """
     import json
 
+    from covey.compiler.architecture import load_network
+    from covey.compiler.plan import stand_in_profile
+    from covey.compiler.report import examine, examine_file
     from covey.errors import InputError
-    from covey.graph.architecture import load_network
-    from covey.graph.report import examine, examine_file
-    from covey.graph.tasks import stand_in_profile
-    from covey.job import load_job
+    from covey.job_file import load_job
     from covey.plan import render_step
 
     if model.suffix.lower() == ".py":
@@ -76,7 +76,7 @@ def check(
     raise SystemExit(0 if report.trainable else 1)
 
 
-def _show(model: Path, report: "Report") -> None:
+def _show(model: Path, report: "CheckReport") -> None:
     width = max((len(tensor.name) for tensor in report.tensors), default=0)
     for tensor in report.tensors:
         click.echo(f"{tensor.name:{width}}  {tensor.role:9}  {' × '.join(map(str, tensor.shape))}")

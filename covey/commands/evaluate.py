@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from covey.commands.options import json_option, print_json, set_option
+from covey.evaluation import job_of
 
 
 @click.command()
@@ -25,7 +26,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     from covey.sensors import logs_out_of_range
 
     predictor = Predictor.from_file(model)
-    job = predictor.job(settings)
+    job = job_of(predictor, settings)
     with reading_logs():
         dataset = open_dataset(data, job, held_out=0)
     with working("scoring"):

@@ -26,8 +26,7 @@ def inspect(file: Path, job: Path | None, settings: tuple[str, ...], as_json: bo
     """
     from covey.commands.progress import reading_logs
     from covey.errors import InputError
-    from covey.job import load_job
-    from covey.job.loader import reading_settings
+    from covey.job_file import load_job, reading_settings
     from covey.logs.survey import survey
 
     if file.is_dir():

@@ -14,9 +14,9 @@ from covey.data import open_dataset
 from covey.drafting import roles
 from covey.drafting.fleet import Look, look_at
 from covey.errors import InputError
-from covey.job import Job, parse_job
+from covey.job import Job
 from covey.job.data import Data
-from covey.job.loader import reading_settings, with_settings
+from covey.job_file import parse_job, reading_settings, with_settings
 from covey.logs.names import find_column, fold, listed
 from covey.logs.time_units import names_a_unit
 

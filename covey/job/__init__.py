@@ -1,6 +1,5 @@
-"""The job file: a typed record for each section, and the loader that validates them once."""
+"""A job's settings: a typed record for each section of its file. `covey.job_file` reads that."""
 
-from covey.job.loader import load_job, parse_job
 from covey.job.schema import Job
 
-__all__ = ["Job", "load_job", "parse_job"]
+__all__ = ["Job"]

@@ -68,7 +68,7 @@ class Aggregate(Section, frozen=True, kw_only=True):
             )
 
 
-class Cohorts(Section, frozen=True, kw_only=True):
+class CohortSettings(Section, frozen=True, kw_only=True):
     tag: Annotated[
         Annotated[str, Meta(min_length=1, max_length=100)] | None,
         Meta(description='Keep a model for each value of this tag, such as "city".'),

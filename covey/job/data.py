@@ -2,9 +2,11 @@
 
 import codecs
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from covey.errors import InputError
 from covey.job.section import Section
@@ -12,6 +14,10 @@ from covey.job.section import Section
 TimeUnit = Literal["ns", "us", "ms", "s", "min", "h", "day", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 Seconds = Annotated[float, Meta(gt=0)]
+
+
+def with_aliases(data: "Data", aliases: Mapping[str, str | tuple[str, ...]]) -> "Data":
+    return data if aliases == data.aliases else replace(data, aliases={**data.aliases, **aliases})
 
 
 class Data(Section, frozen=True, kw_only=True):
@@ -104,6 +110,11 @@ class Data(Section, frozen=True, kw_only=True):
     def step(self) -> int:
         """The stride, with its default applied."""
         return self.stride or max(1, self.window // 2)
+
+    @property
+    def overlap(self) -> float:
+        """How many windows share a row."""
+        return max(1.0, self.window / self.step)
 
     @property
     def can_persist(self) -> bool:

@@ -4,15 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from covey.errors import InputError
 from covey.job.section import Section
 
-Task = Literal["classify", "regress", "forecast", "anomaly", "cluster", "pretrain"]
 Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae", "huber"]
 
 
-class Model(Section, frozen=True, kw_only=True):
-    task: Annotated[Task, Meta(description="What the model predicts.")]
+class ModelSettings(Section, frozen=True, kw_only=True):
+    task: Annotated[str, Meta(description="What the model predicts.")]
     architecture: Annotated[
         str | None,
         Meta(description="A zoo name, a .py file or an .onnx file. Each task has a default."),
@@ -41,20 +39,6 @@ class Model(Section, frozen=True, kw_only=True):
         tuple[str, ...],
         Meta(description='Tensors to leave as they are, by name pattern: ["*", "!head.*"].'),
     ] = ()
-
-    def __post_init__(self) -> None:
-        classifies = self.task == "classify"
-        if self.loss and self.loss.endswith("entropy") != classifies:
-            fitting = "cross_entropy or binary_cross_entropy" if classifies else "mse, mae or huber"
-            raise InputError(
-                f'model.loss = "{self.loss}" doesn\'t fit the task "{self.task}"',
-                f"Choose {fitting}.",
-            )
-        if self.class_weights != "equal" and not classifies:
-            raise InputError(
-                f'model.class_weights is set, but the task "{self.task}" has no classes',
-                "Remove it.",
-            )
 
 
 class Optimiser(Section, frozen=True, kw_only=True):

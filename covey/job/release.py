@@ -1,4 +1,4 @@
-"""The job file's `[release]` section: which models ship, and how."""
+"""The job file's `[release]`, `[personal]` and `[upload]` sections: releases, and what follows."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from covey.errors import InputError
 from covey.job.section import Section
 
 
-class Releasing(Section, frozen=True, kw_only=True):
+class ReleaseSettings(Section, frozen=True, kw_only=True):
     every: Annotated[
         int, Meta(ge=1, description="Rounds between candidates. The last round always makes one.")
     ] = 10
@@ -35,3 +35,37 @@ class Releasing(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if list(self.stages) != sorted(set(self.stages)):
             raise InputError("release.stages does not rise", "Write it like [0.05, 0.25].")
+
+
+class Personal(Section, frozen=True, kw_only=True):
+    layers: Annotated[
+        tuple[str, ...],
+        Meta(
+            max_length=100,
+            description='What each device tunes for itself, by name pattern: ["head"], or ["*"] '
+            "for the whole release. Off if omitted.",
+        ),
+    ] = ()
+    steps: Annotated[
+        int, Meta(ge=1, le=10**6, description="Steps that a device takes from the release.")
+    ] = 100
+    rate: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Their learning rate. If omitted, a fifth of the optimiser's."),
+    ] = None
+
+
+class Upload(Section, frozen=True, kw_only=True):
+    bytes: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=2**26,
+            description="After each release, a device whose owner allows it uploads unlabelled "
+            "windows, up to this many bytes. 0 is off.",
+        ),
+    ] = 0
+    selection: Annotated[
+        Literal["uncertain", "novel", "random"],
+        Meta(description="Which windows. A task with no classes takes novel for uncertain."),
+    ] = "uncertain"

@@ -1,5 +1,7 @@
 """What every section of the job file has in common."""
 
+from typing import Any, TypeVar
+
 import msgspec
 
 
@@ -10,3 +12,23 @@ class Section(
 
     A rule across keys goes in `__post_init__`, and raises `InputError`.
     """
+
+
+S = TypeVar("S", bound=Section)
+
+
+def in_full(section: Section) -> dict[str, Any]:
+    """With every default written out, so that what is stored outlives a change of default."""
+    fields = msgspec.structs.asdict(section)
+    return {k: in_full(v) if isinstance(v, Section) else v for k, v in fields.items()}
+
+
+def canonical(section: S) -> S:
+    """Equal settings encode alike, with no default among them, however they were read."""
+    values = {
+        f.name: (getattr(section, f.name), f.default) for f in msgspec.structs.fields(section)
+    }
+    given = {key: value for key, (value, default) in values.items() if value != default}
+    return type(section)(
+        **{k: canonical(v) if isinstance(v, Section) else v for k, v in given.items()}
+    )

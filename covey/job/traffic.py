@@ -36,7 +36,7 @@ class Compression(Section, frozen=True, kw_only=True):
     ] = True
 
 
-class Link(Section, frozen=True, kw_only=True):
+class LinkSettings(Section, frozen=True, kw_only=True):
     budget_mb: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="Megabytes that a carrier may bill for each device in a budget period."),

@@ -10,7 +10,7 @@ from covey.job.section import Section
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 
 
-class Train(Section, frozen=True, kw_only=True):
+class TrainSettings(Section, frozen=True, kw_only=True):
     rounds: Annotated[
         int, Meta(ge=0, le=10**9, description="How many rounds to run; 0 is no end.")
     ] = 60
@@ -50,10 +50,10 @@ class Train(Section, frozen=True, kw_only=True):
         float, Meta(ge=0, le=1e8, description="Seconds from one round's start to the next's.")
     ] = 0.0
     method: Annotated[
-        Literal["local", "scaffold", "gradient", "ridge"],
+        str,
         Meta(
-            description="What a device does in a round: local steps, steps with the scaffold "
-            "correction, one gradient, or sums for ridge regression."
+            description="The algorithm: local steps (FedAvg), steps with the scaffold "
+            "correction, one gradient (FedSGD), or sums for ridge regression."
         ),
     ] = "local"
     epochs: Annotated[

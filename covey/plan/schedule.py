@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from covey.job import Job
 from covey.job.model import Optimiser
-from covey.job.personal import Personal
+from covey.job.release import Personal
 
 DEFAULT_RATES = {"sgd": 0.05, "adam": 0.002, "adamw": 0.002}
 _PERSONAL_SHARE = 0.2

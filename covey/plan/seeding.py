@@ -8,7 +8,6 @@ IEEE 754 rounds one way only.
 import numpy as np
 
 from covey.plan.record import Plan
-from covey.reuse import reusable
 
 
 def splitmix64(seed: int, start: int, count: int) -> np.ndarray:
@@ -26,7 +25,6 @@ def uniform(seed: int, start: int, count: int, centre: float, spread: float) -> 
     return unit * np.float32(spread) + np.float32(centre)
 
 
-@reusable
 def seeded_weights(plan: Plan) -> np.ndarray | None:
     """The first flat weights, or `None` if the model came with weights of its own."""
     if plan.seed is None:

@@ -16,9 +16,9 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass
 
+from covey.wire.fields import MAX_DEGREE
+
 FAILURE = 2.0**-40
-MAX_DEGREE = 200
-"""Their keys must fit in one message."""
 
 
 @dataclass(frozen=True, slots=True)

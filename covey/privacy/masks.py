@@ -47,7 +47,7 @@ class Shape:
         return (2**self.bits - 1) // (2 * group)
 
 
-class Tallies:
+class MaskedVector:
     """A vector of some shape. Each part wraps at its own modulus."""
 
     def __init__(self, shape: Shape) -> None:
@@ -56,7 +56,9 @@ class Tallies:
         self._values = np.zeros(shape.values, f"<u{1 << max(0, (shape.bits - 1).bit_length() - 3)}")
 
     @classmethod
-    def of(cls, shape: Shape, group: int, numbers: np.ndarray, values: np.ndarray) -> "Tallies":
+    def of(
+        cls, shape: Shape, group: int, numbers: np.ndarray, values: np.ndarray
+    ) -> "MaskedVector":
         """Raises `CoveyError` if a sum of a group of these could wrap."""
         fits = (np.abs(numbers) < 2.0**62 / _ONE / group).all()
         if not fits or np.abs(values).max(initial=0) > shape.levels(group):

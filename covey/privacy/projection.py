@@ -12,8 +12,8 @@ import numpy as np
 
 from covey.codec import Codec, Vector
 from covey.plan.seeding import splitmix64
-from covey.privacy.masks import Shape, Tallies
-from covey.wire.tasks import Train
+from covey.privacy.masks import MaskedVector, Shape
+from covey.wire.instructions import Train
 
 HEADER_WORDS = 4
 _LEAST_LEVELS = 3
@@ -23,7 +23,7 @@ _SHORTEST = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
-class Summed:
+class UpdateSum:
     """What a group's updates add up to."""
 
     change: np.ndarray
@@ -34,11 +34,15 @@ class Summed:
     log_length: float
     clipped: float
 
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss / self.weight if self.weight > 0 else None
 
-def shape_for(task: Train, codec: Codec, group: int) -> Shape:
+
+def shape_for(instruction: Train, codec: Codec, group: int) -> Shape:
     """Running statistics have scales of their own, so they go whole, among the words."""
     words = HEADER_WORDS + len(codec.statistics)
-    room = 8 * max(task.update_bytes - 8 * words, _MOST_BITS // 8)
+    room = 8 * max(instruction.update_bytes - 8 * words, _MOST_BITS // 8)
     bits = min(_MOST_BITS, max((2 * _LEAST_LEVELS * group).bit_length(), room // codec.size))
     return Shape(words, min(codec.size, room // bits), bits)
 
@@ -53,15 +57,17 @@ def _hartley(vector: np.ndarray) -> np.ndarray:
 
 
 class Projection:
-    def __init__(self, task: Train, codec: Codec) -> None:
-        assert task.mask is not None
-        self._task, self._codec, self._group = task, codec, task.mask.group
-        self.shape = shape = shape_for(task, codec, self._group)
-        words = splitmix64(task.round, 0, -(-codec.size // 64)).astype("<u8")
+    def __init__(self, instruction: Train, codec: Codec) -> None:
+        assert instruction.mask is not None
+        self._instruction, self._codec, self._group = instruction, codec, instruction.mask.group
+        self.shape = shape = shape_for(instruction, codec, self._group)
+        words = splitmix64(instruction.round, 0, -(-codec.size // 64)).astype("<u8")
         self._signs = 1 - 2 * np.unpackbits(words.view(np.uint8), count=codec.size).view(np.int8)
         self._levels = shape.levels(self._group)
         # With few levels a usual value is one step. With more, they go to both range and detail.
-        usual = task.mask.length / math.sqrt(shape.values if task.bound else codec.size)
+        usual = instruction.mask.length / math.sqrt(
+            shape.values if instruction.bound else codec.size
+        )
         self._step = usual / (self._levels**0.6 / 1.9)
 
     def _back(self, values: np.ndarray) -> np.ndarray:
@@ -72,9 +78,11 @@ class Projection:
     def _rounded(self, steps: np.ndarray) -> np.ndarray:
         return np.rint(steps).clip(-self._levels, self._levels)
 
-    def encode(self, total: Vector, examples: int, loss: float) -> tuple[Tallies, Vector, Vector]:
+    def encode(
+        self, total: Vector, examples: int, loss: float
+    ) -> tuple[MaskedVector, Vector, Vector]:
         """The vector to mask, the change that it stands for, and what it leaves out."""
-        codec, bound = self._codec, self._task.bound
+        codec, bound = self._codec, self._instruction.bound
         trained = codec.owed(total.astype(np.float64))
         steps = _hartley(trained * self._signs)[: self.shape.values] / self._step
         length, shrink = max(float(np.linalg.norm(trained)), _SHORTEST), 1.0
@@ -93,9 +101,13 @@ class Projection:
         numbers = np.r_[header, weight * total[codec.statistics].astype(np.float64)]
         change = self._back(values) / weight
         left = (trained * shrink - change).astype(np.float32)
-        return Tallies.of(self.shape, self._group, numbers, values), change.astype(np.float32), left
+        return (
+            MaskedVector.of(self.shape, self._group, numbers, values),
+            change.astype(np.float32),
+            left,
+        )
 
-    def decode(self, tallies: Tallies) -> Summed:
+    def decode(self, tallies: MaskedVector) -> UpdateSum:
         change, numbers = self._back(tallies.values), tallies.numbers
         change[self._codec.statistics] = numbers[HEADER_WORDS:]
-        return Summed(change, *numbers[:HEADER_WORDS].tolist())
+        return UpdateSum(change, *numbers[:HEADER_WORDS].tolist())

@@ -15,14 +15,14 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, GarbageError
 from covey.privacy import shamir
 from covey.privacy.graph import Graph
-from covey.privacy.masks import Tallies, agree, derive, key_from, public_of
+from covey.privacy.masks import MaskedVector, agree, derive, key_from, public_of
 from covey.privacy.shamir import SECRET_BYTES
 from covey.wire.answers import Keys
-from covey.wire.envelope import GarbageError, Signer, verify
-from covey.wire.tasks import Neighbour, Share
+from covey.wire.envelope import ED25519, Ed25519, Signer
+from covey.wire.instructions import Neighbour, Share
 
 BOX_BYTES = 2 * SECRET_BYTES + 16
 _NONCE = bytes(12)  # Each key seals one box.
@@ -48,16 +48,16 @@ def _check_of(own: bytes) -> bytes:
     return derive(own, b"check")[:SECRET_BYTES]
 
 
-def _is_signed(neighbour: Neighbour, fleet: str, number: int) -> bool:
+def _is_signed(neighbour: Neighbour, fleet: str, number: int, scheme: Ed25519 = ED25519) -> bool:
     content = _signed(fleet, number, neighbour.sealing, neighbour.masking)
     try:
-        verify(neighbour.identity, neighbour.signature, content)
+        scheme.verify(neighbour.identity, neighbour.signature, content)
     except GarbageError:
         return False
     return True
 
 
-def is_sound(neighbour: Neighbour, fleet: str, number: int) -> bool:
+def is_sound(neighbour: Neighbour, fleet: str, number: int, scheme: Ed25519 = ED25519) -> bool:
     """One weak key would make all its neighbours leave, so the aggregator passes none on."""
     probe = key_from(b"", b"probe")
     try:
@@ -65,7 +65,7 @@ def is_sound(neighbour: Neighbour, fleet: str, number: int) -> bool:
             agree(probe, key, b"probe")
     except ValueError:
         return False
-    return _is_signed(neighbour, fleet, number)
+    return _is_signed(neighbour, fleet, number, scheme)
 
 
 def _refusal(cause: str) -> CoveyError:
@@ -80,41 +80,44 @@ def advertise(signer: Signer, fleet: str, number: int) -> tuple[Party, Keys]:
     return party, Keys(number, sealing, masking, signature, _check_of(party.own))
 
 
-def share(party: Party, task: Share, identity: bytes, fleet: str) -> tuple[bytes, ...]:
+def share(party: Party, instruction: Share, signer: Signer, fleet: str) -> tuple[bytes, ...]:
     """A box for each neighbour, which only that neighbour can open."""
-    neighbours, count = task.neighbours, len(task.neighbours)
+    identity = signer.public
+    neighbours, count = instruction.neighbours, len(instruction.neighbours)
     if not party.sealing:
         raise _refusal("it was asked twice for its shares")
     if len({identity, *(each.identity for each in neighbours)}) <= count:
         raise _refusal("its neighbours are not all different devices")
-    if not 2 <= task.threshold <= count:
+    if not 2 <= instruction.threshold <= count:
         raise _refusal("the threshold is out of range")
-    if not all(_is_signed(each, fleet, task.sum) for each in neighbours):
+    if not all(_is_signed(each, fleet, instruction.sum, signer.scheme) for each in neighbours):
         raise _refusal("a neighbour's keys are not signed")
     key = key_from(party.sealing, b"sealing")
     try:
         channels = [agree(key, each.sealing, b"channel") for each in neighbours]
     except ValueError:
         raise _refusal("a neighbour's key is weak") from None
-    party.sealing, party.threshold = b"", task.threshold
+    party.sealing, party.threshold = b"", instruction.threshold
     party.masking_keys = tuple(each.masking for each in neighbours)
     pairs = list(zip(channels, neighbours, strict=True))
     party.opening_keys = tuple(derive(channel, b"from " + each.identity) for channel, each in pairs)
-    halves = (shamir.split(each, count, task.threshold) for each in (party.own, party.pairwise))
+    halves = (
+        shamir.split(each, count, instruction.threshold) for each in (party.own, party.pairwise)
+    )
     return tuple(
         ChaCha20Poly1305(derive(channel, b"from " + identity)).encrypt(_NONCE, own + pair, None)
         for channel, own, pair in zip(channels, *halves, strict=True)
     )
 
 
-def _mask_pairwise(tallies: Tallies, secret: bytes, others: Sequence[bytes]) -> None:
+def _mask_pairwise(tallies: MaskedVector, secret: bytes, others: Sequence[bytes]) -> None:
     key = key_from(secret, b"masking")
     own = public_of(key)
     for other in others:
         tallies.mask(agree(key, other, b"pairwise mask"), subtract=own > other)
 
 
-def mask(party: Party, tallies: Tallies, boxes: Sequence[bytes]) -> bytes:
+def mask(party: Party, tallies: MaskedVector, boxes: Sequence[bytes]) -> bytes:
     """`boxes` is empty for each neighbour that has dropped out."""
     if not party.own:
         raise _refusal("its masks have been used")
@@ -168,7 +171,7 @@ def obstacle(graph: Graph, shared: Set[int], arrived: Set[int]) -> str:
 
 
 def unmask(
-    tallies: Tallies,
+    tallies: MaskedVector,
     graph: Graph,
     keys: Sequence[Keys],
     shared: Set[int],

@@ -11,9 +11,9 @@ import numpy as np
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.privacy import names
-from covey.privacy.octaves import OCTAVES, spread_over
+from covey.privacy.log_histogram import LOG_BINS, log_histogram
 from covey.profile import Summary
-from covey.wire.tasks import Query
+from covey.wire.instructions import Query
 
 NAMES, SIZES, OFFSETS = "names", "sizes", "offsets"
 SURVEYS = NAMES, SIZES, OFFSETS
@@ -30,7 +30,9 @@ def reach(job: Job) -> float:
 def size_of(query: Query) -> int:
     if query.kind == NAMES:
         return names.size_of(int(query.numbers[0]))
-    return len(query.numbers) // 2 * OCTAVES if query.kind == SIZES else len(query.numbers) // 3 + 1
+    return (
+        len(query.numbers) // 2 * LOG_BINS if query.kind == SIZES else len(query.numbers) // 3 + 1
+    )
 
 
 def name_values(summary: Summary, job: Job) -> dict[str, float]:
@@ -55,7 +57,7 @@ def answer(query: Query, summary: Summary, job: Job) -> np.ndarray:
     means = np.array(summary.mean + summary.target_mean)[columns.astype(int)]
     stds = np.array(summary.std + summary.target_std)[columns.astype(int)]
     if query.kind == SIZES:
-        return weight * spread_over(np.hypot(means - centres, stds)).ravel()
+        return weight * log_histogram(np.hypot(means - centres, stds)).ravel()
     offsets = np.nan_to_num((means - centres) / sizes[0] / reach(job))
     # Under noise a wild device pulls as far as it may. With none, it is left out.
     kept = offsets.clip(-1, 1) if job.privacy.epsilon else offsets * (np.abs(offsets) <= 1)

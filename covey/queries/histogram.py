@@ -11,11 +11,10 @@ import msgspec
 import numpy as np
 
 from covey.errors import CoveyError
-from covey.job import Job
 from covey.profile import Profile
-from covey.queries.kind import Asked, Sums
-from covey.wire.setup import Kit
-from covey.wire.tasks import Query
+from covey.queries.kind import LocalQuery, Sums
+from covey.revision import Revision
+from covey.wire.instructions import Query
 
 _FINE = 4096
 _SHARPNESS = 4.0
@@ -23,7 +22,7 @@ _REACH = 16.0  # The last fine bin ends a million standard deviations from the m
 _MOMENTS = 3
 
 
-class Spread(msgspec.Struct, frozen=True):
+class ChannelSummary(msgspec.Struct, frozen=True):
     rows: int
     mean: float
     std: float
@@ -35,34 +34,35 @@ class Spread(msgspec.Struct, frozen=True):
     above: int
 
 
-def _size(query: Query, job: Job, kit: Kit) -> int:
-    edges = len(query.numbers) - 1
-    return _MOMENTS + _FINE + (edges and edges + 1)
+class Histogram(Sums):
+    """The device half. `describe` is the aggregator's."""
 
+    def size(self, query: Query, revision: Revision) -> int:
+        edges = len(query.numbers) - 1
+        return _MOMENTS + _FINE + (edges and edges + 1)
 
-def _measure(asked: Asked) -> np.ndarray:
-    (position, *edges), profile = asked.query.numbers, asked.kit.profile
-    channel, sums = int(position), np.zeros(_size(asked.query, asked.job, asked.kit))
-    for rows in asked.dataset.rows():
-        values = rows["values"][:, channel]
-        z = (values.astype(np.float64) - profile.mean[channel]) / profile.scale[channel]
-        fine = (np.arcsinh(z * _SHARPNESS) / _REACH + 1) * _FINE / 2
-        sums[:_MOMENTS] += np.array([len(z), z.sum(), z @ z])
-        sums[_MOMENTS:][:_FINE] += np.bincount(fine.clip(0, _FINE - 1).astype(int), None, _FINE)
-        if edges:  # As float32, like the readings: a reading of 0.7 is not under an edge of 0.7.
-            bins = np.searchsorted(np.array(edges, np.float32), values, "right")
-            sums[_MOMENTS + _FINE :] += np.bincount(bins, None, len(edges) + 1)
-    if not sums[0]:
-        raise CoveyError("it has no rows")
-    return sums
-
-
-SUMS = Sums(_size, _measure)
+    def local(self, asked: LocalQuery) -> np.ndarray:
+        (position, *edges), profile = asked.query.numbers, asked.revision.profile
+        channel, sums = int(position), np.zeros(self.size(asked.query, asked.revision))
+        for rows in asked.dataset.rows():
+            values = rows["values"][:, channel]
+            z = (values.astype(np.float64) - profile.mean[channel]) / profile.scale[channel]
+            fine = (np.arcsinh(z * _SHARPNESS) / _REACH + 1) * _FINE / 2
+            sums[:_MOMENTS] += np.array([len(z), z.sum(), z @ z])
+            sums[_MOMENTS:][:_FINE] += np.bincount(fine.clip(0, _FINE - 1).astype(int), None, _FINE)
+            if (
+                edges
+            ):  # As float32, like the readings: a reading of 0.7 is not under an edge of 0.7.
+                bins = np.searchsorted(np.array(edges, np.float32), values, "right")
+                sums[_MOMENTS + _FINE :] += np.bincount(bins, None, len(edges) + 1)
+        if not sums[0]:
+            raise CoveyError("it has no rows")
+        return sums
 
 
 def describe(
     sums: np.ndarray, query: Query, profile: Profile, shares: Sequence[float], bins: int
-) -> Spread:
+) -> ChannelSummary:
     """Where the query has no edges, `bins` bins span the rows, counted from the fine bins."""
     position, *edges = query.numbers
     centre, scale = profile.mean[int(position)], profile.scale[int(position)]
@@ -79,7 +79,7 @@ def describe(
         edges = np.linspace(bounds[used[0]], bounds[used[-1] + 1], bins + 1).tolist()
         exact = np.r_[0, np.diff(np.interp(edges, bounds, ranks).round()), 0]
     below, *counts, above = (round(each) for each in exact.tolist())
-    return Spread(
+    return ChannelSummary(
         round(count),
         float(centre + scale * first / count),
         float(scale * max(0, second / count - (first / count) ** 2) ** 0.5),

@@ -1,63 +1,86 @@
 """What every kind of query provides."""
 
+import abc
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from covey.codec import Vector
 from covey.data import Dataset
+from covey.errors import GarbageError
 from covey.job import Job
-from covey.wire.envelope import GarbageError
-from covey.wire.setup import Kit
-from covey.wire.tasks import Query
+from covey.predictor import Predictor
+from covey.revision import Revision
+from covey.wire.instructions import Query
 
 _LARGEST = 1e100  # So that no sum or product of sums overflows.
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A query on a device."""
+class LocalQuery:
+    """A query on a device, with all that it may be answered from."""
 
     query: Query
     job: Job
-    kit: Kit
+    revision: Revision
     weights: Vector | None
     dataset: Dataset
+    load: Callable[[Revision, Vector], Predictor]
     memory: bytes = b""
     """What this kind left with its last accepted answer."""
 
 
-class Kind(Protocol):
-    def answer(self, asked: Asked) -> tuple[bytes, bytes]:
-        """The payload, and what to remember once it is accepted."""
+@dataclass(frozen=True)
+class QueryAnswer:
+    """A device's answer to a query, before any stage has touched it."""
 
-    def read(self, payload: bytes, query: Query, job: Job, kit: Kit) -> np.ndarray:
+    payload: bytes
+    memory: bytes = b""
+    """What to remember once the answer is accepted."""
+
+
+class QueryKind(abc.ABC):
+    """`answer` runs on a device, and `read` on the aggregator."""
+
+    sends_readings = False
+    """If so, a device answers only with its owner's consent."""
+
+    @abc.abstractmethod
+    def answer(self, asked: LocalQuery) -> QueryAnswer: ...
+
+    @abc.abstractmethod
+    def read(self, payload: bytes, query: Query, revision: Revision) -> np.ndarray:
         """Raises `GarbageError` unless the payload is sound."""
 
 
-@dataclass(frozen=True)
-class Sums:
+class Sums(QueryKind):
     """A kind whose answers are numbers that add up across devices. The first is a count."""
 
-    size: Callable[[Query, Job, Kit], int]
-    measure: Callable[[Asked], np.ndarray]
+    @abc.abstractmethod
+    def size(self, query: Query, revision: Revision) -> int:
+        """How many numbers an answer has."""
 
-    def room(self, query: Query, job: Job, kit: Kit) -> int:
-        return 81 * self.size(query, job, kit) // 10 + 64
+    @abc.abstractmethod
+    def local(self, asked: LocalQuery) -> np.ndarray:
+        """One device's numbers."""
 
-    def answer(self, asked: Asked) -> tuple[bytes, bytes]:
-        return self.pack(self.measure(asked)), b""
+    def with_room(self, query: Query, revision: Revision) -> Query:
+        """The query, with room for an answer that does not compress."""
+        return replace(query, answer_bytes=81 * self.size(query, revision) // 10 + 64)
+
+    def answer(self, asked: LocalQuery) -> QueryAnswer:
+        return QueryAnswer(self.pack(self.local(asked)))
 
     def pack(self, numbers: np.ndarray) -> bytes:
         """With like bytes side by side, which compress."""
         cells = np.ascontiguousarray(numbers, "<f8").view(np.uint8).reshape(-1, 8)
         return zlib.compress(cells.T.tobytes())
 
-    def read(self, payload: bytes, query: Query, job: Job, kit: Kit) -> np.ndarray:
-        size = 8 * self.size(query, job, kit)
+    def read(self, payload: bytes, query: Query, revision: Revision) -> np.ndarray:
+        size = 8 * self.size(query, revision)
         try:
             plain = zlib.decompressobj().decompress(payload, size + 1)
         except zlib.error:
@@ -68,14 +91,3 @@ class Sums:
         if not (np.abs(numbers) < _LARGEST).all() or numbers[0] < 1:
             raise GarbageError("its sums are out of range")
         return numbers
-
-
-@dataclass(frozen=True)
-class Solved:
-    weights: Vector
-    loss: float
-    remark: str = ""
-
-
-Solver = Callable[[Iterable[np.ndarray], Job, Kit, Vector], Solved]
-"""From each device's sums and the weights so far. It raises `CoveyError` if there is no answer."""

@@ -11,15 +11,13 @@ import numpy as np
 
 from covey.data import Windows
 from covey.data.view import thinned
-from covey.errors import CoveyError
-from covey.job import Job
+from covey.errors import CoveyError, GarbageError
 from covey.job.data import Data
 from covey.predictor import Predictor, outputs_for
 from covey.profile import Profile
-from covey.queries.kind import Asked
-from covey.wire.envelope import GarbageError
-from covey.wire.setup import Kit
-from covey.wire.tasks import Query
+from covey.queries.kind import LocalQuery, QueryAnswer, QueryKind
+from covey.revision import Revision
+from covey.wire.instructions import Query
 
 _MOST_CANDIDATES = 5000
 _MOST_COMPARED = 500
@@ -83,23 +81,27 @@ def _checksums(windows: np.ndarray) -> np.ndarray:
     return np.array([zlib.crc32(window.tobytes()) for window in windows], "<u4")
 
 
-class _Picks:
-    def answer(self, asked: Asked) -> tuple[bytes, bytes]:
-        job, dataset, profile = asked.job, asked.dataset, asked.kit.profile
+class Picks(QueryKind):
+    """The one query that takes raw windows off a device."""
+
+    sends_readings = True
+
+    def answer(self, asked: LocalQuery) -> QueryAnswer:
+        job, dataset, profile = asked.job, asked.dataset, asked.revision.profile
         record, pool = record_type(job.data), _thinned(dataset.unlabelled(), _MOST_CANDIDATES)
         count = min(asked.query.answer_bytes, job.upload.bytes) // record.itemsize
         sent = np.isin(_each(_checksums, pool), np.frombuffer(asked.memory, "<u4"))
         if sent.all() or not count:
-            return b"", asked.memory
+            return QueryAnswer(b"", asked.memory)
         seen = (_thinned(each, _MOST_COMPARED) for each in (dataset.train, pool.subset(sent)))
         known = np.array([row for each in seen for row in _each(partial(_outline, profile), each)])
         pool = pool.subset(~sent)
-        random = np.random.default_rng([job.train.seed, asked.query.task, len(pool)])
+        random = np.random.default_rng([job.train.seed, asked.query.id, len(pool)])
         model = None
         if job.upload.selection == "uncertain" and profile.classes:
             if asked.weights is None:
                 raise CoveyError("it was given no model to be uncertain with")
-            model = Predictor(asked.kit.render(asked.weights, 0, {}))
+            model = Predictor(asked.revision.render(asked.weights, 0, {}))
         if job.upload.selection == "random":
             chosen = np.sort(random.permutation(len(pool))[:count])
         else:
@@ -108,16 +110,13 @@ class _Picks:
         records["values"] = pool.take(chosen)
         records["times"] = dataset.times(pool.starts[chosen, None] + [0, pool.window - 1])
         memory = asked.memory + _checksums(records["values"]).tobytes()
-        return records.tobytes(), memory[-4 * _REMEMBERED :]
+        return QueryAnswer(records.tobytes(), memory[-4 * _REMEMBERED :])
 
-    def read(self, payload: bytes, query: Query, job: Job, kit: Kit) -> np.ndarray:
-        record = record_type(job.data)
+    def read(self, payload: bytes, query: Query, revision: Revision) -> np.ndarray:
+        record = record_type(revision.data)
         if len(payload) % record.itemsize:
             raise GarbageError("its windows are misshapen")
         records = np.frombuffer(payload, record)
         if not (np.isfinite(records["values"]).all() and (np.abs(records["times"]) < 1e15).all()):
             raise GarbageError("its windows hold numbers that are not finite")
         return records
-
-
-PICKS = _Picks()

@@ -5,17 +5,19 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from covey.errors import CoveyError, InputError
 from covey.events import Save
 from covey.state.files import DATABASE, write_atomically
-from covey.state.records import DamagedStateError
+from covey.state.migrate import migrate
+from covey.state.records import DamagedStateError, Records
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+E = TypeVar("E")
 
 Owner = Literal["aggregator", "agent"]
 _APPLICATION_IDS: dict[Owner, int] = {"aggregator": 0x43565953, "agent": 0x43565941}
@@ -116,7 +118,7 @@ class Database:
                 raise
 
     def _check_format(self, owner: Owner, create: bool) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        version = self._version()
         (application,) = self._db.execute("PRAGMA application_id").fetchone()
         if version == 0 and create:
             self._db.executescript(
@@ -136,6 +138,32 @@ class Database:
                 f"(state format {version}; this one reads up to {FORMAT_VERSION})",
                 "Upgrade Covey. The folder has not been changed.",
             )
+        elif version < FORMAT_VERSION:
+            self._migrate(owner, owned=create)
+
+    def _migrate(self, owner: Owner, *, owned: bool) -> None:
+        """Never under an older Covey that is still running on the folder."""
+        lock = None
+        try:
+            lock = None if owned else FolderLock(self.path.parent)
+        except FolderInUseError:
+            if self._version() < FORMAT_VERSION:
+                raise InputError(
+                    f"an older Covey is running on {self.path.parent}",
+                    "Restart it, so that it runs this version and upgrades the folder.",
+                ) from None
+        try:
+            self._db.execute("BEGIN IMMEDIATE")
+            records = Records(self)
+            migrate(records, owner, self._version())
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self.commit_saves(records.drain())
+        finally:
+            if lock:
+                lock.close()
+
+    def _version(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -194,6 +222,17 @@ class Database:
     def commit(self) -> None:
         with self._explained():
             self._db.commit()
+
+    def commit_saves(self, effects: Iterable[Save | E]) -> list[E]:
+        """One commit for a core's `Save` effects. Returns the others, once that is on disk."""
+        others: list[E] = []
+        for effect in effects:
+            if isinstance(effect, Save):
+                self.apply(effect)
+            else:
+                others.append(effect)
+        self.commit()
+        return others
 
     def freeze(self) -> None:
         """Until the next `commit`, read the state as it is now, whatever its owner writes."""

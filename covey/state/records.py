@@ -69,6 +69,7 @@ class Records:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._writes: dict[str, bytes | None] = {}
+        self._last_put: dict[str, bytes] = {}
 
     def get_bytes(self, key: str) -> bytes | None:
         return self._writes[key] if key in self._writes else self._store.get(key)
@@ -100,6 +101,12 @@ class Records:
 
     def put(self, key: str, record: object) -> None:
         self._writes[key] = msgspec.msgpack.encode(record)
+
+    def put_if_changed(self, key: str, record: object) -> None:
+        """For a small record that is changed in place, and offered after every event."""
+        encoded = msgspec.msgpack.encode(record)
+        if self._last_put.get(key) != encoded:
+            self._last_put[key] = self._writes[key] = encoded
 
     def delete(self, key: str) -> None:
         self._writes[key] = None

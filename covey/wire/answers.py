@@ -1,11 +1,14 @@
 """What a report can say in answer to a task."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 from covey.sketch import Sketch
 from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short, Text
 
 
 class Update(Record, frozen=True, tag=1):
-    task: Number
+    id: Number
     examples: Number
     loss: float
     """Under masks, these two are 0 here, and are in the payload."""
@@ -14,7 +17,7 @@ class Update(Record, frozen=True, tag=1):
 
 
 class Tally(Record, frozen=True):
-    """How one model did on held-out windows. Tallies add up across devices."""
+    """How one model did on held-out windows. MaskedVector add up across devices."""
 
     loss: float
     """Summed over the windows."""
@@ -25,7 +28,7 @@ class Tally(Record, frozen=True):
 
 
 class Scores(Record, frozen=True, tag=2):
-    task: Number
+    id: Number
     windows: Counts
     """By class; other tasks have one count."""
     baseline: float
@@ -39,17 +42,17 @@ class Scores(Record, frozen=True, tag=2):
 
 
 class Decline(Record, frozen=True, tag=3):
-    task: Number
+    id: Number
     reason: Text
 
 
 class Findings(Record, frozen=True, tag=4):
-    task: Number
+    id: Number
     payload: Blob
 
 
 class Keys(Record, frozen=True, tag=5):
-    task: Number
+    id: Number
     sealing: Key
     masking: Key
     signature: Short
@@ -60,10 +63,20 @@ class Keys(Record, frozen=True, tag=5):
 class Shares(Record, frozen=True, tag=6):
     """One for each neighbour: sealed in answer to `Share`, and open in answer to `Unmask`."""
 
-    task: Number
+    id: Number
     pieces: Pieces
 
 
 Answer = Update | Scores | Decline | Findings | Keys | Shares
-Cargo = Update | Findings
+PayloadAnswer = Update | Findings
 """The answers that may be too large for one message."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceScore:
+    """A device's scores at the gate, with what the aggregator knows of that device."""
+
+    tags: Mapping[str, str]
+    scores: Scores
+    device_count: int = 1
+    """More than one if it is a gateway."""

@@ -6,8 +6,8 @@ they come, so a transfer resumes after a dropped link or a restart.
 
 import hashlib
 
+from covey.errors import GarbageError
 from covey.state.records import Records
-from covey.wire.envelope import GarbageError
 from covey.wire.fields import Blob, Ref
 from covey.wire.messages import Chunk, Want
 

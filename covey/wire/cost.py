@@ -1,5 +1,7 @@
 """What the link costs: exact MQTT 3.1.1 sizes, and an estimate of what a carrier bills on top."""
 
+from dataclasses import dataclass
+
 from covey.events import Overhead
 
 PUBACK_BYTES = 4
@@ -73,3 +75,17 @@ def idle_bytes_a_month(keepalive: int, heartbeat: int, disconnect: bool) -> int:
     # paho pings when it has not heard for a keepalive, and each PUBACK counts as hearing.
     pings = -(-heartbeat // keepalive) - 1
     return round(SECONDS_A_MONTH / heartbeat * (report + pings * PING.billed))
+
+
+STEP_FRAMING = 3
+"""What each step adds to a path of several."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """The bytes that a round's payloads may have."""
+
+    update: int
+    step: int
+    ratio: float
+    """What the whole run is expected to reach."""

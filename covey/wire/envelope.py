@@ -4,13 +4,13 @@ The signature also covers the topic, which names the fleet, the device and the d
 record names its own kind and round. So a message means nothing anywhere else.
 """
 
-from contextvars import ContextVar
 from functools import cached_property
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from covey.errors import GarbageError
 from covey.wire.messages import Message
 
 VERSION = b"\x01"
@@ -21,28 +21,28 @@ _encoder = msgspec.msgpack.Encoder()
 _decoder = msgspec.msgpack.Decoder(Message)
 
 
-class GarbageError(ValueError):
-    """Bytes from the network that are not what they should be. They are counted and dropped."""
-
-
 class Ed25519:
+    """The signature scheme. The simulator hands in a cheaper subclass."""
+
     def sign(self, signer: "Signer", content: bytes) -> bytes:
         return signer.key.sign(content)
 
     def verify(self, key: bytes, signature: bytes, content: bytes) -> None:
+        """Raises `GarbageError` unless `key` signed the content."""
         try:
             Ed25519PublicKey.from_public_bytes(key).verify(signature, content)
         except InvalidSignature:
             raise GarbageError("wrong signature") from None
 
 
-SCHEME = ContextVar("scheme", default=Ed25519())  # noqa: B039 (It has no state.)
-"""Only the simulator sets this, for a network on which nobody can forge a message."""
+ED25519 = Ed25519()
 
 
 class Signer:
-    def __init__(self, secret: bytes) -> None:
-        self._secret = secret
+    """A private key."""
+
+    def __init__(self, secret: bytes, scheme: Ed25519 = ED25519) -> None:
+        self._secret, self.scheme = secret, scheme
         self.public = Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
 
     @cached_property
@@ -50,21 +50,16 @@ class Signer:
         return Ed25519PrivateKey.from_private_bytes(self._secret)
 
     def sign(self, content: bytes) -> bytes:
-        return SCHEME.get().sign(self, content)
+        return self.scheme.sign(self, content)
 
     def seal(self, topic: str, message: Message) -> bytes:
         body = VERSION + _encoder.encode(_trimmed(message))
         return body + self.sign(_signed(topic, body))
 
 
-def verify(key: bytes, signature: bytes, content: bytes) -> None:
-    """Raises `GarbageError` unless `key` signed the content."""
-    SCHEME.get().verify(key, signature, content)
-
-
-def unseal(topic: str, payload: bytes, key: bytes) -> Message:
+def unseal(topic: str, payload: bytes, key: bytes, scheme: Ed25519 = ED25519) -> Message:
     """The message, if `key` signed it for this topic."""
-    verify(key, payload[-SIGNATURE_BYTES:], _signed(topic, _body(payload)))
+    scheme.verify(key, payload[-SIGNATURE_BYTES:], _signed(topic, _body(payload)))
     return peek(payload)
 
 

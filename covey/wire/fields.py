@@ -9,10 +9,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from covey.privacy.graph import MAX_DEGREE
-
 MAX_OBJECT_BYTES = 1 << 29
-WEIGHTS_ID_BYTES = 6
+MAX_DEGREE = 200
+"""The most neighbours in a masked sum: their keys must fit in one message."""
 
 Number = Annotated[int, Meta(ge=0, le=2**53)]
 Text = Annotated[str, Meta(max_length=1000)]

@@ -10,19 +10,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from covey.codec.vectors import WEIGHTS_ID_BYTES
 from covey.profile import Summary
 from covey.wire.answers import Answer
-from covey.wire.fields import (
-    WEIGHTS_ID_BYTES,
-    Blob,
-    Key,
-    Name,
-    Number,
-    Record,
-    Short,
-    Text,
-)
-from covey.wire.tasks import Task
+from covey.wire.fields import Blob, Key, Name, Number, Record, Short, Text
+from covey.wire.instructions import Instruction
 
 
 class Ticket(Record, frozen=True):
@@ -50,8 +42,8 @@ class Join(Record, frozen=True, tag=1):
 
 class Welcome(Record, frozen=True, tag=2):
     refusal: Text = ""
-    brief: bytes = b""
-    """In answer to a trial."""
+    settings: bytes = b""
+    """The job's, in answer to a trial."""
 
 
 class Verdict(enum.IntEnum):
@@ -62,11 +54,11 @@ class Verdict(enum.IntEnum):
 
 
 class Receipt(Record, frozen=True):
-    task: Number
+    id: Number
     verdict: Verdict = Verdict.ACCEPTED
 
 
-class Path(Record, frozen=True):
+class WeightsPath(Record, frozen=True):
     """How to reach some weights: by steps from `base`, from the seed, or as a snapshot."""
 
     target: Short
@@ -83,6 +75,8 @@ class Release(Record, frozen=True):
     metadata: dict[str, str] = {}
     signature: Short = b""
     """The aggregator's, of `signed`. Only a release that passes through a gateway needs one."""
+    revision: Short = b""
+    """The id of the revision that it was trained and judged with; empty for the job's first."""
 
     @property
     def signed(self) -> bytes:
@@ -96,7 +90,7 @@ class Flag(enum.IntFlag):
     HELLO = 1
     """Just connected, or lost track: answer at once."""
     BUSY = 2
-    ASTRAY = 4
+    WANTS_SNAPSHOT = 4
     """Steps or the seed gave the wrong weights: send a snapshot."""
     QUERIES_ONLY = 8
     """Its `reason` is only that it has nothing to train on, so it still answers queries."""
@@ -124,7 +118,7 @@ class Report(Record, frozen=True, tag=3):
     seen: Number = 0
     """The last order's `seq`."""
     setup: Short = b""
-    """The ids of the brief and the kit that the device holds."""
+    """The ids of the settings and the revisions that the device holds."""
     weights: Short = b""
     """The ids of the weights that it holds, end to end; its release's come first."""
     release: Number = 0
@@ -147,6 +141,8 @@ class Report(Record, frozen=True, tag=3):
     """From a gateway: how many of its site's devices are ready."""
     version: Annotated[str, Meta(max_length=40)] = ""
     """The agent's, with each hello."""
+    stopped: Text = ""
+    """Why it makes no predictions, though it has a model and readings."""
 
 
 class Order(Record, frozen=True, tag=4):
@@ -156,8 +152,8 @@ class Order(Record, frozen=True, tag=4):
     heard: Number
     """The last report's `seq`, for a device whose state was restored or lost."""
     receipt: Receipt | None = None
-    task: Task | None = None
-    paths: Annotated[tuple[Path, ...], Meta(max_length=8)] = ()
+    instruction: Instruction | None = None
+    paths: Annotated[tuple[WeightsPath, ...], Meta(max_length=8)] = ()
     keep: Short = b""
     """Weights that may become a release."""
     release: Release | None = None
@@ -166,14 +162,18 @@ class Order(Record, frozen=True, tag=4):
     """Only a ping: report now."""
     rest: Number = 0
     """Seconds in which there will be nothing to do."""
-    brief: Blob | None = None
-    kit: Blob | None = None
+    settings: Blob | None = None
+    """The part of the job that a device acts on."""
+    revision: Blob | None = None
+    """The job's first revision."""
     dismissal: Text = ""
     """Why the aggregator will have nothing to do with the device."""
+    revisions: Annotated[tuple[str, ...], Meta(max_length=8)] = ()
+    """The data settings of each later revision that the device lacks."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:
-        return self.brief, self.kit, *(path.data for path in self.paths)
+        return self.settings, self.revision, *(path.data for path in self.paths)
 
 
 class Want(Record, frozen=True, tag=5):

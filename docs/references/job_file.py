@@ -5,7 +5,7 @@ import json
 from msgspec import NODEFAULT, inspect
 
 from covey.job import Job
-from covey.job.implied import IMPLIED
+from covey.job_file import implied_defaults
 
 OPENING = """\
 # The job file
@@ -58,7 +58,7 @@ def reference() -> str:
             lines += [f"## [{section.name}]\n", "| Key | Default | Meaning |", "|---|---|---|"]
             lines += [*map(_row, section.type.fields), ""]
     lines += ["## Defaults that follow from a choice\n", "| With | The default is |", "|---|---|"]
-    for (key, value), defaults in IMPLIED.items():
+    for (key, value), defaults in implied_defaults().items():
         implied = ", ".join(f"`{name} = {json.dumps(each)}`" for name, each in defaults.items())
         lines.append(f"| `{key} = {json.dumps(value)}` | {implied} |")
     return "\n".join([*lines, ""])

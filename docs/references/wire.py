@@ -34,7 +34,7 @@ version may append fields, and a reader ignores those that it does not know.
 The *brief* is the device's part of the job: a msgpack map with the job file's keys, less those that
 have their defaults. It is the one thing that is read strictly, since a key that an agent skipped
 might be a privacy setting. So an agent declines a job that sets a key which is newer than itself,
-and `covey status --json` has each agent's `version`. A *kit* is packed as its size in 4 bytes, then
+and `covey status --json` has each agent's `version`. A *revision* is packed as its size in 4 bytes, then
 raw LZMA2; or as 4 zero bytes, then the record.
 
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
@@ -73,7 +73,7 @@ def reference() -> str:
     body = [node for each in wire for node in ast.parse(inspect.getsource(each)).body]
     others = (
         token.Token,
-        setup.Kit,
+        setup.Revision,
         record.Plan,
         record.TensorSpec,
         profile.Summary,

@@ -5,17 +5,17 @@ the sensors' topic.
 import math
 from dataclasses import dataclass
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, GarbageError
 from covey.events import Publish, Received
 from covey.reactor import Reactor
 from covey.wire.endpoint import Endpoint
-from covey.wire.envelope import GarbageError, Signer, unseal
+from covey.wire.envelope import Signer, unseal
 from covey.wire.link import Dial, Link
 from covey.wire.messages import Join, Welcome
 from covey.wire.token import Token, join_proof
 from covey.wire.topics import Lane, address_of, topic
-from edge_agent.core.voice import Identity
 from edge_agent.serving.places import Topic
+from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
 
 ANSWER_SECONDS = 10.0

@@ -19,6 +19,7 @@ from covey.job import Job
 from covey.state.files import DATABASE, DEVICE_KEY
 from covey.state.folder import Database
 from covey.state.records import Records
+from covey.tasks import task_of
 from covey.wire.endpoint import Endpoint, is_loopback, parse_url
 from edge_agent.policy import Policy
 
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from covey.data import Dataset
-    from covey.wire.setup import Kit
-    from edge_agent.core.voice import Identity
+    from covey.revision import Revision
+    from edge_agent.session.identity import Identity
 
 _LEAST_BYTES = 20e6
 _MOST_NOTES = 3
@@ -94,18 +95,19 @@ class _Examination:
     """The job comes from the aggregator if it answers, and otherwise from the state folder."""
 
     def __init__(self, flags: Flags) -> None:
-        from edge_agent.learning.worker import Trainers
+        from edge_agent.jobs.runtime import Runtime
 
-        self._flags, self._trainers = flags, Trainers(flags.provider)
+        self._flags, self._runtime = flags, Runtime(flags.provider)
         self._job: Job | None = None
-        self._kit: Kit | None = None
+        self._revision: Revision | None = None
 
     def _nearest_folder(self) -> Path:
         state = self._flags.state.absolute()
         return next(path for path in (state, *state.parents) if path.exists())
 
     def state(self) -> Iterator[Finding]:
-        from edge_agent.core.holdings import Holdings
+        from covey.memo import NO_MEMO
+        from edge_agent.jobs.models import ModelStore
 
         folder, nearest = self._flags.state, self._nearest_folder()
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -117,10 +119,10 @@ class _Examination:
             yield Finding("state", "ok", f"{folder} is new: no agent has run with it")
             return
         with Database(folder, "agent") as database:
-            held = Holdings(Records(database))
+            held = ModelStore(Records(database), NO_MEMO)
         if held.fault:
             raise CoveyError(held.fault)
-        self._job, self._kit = held.job, held.kit
+        self._job, self._revision = held.job, held.revisions.first
         model = "has a model" if (folder / "model.onnx").exists() else "has no model yet"
         yield Finding("state", "ok", f"{folder} is sound, and {model}")
 
@@ -131,14 +133,17 @@ class _Examination:
 
         found = f"{onnxruntime.__version__} on {platform.machine()}"
         found += f", with {find_provider(self._flags.provider)}"
-        if self._kit:
-            kit, self._kit = self._kit, None  # If it does not load, the data can still be checked.
-            self._trainers.get(kit.plan)
-            self._kit, found = kit, f"{found}; it loads the fleet's plan"
+        if self._revision:
+            revision, self._revision = (
+                self._revision,
+                None,
+            )  # If it does not load, the data can still be checked.
+            self._runtime.trainer(revision.plan)
+            self._revision, found = revision, f"{found}; it loads the fleet's plan"
         yield Finding("onnxruntime", "ok", found)
 
     def fleet(self) -> Iterator[Finding]:
-        from covey.wire.setup import unpack_brief
+        from covey.device_settings import unpack_settings
         from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
 
         flags, identity = self._flags, self._identity()
@@ -167,7 +172,9 @@ class _Examination:
         elif call.welcome.refusal:
             yield Finding("aggregator", "failed", f"it refuses {name}: {call.welcome.refusal}")
         else:
-            self._job = unpack_brief(call.welcome.brief) if call.welcome.brief else self._job
+            self._job = (
+                unpack_settings(call.welcome.settings) if call.welcome.settings else self._job
+            )
             yield Finding("aggregator", "ok", f"it answers, and accepts {name} with this token")
 
     def _identity(self) -> "Identity":
@@ -188,7 +195,7 @@ class _Examination:
                 ) from None
 
     def requirement(self) -> Iterator[Finding]:
-        from edge_agent.core.discretion import unmet_by
+        from covey.stages.mask import unmet_by
         from edge_agent.settings import standing_requirement
 
         if self._job and (least := standing_requirement(self._flags.state, None)):
@@ -222,9 +229,8 @@ class _Examination:
     def data(self) -> Iterator[Finding]:
         from covey.data import open_dataset
         from covey.sensors import out_of_range
-        from edge_agent.core.work import Survey, Surveyed
-        from edge_agent.learning.baseline import has_own_baseline
-        from edge_agent.learning.worker import Worker
+        from edge_agent.jobs.work import Survey, Surveyed
+        from edge_agent.jobs.worker import Worker
         from edge_agent.settings import check_data
 
         path, job = self._flags.data, self._job
@@ -238,12 +244,14 @@ class _Examination:
             stack.enter_context(reading_logs())
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             dataset = stack.enter_context(closing(open_dataset(path, job, cache / "logs")))
-            worker = Worker("doctor", lambda _: dataset, self._trainers, lambda _: None)
-            survey = worker.run(Survey(job, self._kit))
+            worker = Worker("doctor", lambda _: dataset, self._runtime, lambda _: None)
+            survey = worker.run(Survey(job, self._revision))
             train, held_out = len(dataset.train), len(dataset.held_out)
             lately = ""
-            if self._kit and train and not has_own_baseline(job):
-                lately = out_of_range(_newest_rows(dataset), job.data.channels, self._kit.profile)
+            if self._revision and train and not task_of(job).calibrates_on_device(job):
+                lately = out_of_range(
+                    _newest_rows(dataset), job.data.channels, self._revision.profile
+                )
         assert isinstance(survey, Surveyed)
         if survey.reason:
             raise CoveyError(survey.reason)

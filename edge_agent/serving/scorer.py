@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import msgspec
 
 from covey.data import WindowBatch
+from covey.evaluation import describe, job_of
 from covey.job import Job
 from covey.job.data import Data
-from covey.predictions import describe
 from covey.predictor import PERSONAL, Predictor
 from covey.profile import Profile
 from covey.sensors import SensorWatch
@@ -28,7 +28,7 @@ class Model:
     def load(cls, content: bytes, name: str = "the release") -> "Model":
         predictor = Predictor(content, name)
         release = predictor.metadata.get("covey.release", "0")
-        return cls(predictor, predictor.job(), predictor.profile, release)
+        return cls(predictor, job_of(predictor), predictor.profile, release)
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,10 @@ def demo(
     import msgspec
 
     from aggregator.monitoring.status import Status
-    from aggregator.steering.remote import snapshot
+    from aggregator.remote import snapshot
     from covey.commands.text import print_notes, printable, size, table
     from covey.data import open_dataset
-    from covey.job import parse_job
+    from covey.job_file import parse_job
     from covey.state.folder import FolderLock
     from simulations.commands.progress import progress_bar
     from simulations.demo import smartwatch

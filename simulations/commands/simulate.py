@@ -45,7 +45,7 @@ def simulate(seed: int | None, settings: tuple[str, ...], as_json: bool, **optio
       covey simulate job.toml logs/train --test logs/test
       covey simulate job.toml logs/ --devices 1000 --set scenario.link=nb-iot
     """
-    from aggregator.privacy.report import privacy_line
+    from aggregator.monitoring.privacy import privacy_line
     from covey.commands.text import metric_rows, print_notes, table
     from simulations import api
     from simulations.report.wording import comparison_rows, counted, duration, number

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aggregator.console.keeper import signed_in
 from aggregator.monitoring.status import Status, read_status
-from aggregator.steering.remote import snapshot
+from aggregator.remote import snapshot
 from covey import children
 from covey.errors import CoveyError, InputError
 

@@ -8,9 +8,9 @@ import numpy as np
 from covey.data import Dataset, Windows
 from covey.events import Save
 from covey.job import Job
-from covey.reuse import Memo
-from edge_agent.core.work import Outcome, Work
-from edge_agent.learning.worker import Trainers, Worker
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Outcome, Work
+from edge_agent.jobs.worker import Worker
 from simulations.engine.packing import Packer
 from simulations.engine.vault import VaultStore
 from simulations.fleet.distortions import drifted, mislabelled
@@ -25,12 +25,11 @@ class AwayError(Exception):
 
 class Bench:
     def __init__(
-        self, fleet: FleetData, job: Job, models: VaultStore | None, trainers: Trainers
+        self, fleet: FleetData, job: Job, models: VaultStore | None, runtime: Runtime
     ) -> None:
-        self.job, self.classes, self.trainers, self._models = job, fleet.classes, trainers, models
+        self.job, self.classes, self.runtime, self._models = job, fleet.classes, runtime, models
         self.dataset = functools.lru_cache(_OPEN_DATASETS)(lambda index: fleet.open(index, job))
-        self.memo = Memo()
-        self.packer = Packer(self, trainers)
+        self.packer = Packer(runtime.memo, self, runtime)
 
     @property
     def models(self) -> VaultStore:
@@ -47,7 +46,7 @@ class View:
         self.bench, self._index, self._drift, self.flips_labels = bench, index, drift, flips_labels
         self.days = 0.0
 
-    def open(self, brief: Job) -> Dataset:
+    def open(self, job: Job) -> Dataset:
         self.bench.dataset(self._index)
         return cast(Dataset, self)
 
@@ -75,7 +74,7 @@ class Post:
 
     def __init__(self, name: str, view: View) -> None:
         self._name, self.view = name, view
-        self._worker = Worker(name, view.open, view.bench.trainers, self.swap, self.installed)
+        self._worker = Worker(name, view.open, view.bench.runtime, self.swap, self.installed)
 
     def run(self, work: Work, days: float) -> Outcome:
         self.view.days = days

@@ -6,13 +6,13 @@ import random
 from collections import OrderedDict
 from functools import partial
 
-from aggregator import coordinator
+from aggregator import core as aggregator
 from covey.events import Overhead, Publish, Received, Tick
 from covey.wire import cost
-from edge_agent.core import agent
-from edge_agent.core.agent import Agent
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Fit, Work
+from edge_agent import core as agent
+from edge_agent.core import Agent
+from edge_agent.jobs.work import Fit, Work
+from edge_agent.session.identity import Identity
 from simulations.engine.bench import Bench, Post, View
 from simulations.engine.network import Network
 from simulations.engine.packing import Packer
@@ -32,7 +32,7 @@ class Site:
 
     def __init__(self, world: Network, bench: Bench, workshop: Workshop, vault: Vault) -> None:
         self.world, self.bench, self.workshop, self.vault = world, bench, workshop, vault
-        self.packer = Packer(bench, bench.trainers, vault)
+        self.packer = Packer(bench.runtime.memo, bench, bench.runtime, vault)
         self.awake: OrderedDict[Device, None] = OrderedDict()
 
     def touch(self, device: "Device") -> None:
@@ -72,15 +72,16 @@ class Device(AgentHost):
 
     def start(self, identity: Identity) -> None:
         chance = random.Random(f"{self.world.seed} {self.name}")
-        self.core = Agent(identity, self.store, chance, self.now)
-        self.world.attach(self.core.voice.address, self.conditions.link)
+        scheme, memo = self.world.scheme, self.world.memo
+        self.core = Agent(identity, self.store, chance, self.now, scheme=scheme, memo=memo)
+        self.world.attach(self.core.session.address, self.conditions.link)
         if self.conditions.hours_per_day < 24:
             dawn = self.world.now - self.world.chance.uniform(0, DAY)
             self._outages += dawn + 3600 * self.conditions.hours_per_day <= self.world.now
             self._begin_day(dawn)
         self.feed(Tick())
 
-    def feed(self, event: coordinator.Event | agent.Event) -> None:
+    def feed(self, event: aggregator.Event | agent.Event) -> None:
         if self.gone:
             return
         self._site.touch(self)
@@ -90,7 +91,7 @@ class Device(AgentHost):
             self.billed += event.billed
         super().feed(event)
 
-    def apply(self, effect: coordinator.Effect | agent.Effect) -> None:
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Work):
             self._begin(effect)
             return

@@ -3,7 +3,9 @@
 import random
 
 from covey.events import Publish
+from covey.memo import NO_MEMO, Memo
 from covey.wire import cost, topics
+from covey.wire.envelope import ED25519, Ed25519
 from simulations.fleet.scenario import Link
 from simulations.virtual import LATENCY, World
 
@@ -18,8 +20,8 @@ class _Line:
 
 
 class Network(World):
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
+    def __init__(self, seed: int, scheme: Ed25519 = ED25519, memo: Memo = NO_MEMO) -> None:
+        super().__init__(seed, scheme, memo)
         self.chance = random.Random(f"{seed} weather")
         self._lines: dict[str, _Line] = {}
 

@@ -1,7 +1,7 @@
 """Pickles a device's parts, to sleep on disk or to work in another process.
 
 Neither knows what is inside, so the cores and the worker can grow without a change here. What many
-devices share, such as the kit, is not copied for each. These pickles never come from a device.
+devices share, such as the revision, is not copied for each. These pickles never come from a device.
 """
 
 import copyreg
@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from covey.codec import from_bytes
+from covey.codec.vectors import bytes_behind
 from covey.job import Job
-from covey.reuse import bytes_behind, reusable
-from covey.wire.setup import Kit
+from covey.memo import Memo
+from covey.revision import Revision
 from covey.wire.token import Token
 
-_SHARED = Kit, Job, Token
+_SHARED = Revision, Job, Token
 _LAMBDAS: dict[CodeType, FunctionType] = {}
 Reducer = Callable[[Any], Any]
 
@@ -28,14 +29,8 @@ def _fixture(key: int) -> object:
     raise pickle.UnpicklingError("only a Packer can unpack this")
 
 
-@reusable
-def _pickled(record: object) -> bytes:
-    return pickle.dumps(record)
-
-
-@reusable
-def _unpickled(content: bytes) -> object:
-    return pickle.loads(content)
+def _unpickle(memo: Memo, content: bytes) -> object:
+    return memo(pickle.loads, content)
 
 
 def _reduce_array(array: np.ndarray) -> Any:
@@ -69,13 +64,16 @@ class _Unpickler(pickle.Unpickler):
 class Packer:
     """`fixtures` stay where they are. In another process, that one's own stand in for them."""
 
-    def __init__(self, *fixtures: object) -> None:
+    def __init__(self, memo: Memo, *others: object) -> None:
+        fixtures = memo, *others
         self._fixtures = dict(enumerate(fixtures))
         self._keys = {id(each): key for key, each in self._fixtures.items()}
         common: dict[type, Reducer] = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
         common |= dict.fromkeys(map(type, fixtures), self._by_reference)
         self._staying = common | dict.fromkeys(_SHARED, self._by_reference)
-        self._leaving = common | dict.fromkeys(_SHARED, lambda x: (_unpickled, (_pickled(x),)))
+        self._leaving = common | dict.fromkeys(
+            _SHARED, lambda x: (_unpickle, (memo, memo(pickle.dumps, x)))
+        )
 
     def _by_reference(self, shared: object) -> Any:
         key = self._keys.setdefault(id(shared), len(self._fixtures))

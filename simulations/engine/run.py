@@ -4,28 +4,29 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 from msgspec.structs import replace
 
-from aggregator import coordinator
-from aggregator.context import Landed
+from aggregator import core as aggregator
+from aggregator.jobs.uploads import UNWRITTEN, UploadsArrived
 from aggregator.monitoring.status import Status, read_status
-from aggregator.queries.collecting import LANDING
-from aggregator.rounds.rules import check_rule
+from covey.compiler.plan import check_architecture
 from covey.errors import CoveyError, InputError
 from covey.events import Notice, Save
-from covey.graph.compiler import check_architecture
 from covey.job import Job
-from edge_agent.core import agent
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from covey.memo import NO_MEMO
+from covey.stages.rules import check_rule
+from covey.wire.envelope import ED25519
+from edge_agent import core as agent
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.engine.bench import Bench
 from simulations.engine.device import DAY, Device, Site
 from simulations.engine.network import Network
 from simulations.engine.pools import Pool
-from simulations.engine.signatures import trusted_network
+from simulations.engine.shortcuts import Checksums, SharedMemo
 from simulations.engine.vault import Vault, VaultStore
 from simulations.engine.workshop import Workshop
 from simulations.fleet.scenario import Conditions, Scenario
@@ -40,14 +41,16 @@ _JOINS_A_SECOND = 1000
 class _Aggregator(AggregatorHost):
     cpu_seconds = 0.0
 
-    def feed(self, event: coordinator.Event | agent.Event) -> None:
+    def feed(self, event: aggregator.Event | agent.Event) -> None:
         began = time.thread_time()
         super().feed(event)
         self.cpu_seconds += time.thread_time() - began
 
-    def apply(self, effect: coordinator.Effect | agent.Effect) -> None:
-        if isinstance(effect, Landed):  # Their bytes count, but nobody is there to label them.
-            self.store.apply(Save(dict.fromkeys(self.store.names(LANDING))))
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
+        if isinstance(
+            effect, UploadsArrived
+        ):  # Their bytes count, but nobody is there to label them.
+            self.store.apply(Save(dict.fromkeys(self.store.names(UNWRITTEN))))
         super().apply(effect)
 
 
@@ -84,7 +87,7 @@ class Run:
 
     @property
     def round(self) -> int:
-        return self.aggregator.core.training.progress.round
+        return self.aggregator.core.run.rounds.progress.round
 
     def rounds(self) -> Iterator[int]:
         """Runs the job, and pauses after each round and at the end."""
@@ -97,16 +100,16 @@ class Run:
         stalled += 2 * DAY * any(each.hours_per_day < 24 for each in everyone)
         # Under a scenario, rounds that bring no update may be bad luck rather than a bad job.
         hopeless = _HOPELESS_ROUNDS if self._scenario == Scenario() else _HOPELESS_IN_A_SCENARIO
-        progress = core.training.progress
+        progress = core.run.rounds.progress
         while not core.done:
 
             def moved(before: int = progress.round) -> bool:
                 return progress.round > before or progress.failures >= hopeless or core.done
 
-            tasks = core.context.facts.tasks
+            tasks = core.run.polls.last_id
             went_on = self.world.run(moved, stalled)
             # After the fleet's last round, its cohorts may train for a long time yet.
-            went_on |= core.training.finished and core.context.facts.tasks > tasks
+            went_on |= core.run.rounds.finished and core.run.polls.last_id > tasks
             if not went_on or progress.failures >= hopeless:
                 raise _why_stuck(read_status(self.aggregator.records, running=True))
             yield progress.round
@@ -120,9 +123,10 @@ class Run:
     def newest_model(self) -> bytes:
         """The fleet's weights as they stand, released or not."""
         core = self.aggregator.core
-        assert core.context.kit is not None
-        weights = core.context.history.weights(core.training.progress.head)
-        return core.context.kit.render(weights, 0, {})
+        progress = core.run.rounds.progress
+        return core.run.revisions[progress.revision].render(
+            core.run.history.weights(progress.head), 0, {}
+        )
 
     def served(self, device: Device) -> bytes | None:
         return self.site.bench.models.get(device.name)
@@ -161,19 +165,17 @@ def running(
     pool: Pool | None = None,
     on_notice: Callable[[Notice], None] = lambda notice: None,
     *,
-    trainers: Trainers | None = None,
+    runtime: Runtime | None = None,
     shortcuts: bool = True,
 ) -> Iterator[Run]:
     """With no `shortcuts`, each device signs and computes for itself: the result is the same."""
     scenario = scenario or Scenario()
     check_job(job, scenario)
-    with ExitStack() as stack:
-        vault = stack.enter_context(closing(Vault()))
-        bench = Bench(fleet, job, VaultStore(vault), trainers or Trainers())
-        if shortcuts:
-            stack.enter_context(trusted_network())
-            stack.enter_context(bench.memo.in_force())
-        site = Site(Network(job.train.seed), bench, Workshop(bench, fleet, pool), vault)
+    runtime = runtime or Runtime(memo=SharedMemo() if shortcuts else NO_MEMO)
+    network = Network(job.train.seed, Checksums() if shortcuts else ED25519, runtime.memo)
+    with closing(Vault()) as vault:
+        bench = Bench(fleet, job, VaultStore(vault), runtime)
+        site = Site(network, bench, Workshop(bench, fleet, pool), vault)
         yield Run(job, fleet, scenario, site, on_notice)
 
 

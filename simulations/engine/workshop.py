@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from covey.job import Job
-from edge_agent.core.work import Outcome, Work
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Outcome, Work
 from simulations.engine.bench import AwayError, Bench, Post
 from simulations.engine.pools import Pool
+from simulations.engine.shortcuts import SharedMemo
 from simulations.fleet.splits import FleetData
 
 WARM_UP_SECONDS = 1.5
@@ -133,14 +134,13 @@ class Workshop:
 def do_batch(shared: tuple[FleetData, Job], packed: bytes) -> bytes:
     """Runs in a pool's worker, whose bench lasts from one batch to the next."""
     if getattr(_thread, "shared", None) is not shared:
-        _thread.shared, _thread.bench = shared, Bench(*shared, None, Trainers())
+        _thread.shared, _thread.bench = shared, Bench(*shared, None, Runtime(memo=SharedMemo()))
     bench: Bench = _thread.bench
     results: list[tuple[Post, Outcome, float] | None] = []
-    with bench.memo.in_force():
-        for post, work, days in bench.packer.unpack(packed):
-            began = time.thread_time()
-            try:
-                results.append((post, post.run(work, days), time.thread_time() - began))
-            except AwayError:
-                results.append(None)
-        return bench.packer.pack(results, leaving=True)
+    for post, work, days in bench.packer.unpack(packed):
+        began = time.thread_time()
+        try:
+            results.append((post, post.run(work, days), time.thread_time() - began))
+        except AwayError:
+            results.append(None)
+    return bench.packer.pack(results, leaving=True)

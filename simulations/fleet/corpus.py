@@ -13,7 +13,7 @@ from covey.data.view import MemoryTable, Table
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.logs.files import is_log_name
-from covey.scoring import fleet_labels
+from covey.tasks.classify import fleet_labels
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from covey.algorithms.algorithm import Change
 from covey.data import Windows
 from covey.data.view import Table
-from edge_agent.core.work import Fitted, Outcome
+from edge_agent.jobs.work import Outcome
 from simulations.fleet.corpus import with_classes
 
 _FACTORS = {"flip_signs": -1.0, "scale": 100.0}
@@ -36,6 +37,6 @@ def mislabelled(windows: Windows, classes: tuple[str, ...]) -> Windows:
 
 
 def spoiled(outcome: Outcome, fault: str) -> Outcome:
-    if fault in _FACTORS and isinstance(outcome, Fitted):
-        return dataclasses.replace(outcome, change=outcome.change * np.float32(_FACTORS[fault]))
+    if fault in _FACTORS and isinstance(outcome, Change):
+        return dataclasses.replace(outcome, delta=outcome.delta * np.float32(_FACTORS[fault]))
     return outcome

@@ -15,9 +15,9 @@ from msgspec import Meta
 
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from covey.job.loader import with_settings
 from covey.job.section import Section
 from covey.job.toml_file import read_table
+from covey.job_file import with_settings
 from covey.wire.fields import Name
 from simulations.virtual import LATENCY, WORK_SECONDS
 

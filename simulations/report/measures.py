@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aggregator.jobs.releases import ReleaseStore
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import Status
-from aggregator.releases.catalogue import Catalogue
 from covey.data import Windows
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.predictor import Predictor, outputs_for
-from covey.scoring import fleet_labels
 from covey.state.records import Records
+from covey.tasks.classify import fleet_labels
 from covey.wire import cost
 from simulations.engine.device import Device
 from simulations.engine.run import Run
@@ -28,7 +28,7 @@ _HEADLINES = {"classify": "accuracy", "regress": "rmse", "forecast": "rmse"}
 
 
 def final_model(records: Records, status: Status) -> bytes:
-    catalogue = Catalogue(records)
+    catalogue = ReleaseStore(records)
     newest = list(catalogue.entries.values())[-1]
     return render_entry(records, catalogue.numbered(status.release) if status.release else newest)
 
@@ -61,14 +61,14 @@ class Tracker:
         # Closer together at the start, where the curve is steep.
         marks = [math.floor(_CURVE_POINTS * (each / rounds) ** 0.7) for each in (last, run.round)]
         if run.round > last and (not points or marks[1] > marks[0]):
-            spent = run.aggregator.core.context.roster.spent
+            spent = run.aggregator.core.fleet.roster.spent
             if math.isfinite(value := self._value()):
                 points.append(Point(run.round, run.seconds, spent, value))
 
     def _value(self) -> float:
         run = self._run
         if self.curve.metric == "loss":
-            loss = run.aggregator.core.training.progress.loss
+            loss = run.aggregator.core.run.rounds.progress.loss
             return math.nan if loss is None else loss
         parts = [self._test] if self._test else self._held_out()
         if not (total := sum(map(len, parts))):
@@ -113,7 +113,7 @@ def bill_of(run: Run) -> Bill:
     # The virtual link carries heartbeats, but has no need of MQTT's pings.
     quiet = cost.idle_bytes_a_month(link.heartbeat, link.heartbeat, link.disconnect)
     idle = link.idle_bytes_a_month - quiet * min(busy, 1)
-    joined = run.aggregator.core.context.roster.by_name
+    joined = run.aggregator.core.fleet.roster.by_name
     places = [(run.billed_before[at], each) for at, each in enumerate(run.devices)]
     spent = [before + each.billed for before, each in places if before or each.name in joined]
     billed = np.array(spent) / max(busy, 1) + idle

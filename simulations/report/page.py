@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from aggregator.privacy.report import privacy_line
+from aggregator.monitoring.privacy import privacy_line
 from covey.commands.text import size
 from covey.job import Job
 from simulations.fleet.scenario import LINKS, Conditions, Group, Scenario

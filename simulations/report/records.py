@@ -5,8 +5,8 @@ import math
 import msgspec
 
 from aggregator.monitoring.device_status import DeviceStatus, Traffic
-from aggregator.privacy.report import PrivacyStatus
-from covey.evaluation import Metrics
+from aggregator.monitoring.privacy import PrivacyStatus
+from covey.tasks.task import Metrics
 
 
 class Point(msgspec.Struct, frozen=True):

@@ -18,21 +18,22 @@ from typing import Any
 
 import numpy as np
 
+from aggregator.jobs.profiling import checked_profile
 from aggregator.monitoring.status import read_status
-from aggregator.rounds import fleet_profile
 from covey.data import Windows
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.plan import Plan, Trainer
 from covey.predictor import Predictor
+from covey.profile import pool
 from covey.queries.picks import choose, record_type
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
 from covey.wire.envelope import Signer
 from covey.wire.messages import Chunk
 from covey.wire.topics import Lane, address_of, fleet_of, topic
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
 from simulations.engine.run import running
 from simulations.fleet.corpus import Part, Source, joined
 from simulations.fleet.distortions import mislabelled
@@ -75,13 +76,13 @@ class _Costs:
     windows_per_second: float = 0.0
 
 
-class _Counting(Trainers):
+class _Counting(Runtime):
     """Stands in for the trainer that it gives out, and counts the windows that it trains on."""
 
     samples = 0
 
-    def get(self, plan: Plan) -> Any:
-        self._trainer: Trainer = super().get(plan)
+    def trainer(self, plan: Plan) -> Any:
+        self._trainer: Trainer = super().trainer(plan)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -97,8 +98,8 @@ class _Counting(Trainers):
 
 
 def _federate(job: Job, fleet: Division, scenario: Scenario | None = None) -> _Costs:
-    began, trainers = time.thread_time(), _Counting()
-    with running(job, fleet, scenario, trainers=trainers, shortcuts=False) as run:
+    began, runtime = time.thread_time(), _Counting()
+    with running(job, fleet, scenario, runtime=runtime, shortcuts=False) as run:
         run.finish()
     cloud, count = run.aggregator.cpu_seconds, len(fleet.names)
     devices = time.thread_time() - began - cloud
@@ -108,7 +109,7 @@ def _federate(job: Job, fleet: Division, scenario: Scenario | None = None) -> _C
         devices / count,
         cloud,
         status.traffic.up + status.traffic.down,
-        trainers.samples / (cloud + devices / min(count, job.train.devices_per_round)),
+        runtime.samples / (cloud + devices / min(count, job.train.devices_per_round)),
     )
 
 
@@ -155,7 +156,7 @@ def _upload_bytes(source: Source) -> int:
 
 def _selected(job: Job, sources: list[Source]) -> Iterator[Source]:
     """Each device's most novel windows, by the agent's own choice of what to upload."""
-    profile = fleet_profile.combine([Part(each, job).summary() for each in sources], job)
+    profile = checked_profile(pool([Part(each, job).summary() for each in sources]), job)
     for index, source in enumerate(sources):
         random = np.random.default_rng([job.train.seed, index])
         share = job.upload.bytes / record_type(job.data).itemsize / len(source.sets["train"])

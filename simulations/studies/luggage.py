@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from covey.job import Job
-from covey.job.loader import FILE_KEYS
+from covey.job_file import FILE_KEYS
 from covey.state.files import read_file
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from aggregator.rounds.pacing import buffer_size
-from covey.job import Job, parse_job
-from covey.job.implied import IMPLIED
+from aggregator.jobs.rounds import buffer_size
+from covey.job import Job
+from covey.job_file import implied_defaults, parse_job
 
 _ONLY_FOR_FLEETS = "link", "compression", "release", "privacy", "cohorts", "upload"
 _MERGING = "rule", "mode", "buffer"
@@ -20,7 +20,7 @@ def _table(job: Job, *dropped: str) -> dict[str, Any]:
     table = msgspec.to_builtins(job)
     merging = table.setdefault("aggregate", {})
     for key in dropped:
-        implied = IMPLIED.get((f"aggregate.{key}", merging.pop(key, "")), {})
+        implied = implied_defaults().get((f"aggregate.{key}", merging.pop(key, "")), {})
         for name, value in implied.items():
             if merging.get(name.removeprefix("aggregate.")) == value:
                 del merging[name.removeprefix("aggregate.")]

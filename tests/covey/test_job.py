@@ -1,9 +1,9 @@
 import pytest
 from support.logs import job_text, make_job
 
+from covey.device_settings import pack_settings, unpack_settings
 from covey.errors import InputError
-from covey.job import load_job
-from covey.wire.setup import pack_brief, unpack_brief
+from covey.job_file import load_job
 
 DESIGN_JOB = """
 name = "activity"
@@ -63,7 +63,9 @@ def test_an_architecture_file_is_found_beside_the_job_and_its_path_stays_at_home
     (tmp_path / "job.toml").write_text(job_text(architecture="mine.py"))
     job = load_job(tmp_path / "job.toml")
     assert job.model.architecture == str(tmp_path / "mine.py")
-    assert b"mine" not in pack_brief(job) and unpack_brief(pack_brief(job)).data == job.data
+    assert (
+        b"mine" not in pack_settings(job) and unpack_settings(pack_settings(job)).data == job.data
+    )
 
 
 def test_a_file_is_beside_the_job_unless_it_was_typed(tmp_path, monkeypatch):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from covey.job import parse_job
-from covey.predictions import describe
+from covey.evaluation import describe
+from covey.job_file import parse_job
 
 
 @pytest.mark.parametrize(

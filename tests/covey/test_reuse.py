@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from covey.reuse import Memo, reusable
+from covey.memo import Memo
 
 
 @pytest.fixture

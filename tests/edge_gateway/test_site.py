@@ -3,19 +3,19 @@ import random
 
 import numpy as np
 import pytest
+from edge_agent.learning import installing
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.gateways import GatewayHost
 from support.logs import make_job, write_log
 
-from aggregator.coordinator import Edited
+from aggregator.controls import Reply, Request, Rollback, Stats
+from aggregator.core import Edited
+from aggregator.jobs.stats import StatsResult
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
-from aggregator.queries.analytics import Result
-from aggregator.steering.controls import Reply, Request, Rollback, Stats
 from covey.errors import CoveyError
-from edge_agent.core.work import Leave
-from edge_agent.learning import installing
+from edge_agent.core import Leave
 
 LOSSLESS = "compression.ratio=1"
 
@@ -40,7 +40,7 @@ def with_sites(job, logs):
 
 
 def weights(fleet):
-    return fleet.core.context.history.weights(fleet.core.training.progress.head)
+    return fleet.core.run.history.weights(fleet.core.run.rounds.progress.head)
 
 
 def serves_the_release(fleet):
@@ -122,11 +122,11 @@ def test_a_rollback_passes_down_and_cannot_be_made_at_a_gateway(logs):
 def test_a_release_that_a_gateway_made_up_is_not_installed(logs):
     fleet, depot, _ = with_sites(make_job(devices=6), logs)
     before, context = fleet.finish().devices["pump-0"].model, depot.core.context
-    entry = replace(depot.core.rollout.live, serial=9)
-    model = context.kit.render(context.history.weights(entry.weights), 9, {"made": "up"})
+    entry = replace(depot.core.run.releases.live, serial=9)
+    model = context.revision.render(context.history.weights(entry.weights), 9, {"made": "up"})
     changes = {"number": 9, "digest": hashlib.sha256(model).digest(), "metadata": {"made": "up"}}
     entry.release = replace(entry.release, **changes)
-    depot.core.rollout.go_live(entry)
+    depot.core.run.rollout.go_live(entry)
     fleet.wait(5000)
     assert {host.model for host in fleet.devices.values()} == {before}
     assert "did not sign it" in read_status(depot.records, running=True).devices[0].reason
@@ -138,7 +138,7 @@ def test_a_release_that_a_site_cannot_run_goes_back(logs, monkeypatch):
     for name in ("pump-0", "pump-1"):
         fleet.add(name, logs / name, depot.token())
 
-    def fail(model, kit):
+    def fail(model, revision):
         raise CoveyError("no such operator")
 
     monkeypatch.setattr(installing, "_smoke_test", fail)
@@ -151,7 +151,7 @@ def test_statistics_add_up_through_gateways(logs):
     fleet.finish().control(Stats("x", "heat", None, (0.5,), 5, None, 60))
     fleet.wait(30)
     rows = 3 * sum(60 + 25 * index for index in range(6))
-    assert fleet.aggregator.records.need("stats/x", Result).spread.rows == rows
+    assert fleet.aggregator.records.need("stats/x", StatsResult).spread.rows == rows
 
 
 def test_a_rule_that_does_not_compose_is_refused_at_the_door_and_after_an_edit(logs):
@@ -179,8 +179,8 @@ def test_slow_devices_hold_up_neither_a_sites_rounds_nor_its_statistics(selectio
     fleet.until(lambda: fleet.round == 1)
     hosts[0].work_seconds = 280
     fleet.control(Stats("x", "heat", None, (0.5,), 5, None, 60))
-    fleet.until(lambda: fleet.round == 6 and fleet.aggregator.records.get("stats/x", Result))
-    assert fleet.aggregator.records.need("stats/x", Result).spread.rows == 3 * (85 + 110 + 135)
+    fleet.until(lambda: fleet.round == 6 and fleet.aggregator.records.get("stats/x", StatsResult))
+    assert fleet.aggregator.records.need("stats/x", StatsResult).spread.rows == 3 * (85 + 110 + 135)
 
 
 def test_an_edit_before_round_1_waits_for_the_sites_new_summary(logs):

@@ -15,8 +15,8 @@ from support.processes import covey_json
 from aggregator.monitoring.lineage import read_model
 from covey.data import open_dataset
 from covey.errors import InputError
-from covey.job import parse_job
-from covey.predictions import describe
+from covey.evaluation import describe, job_of
+from covey.job_file import parse_job
 from covey.predictor import Predictor
 from simulations.rehearsal import simulate
 
@@ -92,7 +92,7 @@ def test_with_only_the_task_set_it_starts_about_as_well_as_k_means_plus_plus(log
     points = (summaries(windows) / model.profile.scale).reshape(len(windows), -1)
     theirs = np.median([KMeans(8, random_state=seed).fit(points).inertia_ for seed in range(5)])
     assert 0.8 * theirs < -2 * nearness.max(1).sum() < 1.1 * theirs
-    said = describe(model, model.job(), windows)
+    said = describe(model, job_of(model), windows)
     assert [each["prediction"] for each in said] == [names[at] for at in nearness.argmax(1)]
     np.testing.assert_allclose([each["distance"] ** 2 for each in said], -nearness.max(1), 1e-5)
 

@@ -11,18 +11,18 @@ from opacus.accountants import PRVAccountant
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.coordinator import Edited
+from aggregator.controls import Stats
+from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
-from aggregator.privacy import ledger as budget
-from aggregator.privacy.ledger import Ledger, read_ledger
-from aggregator.privacy.report import read_privacy
-from aggregator.steering.controls import Stats
+from aggregator.monitoring.privacy import read_privacy
 from covey.codec import from_bytes
 from covey.events import Save
 from covey.predictor import Predictor
+from covey.privacy import ledger as budget
+from covey.privacy.ledger import Ledger, read_ledger
 from covey.wire.answers import Update
+from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
-from covey.wire.tasks import Train
 
 MASKS = "privacy.secure_aggregation=true"
 GIVEN = (
@@ -63,7 +63,7 @@ def test_epsilon_agrees_with_opacus(sampled):
         read_ledger(sampled.aggregator.records),
         read_privacy(sampled.aggregator.records),
     )
-    whole = budget.whole_precision(sampled.core.context.job)
+    whole = budget.whole_precision(sampled.core.run.settings.job)
     accountant = PRVAccountant()
     accountant.history = [
         ((0.04 * whole) ** -0.5, 1.0, 1),  # The class names.
@@ -78,7 +78,7 @@ def test_epsilon_agrees_with_opacus(sampled):
 
 
 def test_the_profile_is_found_through_the_noise_and_a_lone_class_is_not(sampled):
-    profile = sampled.core.context.kit.profile
+    profile = sampled.core.run.revisions.first.profile
     assert profile.classes == ("idle", "run", "stall") and profile.class_counts == (1, 1, 1)
     assert profile.mean[0] == pytest.approx(12, abs=1.5) and 1 < profile.scale[0] < 4
     assert not profile.stillest
@@ -96,7 +96,10 @@ def test_each_release_says_what_had_been_spent(sampled):
 
 
 def test_each_device_is_chosen_by_its_own_coin_and_clips_what_it_sends(sampled):
-    codec, tasks = sampled.core.context.codec, {t.task: t for t in rounds_of(sampled).values()}
+    codec, tasks = (
+        sampled.core.run.revisions.codec,
+        {t.task: t for t in rounds_of(sampled).values()},
+    )
     sizes = dict.fromkeys(tasks, 0)
     for name in sampled.devices:
         reports = sampled.sent(Report, name)
@@ -150,7 +153,7 @@ def test_under_masks_devices_take_turns_and_no_credit_is_taken_for_sampling(logs
 def test_both_settings_need_nothing_from_the_job(logs):
     job = make_job(MASKS, "privacy.epsilon=60", "privacy.dropouts=0", *QUICK, rounds=2, devices=20)
     fleet = some(logs, job).finish()
-    assert fleet.core.context.kit.profile.classes == ("idle", "run", "stall")
+    assert fleet.core.run.revisions.first.profile.classes == ("idle", "run", "stall")
     assert fleet.status.release == 1 and not any(r.summary for r in fleet.sent(Report))
     assert read_ledger(fleet.aggregator.records).gates == 1
 

@@ -3,13 +3,13 @@
 import os
 
 import pytest
+from edge_agent.core.voice import Voice
 from support.faults import weather
 
-from aggregator.devices.poll import Poll
+from aggregator.jobs.polls import Poll
 from covey.wire.envelope import peek
 from covey.wire.messages import Receipt, Verdict
-from edge_agent.core.outbox import Outbox
-from edge_agent.core.voice import Voice
+from edge_agent.jobs.outbox import Outbox
 
 SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
 

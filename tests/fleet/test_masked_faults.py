@@ -14,19 +14,19 @@ import pytest
 from support import faults
 from support.logs import make_job, write_fleet
 
+from aggregator.jobs.records import Progress
 from aggregator.monitoring.status import read_status
-from aggregator.privacy.ledger import LEDGER, Ledger
-from aggregator.stored import Progress
 from covey.codec import from_bytes
 from covey.privacy import protocol
+from covey.privacy.ledger import LEDGER, Ledger
 from covey.privacy.projection import Projection
 from covey.wire import chunks
-from covey.wire.answers import Cargo, Keys, Shares
+from covey.wire.answers import Keys, PayloadAnswer, Shares
 from covey.wire.envelope import peek
+from covey.wire.instructions import DataInstruction, Unmask
 from covey.wire.messages import Order, Report
-from covey.wire.tasks import DataTask, Unmask
 from covey.wire.topics import parse
-from edge_agent.core.voice import Identity
+from edge_agent.session.identity import Identity
 from simulations import virtual
 
 SEEDS = range(*map(int, os.environ.get("MASKED_SEEDS", "0:12").split(":")))
@@ -80,7 +80,7 @@ class Aggregator(faults.Mortal, virtual.AggregatorHost):
 class Device(faults.Device):
     def audit(self, before, after):
         if "unmasked" in after and "unmasked" not in before:
-            key = self.core.voice.address, self.core.outbox.answer.task
+            key = self.core.session.address, self.core.run.outbox.answer.task
             assert key not in self.world.updates, "a round was trained twice"
             sent = after["unmasked"]
             self.world.updates[key] = from_bytes(sent), self.world.weights[sent]
@@ -100,8 +100,8 @@ def check_wire(world):
             keys[answer.masking].add((address, answer.task))
         elif isinstance(answer, Shares) and isinstance(task, Unmask):
             said[address, task.sum, "shares"].add(answer.pieces)
-        elif isinstance(answer, Cargo):
-            assert isinstance(task, DataTask) and task.mask, "an answer was not masked"
+        elif isinstance(answer, PayloadAnswer):
+            assert isinstance(task, DataInstruction) and task.mask, "an answer was not masked"
             said[address, task.mask.sum, "vector"].add(answer.payload)
     assert said and all(len(each) == 1 for each in (*said.values(), *keys.values()))
 
@@ -150,7 +150,7 @@ def run(world, job, logs):
             folder.name, world.secret(folder.name), aggregator.token(), least_group=3
         )
         data = functools.partial(faults._dataset, folder)
-        devices.append(Device(world, identity, data, faults._trainers))
+        devices.append(Device(world, identity, data, faults._runtime))
         devices[-1].start()
     for _ in range(world.chance.randrange(40)):
         when = world.chance.uniform(0, faults.STORM_SECONDS) * world.chance.random()
@@ -159,7 +159,7 @@ def run(world, job, logs):
     world.raging = False
 
     def settled():
-        idle = all(host.alive and host.core.outbox.answer is None for host in devices)
+        idle = all(host.alive and host.core.run.outbox.answer is None for host in devices)
         return idle and aggregator.alive and aggregator.core.done
 
     finished = world.run(settled, 6000)

@@ -8,10 +8,10 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.monitoring.lineage import read_model
+from covey.algorithms import scaffold
+from covey.algorithms.ridge import PENALTIES
 from covey.data import open_dataset
 from covey.predictor import Predictor
-from covey.queries.ridge import PENALTIES
-from edge_agent.learning import scaffold
 
 EXACT = "compression.ratio=1", "optimiser.schedule=constant", "optimiser.rate=0.1"
 PLAIN_STEPS = "optimiser.momentum=0", "optimiser.clip=0", "optimiser.batch_size=0", "train.steps=4"
@@ -23,12 +23,12 @@ def run(job, logs):
     context, devices = fleet.core.context, []
     for folder in sorted(logs.iterdir()):
         train = open_dataset(folder, job).train
-        x = (np.float64(train.take(np.arange(len(train)))) - context.kit.profile.mean) / (
-            context.kit.profile.scale
+        x = (np.float64(train.take(np.arange(len(train)))) - context.revision.profile.mean) / (
+            context.revision.profile.scale
         )
         devices.append((x.reshape(len(x), -1), train.targets))
-    flat, parts = context.history.weights(fleet.core.training.progress.head), {}
-    for tensor in context.kit.plan.tensors:
+    flat, parts = context.history.weights(fleet.core.run.rounds.progress.head), {}
+    for tensor in context.revision.plan.tensors:
         parts[tensor.name], flat = flat[: tensor.size].reshape(tensor.shape), flat[tensor.size :]
     return fleet, np.vstack([parts["head.weight"], parts["head.bias"]]), devices
 
@@ -134,7 +134,7 @@ def pooled(devices, profile):
 def test_ridge_matches_scikit_learn_and_cross_validates_over_devices(l2, pump_logs):
     job = make_job(*RIDGE, f"optimiser.l2={l2}", rounds=1, architecture="linear")
     fleet, ours, devices = run(job, pump_logs)
-    profile = fleet.core.context.kit.profile
+    profile = fleet.core.run.revisions.first.profile
 
     def fitted(devices, l2):
         x, y = pooled(devices, profile)

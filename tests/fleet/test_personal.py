@@ -8,15 +8,15 @@ import pytest
 from support.fleet import Fleet
 from support.logs import STATES, job_text, make_job, write_fleet, write_log
 
-from aggregator.coordinator import Edited
+from aggregator.controls import Rollback
+from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
-from aggregator.steering.controls import Rollback
+from covey.compiler.plan import check_architecture
 from covey.data import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate
-from covey.graph.compiler import check_architecture
 from covey.predictor import PERSONAL, Predictor
-from edge_agent.core.work import Hold, Personalise
+from edge_agent.jobs.work import Hold, Personalise
 from simulations.rehearsal import simulate
 
 SWAPPED = ("run", "idle", "stall")

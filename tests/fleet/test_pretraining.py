@@ -8,10 +8,10 @@ from support import logs
 from support.fleet import Fleet
 
 from aggregator.monitoring.lineage import read_model
+from covey.compiler.architecture import zoo
+from covey.compiler.plan import check_architecture, compile_plan
 from covey.errors import InputError
-from covey.graph.architecture import zoo
-from covey.graph.compiler import check_architecture, compile_plan
-from covey.job import load_job
+from covey.job_file import load_job
 from covey.plan import Trainer, render_model
 from covey.predictor import Predictor
 from covey.profile import Profile
@@ -97,7 +97,7 @@ def test_a_fleet_pretrains_without_labels_and_fine_tunes_from_the_exported_file(
     fleet.aggregator.start()
     model = read_model(fleet.finish().aggregator.records)
 
-    assert fleet.core.rollout.live.metrics["accuracy"] > 0.9
+    assert fleet.core.run.releases.live.metrics["accuracy"] > 0.9
     assert Predictor(model).classes == logs.STATES
     old, new = (
         {x.name: x.raw_data for x in each.graph.initializer}

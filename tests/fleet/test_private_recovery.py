@@ -5,13 +5,13 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.devices.roster import Device
+from aggregator.fleet.roster import Device
 from aggregator.monitoring.lineage import read_model
-from aggregator.privacy.ledger import read_ledger
 from covey.predictor import Predictor
 from covey.privacy import ballots, surveys
-from covey.wire.tasks import Unmask
-from edge_agent.core.work import Leave
+from covey.privacy.ledger import read_ledger
+from covey.wire.instructions import Unmask
+from edge_agent.core import Leave
 from edge_agent.settings import standing_requirement
 
 MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.epsilon=8"
@@ -27,7 +27,7 @@ def six(tmp_path_factory):
 
 def test_the_turn_of_a_device_that_left_before_unmasking_is_on_disk(six):
     fleet = Fleet(make_job(MASKS, NOISE, CLASSES, SCALES, "train.interval=100", devices=6), six)
-    fleet.until(lambda: (poll := fleet.core.training.poll) and isinstance(poll.task, Unmask))
+    fleet.until(lambda: (poll := fleet.core.run.rounds.poll) and isinstance(poll.task, Unmask))
     fleet.devices["pump-0"].feed(Leave())
     fleet.wait(0.07)
     fleet.until(lambda: fleet.round == 1)

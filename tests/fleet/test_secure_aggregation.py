@@ -5,23 +5,23 @@ import json
 import msgspec
 import numpy as np
 import pytest
+from edge_agent.core.work import Drift
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.coordinator import Edited
+from aggregator.controls import Stats
+from aggregator.core import Edited
+from aggregator.jobs.stats import StatsResult
 from aggregator.monitoring.lineage import read_model
-from aggregator.privacy.report import read_privacy
-from aggregator.queries.analytics import Result
-from aggregator.steering.controls import Stats
+from aggregator.monitoring.privacy import read_privacy
 from covey.errors import InputError
 from covey.events import Publish
 from covey.predictor import Predictor
+from covey.stages.mask import WITHHELD
 from covey.wire.answers import Decline, Keys, Scores, Shares, Update
+from covey.wire.instructions import MaskingStep, Train, Unmask, masking_bytes
 from covey.wire.messages import Order, Report
-from covey.wire.tasks import MaskingStep, Train, Unmask, masking_bytes
-from edge_agent.core.discretion import WITHHELD
-from edge_agent.core.work import Drift
 from edge_agent.settings import parse_requirement
 
 MASKS = "privacy.secure_aggregation=true"
@@ -42,7 +42,7 @@ def job(*settings, **shape):
 
 
 def weights(fleet):
-    return fleet.core.context.history.weights(fleet.core.training.progress.head)
+    return fleet.core.run.history.weights(fleet.core.run.rounds.progress.head)
 
 
 def answers(fleet, name=None):
@@ -53,7 +53,7 @@ def test_lossless_masked_rounds_give_the_plain_model(logs):
     plain = Fleet(job("compression.ratio=1"), logs).finish()
     masked = Fleet(job("compression.ratio=1", MASKS), logs).finish()
 
-    ours, theirs = masked.core.context.kit.profile, plain.core.context.kit.profile
+    ours, theirs = masked.core.run.revisions.first.profile, plain.core.run.revisions.first.profile
     assert (ours.classes, ours.class_counts) == (theirs.classes, theirs.class_counts)
     assert ours.mean + ours.scale == pytest.approx(theirs.mean + theirs.scale, rel=1e-5)
     np.testing.assert_allclose(weights(masked), weights(plain), atol=2e-4)
@@ -89,7 +89,7 @@ def test_a_round_recovers_from_drop_outs_at_each_step(lost, logs):
     """One device goes silent at the step, and another just as it should help to unmask."""
     settings = "compression.ratio=1", "train.deadline=20", "release.rule=always"
     fleet = Fleet(job(MASKS, *settings, rounds=1), logs)
-    fleet.until(lambda: fleet.core.context.kit)
+    fleet.until(lambda: fleet.core.run.revisions.first)
     first, second, gone = fleet.address("pump-0"), fleet.address("pump-1"), set()
 
     def lose(address, message):
@@ -102,7 +102,7 @@ def test_a_round_recovers_from_drop_outs_at_each_step(lost, logs):
     fleet.world.lose = lose
     fleet.until(lambda: fleet.round == 1)
     plain = Fleet(job(*settings, rounds=1), logs)
-    plain.until(lambda: plain.core.context.kit)
+    plain.until(lambda: plain.core.run.revisions.first)
     plain.cut_off("pump-0")
     plain.until(lambda: plain.round == 1)
 
@@ -112,13 +112,13 @@ def test_a_round_recovers_from_drop_outs_at_each_step(lost, logs):
 
 def test_below_the_threshold_no_share_is_asked_for_and_the_round_is_tried_again(logs):
     fleet = Fleet(job(MASKS, "train.deadline=20", rounds=1), logs)
-    fleet.until(lambda: fleet.core.context.kit)
+    fleet.until(lambda: fleet.core.run.revisions.first)
     fleet.world.wire.clear()
     gone = {fleet.address(f"pump-{index}") for index in range(3)}
     fleet.world.lose = lambda address, message: (
         address in gone and isinstance(getattr(message, "answer", None), Update)
     )
-    fleet.until(lambda: fleet.core.training.progress.failures)
+    fleet.until(lambda: fleet.core.run.rounds.progress.failures)
 
     assert "fewer than 3 of its 5 neighbours" in fleet.status.waiting and fleet.round == 0
     assert not [order for order in fleet.sent(Order) if isinstance(order.task, Unmask)]
@@ -173,8 +173,8 @@ def test_statistics_are_summed_under_masks_and_never_of_a_small_cohort(logs):
         for folder in sorted(logs.iterdir()):
             fleet.add(folder.name, folder, tags={"line": str(folder.name == "pump-0")})
         fleet.finish().control(Stats("q", "heat", None, (0.5,), 10, (250.0, 350.0), 60))
-        fleet.until(lambda fleet=fleet: fleet.aggregator.records.get("stats/q", Result))
-        spreads.append(fleet.aggregator.records.need("stats/q", Result).spread)
+        fleet.until(lambda fleet=fleet: fleet.aggregator.records.get("stats/q", StatsResult))
+        spreads.append(fleet.aggregator.records.need("stats/q", StatsResult).spread)
     assert spreads[1].counts == spreads[0].counts and spreads[1].rows == 3060
     assert (
         "privacy.min_group is 3"
@@ -185,8 +185,8 @@ def test_statistics_are_summed_under_masks_and_never_of_a_small_cohort(logs):
 def test_long_and_many_class_names_take_a_larger_table(tmp_path):
     labels = [f"état n° {index} " + "x" * 40 for index in range(3)]
     fleet = Fleet(job(MASKS, devices=3), write_fleet(tmp_path, rows=60, labels=labels))
-    fleet.until(lambda: fleet.core.context.kit)
-    assert list(fleet.core.context.kit.profile.classes) == labels
+    fleet.until(lambda: fleet.core.run.revisions.first)
+    assert list(fleet.core.run.revisions.first.profile.classes) == labels
 
 
 def test_what_the_job_says_is_not_asked(logs):
@@ -195,8 +195,8 @@ def test_what_the_job_says_is_not_asked(logs):
         "privacy.normalisation={flow=[12,2], heat=[300,9]}",
     )
     fleet = Fleet(job(MASKS, *given), logs)
-    fleet.until(lambda: fleet.core.context.kit)
-    profile = fleet.core.context.kit.profile
+    fleet.until(lambda: fleet.core.run.revisions.first)
+    profile = fleet.core.run.revisions.first.profile
     assert (profile.mean, profile.scale) == ((12, 300), (2, 9)) and not answers(fleet)
     model = Predictor(read_model(fleet.finish().aggregator.records))
     assert json.loads(model.metadata["covey.classes"]) == ["idle", "run", "stall"]
@@ -218,10 +218,10 @@ def test_an_owner_can_require_masks_and_a_least_group(settings, logs):
 
 def test_a_device_under_masks_declines_a_plain_task(logs):
     fleet = Fleet(job(MASKS), logs).finish()
-    context, device = fleet.core.context, fleet.core.context.roster.by_name["pump-0"]
-    task = Train(10**6, 5, fleet.core.training.progress.head, 0.1, 1000)
+    context, device = fleet.core.context, fleet.core.fleet.roster.by_name["pump-0"]
+    task = Train(10**6, 5, fleet.core.run.rounds.progress.head, 0.1, 1000)
     order = Order(device.sent + 1, device.boots[-1], device.heard, task=task)
-    topic = fleet.devices["pump-0"].core.voice.inbox
+    topic = fleet.devices["pump-0"].core.session.inbox
     fleet.world.publish(Publish(topic, context.signer.seal(topic, order)))
     fleet.wait(5)
     assert answers(fleet, "pump-0")[-1] == Decline(10**6, "it gives only masked answers")

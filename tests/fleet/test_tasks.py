@@ -16,7 +16,7 @@ from support.fleet import Fleet
 from support.processes import covey, covey_json
 
 from covey.errors import InputError
-from covey.job import parse_job
+from covey.job_file import parse_job
 from simulations.rehearsal import simulate
 
 WINDOW, STRIDE = 16, 4

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from plans import compiled, make_job, predict, random_batches
 
-from covey.graph.architecture import zoo
+from covey.compiler.architecture import zoo
 from covey.plan import Trainer, learning_rate
 
 RATE = learning_rate(make_job().optimiser, 1, 0)

@@ -12,11 +12,12 @@ from unittest import mock
 import msgspec
 import numpy as np
 
-from aggregator.building import build
+from aggregator.build import build
+from aggregator.controls import Request, Rollback
+from aggregator.jobs.records import Progress
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
-from aggregator.steering.controls import Request, Rollback
-from aggregator.stored import Progress
+from covey.algorithms.algorithm import Change
 from covey.codec import from_bytes
 from covey.data import open_dataset
 from covey.events import Connected, Disconnected, Publish, Save, Tick
@@ -24,16 +25,15 @@ from covey.wire import chunks
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
-from edge_agent.core.voice import Identity
-from edge_agent.core.work import Fitted
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
 
 STORM_SECONDS = 300
 YEAR = 365 * 86400
 _build = functools.lru_cache(maxsize=64)(lambda key: build(key.effect))
-_trainers = Trainers()
+_runtime = Runtime()
 _datasets = {}
 
 
@@ -168,24 +168,26 @@ class Device(Mortal, virtual.DeviceHost):
                 super().finish(owner, work)
 
     def feed(self, event):
-        if isinstance(event, Fitted):
+        if isinstance(event, Change):
             self.change = event
         super().feed(event)
 
     def swap(self, model):
         self.risk()
         digest = hashlib.sha256(model).digest() if model else b""
-        assert (self.core.voice.address, digest) in self.world.signed, "an unsigned model ran"
+        assert (self.core.session.address, digest) in self.world.signed, "an unsigned model ran"
         super().swap(model)
         self.risk()
 
     def audit(self, before, after):
-        codec, address = self.core.holdings.codec, self.core.voice.address
+        codec, address = self.core.run.models.codec, self.core.session.address
         old, new = (from_bytes(r["residual"]) if "residual" in r else 0 for r in (before, after))
         if "payload" in after and "payload" not in before:
             fitted, sent = self.change, codec.decode(after["payload"])
-            era = msgspec.msgpack.decode(before["outbox"])["era"] if "outbox" in before else 0
-            owed = fitted.change + (old if era == fitted.task.era else 0)
+            restart = (
+                msgspec.msgpack.decode(before["outbox"])["restart"] if "outbox" in before else 0
+            )
+            owed = fitted.change + (old if restart == fitted.task.restart else 0)
             np.testing.assert_allclose(sent + new, owed, atol=1e-5, err_msg="training was lost")
             self.pending = address, fitted.task.task
             assert self.pending not in self.world.updates, "a round was trained twice"
@@ -196,7 +198,7 @@ class Device(Mortal, virtual.DeviceHost):
             owed, self.was_late = owed * (0.5 if late and self.was_late else 1), late
             np.testing.assert_allclose(new, owed, atol=1e-5, err_msg="a late update was lost")
         if before.get("releases") != after.get("releases"):
-            orders = self.world.signed[address, self.core.releases.live.digest]
+            orders = self.world.signed[address, self.core.run.release.live.digest]
             later = [at for at in orders if at > self.installed_at]
             assert later, "a replayed order changed the release"
             self.installed_at = later[0]
@@ -226,13 +228,13 @@ def _meddle(world, aggregator, devices):
 
 def _forge(world, device):
     """An order that is right in all but its signature."""
-    holdings = device.core.holdings
-    if device.alive and holdings.kit and holdings.ids:
+    holdings = device.core.run.models
+    if device.alive and holdings.revision and holdings.ids:
         weights, metadata = holdings.ids[-1], {"forged": "yes"}
-        model = holdings.kit.render(holdings.weights(weights), 99, metadata)
+        model = holdings.revision.render(holdings.weights(weights), 99, metadata)
         release = Release(99, weights, hashlib.sha256(model).digest(), metadata)
         order = Order(10**6, device.core._boot, 0, release=release)
-        topic = device.core.voice.inbox
+        topic = device.core.session.inbox
         world.inject(Publish(topic, Signer(b"s" * 32).seal(topic, order)))
 
 
@@ -262,7 +264,7 @@ def weather(seed, logs):
         f"release.soak={chance.choice([0, 15])}",
         rounds=6,
     )
-    small = chance.random() < 0.25  # Then every update, step and kit travels in chunks.
+    small = chance.random() < 0.25  # Then every update, step and revision travels in chunks.
     with (
         mock.patch.multiple(chunks, INLINE_BYTES=30 if small else 8192, CHUNK_BYTES=256),
         mock.patch.object(virtual, "build", lambda effect: _build(_SamePlan(effect))),
@@ -279,7 +281,7 @@ def _run(world, job, logs):
     world.raging, devices = True, []
     for folder in sorted(logs.iterdir()):
         identity = Identity(folder.name, world.secret(folder.name), aggregator.token())
-        devices.append(Device(world, identity, functools.partial(_dataset, folder), _trainers))
+        devices.append(Device(world, identity, functools.partial(_dataset, folder), _runtime))
         devices[-1].work_seconds = world.chance.choice([0.5, 3, 10])
         devices[-1].start()
     for _ in range(world.chance.randrange(40)):
@@ -289,14 +291,14 @@ def _run(world, job, logs):
     world.raging = False
 
     def settled():
-        live = aggregator.core.rollout.live
+        live = aggregator.core.run.releases.live
         return (
             all(host.alive for host in (aggregator, *devices))
             and aggregator.core.done
             and all(
-                host.core.outbox.answer is None
-                and host.core.releases.live.number == (live.number if live else 0)
-                and not host.core.releases.installing
+                host.core.run.outbox.answer is None
+                and host.core.run.release.live.number == (live.number if live else 0)
+                and not host.core.run.release.installing
                 for host in devices
             )
         )

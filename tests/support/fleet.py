@@ -1,13 +1,13 @@
 """A small fleet in virtual time, with handles to reach into it."""
 
+from aggregator.controls import Reply, Request
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
-from aggregator.steering.controls import Reply, Request
 from covey.data import open_dataset
 from covey.wire.envelope import peek
 from covey.wire.topics import parse
-from edge_agent.core.voice import Identity
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.session.identity import Identity
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
 
@@ -34,7 +34,7 @@ class Fleet:
         self.aggregator.on_notice = lambda notice: self.notices.append(notice.text)
         self.aggregator.start()
         self.devices = {}
-        self._trainers = Trainers()
+        self._runtime = Runtime()
         for folder in sorted(logs.iterdir()) if logs else ():
             self.add(folder.name, folder)
 
@@ -45,7 +45,7 @@ class Fleet:
             self.world,
             identity,
             lambda job: open_dataset(logs, job, needs_windows=False),
-            self._trainers,
+            self._runtime,
         )
         host.notices = []
         host.on_notice = lambda notice: host.notices.append(notice.text)
@@ -59,11 +59,11 @@ class Fleet:
 
     @property
     def round(self):
-        return self.core.training.progress.round
+        return self.core.run.rounds.progress.round
 
     @property
     def weights(self):
-        return self.core.context.history.weights(self.core.training.progress.head)
+        return self.core.run.history.weights(self.core.run.rounds.progress.head)
 
     @property
     def status(self):
@@ -77,10 +77,10 @@ class Fleet:
         return next(each for each in self.status.devices if each.id == name)
 
     def address(self, name):
-        return self.devices[name].core.voice.address
+        return self.devices[name].core.session.address
 
     def serving(self):
-        return {name: host.core.releases.live.number for name, host in self.devices.items()}
+        return {name: host.core.run.release.live.number for name, host in self.devices.items()}
 
     def until(self, condition, seconds=3600):
         assert self.world.run(condition, seconds), (self.status, self.notices[-5:])

@@ -3,8 +3,8 @@
 import random
 
 from covey.events import Connected, Disconnected, Received
-from edge_agent.core.voice import Identity
-from edge_gateway.site import FromUplink, Site, ToUplink
+from edge_agent.session.identity import Identity
+from edge_gateway.core import FromUplink, Gateway, ToUplink
 from simulations.virtual import AggregatorHost, Host
 
 
@@ -32,14 +32,16 @@ class GatewayHost(AggregatorHost):
         self.start()
 
     def start(self):
-        self.core = Site(self.identity, self.secret, self.store, self._chance, self.now)
+        self.core = Gateway(self.identity, self.secret, self.store, self._chance, self.now)
         self.uplink.subscribe(None)
         self.subscribe("aggregator")
         self.feed(Connected())
 
     def apply(self, effect):
-        if not isinstance(effect, ToUplink) or self.uplink.subscribed:
+        if not isinstance(effect, ToUplink):
             super().apply(effect)
+        elif self.uplink.subscribed:
+            super().apply(effect.message)
 
     def cut_uplink(self, cut):
         self.cut = cut
@@ -47,7 +49,7 @@ class GatewayHost(AggregatorHost):
 
     def settle(self):
         agent = self.core.uplink
-        topic = agent.voice.inbox if agent.contact.awake and not self.cut else None
+        topic = agent.session.inbox if agent.session.schedule.awake and not self.cut else None
         if topic == self.uplink.subscribed:
             super().settle()
         else:
@@ -58,7 +60,7 @@ class GatewayHost(AggregatorHost):
 def _own_topics_only(host):
     def feed(event):
         fleet = event.topic.split("/")[1] if isinstance(event, Received) else None
-        if fleet in (None, host.core.context.facts.fleet):
+        if fleet in (None, host.core.fleet.state.id):
             type(host).feed(host, event)
 
     host.feed = feed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey.job import parse_job
+from covey.job_file import parse_job
 
 STATES = ("idle", "run", "stall")
 

@@ -13,7 +13,7 @@ import pytest
 from aggregator.brokers.mosquitto import find_program
 from aggregator.brokers.supervisor import port_fault
 from aggregator.monitoring.status import read_status
-from aggregator.steering.remote import snapshot
+from aggregator.remote import snapshot
 from covey import children
 from covey.errors import CoveyError
 

@@ -1,15 +1,15 @@
 from support.processes import need_mosquitto
 
-from aggregator.brokers.choice import Flags, choose
+from aggregator.brokers.choice import BrokerFlags, choose
 
 
 def test_a_restart_with_only_a_new_address_keeps_the_broker_and_its_tls(tmp_path):
     need_mosquitto()
 
-    def doorway(flags, last):
-        return choose(flags, tmp_path, "fleet", bytes(32), last).doorway
+    def location(flags, last):
+        return choose(flags, tmp_path, "fleet", bytes(32), last).location
 
-    first = doorway(Flags(listen="0.0.0.0:8883", advertise="a.test:8883"), None)
-    moved = doorway(Flags(advertise="b.test:8883"), first)
+    first = location(BrokerFlags(listen="0.0.0.0:8883", advertise="a.test:8883"), None)
+    moved = location(BrokerFlags(advertise="b.test:8883"), first)
     assert (moved.url, moved.pin) == ("mqtts://b.test:8883", first.pin)
-    assert doorway(Flags(), moved) == moved
+    assert location(BrokerFlags(), moved) == moved

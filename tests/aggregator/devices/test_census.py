@@ -3,11 +3,11 @@ import random
 from collections import Counter
 
 import pytest
+from aggregator.context import Context
+from aggregator.rounds import pacing
 from support.logs import make_job
 
-from aggregator.context import Context
-from aggregator.devices.roster import Device
-from aggregator.rounds import pacing
+from aggregator.fleet.roster import Device
 from covey.state.records import MemoryStore, Records
 
 

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
 
+from aggregator.controls import Revoke
 from aggregator.monitoring.lineage import read_model
-from aggregator.steering.controls import Revoke
 from covey.events import Received
 from covey.wire import topics
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Ticket
-from edge_agent.core.work import Hold
+from edge_agent.jobs.work import Hold
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_second_key_cannot_take_an_id_until_the_first_is_revoked(fleet):
 
 def test_revoking_voids_an_update_that_was_already_accepted(fleet):
     fleet.devices["pump-2"].work_seconds = 10
-    fleet.until(lambda: (poll := fleet.core.training.poll) and poll.useful == 2)
+    fleet.until(lambda: (poll := fleet.core.run.rounds.poll) and poll.useful == 2)
     fleet.control(Revoke("pump-0"))
     stolen = fleet.add("thief", fleet.logs)  # With the token that was on the revoked device.
     fleet.devices["pump-0"].start()
@@ -121,7 +121,7 @@ def test_replays_and_forgeries_change_nothing_but_the_counts(fleet):
     upward = [each for each in fleet.world.wire if topics.parse(each.topic)[1] in "ju"]
     chance, other = (
         random.Random(0),
-        topics.topic(fleet.core.context.facts.fleet, fleet.address("pump-2"), "u"),
+        topics.topic(fleet.core.fleet.state.id, fleet.address("pump-2"), "u"),
     )
     for message in upward:
         said, payload = peek(message.payload), bytearray(message.payload)

@@ -1,9 +1,9 @@
 import numpy as np
+from aggregator.devices import screening
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.devices import screening
 from covey.codec import to_bytes
 from covey.events import Received
 from covey.wire.answers import Update
@@ -27,7 +27,7 @@ def test_a_screened_batch_is_checked_once_and_as_strictly(pump_logs, monkeypatch
         )
         for name in fleet.devices
     )
-    report, absurd = peek(spoiled.payload), np.full(fleet.core.context.codec.size, 1e30)
+    report, absurd = peek(spoiled.payload), np.full(fleet.core.run.revisions.codec.size, 1e30)
     report = replace(report, answer=replace(report.answer, payload=to_bytes(absurd)))
     batch = [
         sound,
@@ -42,5 +42,5 @@ def test_a_screened_batch_is_checked_once_and_as_strictly(pump_logs, monkeypatch
         fleet.aggregator.feed(event)
 
     assert checked == [forged.topic]
-    assert fleet.core.training.poll.useful == 1
+    assert fleet.core.run.rounds.poll.useful == 1
     assert fleet.device("pump-1").updates["rejected"] == fleet.status.dropped["garbage"] == 1

@@ -1,4 +1,5 @@
 from aggregator.devices.shelf import Shelf
+
 from covey.wire.chunks import handle_of
 
 

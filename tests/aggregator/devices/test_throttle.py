@@ -1,11 +1,11 @@
 from collections import Counter
 
 import pytest
+from aggregator.devices import lines
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.devices import lines
-from aggregator.devices.throttle import Backlog
+from aggregator.fleet.throttle import Backlog
 from covey.events import Connected, Received, Tick
 from covey.wire.envelope import peek
 from covey.wire.messages import Order
@@ -57,7 +57,7 @@ def test_a_roll_call_pings_everyone_but_a_few_at_a_time(twelve, two_at_a_time):
 
 def test_an_aggregator_that_is_behind_sends_no_more_until_its_shell_ticks(twelve, two_at_a_time):
     fleet = Fleet(make_job(rounds=1, devices=12), twelve)
-    fleet.until(lambda: fleet.core.training.poll)
+    fleet.until(lambda: fleet.core.run.rounds.poll)
     sent = bursts(fleet, lambda order: order.task)
     fleet.world.now += 3
     fleet.aggregator.feed(Received("garbage", b""))

@@ -1,6 +1,6 @@
 import itertools
 
-from aggregator.monitoring.journal import Round, read_rounds, write_round
+from aggregator.jobs.journal import Round, read_rounds, write_round
 from covey.state.records import MemoryStore, Records
 
 

@@ -16,7 +16,7 @@ def test_it_follows_a_rollout_and_a_cohorts_turn(pump_logs):
     fleet = Fleet(make_job(*settings))
     for index, site in enumerate(("oslo", "oslo", "rome")):
         fleet.add(f"pump-{index}", pump_logs / f"pump-{index}", tags={"site": site})
-    fleet.until(lambda: fleet.core.rollout.pipeline.phase == "soak")
+    fleet.until(lambda: fleet.core.run.rollout.state.phase == "soak")
     status = fleet.status
     assert (status.rollout.stage, status.rollout.canaries, status.rollout.installed) == (1, 2, 2)
     assert (status.release, status.serving) == (None, {1: 2})

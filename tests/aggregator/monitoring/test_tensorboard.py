@@ -5,8 +5,8 @@ from support.fleet import Fleet
 from support.logs import make_job
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from aggregator.jobs.journal import read_rounds
 from aggregator.monitoring import tensorboard
-from aggregator.monitoring.journal import read_rounds
 from simulations import rehearsal
 
 

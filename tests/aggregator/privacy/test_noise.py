@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 from support.logs import make_job
 
-from aggregator.coordinator import Coordinator
-from aggregator.privacy.noise import gaussian
+from aggregator.core import Aggregator
+from covey.device_settings import pack_settings, unpack_settings
 from covey.errors import InputError
+from covey.privacy.budget import gaussian
 from covey.state.records import MemoryStore
-from covey.wire.setup import pack_brief, unpack_brief
 
 MASKS, NOISE = "privacy.secure_aggregation=true", "privacy.epsilon=8"
 
@@ -23,7 +23,7 @@ def test_noise_is_standard_normal_and_independent():
 
 
 def test_a_real_aggregator_draws_from_the_operating_system():
-    assert Coordinator(make_job(NOISE), b"k" * 32, MemoryStore(), 0).context.entropy is os.urandom
+    assert Aggregator(make_job(NOISE), b"k" * 32, MemoryStore(), 0).context.entropy is os.urandom
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_what_would_break_a_guarantee_is_refused_with_the_reason(settings, reaso
 
 def test_a_device_is_told_the_whole_of_the_privacy_settings():
     job = make_job(MASKS, "privacy.dropouts=0.5", "train.quorum=0.5", "privacy.min_group=40")
-    assert unpack_brief(pack_brief(job)).privacy == job.privacy
+    assert unpack_settings(pack_settings(job)).privacy == job.privacy

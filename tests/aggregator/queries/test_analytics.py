@@ -4,11 +4,11 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_log
 
-from aggregator.queries.analytics import Result
-from aggregator.steering.controls import Stats
+from aggregator.controls import Stats
+from aggregator.jobs.stats import StatsResult
+from covey.errors import GarbageError
 from covey.queries import KINDS
-from covey.wire.envelope import GarbageError
-from covey.wire.tasks import Query
+from covey.wire.instructions import Query
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def ask(fleet, cohort=None, span=None, restart=False):
     assert reply.fix is None
     if restart:
         fleet.aggregator.start()
-    fleet.until(lambda: fleet.aggregator.records.get("stats/x", Result))
-    return fleet.aggregator.records.need("stats/x", Result)
+    fleet.until(lambda: fleet.aggregator.records.get("stats/x", StatsResult))
+    return fleet.aggregator.records.need("stats/x", StatsResult)
 
 
 def test_every_row_is_counted_labelled_or_not_while_training_goes_on(fleet):
@@ -63,4 +63,4 @@ def test_sums_that_are_misshapen_or_a_bomb_are_refused(fleet):
     context, query = fleet.core.context, Query(1, "histogram", 10**6, b"", (0.0,))
     for payload in (b"", b"junk", zlib.compress(bytes(10**7)), zlib.compress(b"\xff" * 8 * 4099)):
         with pytest.raises(GarbageError):
-            KINDS["histogram"].read(payload, query, context.job, context.kit)
+            KINDS["histogram"].read(payload, query, context.job, context.revision)

@@ -4,8 +4,8 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_log
 
-from aggregator.devices.roster import Device
-from aggregator.queries.landing import write_uploads
+from aggregator.fleet.roster import Device
+from aggregator.upload_files import write_uploads
 from covey.data import open_dataset
 from covey.wire.answers import Decline, Findings
 from covey.wire.messages import Report
@@ -27,7 +27,7 @@ def uploads(tmp_path, *settings, name="a", may_upload=True, rounds=4):
     table[:920].to_csv(tmp_path / "own.csv", index=False)
     fleet.add(name, tmp_path / "own.csv", may_upload=may_upload)
     fleet.finish()
-    write_uploads(fleet.aggregator.records, fleet.core.context.job, tmp_path)
+    write_uploads(fleet.aggregator.records, fleet.core.run.settings.job, tmp_path)
     return fleet, table, sorted((tmp_path / "uploads").glob("*/*"))
 
 

@@ -7,19 +7,19 @@ from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import STATES, make_job, write_fleet, write_log
 
+from aggregator.controls import Approve, Pin, Rollback, Unpin
+from aggregator.jobs import gate
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.monitoring.lineage import read_model
-from aggregator.releases import gate
-from aggregator.releases.catalogue import Catalogue, Entry
-from aggregator.steering.controls import Approve, Pin, Rollback, Unpin
 from covey.data import open_dataset
 from covey.errors import CoveyError
 from covey.events import Received
 from covey.profile import Profile
 from covey.state.records import MemoryStore, Records
 from covey.wire.answers import Scores, Tally
+from covey.wire.instructions import Score, Train
 from covey.wire.messages import Order
-from covey.wire.tasks import Score, Train
-from edge_agent.core.work import Leave
+from edge_agent.core import Leave
 
 TWO_CLASSES = Profile((0,), (1,), ("ok", "fault"), (1, 1))
 
@@ -32,7 +32,7 @@ def ballot(new, old, losses=(10, 20), tags=None, windows=(100, 100)):
         return Tally(loss, hits, said)
 
     rival = old and tally(old, losses[1])
-    return gate.Ballot(tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival))
+    return gate.DeviceScore(tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival))
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,11 @@ def test_scores_that_do_not_add_up_are_refused(scores):
 def test_luck_on_held_out_windows_is_not_enough_for_a_first_release():
     tags, scores, _ = ballot((90, 90), None)
     job = make_job()
-    assert not gate.judge([gate.Ballot(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES)
+    assert not gate.judge(
+        [gate.DeviceScore(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES
+    )
     assert "Check the labels" in gate.judge(
-        [gate.Ballot(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
+        [gate.DeviceScore(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
     )
 
 
@@ -118,9 +120,9 @@ def second_release_starts(ten_pumps):
     """A fleet on release 1, at the moment that its first canary is offered release 2."""
     settings = "release.every=1", "release.stages=[0.1, 0.5]", "release.soak=20", "train.steps=3"
     fleet = Fleet(make_job(*settings, "train.interval=200", rounds=2, devices=10), ten_pumps)
-    fleet.until(lambda: (entry := fleet.core.rollout.current) and entry.number == 2)
+    fleet.until(lambda: (entry := fleet.core.run.rollout.current) and entry.number == 2)
     (fleet.canary,) = (
-        n for n in fleet.devices if fleet.address(n) in fleet.core.rollout.pipeline.canaries
+        n for n in fleet.devices if fleet.address(n) in fleet.core.run.rollout.state.canaries
     )
     return fleet
 
@@ -164,7 +166,7 @@ def do_worse(fleet, host):
 
 
 def go_silent(fleet, host):
-    fleet.until(lambda: host.core.releases.live.number == 2)
+    fleet.until(lambda: host.core.run.release.live.number == 2)
     fleet.cut_off(host.identity.name)
 
 
@@ -254,9 +256,9 @@ def test_a_rollback_needs_no_download_and_cannot_be_undone_by_replay(three_relea
             if restart:
                 host.start()
             for message in before:
-                if message.topic == host.core.voice.inbox:
+                if message.topic == host.core.session.inbox:
                     host.feed(Received(message.topic, message.payload))
-                    assert host.core.releases.wanted is None
+                    assert host.core.run.release.wanted is None
         fleet.wait(5)
         assert {h.model for h in fleet.devices.values()} == {
             read_model(fleet.aggregator.records, 2)
@@ -269,7 +271,7 @@ def test_a_rollback_can_reset_training(three_releases):
     assert not {"velocity", "residual"} & fleet.aggregator.store.rows.keys()
     fleet.until(lambda: fleet.round == 4)
     task = [order.task for order in fleet.sent(Order) if isinstance(order.task, Train)][-1]
-    assert task.weights == fleet.core.rollout.catalogue.numbered(1).weights and task.era
+    assert task.weights == fleet.core.run.releases.numbered(1).weights and task.restart
 
 
 def test_a_pin_holds_until_it_is_cleared(three_releases):
@@ -299,9 +301,9 @@ def test_a_fleet_with_nothing_held_out_is_told_so(tmp_path):
 
 
 def test_failed_releases_never_push_out_the_one_to_go_back_to():
-    catalogue = Catalogue(Records(MemoryStore()))
+    catalogue = ReleaseStore(Records(MemoryStore()))
     for serial, state in enumerate(["superseded", "live", *["rolled back"] * 5], 1):
-        catalogue.save(Entry(serial, serial, b"", "", [], 0.0, state))
+        catalogue.save(ReleaseRecord(serial, serial, b"", "", [], 0.0, state))
     catalogue.prune(2)
     assert list(catalogue.entries) == [1, 2, 6, 7]
 
@@ -309,9 +311,9 @@ def test_failed_releases_never_push_out_the_one_to_go_back_to():
 def test_a_candidate_that_was_dropped_between_marks_is_due_again_at_once(pump_logs):
     fleet = Fleet(make_job("release.every=10", "release.approval=true", rounds=40), pump_logs)
     fleet.until(lambda: fleet.round == 13)
-    rollout = fleet.core.rollout
+    rollout = fleet.core.run.rollout
     rollout.withdraw("")
-    rollout.propose(13, fleet.core.training.progress.head)
+    rollout.propose(13, fleet.core.run.rounds.progress.head)
     assert not rollout.is_due(14)
     rollout.reopen()
     assert rollout.is_due(13)

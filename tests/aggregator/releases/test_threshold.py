@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from aggregator.releases.threshold import release_metadata, shortfall
 from support.logs import make_job
 
-from aggregator.releases.threshold import release_metadata, shortfall
 from covey.sketch import sketch_of
 
 SCORES = np.random.default_rng(0).exponential(1, (8, 500))

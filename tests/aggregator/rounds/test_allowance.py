@@ -4,12 +4,12 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.rounds.allowance import EXCHANGE_BYTES, Outlook, allowance
+from covey.stages.allowance import EXCHANGE_BYTES, Outlook, allowance
 from covey.wire import cost
 from covey.wire.answers import Update
 from covey.wire.envelope import peek
+from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
-from covey.wire.tasks import Train
 
 WIDE = "model.options.width=128"
 
@@ -59,7 +59,7 @@ def test_the_forecast_of_an_exchange_matches_the_wire(usual):
     for each in usual.world.wire:
         size = cost.publish_bytes(each.topic, len(each.payload)) + cost.PUBACK_BYTES
         match peek(each.payload):
-            case Order(task=Train(), paths=[path], kit=None, release=None):
+            case Order(task=Train(), paths=[path], revision=None, release=None):
                 overheads[Order].append(size - len(path.data))
             case Report(answer=Update() as update):
                 overheads[Report].append(size - len(update.payload))
@@ -73,7 +73,10 @@ def test_no_update_is_sent_twice_on_a_sound_link(usual):
 
 
 def test_dense_is_one_model_each_way_in_each_round_and_the_last_release(usual):
-    assert usual.status.traffic.dense == 5 * (2 * 12 + 1) * usual.core.context.codec.lossless_bytes
+    assert (
+        usual.status.traffic.dense
+        == 5 * (2 * 12 + 1) * usual.core.run.revisions.codec.lossless_bytes
+    )
 
 
 def test_a_ratio_of_1_is_lossless():
@@ -124,7 +127,7 @@ def test_dense_never_counts_a_model_that_is_held_or_that_never_arrived(logs):
     fleet.cut_off("pump-0")
     fleet.finish()
 
-    devices, size = fleet.status.devices, fleet.core.context.codec.lossless_bytes
+    devices, size = fleet.status.devices, fleet.core.run.revisions.codec.lossless_bytes
     models = [each.traffic.dense / size - each.updates["merged"] for each in devices]
     assert models == [1, 31, 31, 31, 31]
 
@@ -133,6 +136,6 @@ def test_a_goal_that_the_idle_link_rules_out_is_announced(logs):
     fleet = Fleet(
         make_job(WIDE, "compression.ratio=30", "train.interval=864000", architecture="mlp"), logs
     )
-    fleet.until(lambda: fleet.core.training.poll)
+    fleet.until(lambda: fleet.core.run.rounds.poll)
 
     assert "out of reach" in fleet.status.notes[0]

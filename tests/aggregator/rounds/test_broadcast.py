@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from aggregator.rounds.broadcast import Motion, next_step
 from support.logs import make_job
 
-from aggregator.rounds.broadcast import Motion, next_step
 from covey.codec import Codec
 
 

@@ -2,8 +2,8 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_log
 
+from aggregator.controls import Pin, Rollback
 from aggregator.monitoring.lineage import read_model
-from aggregator.steering.controls import Pin, Rollback
 
 TURNED = "run", "idle", "stall"
 
@@ -45,7 +45,7 @@ def test_each_cohort_gets_a_model_of_its_own_and_the_rest_keep_the_fleets(logs):
 
 def test_a_restart_at_any_point_of_the_turns_changes_nothing(logs):
     calm, fleet = cities(logs).finish(), cities(logs)
-    fleet.until(lambda: fleet.core.cohorts.busy)
+    fleet.until(lambda: fleet.core.run.cohorts.busy)
     while not fleet.core.done:
         fleet.wait(1.3)
         fleet.aggregator.start()
@@ -72,7 +72,7 @@ def test_a_pin_keeps_the_cohorts_models_and_a_rollback_withdraws_them_for_good(l
 
 def test_a_cohort_that_has_gone_holds_nobody_up(logs):
     fleet = cities(logs)
-    fleet.until(lambda: fleet.core.cohorts.busy)
+    fleet.until(lambda: fleet.core.run.cohorts.busy)
     fleet.cut_off("c")
     assert set(live(fleet.finish())) == {None, "city=oslo"}
     assert "city=lima got no model" in fleet.status.notes[0]

@@ -54,8 +54,8 @@ def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
 def shout(fleet, count, make):
     host = fleet.devices["pump-0"]
     for _ in range(count):
-        host.core.voice.say(make(host.core.voice.next_seq()), fleet.world.now)
-    for message in host.core.voice.outgoing:
+        host.core.session.say(make(host.core.session.next_seq()), fleet.world.now)
+    for message in host.core.session.outgoing:
         fleet.world.publish(message)
     host.feed = lambda event: None
     fleet.wait(0.2)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from aggregator.rounds.fleet_profile import fault_in
 from msgspec.structs import replace
 from support.logs import make_job
 
-from aggregator.rounds.fleet_profile import combine, fault_in
+from covey.privacy.shamir import combine
 from covey.profile import Summary
 
 JOB = make_job('model.task="anomaly"')

@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aggregator.rounds.history import History
+from aggregator.jobs.history import History
 from covey.codec import Codec, apply_steps, from_bytes
 from covey.codec.kernels import Kernels
 from covey.state.records import MemoryStore, Records

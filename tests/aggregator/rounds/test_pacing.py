@@ -2,7 +2,7 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.monitoring.journal import read_rounds
+from aggregator.jobs.journal import read_rounds
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def six(tmp_path_factory):
 
 def uneven(logs, *settings, rounds=12):
     fleet = Fleet(make_job(*settings, rounds=rounds, devices=6), logs)
-    fleet.until(lambda: fleet.core.context.kit)
+    fleet.until(lambda: fleet.core.run.revisions.first)
     for index, host in enumerate(fleet.devices.values()):
         host.work_seconds = 20 if index == 5 else 2 + index / 2
     began = fleet.world.now
@@ -39,7 +39,7 @@ def test_async_keeps_to_its_concurrency(six):
     fleet, busiest = Fleet(job, six), [0]
 
     def done():
-        polls = fleet.core.training.polls
+        polls = fleet.core.run.rounds.open
         busiest[0] = max(busiest[0], sum(len(poll.chosen) for poll in polls))
         return fleet.core.done
 
@@ -56,7 +56,7 @@ def test_async_goes_on_when_a_device_vanishes_and_takes_it_back(six):
     assert round > 10
 
     fleet.cut_off()
-    fleet.until(lambda: fleet.core.context.roster.by_name["pump-0"].merged > before)
+    fleet.until(lambda: fleet.core.fleet.roster.by_name["pump-0"].merged > before)
 
 
 def test_over_selection_leaves_slow_devices_out_unless_selection_is_fair(six):

@@ -1,17 +1,20 @@
 import numpy as np
 import pytest
+from aggregator.rounds.merge import fault_in
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.coordinator import Edited
+from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
-from aggregator.rounds.merge import fault_in, merge
+from covey.algorithms.algorithm import Change
 from covey.codec import Codec, to_bytes
+from covey.stages.merge import merge
 from covey.wire.answers import Update
+from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report, Verdict
-from covey.wire.tasks import Train
-from edge_agent.core.work import Fitted, Hold, Leave
+from edge_agent.core import Leave
+from edge_agent.jobs.work import Hold
 
 
 def update(values, examples=10, loss=1.0):
@@ -73,21 +76,24 @@ def test_selection_takes_a_different_few_each_round(pump_logs):
 
 def test_a_round_closes_at_its_deadline_and_the_late_update_goes_back(pump_logs):
     fleet = Fleet(make_job("train.deadline=60", rounds=2), pump_logs)
-    fleet.until(lambda: fleet.core.training.poll)
+    fleet.until(lambda: fleet.core.run.rounds.poll)
     opened, slow = fleet.world.now, fleet.devices["pump-2"]
     slow.work_seconds = 100
     fleet.until(lambda: fleet.round == 1)
     assert fleet.world.now - opened == pytest.approx(60)
     assert "missed the round's deadline" in fleet.device("pump-2").reason
     fleet.until(lambda: fleet.device("pump-2").updates["returned"])
-    fleet.until(lambda: slow.core.outbox.answer is None)
+    fleet.until(lambda: slow.core.run.outbox.answer is None)
     receipts = [order.receipt for order in fleet.sent(Order, "pump-2") if order.receipt]
-    assert receipts[0].verdict is Verdict.RETURNED and np.abs(slow.core.outbox.residual()).max() > 0
+    assert (
+        receipts[0].verdict is Verdict.RETURNED
+        and np.abs(slow.core.run.outbox.residual()).max() > 0
+    )
 
 
 def test_a_round_closes_on_its_quorum(pump_logs):
     fleet = Fleet(make_job("train.quorum=0.6"), pump_logs)
-    fleet.until(lambda: fleet.core.training.poll)
+    fleet.until(lambda: fleet.core.run.rounds.poll)
     fleet.devices["pump-2"].work_seconds = 100
     fleet.until(lambda: fleet.round == 1, seconds=5)
     assert [each.updates["merged"] for each in fleet.status.devices] == [1, 1, 0]
@@ -95,7 +101,7 @@ def test_a_round_closes_on_its_quorum(pump_logs):
 
 def test_training_that_is_slow_costs_pings_and_no_resent_weights(pump_logs):
     fleet = Fleet(make_job(rounds=1), pump_logs)
-    fleet.until(lambda: fleet.core.training.poll)
+    fleet.until(lambda: fleet.core.run.rounds.poll)
     fleet.devices["pump-0"].work_seconds = 100
     fleet.finish()
     orders = fleet.sent(Order, "pump-0")
@@ -143,7 +149,7 @@ def test_a_loss_that_turns_nan_is_a_reason_and_is_never_merged(pump_logs):
     fleet = Fleet(
         make_job("optimiser.rate=1e38", "optimiser.clip=0", architecture="mlp"), pump_logs
     )
-    fleet.until(lambda: fleet.core.training.progress.failures == 2)
+    fleet.until(lambda: fleet.core.run.rounds.progress.failures == 2)
     assert fleet.round == 0 and not any(isinstance(r.answer, Update) for r in fleet.sent(Report))
     assert "NaN" in fleet.device("pump-0").reason and fleet.device("pump-0").state == "failing"
 
@@ -164,7 +170,7 @@ def test_a_wild_update_is_attributed(scale, outcome, pump_logs):
 
     def inflated(work):
         done = run(work)
-        return Fitted(done.task, done.change * scale, 1, 1.0) if isinstance(done, Fitted) else done
+        return Change(done.task, done.change * scale, 1, 1.0) if isinstance(done, Change) else done
 
     worker.run = inflated
     fleet.finish()
@@ -183,7 +189,7 @@ def test_a_restart_in_any_round_gives_the_same_model(pump_logs):
     fleet = Fleet(make_job(), pump_logs)
     for round in range(4):
         fleet.until(
-            lambda r=round: fleet.round == r and (p := fleet.core.training.poll) and p.useful
+            lambda r=round: fleet.round == r and (p := fleet.core.run.rounds.poll) and p.useful
         )
         fleet.aggregator.start()
     assert read_model(fleet.finish().aggregator.records) == calm
@@ -195,7 +201,7 @@ def test_an_edit_applies_what_is_safe_and_explains_the_rest(pump_logs):
     fleet.aggregator.feed(Edited(edited))
     assert fleet.finish().round == 6
     assert "data.window, model.architecture was not applied" in fleet.status.notes[0]
-    brief = fleet.devices["pump-0"].core.holdings.job
+    brief = fleet.devices["pump-0"].core.run.models.job
     assert (brief.train.steps, brief.data.window) == (3, 8)
 
 
@@ -227,10 +233,10 @@ def test_a_job_without_end_keeps_its_records_bounded(pump_logs):
 
 def test_a_lost_last_receipt_is_given_again_at_the_next_heartbeat(pump_logs):
     fleet = Fleet(make_job("release.rule=always", "release.stages=[]", rounds=1), pump_logs)
-    fleet.core.rollout.pipeline.pinned = True  # No release follows to carry the receipt.
+    fleet.core.run.rollout.state.pinned = True  # No release follows to carry the receipt.
     fleet.world.lose = lambda _, message: isinstance(message, Order) and message.receipt
     fleet.finish().wait(10)
-    assert all(host.core.outbox.answer for host in fleet.devices.values())
+    assert all(host.core.run.outbox.answer for host in fleet.devices.values())
     fleet.cut_off()
     fleet.wait(3600)
-    assert not any(host.core.outbox.answer for host in fleet.devices.values())
+    assert not any(host.core.run.outbox.answer for host in fleet.devices.values())

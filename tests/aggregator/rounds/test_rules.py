@@ -4,12 +4,12 @@ from scipy.stats import trim_mean
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
-from aggregator.rounds.consensus import Agreement, trusted
-from aggregator.rounds.merge import merge
-from aggregator.rounds.rules import check_rule
 from covey.codec import Codec, to_bytes
 from covey.errors import InputError
 from covey.job.aggregate import Aggregate
+from covey.stages.consensus import Agreement, trusted
+from covey.stages.merge import merge
+from covey.stages.rules import check_rule
 from covey.wire.answers import Update
 
 
@@ -91,7 +91,7 @@ def test_a_users_rule_moves_the_model(tmp_path, pump_logs):
     rule = rule_file(tmp_path, "def merge(u, examples): return np.full(u.shape[1], len(examples))")
     job = make_job(f"aggregate.rule={rule}", "aggregate.momentum=0", "compression.ratio=1")
     fleet = Fleet(job, pump_logs).finish()
-    assert set(fleet.core.context.history.weights(fleet.core.training.progress.head)) == {4 * 3}
+    assert set(fleet.core.run.history.weights(fleet.core.run.rounds.progress.head)) == {4 * 3}
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,6 @@ def test_a_refused_edit_leaves_the_rule_that_worked(tmp_path):
 def test_a_rule_that_fails_in_a_round_stops_nothing_and_says_why(tmp_path, pump_logs):
     rule = rule_file(tmp_path, "def merge(updates, examples): return updates[7]")
     fleet = Fleet(make_job(f"aggregate.rule={rule}"), pump_logs)
-    fleet.until(lambda: fleet.core.training.progress.failures)
+    fleet.until(lambda: fleet.core.run.rounds.progress.failures)
     assert "line 2: IndexError" in fleet.status.waiting
     assert [each.updates["discarded"] for each in fleet.status.devices] == [1, 1, 1]

@@ -1,8 +1,8 @@
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.steering import audit
-from aggregator.steering.controls import Pause, Pin, Reply, Request, Resume
+from aggregator.commands.audit import audit
+from aggregator.controls import Pause, Pin, Reply, Request, Resume
 from covey.state.records import MemoryStore, Records
 
 

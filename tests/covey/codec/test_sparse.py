@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from covey.codec import Codec, rice
 from covey.codec.kernels import Kernels
-from covey.wire.envelope import GarbageError
+from covey.errors import GarbageError
 
 SIZE = 1000
 CODEC = Codec(SIZE, np.arange(990, SIZE), (Kernels(0, 900, 9),))

@@ -7,7 +7,7 @@ from support.logs import write_fleet
 from covey.commands.init import init
 from covey.drafting.draft import draft_job
 from covey.errors import InputError
-from covey.job import load_job
+from covey.job_file import load_job
 from simulations.rehearsal import simulate
 
 

@@ -11,8 +11,8 @@ import torch
 from plans import PLAIN_SGD, compiled, make_job, named, predict, random_batches
 from torch.nn import functional as F
 
+from covey.compiler.plan import check_architecture, compile_plan
 from covey.errors import InputError
-from covey.graph.compiler import check_architecture, compile_plan
 from covey.plan import Plan, Trainer, render_model, render_step
 from covey.profile import Profile
 

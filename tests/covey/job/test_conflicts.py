@@ -1,10 +1,10 @@
 import pytest
 from support.logs import make_job
 
-from aggregator.editing import apply_edit
+from aggregator.jobs.settings import apply_edit
+from covey.device_settings import pack_settings, unpack_settings
 from covey.errors import InputError
-from covey.job import parse_job
-from covey.wire.setup import pack_brief, unpack_brief
+from covey.job_file import parse_job
 
 RIDGE = "model.task=regress train.method=ridge model.architecture=linear"
 
@@ -49,7 +49,7 @@ def test_a_choice_brings_its_own_defaults_and_the_file_overrides_them():
 )
 def test_a_devices_brief_is_itself_a_sound_job(settings):
     job = make_job(*settings.split())
-    assert unpack_brief(pack_brief(job)).upload == job.upload
+    assert unpack_settings(pack_settings(job)).upload == job.upload
 
 
 def test_an_edit_that_would_leave_a_conflict_is_set_aside_whole():

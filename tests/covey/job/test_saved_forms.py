@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 from covey.errors import InputError
-from covey.job import load_job
+from covey.job_file import load_job
 
 CLEAN = 'name = "Kühler"\n\n[data]\nchannels = ["a\xa0b"]\n\n[model]\ntask = "anomaly"\n'
 SAVED_AS = {

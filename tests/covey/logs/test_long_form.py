@@ -1,7 +1,7 @@
 import pytest
 from log_samples import write
 
-from covey.job.loader import reading_settings
+from covey.job_file import reading_settings
 from covey.logs.survey import survey
 
 

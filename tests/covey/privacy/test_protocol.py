@@ -12,9 +12,9 @@ from scipy import stats
 from covey.errors import CoveyError
 from covey.privacy import protocol, shamir
 from covey.privacy.graph import Graph
-from covey.privacy.masks import Shape, Tallies
+from covey.privacy.masks import MaskedVector, Shape
 from covey.wire.envelope import Signer
-from covey.wire.tasks import Neighbour, Share
+from covey.wire.instructions import Neighbour, Share
 
 SIGNERS = [Signer(bytes([index]) * 32) for index in range(14)]
 
@@ -42,7 +42,7 @@ class Group:
             self.boxes[n][graph.slot(n, place)] if n in self.boxes else b""
             for n in graph.neighbours(place)
         ]
-        tallies = Tallies.of(self.shape, graph.size, numbers, values)
+        tallies = MaskedVector.of(self.shape, graph.size, numbers, values)
         return protocol.mask(self.parties[place], tallies, boxes)
 
     def reveal(self, place, arrived):
@@ -83,7 +83,7 @@ def trial(seed):
     # Often all at one extreme, which is where a sum would wrap.
     low, high = chance.choice([(-reach, reach), (reach, reach), (-reach, -reach)])
     values = random_.integers(low, high + 1, (size, shape.values))
-    total, arrived, revealed = Tallies(shape), set(), {}
+    total, arrived, revealed = MaskedVector(shape), set(), {}
     shared = {place for place in range(size) if chance.random() >= loss}
     for place in shared:
         group.share(place)
@@ -122,7 +122,7 @@ def test_survivors_in_two_parts_are_not_unmasked_though_every_secret_could_be():
 def test_one_masked_update_is_uniform(own_mask_known):
     """Also after the round, when the aggregator has recovered the device's own mask."""
     shape = Shape(4000, 50_000, 6)
-    group, seen = ready(shape), Tallies(shape)
+    group, seen = ready(shape), MaskedVector(shape)
     own = group.parties[0].own
     seen.add(group.mask(0, np.ones(shape.words), np.full(shape.values, 3)))
     if own_mask_known:
@@ -186,7 +186,7 @@ def test_a_device_shares_only_with_distinct_neighbours_whose_keys_are_signed(alt
 
 
 def test_a_false_share_abandons_the_sum():
-    group, total, everyone = ready(), Tallies(Shape(1, 4, 8)), {0, 1, 2, 3}
+    group, total, everyone = ready(), MaskedVector(Shape(1, 4, 8)), {0, 1, 2, 3}
     for place in everyone:
         total.add(group.mask(place, np.ones(1), np.ones(4)))
     revealed = {place: group.reveal(place, everyone) for place in everyone}
@@ -198,7 +198,7 @@ def test_a_false_share_abandons_the_sum():
 def test_what_could_wrap_is_refused():
     for numbers, values in (([1e12], [0]), ([np.nan], [0]), ([0], [32])):
         with pytest.raises(CoveyError, match="too large"):
-            Tallies.of(Shape(1, 1, 8), 4, np.array(numbers), np.array(values))
+            MaskedVector.of(Shape(1, 1, 8), 4, np.array(numbers), np.array(values))
 
 
 def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not():

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 import pytest
+from covey.privacy.clipping import encode_within
 from scipy.stats import hypergeom
 
 from covey.codec import Codec
 from covey.privacy import names
-from covey.privacy.clipping import encode_within
 from covey.privacy.graph import graph_for
-from covey.privacy.masks import Tallies
-from covey.privacy.octaves import OCTAVES, spread_over, usual_size
+from covey.privacy.log_histogram import LOG_BINS, log_histogram, typical_size
+from covey.privacy.masks import MaskedVector
 from covey.privacy.projection import Projection
-from covey.wire.tasks import Mask, Train
+from covey.wire.instructions import Mask, Train
 
 
 def failures(size, degree, threshold, corrupt, dropouts):
@@ -62,18 +62,18 @@ def test_the_largest_table_holds_the_most_classes():
 
 def test_sizes_pool_exactly_and_an_absurd_one_is_left_out():
     sizes = np.array([0.7, 1.1, 3.0, 2.2, 0.05])
-    counts = spread_over(np.r_[sizes, 1e9]).sum(0)
-    assert usual_size(counts) == pytest.approx(np.sqrt((sizes**2).mean()))
+    counts = log_histogram(np.r_[sizes, 1e9]).sum(0)
+    assert typical_size(counts) == pytest.approx(np.sqrt((sizes**2).mean()))
 
 
 def test_a_size_shows_through_noise_or_is_said_not_to():
     random = np.random.default_rng(0)
-    counts = spread_over(300 * random.lognormal(0, 0.3, 1000)).sum(0)
+    counts = log_histogram(300 * random.lognormal(0, 0.3, 1000)).sum(0)
     for _ in range(50):
-        noise = random.normal(0, 30, OCTAVES)
-        assert 220 < usual_size(counts + noise, 30) < 440
-        assert usual_size(counts / 1000 + noise, 30) is None
-        assert usual_size(spread_over(np.zeros(1000)).sum(0) + noise, 30) == 0
+        noise = random.normal(0, 30, LOG_BINS)
+        assert 220 < typical_size(counts + noise, 30) < 440
+        assert typical_size(counts / 1000 + noise, 30) is None
+        assert typical_size(log_histogram(np.zeros(1000)).sum(0) + noise, 30) == 0
 
 
 def projection(codec, size, group, length, bound=None, round=1):
@@ -84,7 +84,7 @@ def test_updates_add_up_to_their_weighted_mean_and_nothing_is_lost():
     random, codec = np.random.default_rng(0), Codec(5000, np.arange(4990, 5000))
     changes = random.normal(0, 0.01, (5, 5000)).astype(np.float32)
     examples, rotation = [10, 20, 30, 40, 9000], projection(codec, 2300, 5, 0.7 * 30)
-    total, weights, sent = Tallies(rotation.shape), [], []
+    total, weights, sent = MaskedVector(rotation.shape), [], []
     for change, count in zip(changes, examples, strict=True):
         tallies, part, left = rotation.encode(change, count, 2.0)
         np.testing.assert_allclose((part + left)[:4990], change[:4990], atol=1e-7)

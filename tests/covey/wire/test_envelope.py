@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.errors import InputError
+from covey.errors import GarbageError, InputError
 from covey.wire import setup
 from covey.wire.answers import Update
 from covey.wire.endpoint import parse_address, parse_url
-from covey.wire.envelope import GarbageError, Signer, peek, unseal
+from covey.wire.envelope import Signer, peek, unseal
 from covey.wire.messages import Report, Ticket, Want
 from covey.wire.token import Token, decode_token
 

@@ -4,16 +4,16 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job
 
+from aggregator.controls import Rollback
 from aggregator.monitoring.lineage import read_model
-from aggregator.steering.controls import Rollback
 from covey.errors import InputError
 from covey.events import Overhead
-from covey.job.traffic import Link
 from covey.state.records import MemoryStore, Records
 from covey.wire import chunks, cost
+from covey.wire.link import Link
 from covey.wire.messages import Chunk, Order, Want
 from edge_agent.core import holdings
-from edge_agent.core.meter import Meter
+from edge_agent.session.meter import Meter
 
 DAY = 86400
 NOW = 1_800_000_000
@@ -86,16 +86,16 @@ def test_a_transfer_resumes_after_a_restart_of_either_side(way, pump_logs, monke
             if each.topic.endswith(topic) and len(each.payload) > 1024
         ]
 
-    fleet.until(lambda: fleet.round == (way == "down") and fleet.core.training.poll)
+    fleet.until(lambda: fleet.round == (way == "down") and fleet.core.run.rounds.poll)
     mark = len(moved())
-    count = -(-fleet.core.context.codec.lossless_bytes // 1024)
+    count = -(-fleet.core.run.revisions.codec.lossless_bytes // 1024)
     assert count > 3 * chunks.WINDOW
     fleet.until(lambda: len(moved()) > mark + 2 * chunks.WINDOW)
     host.start()
     fleet.aggregator.start()
     fleet.until(
         lambda: (
-            fleet.core.training.poll.answered >= {fleet.address("pump-0")}
+            fleet.core.run.rounds.poll.answered >= {fleet.address("pump-0")}
             or fleet.round > (way == "down")
         )
     )

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from support.logs import make_job
 
+from covey.algorithms.training import augmented, balanced
 from covey.job.augment import Augment
 from covey.profile import Profile
-from edge_agent.learning.augmenting import augmented, balanced
 
 CHANNELS = "data.channels=['ax', 'gx', 'ay', 'gy', 'az', 'gz', 'heat']"
 PROFILE = Profile((0.0,) * 6 + (300.0,), (1.0,) * 6 + (5.0,))

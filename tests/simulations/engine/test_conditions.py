@@ -81,7 +81,7 @@ def test_drift_moves_each_channel_by_about_that_many_deviations_a_day(sources):
 def test_a_faulty_device_sends_its_update_times_a_factor(rehearsed, fault, factor):
     def weights(table, *settings):
         core = rehearsed(table, "train.rounds=1", *PLAIN, *settings).aggregator.core
-        return core.context.history.weights(core.training.progress.head)
+        return core.run.history.weights(core.run.rounds.progress.head)
 
     first = weights({}, "optimiser.rate=1e-20")
     sound, faulty = weights({}) - first, weights({"fault": fault}) - first

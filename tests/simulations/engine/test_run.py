@@ -4,18 +4,18 @@ import os
 import signal
 
 import pytest
+from simulations.engine.signatures import trusted_network
 from support.fleet import Fleet
 from support.logs import make_job
 
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
-from covey.errors import CoveyError
-from covey.wire.envelope import GarbageError, Signer, unseal
+from covey.errors import CoveyError, GarbageError
+from covey.wire.envelope import Signer, unseal
 from covey.wire.messages import Welcome
 from simulations.engine import device, vault, workshop
 from simulations.engine.pools import open_pool
 from simulations.engine.run import running
-from simulations.engine.signatures import trusted_network
 from simulations.fleet.corpus import read_sources
 from simulations.fleet.scenario import load_scenario
 from simulations.fleet.splits import Division, Split

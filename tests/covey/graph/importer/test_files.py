@@ -21,8 +21,8 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from covey.compiler.plan import check_architecture
 from covey.errors import InputError
-from covey.graph.compiler import check_architecture
 from covey.plan import Trainer, seeded_weights
 
 BATCHES = random_batches([4, 3])

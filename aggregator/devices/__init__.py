@@ -1,1 +1,0 @@
-"""Who is in the fleet, and the messages to and from each device."""

@@ -1,0 +1,1 @@
+"""The fleet: keys, enrolment, presence, transport and budgets. Start at `fleet.py`."""

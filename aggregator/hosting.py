@@ -1,0 +1,155 @@
+"""What an aggregator's shell and a gateway's share: a broker, a console and the main loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
+from aggregator.console.keeper import Keeper
+from aggregator.controls import Request
+from aggregator.fleet.fleet import Fleet
+from aggregator.fleet.transport import LoginsChanged
+from aggregator.monitoring.tensorboard import EventLog
+from covey.commands.log import log_notice
+from covey.events import Notice, Publish, Tick
+from covey.operator_log import OperatorLog
+from covey.reactor import Reactor
+from covey.state.folder import Database
+from covey.state.records import Records
+from covey.systemd import Watchdog
+from covey.wire.link import Dial, Link
+from covey.wire.link_log import LinkLog
+from covey.wire.topics import aggregator_filters
+
+_CHORES_SECONDS = 0.2
+_EVENTS_SECONDS = 5.0
+_FIRST_CONTACT_TRIES = 4
+_KEEPALIVE = 30
+
+
+class FleetCore(Protocol):
+    """A core that has a fleet."""
+
+    fleet: Fleet
+    records: Records
+    log: OperatorLog
+
+    @property
+    def wake_at(self) -> float: ...
+
+    def handle(self, event: Any, now: float) -> Sequence[object]: ...
+
+
+class FleetShell:
+    """Binds such a core to MQTT, its state folder and the clock. A subclass adds its own I/O."""
+
+    def __init__(
+        self,
+        core: FleetCore,
+        secret: bytes,
+        flags: BrokerFlags,
+        database: Database,
+        reactor: Reactor,
+        console: Keeper | None,
+    ) -> None:
+        self._core, self._secret, self._database, self._reactor = core, secret, database, reactor
+        self._console, self._watchdog, self.folder = console, Watchdog(), database.path.parent
+        self._events, self._events_at = EventLog(self.folder), 0.0
+        last, roster = core.records.get("broker", BrokerLocation), core.fleet.roster
+        self.broker = choose(flags, self.folder, roster.id, secret, last)
+        if last and last.url != self.broker.location.url and roster.by_name:
+            text = f"the broker was at {last.url}: enrolled devices need a new token or --broker"
+            core.log.notice(text, warning=True)
+        self._link = Link(reactor)
+        self._pending: list[object] = []
+        self._logins_changed = True
+
+    @property
+    def _wake_at(self) -> float:
+        return min(self._core.wake_at, self._link.wake_at)
+
+    def _hear(self) -> list[object]:
+        return [*self._link.poll()]
+
+    def run(self, on_ready: Callable[[], None], until: Callable[[], bool] = bool) -> None:
+        core, reactor, link, supervisor = (
+            self._core,
+            self._reactor,
+            self._link,
+            self.broker.supervisor,
+        )
+        link_log, chores_at, ready = LinkLog(link), 0.0, False
+        try:
+            core.records.put("console", self._console.url if self._console else "")
+            self._feed([Tick()])
+            if supervisor:
+                supervisor.start()
+            link.want(
+                Dial(self.broker.endpoint, aggregator_filters(core.fleet.roster.id), _KEEPALIVE)
+            )
+            while not reactor.stopping:
+                if reactor.now() >= chores_at:
+                    self._chores()
+                    chores_at = reactor.now() + _CHORES_SECONDS
+                events, self._pending = [*self._hear(), *self._pending], []
+                self._feed([*events, Tick()] if reactor.now() >= core.wake_at else events)
+                if link.connected and not ready:
+                    # Only now, so that a start that fails never moves the fleet's address.
+                    core.records.put("broker", self.broker.location)
+                    self._feed([Tick()])
+                    ready = True
+                    on_ready()
+                elif not ready and not core.fleet.roster.devices:
+                    # A new fleet's broker is more likely mistyped than down.
+                    if link.fault and link.failures >= _FIRST_CONTACT_TRIES:
+                        raise link.fault
+                else:
+                    for notice in link_log.news():
+                        log_notice(notice)
+                if until() and link.connected:
+                    break
+                reactor.wait(0 if self._pending else min(self._wake_at, chores_at))
+            self._write_events(Records(self._database))
+        finally:
+            link.close()
+            if supervisor:
+                supervisor.stop()
+
+    def _chores(self) -> None:
+        records, supervisor = Records(self._database), self.broker.supervisor
+        self._pending += records.each("request/", Request)
+        self._link.publish_rate = self._core.fleet.publish_rate
+        if supervisor and not supervisor.alive:
+            log_notice(Notice("the broker died; starting it again", True))
+            supervisor.start()
+        self._watchdog.beat()
+        if self._console:
+            self._console.tend(connected=self._link.connected)
+        if self._reactor.now() >= self._events_at:
+            self._write_events(records)
+
+    def _write_events(self, records: Records) -> None:
+        self._events_at = self._reactor.now() + _EVENTS_SECONDS
+        try:
+            self._events.catch_up(records)
+        except OSError as error:
+            self._events_at += 600
+            log_notice(Notice(f"can't write TensorBoard's events: {error}", True))
+
+    def _feed(self, events: list[object]) -> None:
+        """One commit for all the events, and nothing said until it is on disk."""
+        core = self._core
+        core.fleet.look_ahead(events)
+        effects = self._database.commit_saves(
+            effect for event in events for effect in core.handle(event, self._reactor.now())
+        )
+        if self._logins_changed or LoginsChanged() in effects:
+            self._logins_changed = False
+            self.broker.set_logins(self._secret, core.fleet.roster.by_name.values())
+        for effect in effects:
+            self._carry_out(effect)
+
+    def _carry_out(self, effect: object) -> None:
+        if isinstance(effect, Publish):
+            self._link.publish(effect)
+        elif isinstance(effect, Notice):
+            log_notice(effect)

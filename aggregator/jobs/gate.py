@@ -1,0 +1,213 @@
+"""The gate: devices score a candidate on their held-out windows, and it ships only if it wins.
+
+Each rule returns its objection, or nothing.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from aggregator.jobs.participants import Participant, Participants
+from aggregator.jobs.polls import Polls
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
+from aggregator.jobs.settings import JobSettings
+from covey.errors import CoveyError
+from covey.job import Job
+from covey.operator_log import OperatorLog
+from covey.profile import Profile, credible
+from covey.revision import RevisionStore
+from covey.stages.stage import GateVerdict
+from covey.tasks import task_of
+from covey.tasks.classify import f1_by_class
+from covey.tasks.task import Task
+from covey.wire.answers import DeviceScore, Tally
+from covey.wire.instructions import Score
+
+_TRIES = 3
+_LUCK = 2.5
+_LONGEST_LEAD = 0.4
+
+
+class Evaluation:
+    """Puts a candidate to devices that have held-out windows, and judges it by their scores."""
+
+    def __init__(
+        self,
+        settings: JobSettings,
+        participants: Participants,
+        polls: Polls,
+        revisions: RevisionStore,
+        releases: ReleaseStore,
+        log: OperatorLog,
+    ) -> None:
+        self._settings, self._participants, self._polls = settings, participants, polls
+        self._revisions, self._releases, self._log = revisions, releases, log
+        self.poll = polls.resume("score")
+
+    def ask(self, entry: ReleaseRecord, chosen: list[str]) -> None:
+        """Each of the candidate and the live release is scored with its own revision."""
+        instruction = Score(self._polls.new_id(), entry.weights, revision=entry.revision)
+        if rival := self._releases.live:
+            instruction = replace(instruction, rival=rival.weights, rival_revision=rival.revision)
+        self.poll = self._polls.open("score", instruction, chosen)
+
+    def close(self) -> tuple[list[DeviceScore], str]:
+        """The open poll's scores, or why it has none."""
+        poll, self.poll = self.poll, None
+        if poll is None:
+            return [], ""
+        try:
+            return self._polls.stages.scores(poll), poll.failure
+        except CoveyError as error:
+            return [], error.cause
+        finally:
+            poll.close()
+
+    def verdict(self, entry: ReleaseRecord, tries: int) -> str | None:
+        """The objection, which is empty if there is none. None until there is a verdict."""
+        job, participants, stages = self._settings.job, self._participants, self._polls.stages
+        scores, failure = self.close()
+        if scores:
+            return self._judge(entry, scores)
+        if job.release.rule == "always" and not task_of(job).has_threshold:
+            return ""
+        if tries >= _TRIES:
+            return failure or "no device scored it; `covey status` says why"
+        if len(scorers := participants.scorers(entry.cohort)) >= (least := stages.least_devices):
+            count = stages.scorer_count(len(scorers))
+            self.ask(entry, participants.sample(scorers, count, f"gate {entry.serial} {tries}"))
+            return None
+        if entry.cohort:
+            return "none of its devices is there to score it"
+        if participants.trainers() and sum(map(_might_score, participants.enrolled())) < least:
+            return (
+                f"{'no device has' if least == 1 else 'too few devices have'} held-out windows to "
+                'score it. Raise data.held_out, collect more data, or set release.rule = "always"'
+            )
+        return None
+
+    def _judge(self, entry: ReleaseRecord, scores: list[DeviceScore]) -> str:
+        revision = self._revisions[entry.revision]
+        job = replace(self._settings.job, data=revision.data)
+        if (verdict := self._polls.stages.verdict(scores, entry.round)) is None:
+            task, gated = task_of(job), job.release.rule != "always"
+            self._log.note("threshold", task.release_warning(scores, job))
+            objection = judge(scores, job, revision.profile) if gated else ""
+            verdict = GateVerdict(objection, task.release_metadata(scores, job))
+        self._releases.score(entry, totals(scores).metrics(), verdict.metadata)
+        return verdict.objection
+
+
+def _might_score(participant: Participant) -> bool:
+    said = participant.reported
+    return said.windows[1] > 0 if said.windows else not said.reason
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One model over some devices' held-out windows."""
+
+    windows: np.ndarray
+    loss: float
+    baseline: float
+    hits: np.ndarray
+    said: np.ndarray
+
+    @property
+    def f1(self) -> np.ndarray:
+        return f1_by_class(self.windows.tolist(), self.hits.tolist(), self.said.tolist())
+
+    def metrics(self) -> dict[str, float]:
+        count = float(self.windows.sum())
+        metrics = {"loss": self.loss / count, "baseline_loss": self.baseline / count}
+        if len(self.hits):
+            metrics["accuracy"] = float(self.hits.sum() / count)
+            metrics["macro_f1"] = float(np.nanmean(self.f1))
+        return metrics | {"windows": round(count)}
+
+
+def totals(scored: Sequence[DeviceScore], *, rival: bool = False) -> Totals:
+    scores = [each.scores for each in scored]
+    counts = [sum(each.windows) for each in scores]
+    weights = credible(counts, [each.device_count for each in scored]) / counts
+    tallies: list[Tally] = [(each.rival if rival else None) or each.candidate for each in scores]
+    return Totals(
+        weights @ np.array([each.windows for each in scores], float),
+        float(weights @ [each.loss for each in tallies]),
+        float(weights @ [each.baseline for each in scores]),
+        weights @ np.array([each.hits for each in tallies], float),
+        weights @ np.array([each.said for each in tallies], float),
+    )
+
+
+def judge(scored: Sequence[DeviceScore], job: Job, profile: Profile) -> str:
+    new = totals(scored)
+    if scored[0].scores.rival is None:
+        return _against_baseline(scored, new, task_of(job))
+    old, rule, margin = totals(scored, rival=True), job.release.rule, job.release.margin
+    ours, theirs = new.metrics()[rule], old.metrics()[rule]
+    ahead = ours < theirs if rule == "loss" else (ours, -new.loss) > (theirs, -old.loss)
+    if not ahead and ours == theirs:
+        return f"its {rule} is {ours:.4g}, no better than the live release's"
+    if not ahead:
+        return f"its {rule} is {ours:.4g}, and the live release's is {theirs:.4g}"
+    for index, name in enumerate(profile.classes):
+        after, before = new.f1[index], old.f1[index]
+        if _fell(before, after, new.windows[index], margin):
+            return f'it harms the class "{name}": F1 {after:.2f} against {before:.2f}'
+    cohorts: dict[str, list[DeviceScore]] = defaultdict(list)
+    for device in scored:
+        for key, value in device.tags.items():
+            cohorts[f"{key}={value}"].append(device)
+    for name, members in sorted(cohorts.items()):
+        if worse := harm(members, margin):
+            return f"it harms the cohort {name}: {worse}"
+    return ""
+
+
+def _against_baseline(scored: Sequence[DeviceScore], new: Totals, task: Task) -> str:
+    """A model of shuffled labels can lean the right way by luck, above all on few windows.
+
+    So a few windows call for a longer lead, and it must also have learned its own labels.
+    """
+    metrics = new.metrics()
+    lead = task.lead and max(task.lead, min(_LONGEST_LEAD, _LUCK / metrics["windows"] ** 0.5))
+    if new.loss >= (1 - lead) * new.baseline:
+        return (
+            f"it does not clearly beat {task.baseline_name}: "
+            f"its loss is {metrics['loss']:.4g}, and a first release needs under "
+            f"{(1 - lead) * metrics['baseline_loss']:.4g}. It may need more rounds or more data"
+        )
+    fits = [fit for each in scored if (fit := each.scores.fit) and fit[1] > 0]
+    if fits and statistics.median(loss / baseline for loss, baseline in fits) >= 1 - task.lead:
+        return (
+            f"on its own training windows it is no better than {task.baseline_name}. "
+            "Check the labels"
+        )
+    return ""
+
+
+def harm(scored: Sequence[DeviceScore], margin: float) -> str:
+    """Whether these devices do worse than before, or with no release, than the baseline."""
+    new, first = totals(scored), scored[0].scores.rival is None
+    old = totals(scored, rival=True)
+    after, before, count = new.metrics(), old.metrics(), float(new.windows.sum())
+    if len(new.hits) and not first:
+        fell = _fell(before["accuracy"], after["accuracy"], count, margin)
+        return f"accuracy {after['accuracy']:.2f} against {before['accuracy']:.2f}" if fell else ""
+    limit = after["baseline_loss"] if first else before["loss"]
+    slack = margin * after["baseline_loss"] + 2 * limit / math.sqrt(count)
+    return f"loss {after['loss']:.4g} against {limit:.4g}" if after["loss"] > limit + slack else ""
+
+
+def _fell(before: float, after: float, count: float, margin: float) -> bool:
+    """A drop beyond the margin that is also more than two standard errors, so not just luck."""
+    if not count:
+        return False
+    share = min(1.0, (before + after) / 2)
+    return before - after > max(margin, 2 * math.sqrt(2 * share * (1 - share) / count))

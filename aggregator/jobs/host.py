@@ -1,0 +1,283 @@
+"""What any job does with its devices: take in their reports and answers, and supply their orders.
+
+`JobRun` adds rounds and a rollout of its own. A gateway adds a relay for its aggregator's.
+"""
+
+import os
+from collections.abc import Iterable
+
+from aggregator.controls import AnyControl, Stats
+from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
+from aggregator.fleet.roster import DeviceView, FleetView
+from aggregator.jobs.history import History
+from aggregator.jobs.journal import Journal
+from aggregator.jobs.orders import weights_for, write_order
+from aggregator.jobs.participants import Participant, Participants
+from aggregator.jobs.polls import Poll, Polls
+from aggregator.jobs.profiling import take_summary
+from aggregator.jobs.records import Reported
+from aggregator.jobs.releases import ReleaseStore
+from aggregator.jobs.settings import JobSettings
+from aggregator.jobs.stats import StatsQueries
+from covey.algorithms import kind_of
+from covey.combinations import objection_to_gateways
+from covey.errors import GarbageError
+from covey.events import Clock
+from covey.job import Job
+from covey.memo import NO_MEMO, Memo
+from covey.operator_log import OperatorLog
+from covey.privacy.budget import Entropy
+from covey.privacy.scores import fault_in_scores
+from covey.revision import RevisionStore
+from covey.stages.merge import fault_in_update
+from covey.state.records import Records
+from covey.wire.answers import Answer, Decline, Findings, PayloadAnswer, Scores, Update
+from covey.wire.envelope import ED25519, Ed25519
+from covey.wire.instructions import Instruction, Query, Score, Train, room_for
+from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
+
+
+class JobHost(HostedJob):
+    """Owns a job's settings, revisions, weights, releases, polls and record of each device."""
+
+    def __init__(
+        self,
+        job: Job,
+        fleet: FleetView,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+        entropy: Entropy = os.urandom,
+        scheme: Ed25519 = ED25519,
+        memo: Memo = NO_MEMO,
+    ) -> None:
+        super().__init__()
+        self._records, self._clock, self._log = records, clock, log
+        self.settings = settings = JobSettings(job, records)
+        self.revisions = RevisionStore(records, memo)
+        self.revisions.load()
+        self.history = History(records)
+        self.releases = ReleaseStore(records)
+        self.participants = Participants(fleet, settings, records, clock, log)
+        self.polls = Polls(
+            settings,
+            self.participants,
+            self.revisions,
+            self.reviews,
+            records,
+            clock,
+            log,
+            entropy,
+            scheme,
+        )
+        self.journal = Journal(self.participants, records, clock, log)
+        self.stats = StatsQueries(
+            settings, self.participants, self.revisions, self.polls, records, clock
+        )
+
+    @property
+    def timing(self) -> Timing:
+        return self.settings.timing
+
+    @property
+    def device_settings(self) -> bytes:
+        return self.settings.packed
+
+    @property
+    def gateway_objection(self) -> str:
+        return objection_to_gateways(self.settings.job)
+
+    @property
+    def asked_count(self) -> int:
+        return len(self.polls.by_address)
+
+    def release_for(self, participant: Participant) -> Release | None:
+        """The one that the device should serve."""
+        entry = self.releases.live_for(self.participants.cohort_of(participant))
+        return entry.release if entry else None
+
+    @property
+    def candidate_weights(self) -> bytes:
+        """Those that may become a release, which a device keeps if it passes them."""
+        return b""
+
+    def apply_settings(self, job: Job) -> None:
+        self.settings.apply(job)
+        self.participants.index.forget()
+        self._log.notice("applied the edited job")
+        for gateway in self.participants.gateways if self.gateway_objection else ():
+            self.participants.bar(gateway.address, self.gateway_objection)
+        self.reviews.add_everyone()
+
+    def keep_weights(self, wanted: Iterable[bytes]) -> None:
+        """Forget all others, but for the releases' and those that an open poll asks about."""
+        self.history.keep_only(
+            {*wanted, *self.releases.weights_kept(), *self.polls.weights_asked_about()}
+        )
+
+    def steer(self, control: AnyControl) -> str:
+        return self.stats.ask(control) if isinstance(control, Stats) else super().steer(control)
+
+    def save(self) -> None:
+        self.participants.save()
+
+    # Devices come and go.
+
+    def on_connected(self) -> None:
+        self.participants.index.forget()
+        for poll in self.polls.by_id.values():
+            poll.restart_clock()
+
+    def on_joined(self, device: DeviceView) -> None:
+        self.participants.add(device)
+
+    def on_changed(self, address: str) -> None:
+        self.participants.index.touch(address)
+        self.reviews.add([address])
+        for poll in self.polls.of(address):
+            poll.reconsider(self.participants[address])
+
+    def on_revoked(self, address: str) -> None:
+        for poll in self.polls.of(address):
+            if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
+                self.participants.count_discarded([self.participants[address]])
+
+    def blame(self, address: str, fault: str) -> None:
+        self.participants.blame(address, fault)
+
+    # Reports and answers.
+
+    def on_report(self, address: str, report: Report) -> None:
+        participant, compiled = self.participants[address], self.revisions.first is not None
+        gateway, current = participant.device.gateway, report.setup.startswith(self.settings.id)
+        reason, windows = (gateway and self.gateway_objection) or report.reason, report.windows
+        if not compiled:
+            windows = windows if current else None
+        elif not (windows or report.reason):  # It is reading its logs again.
+            windows = participant.reported.windows
+        if report.summary and current and not compiled:
+            fault = take_summary(self._records, address, report.summary, self.settings.job)
+            reason = reason or fault
+        reported = Reported(
+            report.setup,
+            report.weights,
+            report.release,
+            windows,
+            wants_snapshot=bool(report.flags & Flag.WANTS_SNAPSHOT),
+            queries_only=bool(report.flags & Flag.QUERIES_ONLY) and not gateway,
+            reason=reason,
+            drift=report.drift,
+            stopped=report.stopped,
+            refused=report.refused,
+        )
+        self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
+
+    def preview(self, address: str, answer: Answer) -> None:
+        inline = isinstance(answer, Update) and isinstance(answer.payload, bytes)
+        if (
+            inline
+            and (poll := self.polls.awaiting(address, answer.id))
+            and not poll.exchange.has_steps
+        ):
+            self._fault_in(self.participants[address], answer, poll)
+
+    def on_answer(self, address: str, answer: Answer) -> Verdict:
+        participants, verdict = self.participants, Verdict.ACCEPTED
+        if (poll := self.polls.awaiting(address, answer.id)) is None:
+            if isinstance(answer, Update):
+                participants.count_returned(address)
+            return Verdict.RETURNED
+        if fault := self._fault_in(participants[address], answer, poll):
+            verdict, answer = (
+                Verdict.REJECTED,
+                Decline(answer.id, f"its answer was rejected: {fault}"),
+            )
+            participants.count_rejected(address)
+            name = participants[address].name
+            self._log.notice(f"rejected an answer from {name}: {fault}", warning=True)
+        elif isinstance(answer, Update):
+            participants.count_dense(address, self.revisions.codec.lossless_bytes)
+        if isinstance(answer, Decline) or isinstance(poll.exchange.instruction, Train):
+            participants.blame(address, answer.reason if isinstance(answer, Decline) else "")
+        poll.record(address, answer)
+        return verdict
+
+    def _fault_in(self, participant: Participant, answer: Answer, poll: Poll) -> str:
+        if poll.exchange.has_steps:
+            return poll.exchange.fault_in(participant, answer)
+        subject, revision = poll.subject, self.revisions[poll.subject.revision]
+        payload = answer.payload if isinstance(answer, PayloadAnswer) else None
+        fits = isinstance(payload, bytes) and len(payload) <= room_for(subject)
+        match answer, subject:
+            case Decline(), _:
+                return ""
+            case Update(), Train() if fits:
+                return fault_in_update(answer, self.revisions.codec)
+            case Findings(payload=bytes() as content), Query() if fits:
+                try:
+                    kind_of(subject).read(content, subject, revision)
+                except GarbageError as error:
+                    return str(error)
+                return ""
+            case Update() | Findings(), Train() | Query():
+                return "it is larger than the round allows, or does not match its hash"
+            case Scores(), Score():
+                return fault_in_scores(answer, subject, revision.profile)
+        return "it does not answer the instruction"
+
+    # Orders.
+
+    def pending(self, address: str, begun: Instruction | None) -> Pending:
+        participant, instruction = self.participants[address], None
+        if polls := self.polls.of(address):
+            asked = [p.exchange.instruction_for(address) for p in polls if address in p.waiting]
+            instruction = begun if begun in asked else min(asked, key=_urgency, default=None)
+        said, release = participant.reported, self.release_for(participant) or NO_RELEASE
+        held = not release.number or release.weights in split_ids(said.weights)
+        serving = said.release == release.number and said.weights.startswith(release.weights)
+        # Out of budget, it still gets a rollback, for which it kept a reserve and the weights.
+        affordable = not participant.device.short_of_bytes or (
+            held and release.number < said.release
+        )
+        return Pending(
+            None if said.setup.startswith(self.settings.id) else self.settings.id,
+            instruction,
+            release
+            if affordable and not serving and not participant.refuses(release.number)
+            else None,
+        )
+
+    def supply(self, address: str, pending: Pending, offer: Offer) -> Order:
+        reported, keep = self.participants[address].reported, self.candidate_weights
+        return write_order(
+            pending, reported, keep, self.settings, self.revisions, self.history, offer
+        )
+
+    def on_ordered(self, address: str, pending: Pending) -> None:
+        self.participants.expect(address, weights_for(pending))
+
+    def on_delayed(self, address: str, pending: Pending) -> None:
+        """A deadline runs from when the last device was first told."""
+        if pending.instruction:
+            self.polls.by_id[pending.instruction.id].restart_clock()
+
+    def awaited(self, address: str, id: int) -> Instruction | None:
+        poll = self.polls.awaiting(address, id)
+        return poll.exchange.instruction if poll else None
+
+    def is_open(self, address: str, id: int) -> bool:
+        return any(poll.id == id for poll in self.polls.of(address))
+
+    def serving(self, address: str) -> int:
+        return self.participants[address].reported.release
+
+    def refuses(self, address: str, release: int) -> bool:
+        return self.participants[address].refuses(release)
+
+    def take_dismissed(self) -> list[str]:
+        return self.polls.take_dismissed()
+
+
+def _urgency(instruction: Instruction) -> tuple[bool, int]:
+    """Rounds come last, as there is always another."""
+    return isinstance(instruction, Train), instruction.id

@@ -1,0 +1,252 @@
+"""The devices as one job sees them: what each has reported, what it has done, and who can work."""
+
+import bisect
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from aggregator.fleet.roster import DeviceView, FleetView
+from aggregator.jobs.index import DeviceGroup, DeviceIndex
+from aggregator.jobs.records import Participation, Reported
+from aggregator.jobs.settings import JobSettings
+from covey.events import Clock
+from covey.operator_log import OperatorLog
+from covey.sampling import by_name, draw, sample
+from covey.stages.stage import Doubt
+from covey.state.records import Records
+from covey.wire.instructions import DataInstruction, Query, Score
+from covey.wire.messages import split_ids
+
+_NEEDS_KEPT = 4
+
+
+class Participant:
+    """A device in a job: the fleet's view of it, and the job's own record."""
+
+    __slots__ = "address", "device", "name", "record"
+
+    def __init__(self, device: DeviceView, record: Participation) -> None:
+        self.device, self.record = device, record
+        self.address, self.name = device.address, device.name
+
+    @property
+    def key(self) -> bytes:
+        return self.device.key
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self.device.tags
+
+    @property
+    def device_count(self) -> int:
+        return self.device.device_count
+
+    @property
+    def rounds_merged(self) -> int:
+        return self.record.merged
+
+    @property
+    def agreement(self) -> tuple[float, float]:
+        return self.record.agreement
+
+    @property
+    def back_at(self) -> float | None:
+        return self.device.back_at
+
+    @property
+    def reported(self) -> Reported:
+        return self.record.reported
+
+    def refuses(self, release: int) -> bool:
+        return self.reported.refused is not None and self.reported.refused[0] == release
+
+    def present(self, by: float) -> bool:
+        """Whether it can be expected to hear an order by that time, and to afford it."""
+        return not self.device.short_of_bytes and self.device.reachable(by)
+
+    def can_train(self, by: float) -> bool:
+        said = self.record.reported
+        return bool(said.windows and said.windows[0] and not said.reason and self.present(by))
+
+    def can_score(self, by: float) -> bool:
+        said = self.record.reported
+        return bool(said.windows and said.windows[1] and not said.reason and self.present(by))
+
+    def can_answer(self, by: float) -> bool:
+        """A query needs no labels."""
+        said = self.record.reported
+        free = said.queries_only or (said.windows is not None and not said.reason)
+        return free and self.present(by)
+
+    def can_do(self, instruction: DataInstruction, by: float) -> bool:
+        if isinstance(instruction, Query):
+            return self.can_answer(by)
+        return self.can_score(by) if isinstance(instruction, Score) else self.can_train(by)
+
+
+def _last_chance(participant: Participant) -> int:
+    return participant.record.last_chance
+
+
+class Participants:
+    """Every device's record in the job. Only its methods change one."""
+
+    def __init__(
+        self,
+        fleet: FleetView,
+        settings: JobSettings,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+    ) -> None:
+        self.fleet, self._settings, self._records, self._log = fleet, settings, records, log
+        stored = {each.address: each for each in records.each("participant/", Participation)}
+        self.by_address = {
+            address: Participant(device, stored.get(address) or Participation(address))
+            for address, device in fleet.devices.items()
+        }
+        self.gateways = [each for each in self.by_address.values() if each.device.gateway]
+        self.dense = sum(each.dense for each in stored.values())
+        self.index = DeviceIndex(
+            self.by_address, lambda: clock.now + settings.timing.patience, self.cohort_of
+        )
+        self._unsaved: dict[str, Participation] = {}
+
+    def __getitem__(self, address: str) -> Participant:
+        return self.by_address[address]
+
+    def save(self) -> None:
+        for address, record in self._unsaved.items():
+            self._records.put(f"participant/{address}", record)
+        self._unsaved.clear()
+
+    # Who is there.
+
+    def cohort_of(self, participant: Participant) -> str:
+        """Such as "city=oslo"; empty if the job keeps no model for it."""
+        tag = self._settings.job.cohorts.tag
+        return f"{tag}={participant.tags[tag]}" if tag and tag in participant.tags else ""
+
+    def members(self, cohort: str = "") -> list[Participant]:
+        """Those with a tag such as "city=oslo", or with none given, all."""
+        (key, _, value), everyone = cohort.partition("="), self.by_address.values()
+        return [each for each in everyone if each.tags.get(key) == value] if cohort else [*everyone]
+
+    def enrolled(self) -> list[Participant]:
+        return [each for each in self.by_address.values() if not each.device.revoked]
+
+    def trainers(self, cohort: str = "") -> DeviceGroup[Participant]:
+        """Under fair selection, those that have waited longest to train come first."""
+        fair = self._settings.job.train.selection == "fair"
+        return self.index.group(Participant.can_train, cohort, _last_chance if fair else None)
+
+    def scorers(self, cohort: str = "") -> DeviceGroup[Participant]:
+        return self.index.group(Participant.can_score, cohort)
+
+    def device_count(self, group: DeviceGroup[Participant]) -> int:
+        """How many devices these are, counting all that are behind a gateway."""
+        return len(group) + sum(each.device_count - 1 for each in self.gateways if each in group)
+
+    def sample(self, among: Sequence[Participant], count: int, purpose: str) -> list[str]:
+        ordered = among if isinstance(among, DeviceGroup) else by_name(among)
+        return sample(ordered, count, self._settings.job.train.seed, purpose)
+
+    def choose(self, free: Sequence[Participant], count: int, purpose: str) -> list[str]:
+        """By `train.selection`. `free` is in the order of `trainers`."""
+        train = self._settings.job.train
+        if train.selection == "random" or count >= len(free):
+            return self.sample(free, count, purpose)
+        cut = _last_chance(free[count - 1])
+        first = bisect.bisect_left(free, cut, key=_last_chance)
+        tied = range(first, bisect.bisect(free, cut, key=_last_chance))
+        lucky = [free[at] for at in draw(tied, count - first, train.seed, purpose)]
+        return self.sample([*free[:first], *lucky], count, purpose)
+
+    # What they have said and done.
+
+    def _changed(self, address: str) -> Participation:
+        """The record, which the caller is about to change."""
+        record = self._unsaved[address] = self.by_address[address].record
+        self.index.touch(address)
+        return record
+
+    def add(self, device: DeviceView) -> None:
+        joined = self.by_address[device.address] = Participant(
+            device, Participation(device.address)
+        )
+        self.gateways += [joined] * device.gateway
+        self._changed(device.address)
+
+    def on_report(self, address: str, reported: Reported, model_bytes: int) -> None:
+        """A float32 system would send each model that the device needed, and now holds, once."""
+        record, held = self._changed(address), split_ids(reported.weights)
+        arrived = [each for each in record.needed if each in held]
+        record.reported = reported
+        record.needed = [each for each in record.needed if each not in held]
+        record.counted = [each for each in record.counted if each in held] + arrived
+        self.count_dense(address, len(arrived) * model_bytes)
+
+    def bar(self, address: str, reason: str) -> None:
+        """Keep it from work until its next report."""
+        record = self._changed(address)
+        record.reported = replace(record.reported, reason=reason)
+
+    def expect(self, address: str, weights: Iterable[bytes]) -> None:
+        record = self.by_address[address].record
+        if fresh := [each for each in weights if each not in record.counted + record.needed]:
+            self._changed(address).needed = [*record.needed, *fresh][-_NEEDS_KEPT:]
+
+    def count_dense(self, address: str, size: int) -> None:
+        self._changed(address).dense += size
+        self.dense += size
+
+    def blame(self, address: str, fault: str) -> None:
+        """An empty fault clears the last."""
+        self._changed(address).fault = fault
+
+    def count_returned(self, address: str) -> None:
+        self._changed(address).returned += 1
+
+    def count_rejected(self, address: str) -> None:
+        self._changed(address).rejected += 1
+
+    def count_discarded(self, participants: Iterable[Participant]) -> None:
+        for each in participants:
+            self._changed(each.address).discarded += 1
+            self._log.notice(f"discarded an update from {each.name}", warning=True)
+
+    def count_merged(self, participants: Iterable[Participant], round: int | None) -> None:
+        """`round` is None for a cohort's."""
+        for each in participants:
+            record = self._changed(each.address)
+            record.merged, record.last_round = record.merged + 1, round or record.last_round
+
+    def count_doubts(self, doubts: Iterable[Doubt]) -> None:
+        for doubt in doubts:
+            record = self._changed(doubt.address)
+            if doubt.agreement:
+                record.agreement = doubt.agreement.own, doubt.agreement.usual
+            if doubt.agreement and doubt.agreement.distrusted:
+                record.rejected += 1
+                record.fault = (
+                    "its updates go against the fleet's, so the rule leaves them out. Check its "
+                    "labels and its sensors."
+                )
+            if doubt.capped:
+                record.capped += 1
+                record.fault = (
+                    "its update or its example count was over ten times the usual, and was "
+                    "capped. Check its logs."
+                )
+
+    def had_turn(self, addresses: Iterable[str], turn: int) -> None:
+        """`turn` is any count that rises with the rounds: fair selection goes by it."""
+        for address in addresses:
+            self._changed(address).last_chance = turn
+
+    def missed_turn(self, addresses: Collection[str], turn: int) -> None:
+        self.had_turn(addresses, turn)
+        for address in addresses:
+            self.blame(
+                address, "it missed the round's deadline. Raise train.deadline, or train less."
+            )

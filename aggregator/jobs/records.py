@@ -1,0 +1,120 @@
+"""A job's small stored records, apart from the code that changes them.
+
+`covey status` and the console read them, and start sooner for not loading that code. Each is
+written by the one module that its docstring names.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from covey.wire.cost import Allowance
+from covey.wire.instructions import DataInstruction, Instruction
+
+Phase = Literal["gate", "held", "install", "soak", "check"]
+
+
+class RunState(msgspec.Struct):
+    """Where the job as a whole stands. `run` writes it."""
+
+    done: bool = False
+    """The last round is merged, its candidate is decided, and devices in reach are served."""
+    paused: bool = False
+    """An operator has stopped new rounds from opening."""
+
+
+class Progress(msgspec.Struct):
+    """How far the training of one model is. `rounds` writes it."""
+
+    round: int = 0
+    """Rounds merged so far."""
+    head: bytes = b""
+    """The id of the broadcast copy."""
+    revision: bytes = b""
+    """That which its last round trained."""
+    restart: int = 0
+    """Rises when training is reset."""
+    loss: float | None = None
+    opens_at: float = 0.0
+    failures: int = 0
+    """Rounds in a row that could not be merged."""
+    waiting: str = ""
+    first: Allowance | None = None
+    allowance: Allowance | None = None
+    cohort: str = ""
+    """Whose model this is, if not the fleet's."""
+
+
+class RolloutState(msgspec.Struct):
+    """The candidate that is on its way. `rollout` writes it.
+
+    No field is changed in place, so a change shows without a walk through the canaries.
+    """
+
+    last_round: int = 0
+    """The round of the newest candidate."""
+    due_again: bool = False
+    """It was dropped through no fault of its own, so the next does not wait for its round."""
+    current: int = 0
+    """The candidate's serial; 0 for none."""
+    pinned: bool = False
+    phase: Phase = "gate"
+    stage: int = 0
+    canaries: tuple[str, ...] = ()
+    tries: int = 0
+    until: float = 0.0
+    missed: tuple[str, ...] = ()
+    """The canaries whose silence sent the newest release back."""
+    retries: int = 0
+
+
+class Question(msgspec.Struct, frozen=True):
+    """An open poll. `polls` writes it."""
+
+    subject: DataInstruction
+    instruction: Instruction
+    """The current step's. With one step, it is the subject."""
+    chosen: list[str]
+    asked: int
+    """How many were chosen at first."""
+    seconds: float | None = None
+    """The deadline, if it is not the job's."""
+
+
+class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a device last said of the job."""
+
+    setup: bytes = b""
+    weights: bytes = b""
+    release: int = 0
+    windows: tuple[int, int] | None = None
+    wants_snapshot: bool = False
+    queries_only: bool = False
+    reason: str = ""
+    drift: str = ""
+    stopped: str = ""
+    refused: tuple[int, str] | None = None
+
+
+class Participation(msgspec.Struct, omit_defaults=True):
+    """A device's part in the job. `participants` writes it."""
+
+    address: str
+    reported: Reported = Reported()
+    fault: str = ""
+    """What went wrong with its last instruction."""
+    last_round: int = 0
+    last_chance: int = 0
+    """The last turn at which it answered, or was waited for until the deadline."""
+    merged: int = 0
+    returned: int = 0
+    discarded: int = 0
+    rejected: int = 0
+    capped: int = 0
+    agreement: tuple[float, float] = (0.0, 0.0)
+    """What the consensus rule remembers of it."""
+    dense: int = 0
+    """The bytes that a float32 system would have exchanged with it."""
+    needed: list[bytes] = []
+    """Models that it was sent for, which `dense` counts once it holds them."""
+    counted: list[bytes] = []

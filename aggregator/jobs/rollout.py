@@ -1,0 +1,314 @@
+"""From candidate to live release, one candidate at a time, while training goes on.
+
+scoring → rejected
+    ↓
+  held (for approval) → canary: install, soak, check, for each stage → live
+                           ↓
+                      rolled back
+"""
+
+import math
+from functools import partial
+from typing import Literal
+
+import msgspec
+
+from aggregator.fleet.hosted import Reviews
+from aggregator.jobs.canaries import CanaryWatch, reason_to_roll_back, recruit, went_silent
+from aggregator.jobs.gate import Evaluation, harm
+from aggregator.jobs.history import History
+from aggregator.jobs.participants import Participant, Participants
+from aggregator.jobs.polls import Poll, Polls
+from aggregator.jobs.records import Phase, Progress, RolloutState
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore, job_hash
+from aggregator.jobs.settings import JobSettings
+from covey.errors import InputError
+from covey.events import Clock
+from covey.job.traits import Trait
+from covey.operator_log import OperatorLog
+from covey.revision import RevisionStore
+from covey.state.records import Records
+
+_RETRIES = 3
+_LOOK_SECONDS = 0.05
+
+
+class Rollout:
+    """The state machine of the candidate that is on its way."""
+
+    def __init__(
+        self,
+        settings: JobSettings,
+        participants: Participants,
+        polls: Polls,
+        revisions: RevisionStore,
+        history: History,
+        releases: ReleaseStore,
+        reviews: Reviews,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+    ) -> None:
+        self._settings, self._participants, self._polls = settings, participants, polls
+        self._revisions, self._history, self._releases = revisions, history, releases
+        self._reviews, self._records, self._clock, self._log = reviews, records, clock, log
+        self.state = records.get("rollout", RolloutState) or RolloutState()
+        self._gate = Evaluation(settings, participants, polls, revisions, releases, log)
+        self._canaries = set(self.state.canaries)
+        self._missed = {each for each in self.state.missed if not participants[each].device.revoked}
+        self._watched: CanaryWatch | None = None
+        self._saved: tuple[object, ...] = ()
+        self._look_at = clock.now
+        self.restart_clock()
+
+    @property
+    def poll(self) -> Poll | None:
+        return self._gate.poll
+
+    @property
+    def current(self) -> ReleaseRecord | None:
+        return self._releases.entries.get(self.state.current)
+
+    @property
+    def wake_at(self) -> float:
+        if not self.state.current or self.state.phase == "held":
+            return math.inf
+        return self.poll.deadline if self.poll else min(self._look_at, self.state.until)
+
+    def is_canary(self, address: str) -> bool:
+        return address in self._canaries
+
+    def is_due(self, round: int) -> bool:
+        job, last = self._settings.job, self.state.last_round
+        final = 0 < job.train.rounds <= round
+        crossed = round // job.release.every > last // job.release.every
+        return round > last and (final or crossed or self.state.due_again) and not self.state.pinned
+
+    def save(self) -> None:
+        if (fields := msgspec.structs.astuple(self.state)) != self._saved:
+            self._saved = fields
+            self._records.put("rollout", self.state)
+
+    # What the devices and the link do.
+
+    def give_time(self, address: str) -> None:
+        """It is only now told of its release. A second to spare saves a write for each canary."""
+        until = self._clock.now + self._settings.job.train.deadline
+        if self.state.phase == "install" and address in self._canaries and self.state.until < until:
+            self.state.until = until + 1
+
+    def restart_clock(self) -> None:
+        now, job, state = self._clock.now, self._settings.job, self.state
+        self._watched = None
+        if state.phase == "install":
+            state.until = now + job.train.deadline
+        elif state.phase == "soak":
+            state.until = min(state.until, now + job.release.soak)
+
+    def reconsider(self, participant: Participant) -> None:
+        """Once all the missed canaries speak, it was their links that failed, not the release."""
+        state = self.state
+        self._look_at = min(self._look_at, self._clock.now + _LOOK_SECONDS)
+        if self._watched and participant.address in self._canaries:
+            self._watched.reconsider(participant)
+        if state.missed and not went_silent(participant):
+            self._missed.discard(participant.address)
+            if not self._missed:
+                state.missed = ()
+                if state.retries < _RETRIES:
+                    state.retries += 1
+                    self.reopen()
+
+    # What an operator does.
+
+    def reopen(self) -> None:
+        """The newest candidate was dropped through no fault of its own, so one is due again."""
+        self.state.last_round -= 1
+        self.state.due_again = True
+
+    def skip_to(self, round: int) -> None:
+        """No candidate is due until a later round."""
+        self.state.last_round, self.state.due_again = round, False
+
+    def pin(self, pinned: bool) -> None:
+        self.state.pinned = pinned
+
+    def approve(self) -> ReleaseRecord:
+        entry = self.current
+        if entry is None or self.state.phase != "held":
+            raise InputError("no release waits for approval", "`covey releases` shows each one.")
+        self._start(entry)
+        return entry
+
+    def withdraw(self, reason: str) -> None:
+        """Drop the candidate that is on its way, if there is one."""
+        if current := self.current:
+            self._end(current, "rolled back" if current.release else "rejected", reason)
+
+    def go_live(self, entry: ReleaseRecord | None, overruled: str = "") -> None:
+        """`overruled` says why, if an operator chose it."""
+        if self.current is not entry:
+            self.withdraw(overruled)
+        self._releases.make_live(entry, overruled, self._log)
+        self.state.missed = ()
+        self._clear()
+        self._reviews.add_everyone()
+
+    # A candidate's way.
+
+    def propose(self, round: int, trained: Progress) -> None:
+        """`round` is the fleet's, also for a cohort's model."""
+        state, cohort, newest = self.state, trained.cohort, self._releases.newest
+        contributors = sorted(
+            each.name
+            for each in self._participants.members(cohort)
+            if (each.record.merged if cohort else each.record.last_round > state.last_round)
+        )
+        if newest is None or newest.round != round:
+            state.retries = 0
+        state.current, state.missed = self._releases.catalogue.serials + 1, ()
+        if not cohort:
+            self.skip_to(round)
+        lineage = job_hash(self._settings.job), contributors, self._clock.now, trained.revision
+        self._releases.add(
+            ReleaseRecord(state.current, round, trained.head, *lineage, cohort=cohort)
+        )
+        self._enter("gate")
+
+    def advance(self) -> None:
+        now = self._clock.now
+        while (entry := self.current) and (self.poll.over() if self.poll else now >= self.wake_at):
+            self._look_at = math.inf
+            match self.state.phase:
+                case "gate":
+                    self._judge(entry)
+                case "install" | "soak":
+                    self._watch(entry)
+                case "check":
+                    self._check(entry)
+
+    def _enter(self, phase: Phase, seconds: float = math.inf) -> None:
+        self.state.phase, self.state.tries, self._watched = phase, 0, None
+        self.state.until, self._look_at = self._clock.now + seconds, self._clock.now
+        if self._settings.job.link.disconnect:
+            self._reviews.add_everyone()
+
+    def _judge(self, entry: ReleaseRecord) -> None:
+        objection = self._gate.verdict(entry, self.state.tries)
+        self.state.tries += self.poll is not None
+        if objection:
+            self._end(entry, "rejected", objection)
+        elif objection is not None:
+            self._pass(entry)
+
+    def _pass(self, entry: ReleaseRecord) -> None:
+        render = partial(
+            self._revisions[entry.revision].render, self._history.weights(entry.weights)
+        )
+        self._releases.issue(entry, self._polls.stages.release_metadata(), render)
+        if self._settings.job.release.approval:
+            self._releases.mark(entry, "held", "it waits for `covey approve`")
+            self._log.notice(
+                f"release {entry.number} passed the gate, and waits for `covey approve`"
+            )
+            self._enter("held")
+        else:
+            self._start(entry)
+
+    def _start(self, entry: ReleaseRecord) -> None:
+        self._releases.mark(entry, "canary")
+        self.state.stage = 0
+        self._widen(entry)
+
+    def _widen(self, entry: ReleaseRecord) -> None:
+        """Give the release to the first remaining stage that adds a canary, or to all."""
+        job, state = self._settings.job, self.state
+        by = self._clock.now + self._settings.timing.patience
+        for share in job.release.stages[state.stage :]:
+            added = recruit(self._participants, self._canaries, share, entry, by)
+            if added == [] or (added is None and entry.cohort):
+                state.stage += 1
+                continue
+            self._enter("install", job.train.deadline)
+            if added is None:
+                self._look_at = math.inf  # Until some device is there to try it on.
+            else:
+                state.canaries += tuple(added)
+                self._canaries.update(added)
+                self._reviews.add(added)
+            return
+        self.go_live(entry)
+
+    def _group(self) -> list[Participant]:
+        return [self._participants[address] for address in self.state.canaries]
+
+    def _undecided(self, entry: ReleaseRecord) -> bool:
+        state = self.state
+        if self._watched is None:
+            self._watched = CanaryWatch(self._group(), entry.number, state.until)
+        bearable = len(self._watched.lost) <= self._settings.job.release.margin * len(
+            state.canaries
+        )
+        waits = state.phase == "soak" or bool(self._watched.awaited)
+        return bearable and waits and self._clock.now < state.until
+
+    def _watch(self, entry: ReleaseRecord) -> None:
+        if self._undecided(entry):
+            return
+        state, now, number, group = self.state, self._clock.now, entry.number, self._group()
+        overdue, installing = now >= state.until, state.phase == "install"
+        expected = [each for each in group if each.present(state.until if installing else now)]
+        lagging = [c for c in expected if c.reported.release != number and not c.refuses(number)]
+        serving = [each.address for each in group if each.reported.release == number]
+        if self._lost(entry, lagging if overdue else []):
+            return
+        if installing and (overdue or not lagging):
+            if serving:
+                self._enter("soak", self._settings.job.release.soak)
+            else:  # Each was stopped, or is out of budget.
+                self._widen(entry)
+        elif overdue and Trait.EACH_ANSWER in self._polls.stages.hides:
+            # The canaries' scores, taken from the gate's, would show those of the other devices.
+            state.stage += 1
+            self._widen(entry)
+        elif overdue:
+            self._enter("check")
+            self._gate.ask(entry, serving)
+
+    def _lost(self, entry: ReleaseRecord, late: list[Participant]) -> bool:
+        group, margin = self._group(), self._settings.job.release.margin
+        if reason := reason_to_roll_back(group, late, entry.number, margin):
+            if not entry.cohort and not any(each.refuses(entry.number) for each in group):
+                self._missed = {c.address for c in (*late, *(c for c in group if c.device.silent))}
+                self.state.missed = tuple(sorted(self._missed))
+            self._end(entry, "rolled back", reason)
+        return bool(reason)
+
+    def _check(self, entry: ReleaseRecord) -> None:
+        assert self.poll is not None
+        settings = self._settings.job.release
+        late = [self._participants[address] for address in self.poll.waiting]
+        scores, _ = self._gate.close()
+        if self._lost(entry, late):
+            return
+        if scores and settings.rule != "always" and (worse := harm(scores, settings.margin)):
+            self._end(entry, "rolled back", f"its canaries did worse: {worse}")
+        else:
+            self.state.stage += 1
+            self._widen(entry)
+
+    def _end(
+        self, entry: ReleaseRecord, state: Literal["rejected", "rolled back"], reason: str
+    ) -> None:
+        self._releases.mark(entry, state, reason)
+        self._log.notice(f"{entry.title} was {state}: {reason}", warning=state != "rejected")
+        self._clear()
+
+    def _clear(self) -> None:
+        self._gate.close()
+        if self._settings.job.link.disconnect:
+            self._reviews.add_everyone()
+        else:
+            self._reviews.add(self.state.canaries)
+        self.state.current, self.state.canaries, self._canaries = 0, (), set()
+        self._releases.prune(self._settings.job.release.keep)

@@ -1,0 +1,344 @@
+"""Rounds: choose devices, collect their answers, and have the algorithm move the weights.
+
+A sync round is one poll. In async mode (FedBuff, arXiv:2106.06639) polls overlap: whenever the
+buffer is full it is merged, and a new poll puts as many devices back to work on the new weights.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from aggregator.jobs.history import History
+from aggregator.jobs.journal import Journal
+from aggregator.jobs.participants import Participant, Participants
+from aggregator.jobs.polls import Poll, Polls
+from aggregator.jobs.profiling import Profiling
+from aggregator.jobs.records import Progress, RunState
+from aggregator.jobs.releases import ReleaseRecord
+from aggregator.jobs.settings import JobSettings
+from covey.algorithms import algorithm_of
+from covey.algorithms.algorithm import MeanUpdate, ServerState
+from covey.codec import apply_steps, from_bytes, to_bytes
+from covey.errors import CoveyError
+from covey.events import Clock
+from covey.job.aggregate import ROBUST_RULES, Aggregate
+from covey.operator_log import OperatorLog
+from covey.plan import learning_rate
+from covey.revision import FIRST, RevisionStore, split_setup
+from covey.stages.allowance import Outlook
+from covey.stages.stage import NoMoreRoundsError, ServerHalf
+from covey.state.records import Records
+from covey.wire.cost import Allowance
+from covey.wire.instructions import Query, Train
+from covey.wire.messages import split_ids
+
+_LOOK_SECONDS = 0.25  # So that devices that come together start together.
+_BUFFER_SHARE = 0.2
+_MOST_VALUES_AT_ONCE = 1 << 28  # Any rule but the mean holds all of a round's updates in memory.
+
+
+def buffer_size(settings: Aggregate, at_work: int) -> int:
+    if settings.mode == "sync":
+        return at_work
+    least = 5 if settings.rule in ROBUST_RULES else 2
+    return min(at_work, settings.buffer or max(least, math.ceil(_BUFFER_SHARE * at_work)))
+
+
+class _Answers:
+    """A round's answers, as its algorithm reads them."""
+
+    def __init__(
+        self, polls: list[Poll], stages: ServerHalf, rounds_done: int, participants: Participants
+    ) -> None:
+        self._polls, self._stages, self._rounds_done = polls, stages, rounds_done
+        self._participants = participants
+
+    def mean(self) -> MeanUpdate:
+        merged = self._stages.merge(self._polls, self._rounds_done)
+        self._participants.count_doubts(merged.doubts)
+        return merged.mean
+
+    def sums(self) -> Iterator[np.ndarray]:
+        return (each for poll in self._polls for each in self._stages.sums(poll))
+
+
+def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
+    said = participant.reported
+    return (
+        (split_setup(said.setup).first, said.weights)
+        if participant.device.reachable(math.inf)
+        else None
+    )
+
+
+class Rounds:
+    """Trains the fleet's model, or with no `profiling`, one cohort's at a time."""
+
+    def __init__(
+        self,
+        settings: JobSettings,
+        participants: Participants,
+        polls: Polls,
+        revisions: RevisionStore,
+        history: History,
+        journal: Journal,
+        run: RunState,
+        profiling: Profiling | None,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+    ) -> None:
+        self._settings, self._participants, self._polls = settings, participants, polls
+        self._revisions, self._history, self._journal = revisions, history, journal
+        self._run, self._profiling = run, profiling
+        self._records, self._clock, self._log = records, clock, log
+        self._prefix = "" if profiling else "cohort/"
+        self.progress = records.get(f"{self._prefix}progress", Progress) or Progress()
+        self.open = polls.resume_all(f"{self._prefix}round")
+        self._look_at = clock.now
+        self._held = False
+        self._open_soon()  # The clock may have been set back while the aggregator was down.
+
+    @property
+    def total(self) -> int:
+        job = self._settings.job
+        return job.cohorts.rounds if self._prefix else job.train.rounds
+
+    @property
+    def finished(self) -> bool:
+        return not self.open and self._at_end
+
+    @property
+    def _at_end(self) -> bool:
+        return 0 < self.total <= self.progress.round
+
+    @property
+    def _least(self) -> int:
+        """Among fewer than three, no rule can tell which is faulty. A cohort has only its gate."""
+        return 3 if self._settings.job.aggregate.rule in ROBUST_RULES and not self._prefix else 1
+
+    @property
+    def wake_at(self) -> float:
+        polls = filter(None, [*self.open, self._profiling.poll if self._profiling else None])
+        return min([self._opens_at, *(poll.deadline for poll in polls if poll.unanswered)])
+
+    @property
+    def _opens_at(self) -> float:
+        stopped = self._held or self._run.paused or (self._profiling and self._profiling.compiling)
+        if stopped or self._at_end or not self._places:
+            return math.inf
+        return max(self._look_at, self.progress.opens_at)
+
+    @property
+    def _at_work(self) -> int:
+        return sum(len(poll.waiting) + poll.useful for poll in self.open)
+
+    @property
+    def _places(self) -> int:
+        """How many more devices may start now."""
+        job = self._settings.job
+        if self.open and job.aggregate.mode == "sync":
+            return 0
+        most = job.train.devices_per_round
+        if job.aggregate.rule != "mean":
+            most = min(most, max(3, _MOST_VALUES_AT_ONCE // max(self._revisions.codec.size, 1)))
+        return max(0, most - self._at_work)
+
+    def save(self) -> None:
+        self._records.put_if_changed(f"{self._prefix}progress", self.progress)
+
+    def look_soon(self) -> None:
+        """Some device's standing has changed."""
+        self._look_at = min(self._look_at, self._clock.now + _LOOK_SECONDS)
+
+    def hold(self, held: bool) -> None:
+        """No round opens while other rounds have the devices."""
+        self._held = held
+
+    def on_edited(self) -> None:
+        self.progress.first, self._look_at = None, self._clock.now
+        self._open_soon()
+
+    def _open_soon(self) -> None:
+        latest = self._clock.now + self._settings.job.train.interval
+        self.progress.opens_at = min(self.progress.opens_at, latest)
+
+    def start_from(self, head: bytes) -> None:
+        """With none of what the algorithm remembered."""
+        self.progress.head, self._look_at = head, self._clock.now
+        for key in self._records.names(f"{self._prefix}algorithm/"):
+            self._records.delete(key)
+
+    def reset(self, release: ReleaseRecord) -> None:
+        """Go back to a release's weights, and have devices drop their residuals."""
+        self.abandon()
+        self.progress.restart, self.progress.revision = self._polls.new_id(), release.revision
+        self.start_from(release.weights)
+
+    def start_cohort(
+        self, cohort: str, release: ReleaseRecord, allowance: Allowance | None
+    ) -> None:
+        progress = self.progress
+        progress.cohort, progress.round, progress.failures = cohort, 0, 0
+        progress.allowance, progress.waiting, progress.opens_at = allowance, "", 0.0
+        self.reset(release)
+
+    def end_cohort(self) -> None:
+        self.abandon()
+        self.progress.cohort = ""
+
+    def abandon(self) -> None:
+        for poll in self.open:
+            self._participants.count_discarded(poll.contributors())
+            poll.close()
+        self.open = []
+
+    def advance(self) -> None:
+        now, profiling = self._clock.now, self._profiling
+        for poll in self.open:
+            if poll.unanswered and now >= poll.deadline:
+                self._participants.missed_turn(poll.waiting, self.progress.round + 1)
+                poll.dismiss(poll.unanswered)
+                self._look_at = now
+        if self.open and self._is_ready():
+            self._close()
+        self.open = [poll for poll in self.open if poll.chosen]
+        if profiling and profiling.advance():
+            self._look_at = now
+        if now < self._opens_at:
+            return
+        if profiling and self._revisions.first is None:
+            wait = profiling.look()
+            self.progress.waiting, self._look_at = wait.reason, wait.until
+        else:
+            self._look_at = math.inf
+            self._open_round()
+
+    def _open_round(self) -> None:
+        job, progress, stages = self._settings.job, self.progress, self._polls.stages
+        trainers = self._participants.trainers(progress.cohort)
+        needed = 1 if progress.cohort else math.ceil((job.train.min_devices or 1) / 2)
+        needed = max(needed, self._least, stages.least_devices)
+        short = (ready := self._participants.device_count(trainers)) < needed
+        progress.waiting = f"{ready} of {needed} devices are ready" if short else ""
+        free = trainers.without(address for poll in self.open for address in poll.chosen)
+        if short or not free:
+            return
+        try:
+            chosen = stages.choose(free, self._polls.last_id)
+        except CoveyError as error:
+            progress.waiting = error.one_line
+            return
+        except (
+            NoMoreRoundsError
+        ) as reason:  # What the rounds so far have bought becomes a candidate.
+            self._settings.end_after(progress.round)
+            self._log.note("budget", f"training stops after {progress.round} rounds: {reason}")
+            return
+        if chosen is None:
+            purpose = f"{progress.round + 1} {progress.failures}"
+            chosen = self._participants.choose(free, self._places, purpose)
+        instruction = self._instruction(buffer_size(job.aggregate, self._at_work + len(chosen)))
+        progress.opens_at = self._clock.now + job.train.interval
+        self.open.append(
+            self._polls.open(f"{self._prefix}round/{instruction.id:012}", instruction, chosen)
+        )
+        if not chosen:  # No answer will come to close the round.
+            self._close()
+            self.open = []
+
+    def _instruction(self, merged_at_once: int) -> Train | Query:
+        job, progress, stages = self._settings.job, self.progress, self._polls.stages
+        number, revision = progress.round + 1, self._revisions.name_for(job.data)
+        rate = learning_rate(job.optimiser, number, self.total)
+        round = Train(
+            self._polls.new_id(),
+            number,
+            progress.head,
+            rate,
+            0,
+            progress.restart,
+            revision=revision,
+        )
+        instruction = algorithm_of(job).instruct(round, job, self._revisions[revision])
+        if not isinstance(instruction, Train):
+            return instruction
+        if not (progress.cohort and progress.allowance):  # A cohort keeps its size.
+            progress.allowance = stages.allowance(self._outlook(merged_at_once), progress.first)
+        progress.first = progress.first or progress.allowance
+        return stages.prepare(replace(instruction, update_bytes=progress.allowance.update))
+
+    def _outlook(self, chosen: int) -> Outlook:
+        participants, revisions, progress = self._participants, self._revisions, self.progress
+        model_bytes, holdings = revisions.codec.lossless_bytes, participants.index.tally(_holding)
+        distances, owed = self._history.distances(progress.head, model_bytes), 0
+        for (first, held), count in holdings.items():
+            behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
+            owed += count * (behind + revisions.packed_bytes * (first != revisions[FIRST].id))
+        devices, spent = max(holdings.total(), chosen), participants.fleet.spent
+        return Outlook(
+            model_bytes, progress.round, chosen, devices, spent, participants.dense, owed
+        )
+
+    def _is_ready(self) -> bool:
+        """An async buffer with too few updates for the rule waits for the next poll."""
+        job = self._settings.job
+        if job.aggregate.mode == "sync":
+            return all(poll.over(job.train.quorum) for poll in self.open)
+        size, least = buffer_size(job.aggregate, self._at_work), 1 if self._held else self._least
+        return not size or sum(poll.useful for poll in self.open) >= max(size, least)
+
+    def _close(self) -> None:
+        progress, useful = self.progress, sum(poll.useful for poll in self.open)
+        try:
+            if failure := self.open[0].failure:
+                raise CoveyError(f"{failure}; trying again")
+            if not useful and not self._polls.stages.merges_empty_rounds:
+                raise CoveyError("no device sent an update in the last round; trying again")
+            if 0 < useful < self._least:
+                raise CoveyError("too few updates came for aggregate.rule to judge; trying again")
+            self._apply()
+        except CoveyError as error:
+            self.abandon()
+            progress.failures += 1
+            pause = self._settings.pause_after(progress.failures)
+            progress.opens_at = max(progress.opens_at, self._clock.now + pause)
+            progress.waiting = error.one_line
+            self._log.notice(progress.waiting, warning=True)
+        overlap = self._settings.job.aggregate.mode == "async" and not self._at_end
+        for poll in self.open:
+            self._participants.had_turn(poll.answered, progress.round)
+            if poll.answered or not overlap:
+                poll.dismiss(poll.answered if overlap else poll.chosen)
+        self._look_at = self._clock.now
+
+    def _apply(self) -> None:
+        """Raises `CoveyError`, with the weights as they were, if the answers lead nowhere."""
+        job, progress, codec = self._settings.job, self.progress, self._revisions.codec
+        newest = next((poll for poll in reversed(self.open) if poll.useful), self.open[-1])
+        revision, prefix = newest.subject.revision, f"{self._prefix}algorithm/"
+        memory = {
+            key.removeprefix(prefix): from_bytes(self._records.need_bytes(key))
+            for key in self._records.names(prefix)
+        }
+        weights = self._history.weights(progress.head)
+        step_bytes = progress.allowance.step if progress.allowance else 0
+        state = ServerState(job, self._revisions[revision], codec, weights, step_bytes, memory)
+        answers = _Answers(self.open, self._polls.stages, progress.round, self._participants)
+        step = algorithm_of(job).apply(state, answers)
+        if step.remark:
+            self._log.notice(step.remark)
+        for name, vector in step.memory.items():
+            self._records.put_bytes(prefix + name, to_bytes(vector))
+        moved = apply_steps(codec, weights, [step.payload])
+        progress.head = self._history.extend(progress.head, step.payload, moved)
+        sync, merged = (
+            job.aggregate.mode == "sync",
+            [p for poll in self.open for p in poll.contributors()],
+        )
+        asked = sum(poll.asked if sync else len(poll.answered) for poll in self.open)
+        self._journal.count(progress, progress.round + 1, step.loss, merged, asked)
+        progress.round, progress.revision = progress.round + 1, revision
+        progress.loss, progress.failures = step.loss, 0

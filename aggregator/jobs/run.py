@@ -1,0 +1,220 @@
+"""A job as it runs on the aggregator: profile the data, train in rounds, gate and release.
+
+After each event its parts advance in turn. `Rounds` closes and opens rounds, `Rollout` takes each
+candidate to release, and the fleet then tells each device whatever has changed for it.
+"""
+
+from functools import partial
+
+from aggregator.controls import AnyControl, Approve, Pause, Pin, Resume, Rollback, Unpin
+from aggregator.fleet.hosted import Pending
+from aggregator.fleet.roster import FleetView
+from aggregator.jobs.cohorts import CohortTraining
+from aggregator.jobs.host import JobHost
+from aggregator.jobs.participants import Participant
+from aggregator.jobs.profiling import Compile, Compiled, Profiling
+from aggregator.jobs.records import RunState
+from aggregator.jobs.rollout import Rollout
+from aggregator.jobs.rounds import Rounds
+from aggregator.jobs.settings import apply_edit
+from aggregator.jobs.steering import steer_releases
+from aggregator.jobs.uploads import UploadQueries, UploadsArrived
+from covey.codec import weights_id
+from covey.events import Clock
+from covey.job import Job
+from covey.memo import Memo
+from covey.operator_log import OperatorLog
+from covey.plan import seeded_weights
+from covey.privacy.budget import Entropy
+from covey.revision import FIRST
+from covey.state.records import Records
+from covey.wire.envelope import Ed25519
+from covey.wire.messages import Release
+
+_LEAST_REST = 10
+
+
+class JobRun(JobHost):
+    """Builds the job's parts, hands each what it needs, and runs them in order."""
+
+    def __init__(
+        self,
+        job: Job,
+        fleet: FleetView,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+        entropy: Entropy,
+        scheme: Ed25519,
+        memo: Memo,
+    ) -> None:
+        super().__init__(job, fleet, records, clock, log, entropy, scheme, memo)
+        settings, participants, polls = self.settings, self.participants, self.polls
+        revisions, history, releases = self.revisions, self.history, self.releases
+        self.state = records.get("run", RunState) or RunState()
+        self._profiling = Profiling(settings, participants, polls, records, clock, log)
+        rounds = partial(
+            Rounds, settings, participants, polls, revisions, history, self.journal, self.state
+        )
+        self.rounds = rounds(self._profiling, records, clock, log)
+        self.rollout = Rollout(
+            settings,
+            participants,
+            polls,
+            revisions,
+            history,
+            releases,
+            self.reviews,
+            records,
+            clock,
+            log,
+        )
+        self.cohorts = CohortTraining(
+            settings,
+            participants,
+            rounds(None, records, clock, log),
+            self.rounds,
+            releases,
+            self.rollout,
+            records,
+            log,
+        )
+        self._uploads = UploadQueries(settings, participants, revisions, polls, records, clock, log)
+        self._kept_heads = self._heads
+
+    @property
+    def wake_at(self) -> float:
+        parts = self.rounds, self.rollout, self.cohorts, self.stats, self._uploads
+        return min([part.wake_at for part in parts])
+
+    @property
+    def candidate_weights(self) -> bytes:
+        return self.rollout.current.weights if self.rollout.current else b""
+
+    @property
+    def _heads(self) -> tuple[bytes, bytes]:
+        return self.rounds.progress.head, self.cohorts.rounds.progress.head
+
+    def release_for(self, participant: Participant) -> Release | None:
+        if self.rollout.is_canary(participant.address) and self.rollout.current:
+            return self.rollout.current.release
+        return super().release_for(participant)
+
+    def drain(self) -> list[Compile | UploadsArrived]:
+        return [*self._profiling.drain(), *self._uploads.drain()]
+
+    def begin(self, compiled: Compiled) -> None:
+        if self.revisions.first is not None:
+            return
+        self.revisions.begin(compiled.revision)
+        seeded = seeded_weights(self.revisions[FIRST].plan)
+        from_seed = seeded is not None and weights_id(seeded) == weights_id(compiled.weights)
+        self.rounds.start_from(self.history.begin(compiled.weights, seeded=from_seed))
+        self._profiling.forget()
+        self._log.notice(f"the model has {len(compiled.weights):,} weights")
+
+    def edit(self, edited: Job) -> bool:
+        """True if the job has changed. A change to `[data]` makes the next round's revision."""
+        before, compiled = self.settings.job, self.revisions.first is not None
+        job, refused = apply_edit(before, edited) if compiled else (edited, [])
+        self._log.note(
+            "edit",
+            f"the edit to {', '.join(refused)} was not applied: the model was built with the old "
+            "value. Change it back, or start a new fleet with another --state folder."
+            if refused
+            else "",
+        )
+        if job == before:
+            return False
+        self.apply_settings(job)
+        self.state.done &= self.rounds.finished
+        self.rounds.on_edited()
+        if not compiled and (job.data, job.model, job.privacy) != (
+            before.data,
+            before.model,
+            before.privacy,
+        ):
+            self._profiling.forget()
+        most = self.polls.stages.most_rounds()
+        if most is not None and job.train.rounds > most:
+            self.settings.end_after(most)
+            text = f"the privacy budget runs out after {most} rounds, so training stops there"
+            self._log.note("budget", f"{text}, whatever train.rounds says")
+        else:
+            self._log.note("budget", "")
+        return True
+
+    def steer(self, control: AnyControl) -> str:
+        if isinstance(control, Rollback | Pin | Unpin | Approve):
+            return steer_releases(control, self.releases, self.rollout, self.rounds)
+        if not isinstance(control, Pause | Resume):
+            return super().steer(control)
+        self.state.paused = isinstance(control, Pause)
+        self.rounds.look_soon()
+        if self.state.paused:
+            return "training is paused: no new round opens until `covey resume`"
+        if self.rounds.finished:
+            return "training is not paused, but every round is done. Raise train.rounds for more"
+        return "training goes on"
+
+    def on_connected(self) -> None:
+        super().on_connected()
+        self.rollout.restart_clock()
+
+    def on_changed(self, address: str) -> None:
+        super().on_changed(address)
+        self.rollout.reconsider(self.participants[address])
+        self.rounds.look_soon()
+        self.cohorts.rounds.look_soon()
+
+    def on_delayed(self, address: str, pending: Pending) -> None:
+        super().on_delayed(address, pending)
+        if pending.release:
+            self.rollout.give_time(address)
+
+    def advance(self) -> bool:
+        rounds, rollout = self.rounds, self.rollout
+        before = self.releases.catalogue.serials, rollout.state.current
+        rounds.advance()
+        rollout.advance()
+        self.cohorts.advance()
+        free = rollout.current is None and not self.cohorts.busy
+        if free and rollout.is_due(rounds.progress.round):
+            rollout.propose(rounds.progress.round, rounds.progress)
+        rollout.advance()
+        self.stats.advance()
+        self._uploads.advance(self.releases.live)
+        return before != (self.releases.catalogue.serials, rollout.state.current)
+
+    def conclude(self, delivered: bool) -> None:
+        busy = self.rollout.current or self.cohorts.busy or self._uploads.poll
+        done = self.rounds.finished and not busy and (self.state.done or delivered)
+        if done and not self.state.done:
+            self._log.notice("the job is done")
+        self.state.done = done
+
+    def save(self) -> None:
+        if self._heads != self._kept_heads:
+            self._kept_heads = self._heads
+            self.keep_weights(self._heads)
+        super().save()
+        self._records.put_if_changed("run", self.state)
+        self.rounds.save()
+        self.cohorts.save()
+        self.rollout.save()
+
+    def rest(self, address: str) -> int:
+        job, now, rounds, rollout = self.settings.job, self._clock.now, self.rounds, self.rollout
+        if not job.link.disconnect or self.revisions.first is None or self.cohorts.busy:
+            return 0
+        if (job.upload.bytes and rollout.current) or any(
+            p.exchange.goes_on for p in self.polls.of(address)
+        ):
+            return 0
+        until = now + job.link.heartbeat
+        if not rounds.finished:
+            candidate_next = rounds.open and rollout.is_due(rounds.progress.round + 1)
+            until = min(until, now if candidate_next else rounds.progress.opens_at)
+        if rollout.current and rollout.state.phase != "held":
+            until = min(until, rollout.state.until if rollout.state.phase == "soak" else 0)
+        return int(until - now) if until - now >= _LEAST_REST else 0

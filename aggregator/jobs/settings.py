@@ -1,0 +1,70 @@
+"""The settings of a running job, and which edits can apply to a model that is already training."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from aggregator.fleet.hosted import Timing
+from covey.combinations import check_combination
+from covey.device_settings import pack_settings
+from covey.errors import InputError
+from covey.job import Job
+from covey.job.section import canonical, in_full
+from covey.revision import id_of
+from covey.state.records import Records
+
+# What was compiled into the plan. The rest of these sections only says how logs are read and
+# how fast to learn.
+_FIXED_DATA = ("channels", "target", "window", "horizon")
+_FREE_OPTIMISER = ("rate", "schedule", "warmup", "batch_size", "proximal")
+
+
+class JobSettings:
+    """The job as it now stands. Its parts read it here, so that all of them see an edit at once."""
+
+    def __init__(self, job: Job, records: Records) -> None:
+        self._records = records
+        self.apply(job)
+
+    def apply(self, job: Job) -> None:
+        self.job = job = canonical(job)
+        self.timing = Timing(job.train.deadline, job.link)
+        self.packed = pack_settings(job)
+        """The part that devices get."""
+        self.id = id_of(self.packed)
+        self._records.put("job", in_full(job))
+
+    def end_after(self, rounds: int) -> None:
+        self.apply(replace(self.job, train=replace(self.job.train, rounds=rounds)))
+
+    def pause_after(self, failures: int) -> float:
+        return min(2.0 ** min(failures, 20), self.job.train.deadline)
+
+
+def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
+    """The job to go on with, and the keys whose edits were set aside."""
+    fixed = {
+        "data": _FIXED_DATA,
+        "anomaly": ("scope",),
+        "cluster": running.cluster.__struct_fields__,
+        "train": ("method",),
+        "privacy": running.privacy.__struct_fields__,
+        "release": ("rule",) if running.privacy.epsilon else (),  # The gate's budget is set.
+        "model": running.model.__struct_fields__,
+        "optimiser": [k for k in running.optimiser.__struct_fields__ if k not in _FREE_OPTIMISER],
+    }
+    sections: dict[str, Any] = {}
+    refused: list[str] = []
+    for name, keys in fixed.items():
+        old, new = getattr(running, name), getattr(edited, name)
+        changed = {key: getattr(old, key) for key in keys if getattr(old, key) != getattr(new, key)}
+        refused += [f"{name}.{key}" for key in changed]
+        sections[name] = replace(new, **changed)
+    if {"model.task", "data.target", "data.channels"} & set(refused):
+        return running, refused  # It is another job, whose other keys may not suit this model.
+    job = replace(edited, **sections)
+    try:
+        check_combination(job)
+    except InputError:  # What is left of the edit conflicts with what must stay.
+        return running, refused
+    return job, refused

@@ -1,0 +1,102 @@
+"""After each release, asks willing devices for the windows most worth a label.
+
+They wait in the records until the shell has written them out as logs.
+"""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from aggregator.jobs.participants import Participants
+from aggregator.jobs.polls import Polls
+from aggregator.jobs.releases import ReleaseRecord
+from aggregator.jobs.settings import JobSettings
+from covey.events import Clock
+from covey.operator_log import OperatorLog
+from covey.revision import RevisionStore
+from covey.stages.stage import read_findings
+from covey.state.records import Records
+from covey.wire.instructions import Query
+
+UNWRITTEN = "upload/"
+
+
+class UploadedWindows(msgspec.Struct, frozen=True):
+    """One device's answer to one query."""
+
+    device: str
+    query: int
+    windows: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class UploadsArrived:
+    """An effect: uploaded windows are in the records, and wait to be written out as logs."""
+
+
+class UploadQueries:
+    """The open query for windows, if the job has `[upload]`."""
+
+    def __init__(
+        self,
+        settings: JobSettings,
+        participants: Participants,
+        revisions: RevisionStore,
+        polls: Polls,
+        records: Records,
+        clock: Clock,
+        log: OperatorLog,
+    ) -> None:
+        self._settings, self._participants, self._revisions = settings, participants, revisions
+        self._polls, self._records, self._clock, self._log = polls, records, clock, log
+        self._asked_for = records.get("collected", int) or 0
+        self._arrived = False
+        self.poll = polls.resume("picks")
+
+    @property
+    def wake_at(self) -> float:
+        return self.poll.deadline if self.poll else math.inf
+
+    def drain(self) -> list[UploadsArrived]:
+        arrived, self._arrived = self._arrived, False
+        return [UploadsArrived()] if arrived else []
+
+    def advance(self, live: ReleaseRecord | None) -> None:
+        if self.poll and self.poll.over():
+            for device, windows in read_findings(self.poll, self._revisions):
+                if len(windows):
+                    uploaded = UploadedWindows(device.name, self.poll.id, windows.tobytes())
+                    self._records.put(f"{UNWRITTEN}{self.poll.id}/{device.address}", uploaded)
+                    self._log.notice(f"{device.name} uploaded {len(windows)} windows for labelling")
+                    self._arrived = True
+            self.poll.close()
+            self.poll = None
+        if (
+            self.poll is None
+            and self._settings.job.upload.bytes
+            and live
+            and live.serial > self._asked_for
+        ):
+            self._ask(live)
+
+    def _ask(self, live: ReleaseRecord) -> None:
+        job, by = self._settings.job, self._clock.now + self._settings.timing.patience
+        self._asked_for = live.serial
+        self._records.put("collected", live.serial)
+        willing = [
+            p for p in self._participants.members() if p.device.may_upload and p.can_answer(by)
+        ]
+        absent = "the job has [upload], but no agent in reach has --allow-upload"
+        self._log.note("upload", "" if willing else absent)
+        if chosen := self._participants.sample(
+            willing, job.train.devices_per_round, f"picks {live.serial}"
+        ):
+            query = Query(
+                self._polls.new_id(),
+                "picks",
+                job.upload.bytes,
+                live.weights,
+                revision=live.revision,
+            )
+            self.poll = self._polls.open("picks", query, chosen)

@@ -1,1 +1,0 @@
-"""The aggregator's half of secure aggregation and differential privacy."""

@@ -1,1 +1,0 @@
-"""What the fleet is asked beside training: statistics, and windows to label."""

@@ -1,1 +1,0 @@
-"""From a candidate, through the gate and the canaries, to the live release."""

@@ -1,1 +1,0 @@
-"""From the devices' updates to the next weights."""

@@ -1,1 +1,0 @@
-"""An operator's requests: what they are, how they arrive, and their record."""

@@ -1,0 +1,1 @@
+"""From a job and its data's profile to a plan. It runs only on the aggregator."""

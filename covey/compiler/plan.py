@@ -1,0 +1,133 @@
+"""From a job to a plan."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+from onnx import numpy_helper
+
+from covey.compiler.architecture import load_network
+from covey.compiler.fine_tuning import Pretrained
+from covey.graph.export import export_graph, export_header
+from covey.graph.objective import Network, Objective
+from covey.graph.selection import Selection, select
+from covey.graph.step import build_step
+from covey.graph.tensor import BATCH, Tensor, placeholder
+from covey.graph.training_mode import for_inference, require_spread
+from covey.job import Job
+from covey.job.traits import Trait
+from covey.plan import Plan, TensorSpec
+from covey.plan.patterns import personal_names
+from covey.plan.seeding import uniform
+from covey.profile import Profile, Summary, profile_of
+from covey.revision import encode_data
+from covey.tasks import task_of
+from covey.tasks.task import ModelParts
+
+
+def compile_plan(job: Job, profile: Profile, seed: int) -> tuple[Plan, np.ndarray]:
+    """The plan and the first flat weights. The same arguments give the same bytes."""
+    return assemble(job, profile, build_objective(job, profile, load_network(job)), seed)
+
+
+def assemble(
+    job: Job, profile: Profile, objective: Objective, seed: int
+) -> tuple[Plan, np.ndarray]:
+    chosen = _choose(job, objective)
+    flat = [*chosen.trained, *chosen.statistics]
+    values = _first_values([*flat, *chosen.frozen], seed)
+
+    inputs, outputs = build_step(objective.loss, chosen.trained, chosen.statistics, job.optimiser)
+    step = export_graph("step", [*objective.inputs, *inputs], outputs)
+    release = export_graph("model", objective.inputs[:1], _for_inference(objective))
+    header, oldest = export_header([objective.loss])
+    shared = [numpy_helper.from_array(values[x], x.node["name"]) for x in chosen.frozen]
+    plan = Plan(
+        tensors=(
+            *(_spec(x, "trained") for x in chosen.trained),
+            *(_spec(x, "statistic") for x in chosen.statistics),
+        ),
+        seed=seed % 2**64 if all("spread" in x.node.attributes for x in flat) else None,
+        min_onnxruntime=oldest,
+        header=header.SerializeToString(),
+        step=step.SerializeToString(),
+        release=release.SerializeToString(),
+        frozen=onnx.GraphProto(initializer=shared).SerializeToString(),
+        metadata=_metadata(job, profile)
+        | objective.metadata
+        | {"covey.data": encode_data(job.data)},
+    )
+    return plan, np.concatenate([values[x].ravel() for x in flat])
+
+
+def check_architecture(job: Job) -> None:
+    """Raise `InputError` for whatever can be found wrong before any device has reported."""
+    network = load_network(job)
+    job = replace(job, model=replace(job.model, class_weights="equal"))
+    _choose(job, build_objective(job, stand_in_profile(job, network), network))
+
+
+def _choose(job: Job, objective: Objective) -> Selection:
+    chosen = select(objective.loss, job.model.freeze)
+    chosen.require_trainable(job.model.architecture or "the model")
+    require_spread(objective.loss, chosen.statistics, job.optimiser.batch_size)
+    if job.personal.layers:
+        personal_names([x.node["name"] for x in (*chosen.trained, *chosen.statistics)], job)
+    return chosen
+
+
+def _first_values(weights: Sequence[Tensor], seed: int) -> dict[Tensor, np.ndarray]:
+    values, start = {}, 0
+    for x in weights:
+        if "value" in x.node.attributes:
+            values[x] = x.node["value"]
+        else:
+            drawn = uniform(seed, start, x.size, x.node["centre"], x.node["spread"])
+            values[x] = drawn.reshape(x.shape)
+        start += x.size
+    return values
+
+
+def _spec(x: Tensor, role: Literal["trained", "statistic"]) -> TensorSpec:
+    given = x.node.attributes
+    return TensorSpec(
+        given["name"], x.shape, role, given.get("centre", 0.0), given.get("spread", 0.0)
+    )
+
+
+def _for_inference(objective: Objective) -> dict[str, Tensor]:
+    outputs = for_inference(list(objective.outputs.values()))
+    return dict(zip(objective.outputs, outputs, strict=True))
+
+
+def _metadata(job: Job, profile: Profile) -> dict[str, str]:
+    metadata = {
+        "covey.channels": json.dumps(job.data.channels),
+        "covey.classes": json.dumps(profile.classes),
+        "covey.window": str(job.data.window),
+        "covey.task": job.model.task,
+    }
+    return metadata | ({"covey.target": job.data.target} if job.data.target else {})
+
+
+def build_objective(job: Job, profile: Profile, network: Network) -> Objective:
+    """The architecture, with the task's head and loss around it."""
+    windows = placeholder("windows", [BATCH, job.data.window, len(job.data.channels)])
+    if job.model.start:
+        profile = Pretrained.read(job).units(profile)
+    return task_of(job).objective(ModelParts(job, profile, network, windows))
+
+
+def stand_in_profile(job: Job, network: Network) -> Profile:
+    """For checks before any device has reported. It has as many classes as the network gives."""
+    task, channels, classes = task_of(job), len(job.data.channels), 0
+    if Trait.CLASSES in task.gives:
+        y = network(placeholder("windows", [BATCH, job.data.window, channels]), 2)
+        classes = max(y.size // BATCH, 2)
+    targets = len(task.numeric_targets(job.data))
+    names = {str(index): 1 for index in range(classes)}
+    moments = (0.0,) * channels, (1.0,) * channels
+    return profile_of(Summary(0, 0, *moments, names, (0.0,) * targets, (1.0,) * targets))

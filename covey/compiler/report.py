@@ -1,0 +1,129 @@
+"""What `covey check` says of a model: its tensors, its obstacles and the memory it will take."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from covey.compiler.plan import assemble, build_objective, stand_in_profile
+from covey.graph.importer.interface import ModelFile
+from covey.graph.importer.obstacles import Obstacle, Unrunnable
+from covey.graph.objective import Network
+from covey.graph.selection import Selection, select
+from covey.graph.step import build_step
+from covey.graph.tensor import BATCH, Tensor, placeholder, walk, weights_of
+from covey.job import Job
+from covey.job_file import parse_job
+from covey.plan import Plan
+from covey.profile import Profile
+
+_ARENA = 2.5
+"""Resident memory for each live byte. onnxruntime keeps what its first step took, and then takes
+one more block, laid out for the steps that follow."""
+
+
+class TensorRow(msgspec.Struct, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+    role: str
+
+
+class Unsupported(msgspec.Struct, frozen=True):
+    node: str
+    operator: str
+    reason: str
+    blocks: bool
+    """False if nothing below it is trained."""
+
+
+class CheckReport(msgspec.Struct, frozen=True):
+    trainable: bool
+    unsupported: list[Unsupported]
+    parameters: int = 0
+    """Trained weights."""
+    frozen: int = 0
+    tensors: list[TensorRow] = []
+    must_freeze: list[str] = []
+    batch_size: int | None = None
+    memory_bytes: int | None = None
+    """Of one step, beyond what onnxruntime itself takes."""
+    min_onnxruntime: str | None = None
+
+
+def examine_file(path: Path, settings: Sequence[str]) -> tuple[CheckReport, Plan | None]:
+    """With no job, the model is taken to regress its own outputs."""
+    try:
+        file = ModelFile(path)
+        rows, channels = file.likely_window()
+        network = file.fit(rows, channels)
+    except Unrunnable as error:
+        return CheckReport(False, [_unsupported(each, True) for each in error.obstacles]), None
+    model = {"task": "regress", "architecture": str(path), "normalise": False}
+    job = parse_job(
+        {"name": "check", "data": {"channels": ["x"], "target": "y"}, "model": model}, settings
+    )
+    job = replace(job, data=replace(job.data, channels=("x",) * channels, window=rows))
+    outputs = network(placeholder("windows", [BATCH, rows, channels]), 0).size // BATCH
+    profile = replace(
+        stand_in_profile(job, network), target_mean=(0.0,) * outputs, target_scale=(1.0,) * outputs
+    )
+    return examine(job, profile, network)
+
+
+def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, Plan | None]:
+    job = replace(job, model=replace(job.model, class_weights="equal"))
+    objective = build_objective(job, profile, network)
+    chosen = select(objective.loss, job.model.freeze)
+    noted = [n["_obstacle"] for n in walk([objective.loss]) if "_obstacle" in n.attributes]
+    roles = dict.fromkeys(chosen.trained, "trained") | dict.fromkeys(chosen.statistics, "statistic")
+    report = CheckReport(
+        trainable=bool(chosen.trained) and not chosen.obstacles,
+        unsupported=[_unsupported(each, each in chosen.obstacles) for each in noted],
+        parameters=sum(x.size for x in chosen.trained),
+        frozen=sum(x.size for x in chosen.frozen),
+        tensors=[
+            TensorRow(x.node["name"], x.shape, roles.get(x, "frozen"))
+            for x in weights_of([objective.loss])
+        ],
+        must_freeze=[x.node["name"] for x in chosen.blocked],
+    )
+    if not report.trainable:
+        return report, None
+    plan, _ = assemble(job, profile, objective, seed=0)
+    batch = job.optimiser.batch_size or 32
+    memory = _memory(job, objective.loss, chosen, batch)
+    return replace(
+        report, batch_size=batch, memory_bytes=memory, min_onnxruntime=plan.min_onnxruntime
+    ), plan
+
+
+def _unsupported(obstacle: Obstacle, blocks: bool) -> Unsupported:
+    return Unsupported(obstacle.node, obstacle.operator, obstacle.reason, blocks)
+
+
+def _memory(job: Job, loss: Tensor, chosen: Selection, batch: int) -> int:
+    """From the most bytes alive at once, if each tensor is freed after its last use."""
+
+    def storage(x: Tensor) -> Tensor:
+        return x.node.inputs[0] if x.node.op == "Reshape" else x
+
+    def size(x: Tensor) -> int:
+        return x.dtype.itemsize * (x.size if x.size % BATCH else x.size // BATCH * batch)
+
+    _, outputs = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
+    nodes = [node for node in walk(outputs.values()) if node.op != "Reshape"]
+    uses = Counter(storage(x) for node in nodes for x in node.inputs)
+    alive = peak = 0
+    for node in nodes:
+        if node.inputs:
+            alive += sum(size(y) for y in node.outputs if uses[y])
+            peak = max(peak, alive)
+        for x in map(storage, node.inputs):
+            uses[x] -= 1
+            alive -= size(x) if x.node.inputs and not uses[x] else 0
+    leaves = {n.attributes.get("name", n): n.outputs[0] for n in nodes if not n.inputs}
+    # Frozen tensors are in the plan too, and the agent keeps the weights it started from.
+    copies = sum(map(size, [*chosen.frozen, *chosen.trained]))
+    return round(peak * _ARENA) + sum(map(size, leaves.values())) + copies

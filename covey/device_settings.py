@@ -1,0 +1,53 @@
+"""The part of a job that a device acts on. Other edits cost no traffic, and no path leaks."""
+
+from typing import TypeVar
+
+import msgspec
+
+from covey.algorithms import ALGORITHMS, algorithm_of
+from covey.job import Job
+from covey.job.model import ModelSettings
+from covey.job.section import Section
+from covey.plan.schedule import personal_with_rate
+from covey.revision import too_new
+from covey.tasks import TASKS
+
+S = TypeVar("S", bound=Section)
+_FOR_GATEWAYS = "devices_per_round", "selection", "quorum", "deadline"
+
+
+def pack_settings(job: Job) -> bytes:
+    votes_by_rule = job.privacy.epsilon is not None
+    settings = Job(
+        name=job.name,
+        data=job.data,
+        model=ModelSettings(task=job.model.task),
+        optimiser=_only(job.optimiser, "batch_size", "proximal"),
+        train=_only(job.train, "method", "epochs", "steps", "seed", *_FOR_GATEWAYS),
+        aggregate=_only(job.aggregate, "cap", *algorithm_of(job).device_keys),
+        augment=job.augment,
+        personal=personal_with_rate(job),
+        upload=job.upload,
+        compression=_only(job.compression, "values", "error_feedback"),
+        link=job.link,
+        anomaly=job.anomaly,
+        release=_only(job.release, *["rule"] * votes_by_rule),
+        privacy=job.privacy,
+    )
+    return msgspec.msgpack.encode(settings)
+
+
+def unpack_settings(content: bytes) -> Job:
+    try:
+        job = msgspec.msgpack.decode(content, type=Job)
+    except msgspec.DecodeError as error:
+        raise too_new("job", error) from None
+    for name, table in ((job.model.task, TASKS), (job.train.method, ALGORITHMS)):
+        if name not in table:
+            raise too_new("job", f'it does not know "{name}"')
+    return job
+
+
+def _only(section: S, *keys: str) -> S:
+    """With its other keys at their defaults, which are not sent."""
+    return type(section)(**{key: getattr(section, key) for key in keys})

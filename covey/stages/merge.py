@@ -1,0 +1,107 @@
+"""Checks a round's updates and merges them: outliers are capped, then the job's rule is applied."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.codec import Codec, Vector
+from covey.codec.sums import Sum, terms_of
+from covey.errors import GarbageError
+from covey.job.aggregate import Aggregate
+from covey.profile import OUTLIER_FACTOR, cap_for, credible
+from covey.stages.consensus import Agreement
+from covey.stages.rules import Batch, find_rule
+from covey.wire.answers import Update
+from covey.wire.chunks import INLINE_BYTES, size_of
+
+_PLAIN = Aggregate()
+_SCREENED_AT_ONCE = 1024
+LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    mean: Vector
+    loss: float
+    examples: int
+    capped: list[bool]
+    """For each update, whether its size or its example count was cut down."""
+
+
+def _payload(update: Update) -> bytes:
+    assert isinstance(update.payload, bytes)
+    return update.payload
+
+
+def _flaw_in(payload: bytes, codec: Codec) -> str:
+    try:
+        terms = terms_of(codec, payload)
+    except GarbageError as error:
+        return str(error)
+    # A variance is a square.
+    limits = (terms.values, LARGEST_CHANGE), (terms.statistics[1], LARGEST_CHANGE**2)
+    absurd = any(len(values) and np.abs(values).max() > most for values, most in limits)
+    return "it is far too large to be sound" if absurd else ""
+
+
+_recent_flaw_in = functools.lru_cache(_SCREENED_AT_ONCE)(_flaw_in)
+
+
+def fault_in_update(update: Update, codec: Codec) -> str:
+    """Why an update must not be merged, if it must not."""
+    if not update.examples or not abs(update.loss) < math.inf:
+        return "it claims no examples, or a loss that is not a number"
+    payload = _payload(update)
+    return (_recent_flaw_in if len(payload) <= INLINE_BYTES else _flaw_in)(payload, codec)
+
+
+def merge(
+    updates: Callable[[], Iterable[Update]],
+    codec: Codec,
+    settings: Aggregate = _PLAIN,
+    freshness: Sequence[float] | float = 1.0,
+    seed: int = 0,
+    device_counts: Sequence[int] | int = 1,
+    agreements: Sequence[Agreement] = (),
+) -> Merged:
+    """The mean holds one update in memory at a time, and reads them twice only if one is cut."""
+    total, claims = Sum(codec), []
+    ages = freshness if isinstance(freshness, Sequence) else itertools.repeat(freshness)
+    for update, fresh in zip(updates(), ages, strict=False):
+        terms = terms_of(codec, _payload(update))
+        claims.append((update.examples, terms.length, update.loss))
+        if settings.rule == "mean":
+            total.add(terms, update.examples * fresh)
+    examples, norms, losses = (np.array(part, float) for part in zip(*claims, strict=True))
+    weights, absurd = credible(examples.tolist(), device_counts), cap_for(norms.tolist())
+    longest = absurd * settings.cap / OUTLIER_FACTOR
+    scales = np.divide(longest, norms, out=np.ones_like(norms), where=norms > longest) * freshness
+    capped = ((weights < examples) | (norms > max(absurd, longest))).tolist()
+    if settings.rule == "mean":
+        if any(capped) or norms.max() > longest:
+            total = Sum(codec)
+            for update, factor in zip(updates(), weights * scales, strict=True):
+                total.add(terms_of(codec, _payload(update)), factor)
+        mean = (total.total() / weights.sum()).astype(np.float32)
+        return Merged(mean, float(weights / weights.sum() @ losses), round(weights.sum()), capped)
+    changes, sparse = np.empty((len(norms), codec.size), np.float32), False
+    for row, update, scale in zip(changes, updates(), scales, strict=True):
+        row[:] = codec.decode(_payload(update)) * scale
+        sparse |= size_of(update.payload) < codec.lossless_bytes
+    batch = Batch(
+        changes,
+        weights,
+        settings.faulty,
+        sparse,
+        len(codec.statistics),
+        seed,
+        norms.tolist(),
+        agreements or [Agreement() for _ in norms],
+    )
+    return Merged(
+        find_rule(settings)(batch), float(np.median(losses)), round(weights.sum()), capped
+    )

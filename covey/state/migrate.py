@@ -1,0 +1,100 @@
+"""Brings the records of an older state folder to the newest format. No other module knows of those.
+
+A migration works on plain values, not on today's record types, which will change again. It runs in
+one transaction with the change of the folder's version, so it happens once, or not at all.
+"""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+from covey.state.records import Records
+
+_FLEETS_FIELDS = (
+    *("address", "name", "key", "ticket", "gateway", "login", "revoked", "conflict", "conflict_at"),
+    *("boots", "heard", "sent", "last_contact", "silent", "back_at", "cloned_until", "tags"),
+    *("version", "device_count", "may_upload", "receipt", "unacknowledged", "usage", "needs_bytes"),
+    "traffic",
+)
+_REPORTED_FIELDS = (
+    *("setup", "weights", "release", "windows", "wants_snapshot", "queries_only", "reason"),
+    *("drift", "refused"),
+)
+_NO_JOB = "a gateway that has no job yet"
+
+
+def migrate(records: Records, owner: str, version: int) -> None:
+    if version < 2:
+        (_aggregator_to_2 if owner == "aggregator" else _agent_to_2)(records)
+
+
+def _read(records: Records, key: str) -> Any:
+    return records.get(key, cast(type, Any))
+
+
+def _move(records: Records, old: str, new: str) -> None:
+    if (content := records.get_bytes(old)) is not None:
+        records.delete(old)
+        records.put_bytes(new, content)
+
+
+def _renamed(fields: dict[str, Any], **names: str) -> dict[str, Any]:
+    return {names.get(key, key): value for key, value in fields.items()}
+
+
+def _rename(records: Records, key: str, **names: str) -> None:
+    if (fields := _read(records, key)) is not None:
+        records.put(key, _renamed(fields, **names))
+
+
+def _split_off(fields: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: fields.pop(name) for name in names if name in fields}
+
+
+def _agent_to_2(records: Records, prefix: str = "") -> None:
+    for old, new in (("brief", "settings"), ("kit", "revision"), ("standing", "session")):
+        _move(records, prefix + old, prefix + new)
+    _rename(records, f"{prefix}outbox", era="restart")
+
+
+def _aggregator_to_2(records: Records) -> None:
+    _agent_to_2(records, "uplink/")
+    _move(records, "kit", "revision")
+    _move(records, "doorway", "broker")
+    _rename(records, "privacy/ledger", terms="calibration")
+    for prefix in ("", "cohort/"):
+        _rename(records, f"{prefix}progress", era="restart")
+        for name in ("velocity", "squares", "residual"):
+            _move(records, prefix + name, f"{prefix}algorithm/{name}")
+    for key in records.names("landing/"):
+        _rename(records, key, task="query")
+        _move(records, key, key.replace("landing/", "upload/", 1))
+    if facts := _read(records, "facts"):
+        records.delete("facts")
+        dropped = _split_off(facts, ("garbage", "replayed", "throttled"))
+        records.put(
+            "fleet", {"id": facts["fleet"], "authority": facts["authority"], "dropped": dropped}
+        )
+        records.put("run", _split_off(facts, ("done", "paused")))
+        records.put("notes", _renamed(facts["notes"], landing="uploads"))
+        records.put("instructions", facts["tasks"])
+        if facts["authority"] and _read(records, "job")["name"] == _NO_JOB:
+            records.delete("job")
+    if pipeline := _read(records, "pipeline"):
+        records.delete("pipeline")
+        records.put(
+            "catalogue",
+            _split_off(pipeline, ("serials", "numbers", "live", "cohorts", "overruled")),
+        )
+        records.put("rollout", pipeline)
+    for key in records.names("device/"):
+        fields = _renamed(_read(records, key), astray="wants_snapshot", heads="device_count")
+        address = fields["address"]
+        records.put(key, _split_off(fields, _FLEETS_FIELDS))
+        reported = _split_off(fields, _REPORTED_FIELDS)
+        records.put(f"participant/{address}", {"address": address, "reported": reported, **fields})
+    for key in records.names("poll/"):
+        question = _renamed(_read(records, key), task="instruction")
+        masked = _read(records, key.replace("poll/", "sum/", 1))
+        question["subject"] = masked["subject"] if masked else question["instruction"]
+        question["asked"] = masked["asked"] if masked else len(question["chosen"])
+        records.put(key, question)

@@ -1,0 +1,23 @@
+"""The table of tasks: what a model can be asked to predict. Nothing else tests a task's name."""
+
+from covey.job import Job
+from covey.tasks.anomaly import DetectAnomalies
+from covey.tasks.classify import Classify
+from covey.tasks.cluster import FindClusters
+from covey.tasks.forecast import Forecast
+from covey.tasks.pretrain import Pretrain
+from covey.tasks.regress import Regress
+from covey.tasks.task import Task
+
+TASKS: dict[str, Task] = {
+    "classify": Classify(),
+    "regress": Regress(),
+    "forecast": Forecast(),
+    "anomaly": DetectAnomalies(),
+    "cluster": FindClusters(),
+    "pretrain": Pretrain(),
+}
+
+
+def task_of(job: Job) -> Task:
+    return TASKS[job.model.task]

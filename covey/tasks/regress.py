@@ -1,0 +1,97 @@
+"""Regression: each window gets the number that its last row has in the target column."""
+
+import math
+
+import numpy as np
+
+from covey.data import Windows
+from covey.data.targets import Targets
+from covey.graph import losses
+from covey.graph.objective import Objective, fitted
+from covey.graph.tensor import BATCH, Tensor, constant, placeholder, scope
+from covey.job.data import Data
+from covey.job.traits import Trait
+from covey.predictor import Predictor
+from covey.profile import Profile
+from covey.tasks.task import (
+    HIGHER,
+    LOWER,
+    Array,
+    Examples,
+    Metrics,
+    ModelParts,
+    Prediction,
+    ScoredSet,
+    Task,
+    short,
+)
+
+
+class Regress(Task):
+    """Its outputs are values in the target's units."""
+
+    gives = Trait.VALUES | Trait.LABELS
+    architecture = "trend"
+    baseline_name, lead = "the fleet's mean", 0.1
+    ranking, curve = {"rmse": LOWER, "mae": LOWER, "skill": HIGHER}, "rmse"
+
+    def targets(self, data: Data) -> Targets:
+        # A target often follows a recording's age, as remaining life does: the files' tails must
+        # not all be held out.
+        return Targets("number", hold_out="whole")
+
+    def numeric_targets(self, data: Data) -> list[str | None]:
+        return [data.target]
+
+    def examples(self, windows: Windows, profile: Profile) -> Examples:
+        return Examples(windows, np.arange(len(windows)), windows.targets)
+
+    def objective(self, model: ModelParts) -> Objective:
+        job, profile = model.job, model.profile
+        count = len(profile.target_mean)
+        y = fitted(job, model.network(model.normalised, count), "target", count)
+        targets = placeholder("targets", [BATCH, count])
+        with scope("output"):
+            base = self._baseline_graph(model)
+            values = y * profile.target_scale + base
+        with scope("loss"):
+            error = y - (targets - base) / profile.target_scale
+            loss = losses.error_loss(job.model.loss or "mse", error)
+        return Objective([model.windows, targets], {"values": values}, loss)
+
+    def _baseline_graph(self, model: ModelParts) -> Tensor:
+        """The network predicts the difference from the baseline, so it starts level with that."""
+        return constant(model.profile.target_mean)
+
+    def loss(self, outputs: Array, targets: Array, profile: Profile) -> Array:
+        return (((outputs - targets) / np.array(profile.target_scale)) ** 2).mean(1)
+
+    def baseline(self, windows: Array, data: Data, profile: Profile) -> Array:
+        return np.tile(profile.target_mean, (len(windows), 1))
+
+    def _baseline_prefix(self, data: Data) -> str:
+        return "mean_"
+
+    def metrics(self, test: ScoredSet, outputs: Array) -> Metrics:
+        data, profile, truth = test.data, test.profile, test.targets.astype(np.float64)
+        ours = outputs - truth
+        theirs = test.each(lambda _, windows: self.baseline(windows, data, profile)) - truth
+        # Channel by channel, or the one with the largest unit would be all that counts.
+        spreads = np.sqrt([(ours**2).mean(0), (theirs**2).mean(0)])
+        ratios = np.divide(*spreads[:, spreads[1] > 0])
+        skill = float(1 - ratios.mean()) if len(ratios) else math.nan
+        return _errors(ours) | _errors(theirs, self._baseline_prefix(data)) | {"skill": skill}
+
+    def caveats(self, data: Data, metrics: Metrics) -> list[str]:
+        rival = "persistence" if "persistence_rmse" in metrics else "the fleet's mean"
+        return [f"the model does not beat {rival}"] if metrics.get("skill", 1) <= 0 else []
+
+    def predictions(self, model: Predictor, data: Data, outputs: Array) -> list[Prediction]:
+        return [{"prediction": short(value)} for (value,) in outputs]
+
+
+def _errors(errors: np.ndarray, prefix: str = "") -> Metrics:
+    return {
+        f"{prefix}rmse": float(np.sqrt((errors**2).mean())),
+        f"{prefix}mae": float(np.abs(errors).mean()),
+    }

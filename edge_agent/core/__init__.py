@@ -1,1 +1,0 @@
-"""The agent's state machine, which does no I/O. Start at `agent.py`."""

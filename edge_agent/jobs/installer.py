@@ -1,0 +1,103 @@
+"""The file that a device serves: a release, or one that the device has made from it."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from covey.errors import CoveyError
+from covey.memo import Memo
+from covey.predictor import PERSONAL, Predictor, metadata_of
+from covey.revision import Revision
+from covey.state.files import write_atomically
+from covey.tasks import task_of
+from covey.wire.messages import Release
+from edge_agent.jobs.device_units import CALIBRATED, DeviceUnits
+from edge_agent.jobs.views import Datasets
+from edge_agent.jobs.work import Install, Installed
+
+_SWAPPING = threading.Lock()  # Installs and personal models come from different threads.
+
+
+def is_calibrated_here(work: Install) -> bool:
+    return bool(work.model and work.job and task_of(work.job).calibrates_on_device(work.job))
+
+
+class Installer:
+    """Swaps the served file. A device's own model names, in its metadata, the release behind it."""
+
+    def __init__(
+        self,
+        datasets: Datasets,
+        swap: Callable[[bytes | None], None],
+        installed: Callable[[], bytes | None],
+        memo: Memo,
+    ) -> None:
+        self._datasets, self._swap, self._installed, self._memo = datasets, swap, installed, memo
+        self._uncalibrated: Install | None = None
+
+    def _serves(self, kind: str, release: Release) -> bool:
+        return metadata_of(self._installed()).get(kind) == release.digest.hex()
+
+    def install(self, work: Install) -> Installed:
+        if work.model and work.file:
+            self._memo(_smoke_test, work.file, work.model.revision)
+        self._uncalibrated = None
+        # After a restart its own model stays as it is, or a standing fault would become normal.
+        if is_calibrated_here(work) and (
+            self._serves(CALIBRATED, work.release) or self._calibrate(work)
+        ):
+            return Installed(work.release)
+        with _SWAPPING:
+            if not (work.job and work.job.personal.layers and self._serves(PERSONAL, work.release)):
+                self._swap(work.file)
+        return Installed(work.release)
+
+    def serve_instead(self, release: Release, plain: bytes, model: bytes) -> bool:
+        """False if another release came first: a rollback does not wait for the tuning."""
+        with _SWAPPING:
+            served = self._installed()
+            current = served == plain or self._serves(PERSONAL, release)
+            if current and model != served:
+                self._swap(model)
+        return current
+
+    def on_survey(self) -> None:
+        if self._uncalibrated:
+            self._calibrate(self._uncalibrated)
+
+    def _calibrate(self, work: Install) -> bool:
+        """False if the logs are not yet enough. Each survey then tries again."""
+        assert work.job is not None and work.model is not None
+        self._uncalibrated = work
+        try:
+            view = self._datasets.view(work.job, work.model.revision)
+            normal = view.to_score(view.dataset.held_out)
+        except CoveyError:
+            return False
+        units = DeviceUnits.of(view.dataset.summary(), view.revision.profile)
+        self._swap(units.calibrate(work.model, work.release, normal, view.job))
+        self._uncalibrated = None
+        return True
+
+
+def _smoke_test(model: bytes, revision: Revision) -> None:
+    """The release must load on this device's onnxruntime, and give numbers for typical input."""
+    predictor = Predictor(model, "the release")
+    shape = (2, int(predictor.metadata["covey.window"]), len(revision.profile.mean))
+    windows = np.random.default_rng(0).normal(revision.profile.mean, revision.profile.scale, shape)
+    try:
+        outputs = predictor(windows.astype(np.float32))
+    except Exception as error:  # onnxruntime's errors share no other base.
+        raise CoveyError(f"its smoke test failed: {error}", "Upgrade onnxruntime.") from None
+    if len(outputs) != len(windows) or not np.isfinite(outputs).all():
+        raise CoveyError("its smoke test gave outputs that are not numbers")
+
+
+def swap_file(path: Path, model: bytes | None) -> None:
+    """Puts a release at `path`. A reader sees the old file or the new one, never a mixture."""
+    if model is None:
+        path.unlink(missing_ok=True)
+    elif not path.exists() or path.read_bytes() != model:
+        write_atomically(path, model)

@@ -1,0 +1,138 @@
+"""What a device holds of a job: its settings, its revisions and a few sets of weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import msgspec
+
+from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
+from covey.device_settings import unpack_settings
+from covey.errors import CoveyError, GarbageError
+from covey.job import Job
+from covey.memo import Memo
+from covey.plan import seeded_weights
+from covey.revision import FIRST, ID_BYTES, RevisionStore, id_of
+from covey.state.records import Records
+from covey.wire.messages import WeightsPath
+from edge_agent.jobs.work import ModelVersion
+
+_NONE = bytes(ID_BYTES)
+_MOST_KEPT_IN_MEMORY = 1 << 19
+_REVISIONS_KEPT = 4
+
+
+@dataclass(frozen=True, slots=True)
+class FollowedPath:
+    """An effect: how the device came by some weights. Only a gateway acts on it, for its site."""
+
+    start: Vector
+    steps: list[bytes]
+
+
+class ModelStore:
+    """What can't be read is kept, so that it is not sent again, and `fault` says why."""
+
+    def __init__(self, records: Records, memo: Memo) -> None:
+        self._records, self._memo = records, memo
+        self.job: Job | None = None
+        self.revisions = RevisionStore(records, memo)
+        self.ids = [bytes.fromhex(key.partition("/")[2]) for key in records.names("weights/")]
+        self._newest: tuple[bytes, bytes] | None = None
+        """The next round trains on these, and the one after steps on from them."""
+        self._settings_id = self._first_id = _NONE
+        self._faults: dict[str, str] = {}
+        if (settings := records.get_bytes("settings")) is not None:
+            self._read_settings(settings)
+        if (packed := self.revisions.packed()) is not None:
+            self._first_id = memo(id_of, packed)
+            with self._noting_fault("revision"):
+                self.revisions.load()
+
+    @property
+    def setup(self) -> bytes:
+        return b"".join([self._settings_id, self._first_id, *self.revisions.later])
+
+    @property
+    def fault(self) -> str:
+        return next(iter(self._faults.values()), "")
+
+    @contextmanager
+    def _noting_fault(self, part: str) -> Iterator[None]:
+        self._faults.pop(part, None)
+        try:
+            yield
+        except (CoveyError, GarbageError) as error:
+            self._faults[part] = error.one_line if isinstance(error, CoveyError) else str(error)
+
+    def take_settings(self, content: bytes) -> bool:
+        """True if they are new."""
+        if new := self._memo(id_of, content) != self._settings_id:
+            self._records.put_bytes("settings", content)
+            self._read_settings(content)
+        return new
+
+    def _read_settings(self, content: bytes) -> None:
+        self._settings_id = self._memo(id_of, content)
+        with self._noting_fault("settings"):
+            self.job = self._memo(unpack_settings, content)
+
+    def take_first_revision(self, content: bytes) -> bool:
+        """True if it is new."""
+        if new := self._memo(id_of, content) != self._first_id:
+            self._first_id = self._memo(id_of, content)
+            with self._noting_fault("revision"):
+                self.revisions.begin(content)
+        return new
+
+    def take_later_revisions(self, settings: Sequence[str], in_use: Iterable[bytes]) -> None:
+        if settings and self.revisions.first:
+            self.revisions.keep_only({*in_use, *list(self.revisions.later)[-_REVISIONS_KEPT:]})
+            with self._noting_fault("data"):
+                for each in settings:
+                    self.revisions.add(each)
+
+    def version(self, revision: bytes, weights: bytes) -> ModelVersion:
+        return ModelVersion(self.revisions[revision], self.weights(weights))
+
+    def has(self, revisions: Iterable[bytes], weights: Iterable[bytes]) -> bool:
+        return all(each in self.revisions for each in revisions) and set(weights) <= set(self.ids)
+
+    def weights(self, identity: bytes) -> Vector:
+        if self._newest and self._newest[0] == identity:
+            return from_bytes(self._newest[1])
+        return from_bytes(self._records.need_bytes(f"weights/{identity.hex()}"))
+
+    def can_follow(self, path: WeightsPath) -> bool:
+        return self.revisions.first is not None and (not path.base or path.base in self.ids)
+
+    def follow(self, path: WeightsPath, content: bytes) -> FollowedPath:
+        """Raises `GarbageError` unless the path ends at the very bits that the aggregator has."""
+        codec = self.revisions.codec
+        if path.base is None:
+            if len(content) != codec.lossless_bytes:
+                raise GarbageError("a snapshot is not the model's size")
+            followed = FollowedPath(from_bytes(content), [])
+        else:
+            plan = self.revisions[FIRST].plan
+            base = self.weights(path.base) if path.base else self._memo(seeded_weights, plan)
+            if base is None:
+                raise GarbageError("the plan has no seed")
+            try:
+                followed = FollowedPath(base, msgspec.msgpack.decode(content, type=list[bytes]))
+            except msgspec.DecodeError:
+                raise GarbageError("the steps can't be read") from None
+        weights = apply_steps(codec, followed.start, followed.steps)
+        if self._memo(weights_id, weights) != path.target:
+            raise GarbageError("the weights do not match their hash")
+        stored = to_bytes(weights)
+        self._records.put_bytes(f"weights/{path.target.hex()}", stored)
+        self._newest = (path.target, stored) if len(stored) <= _MOST_KEPT_IN_MEMORY else None
+        self.ids = [*(held for held in self.ids if held != path.target), path.target]
+        return followed
+
+    def keep_only(self, wanted: Iterable[bytes]) -> None:
+        dropped = set(self.ids) - set(wanted)
+        for identity in dropped:
+            self._records.delete(f"weights/{identity.hex()}")
+        self.ids = [held for held in self.ids if held not in dropped]

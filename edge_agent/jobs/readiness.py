@@ -1,0 +1,67 @@
+"""Whether a device can work: what its logs hold, and what holds it back."""
+
+import math
+
+from covey.events import Notice
+from covey.job import Job
+from covey.profile import Summary
+from edge_agent.jobs.work import Hold, Surveyed
+
+
+class Readiness:
+    """The last survey of the logs, when the next is due, and each hold."""
+
+    def __init__(self, survey_every: float) -> None:
+        self._every, self._survey_at = survey_every, 0.0
+        self._surveyed: Surveyed | None = None
+        self.surveying = False
+        self._holds: dict[str, str] = {}
+
+    @property
+    def known(self) -> bool:
+        return self._surveyed is not None
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._surveyed.summary if self._surveyed else None
+
+    @property
+    def behind(self) -> int:
+        return self._surveyed.behind if self._surveyed else 0
+
+    @property
+    def data_fault(self) -> str:
+        """Why its logs give it nothing to train on."""
+        return self._surveyed.reason if self._surveyed else ""
+
+    @property
+    def hold(self) -> str:
+        """Why it is kept from all work, and not only from training."""
+        return next(filter(None, self._holds.values()), "")
+
+    @property
+    def survey_at(self) -> float:
+        return math.inf if self.surveying else self._survey_at
+
+    def survey_again(self, *, forget: bool) -> None:
+        self._survey_at = 0.0
+        if forget:
+            self._surveyed = None
+
+    def begin_survey(self) -> None:
+        self.surveying, self._survey_at = True, math.inf
+
+    def on_surveyed(self, event: Surveyed, job: Job | None, now: float) -> list[Notice]:
+        # Timed from its end, or logs that are slow to read would leave no time for work.
+        self.surveying, self._survey_at = False, min(self._survey_at, now + self._every)
+        if event.job != job:
+            return []
+        before, self._surveyed = self._surveyed or Surveyed(event.job, None), event
+        said = ("", before.reason, *before.notes)
+        return [Notice(text, True) for text in (event.reason, *event.notes) if text not in said]
+
+    def on_hold(self, event: Hold) -> list[Notice]:
+        before, self._holds[event.source] = self._holds.get(event.source, ""), event.reason
+        if event.reason == before:
+            return []
+        return [Notice(f"resting: {event.reason}" if event.reason else "free to work again")]

@@ -1,0 +1,144 @@
+"""Which release a device serves, and when it tunes a personal model from that.
+
+It keeps the release before, so a rollback needs no download.
+"""
+
+import hashlib
+import math
+
+import msgspec
+
+from covey.errors import GarbageError
+from covey.events import Notice
+from covey.job.release import Personal
+from covey.memo import Memo
+from covey.profile import Summary
+from covey.revision import Revision
+from covey.state.records import Records
+from covey.wire.envelope import Ed25519
+from covey.wire.messages import NO_RELEASE, Release
+from edge_agent.jobs.models import ModelStore
+from edge_agent.jobs.work import Install, Installed, Personalise
+
+_RETRY_SECONDS = 600.0
+_GROWTH = 1.1
+_APART_SECONDS = 3600.0  # A store that is full changes without growing.
+
+
+class _Served(msgspec.Struct):
+    live: Release = NO_RELEASE
+    previous: Release = NO_RELEASE
+
+
+def _digest(model: bytes) -> bytes:
+    return hashlib.sha256(model).digest()
+
+
+class ServedRelease:
+    """Rebuilds each release that is wanted, from the weights and the revision that it names."""
+
+    def __init__(
+        self, records: Records, models: ModelStore, authority: bytes, scheme: Ed25519, memo: Memo
+    ) -> None:
+        """`authority` is the aggregator's key, if the device is behind a gateway."""
+        self._records, self._models, self._memo = records, models, memo
+        self._authority, self._scheme = authority, scheme
+        self._served = records.get("releases", _Served) or _Served()
+        # Installing it again at each start mends a model file that was lost or damaged.
+        self.wanted = self._served.live if self._served.live.number else None
+        self.installing: Release | None = None
+        self.refused: tuple[int, str] | None = None
+        self.retry_at = math.inf
+
+    @property
+    def live(self) -> Release:
+        return self._served.live
+
+    @property
+    def in_use(self) -> list[Release]:
+        return list(filter(None, [self.live, self._served.previous, self.wanted, self.installing]))
+
+    def want(self, release: Release | None) -> None:
+        self.wanted = None if release == (self.installing or self.live) else release
+
+    def next_install(self) -> Install | Installed | None:
+        """The work to do, or at once, a refusal."""
+        release, models = self.wanted, self._models
+        if release is None or self.installing is not None:
+            return None
+        if models.revisions.first is None:
+            self.wanted = None
+            return Installed(release, models.fault) if models.fault else None
+        if release.number and not models.has([release.revision], [release.weights]):
+            return None
+        self.wanted, install = None, Install(release)
+        if release.number:
+            try:
+                if self._authority:
+                    self._scheme.verify(self._authority, release.signature, release.signed)
+            except GarbageError:
+                return Installed(release, "the aggregator did not sign it; check the gateway")
+            model = models.version(release.revision, release.weights)
+            file = self._memo(
+                Revision.render, model.revision, model.weights, release.number, release.metadata
+            )
+            if self._memo(_digest, file) != release.digest:
+                return Installed(release, "the rebuilt file is not the one that was signed")
+            install = Install(release, models.job, model, file)
+        self.installing = release
+        return install
+
+    def on_installed(self, event: Installed, now: float) -> Notice:
+        release, self.installing = event.release, None
+        if event.fault:
+            self.refused, self.retry_at = (release.number, event.fault[:1000]), now + _RETRY_SECONDS
+            return Notice(f"release {release.number} was not installed: {event.fault}", True)
+        self.forget_refusal()
+        if release != self.live:
+            self._served = _Served(release, self.live)
+            self._records.put("releases", self._served)
+        return Notice(f"serving release {release.number}" if release.number else "serving no model")
+
+    def forget_refusal(self) -> None:
+        """The cause, such as a full disk, may have passed."""
+        self.refused, self.retry_at = None, float("inf")
+
+
+class PersonalSchedule:
+    """A personal model is tuned and judged for each release, and as the device's data changes.
+
+    It keeps no record: a restart costs one tuning, while the last winner goes on serving.
+    """
+
+    def __init__(self, models: ModelStore, release: ServedRelease) -> None:
+        self._models, self._release = models, release
+        self._recipe: Personal | None = None
+        self._summary: Summary | None = None
+        self._at = 0.0
+        self._may_be_personal = False
+        """The served file may be, even from before a restart."""
+        self._under_way = False
+
+    def on_done(self) -> None:
+        self._under_way = False
+
+    def next(self, summary: Summary | None, now: float) -> list[Personalise]:
+        """`summary` is None while the device is not free to train."""
+        job, installing, live = self._models.job, self._release.installing, self._release.live
+        self._may_be_personal |= bool(job and job.personal.layers)
+        if installing:
+            self._recipe = None
+        if self._under_way or installing or not (job and self._models.revisions.first and summary):
+            return []
+        # When the job turns them off, one last turn puts the release back.
+        last, recipe = self._summary or summary, job.personal if job.personal.layers else None
+        ripe = summary.train >= _GROWTH * last.train or abs(now - self._at) >= _APART_SECONDS
+        unchanged = recipe == self._recipe and not (ripe and summary != last)
+        if unchanged if recipe else not self._may_be_personal:
+            return []
+        self._may_be_personal = recipe is not None
+        self._recipe, self._summary, self._at = recipe, summary, now
+        if not self._models.has([live.revision], [live.weights]):
+            return []
+        self._under_way = True
+        return [Personalise(live, job, self._models.version(live.revision, live.weights))]

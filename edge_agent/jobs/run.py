@@ -1,0 +1,314 @@
+"""A job as it runs on a device: take what an order brings, install its release, do its instruction.
+
+Slow work is asked for as an effect, and its outcome comes back as an event. Each answer goes
+through the stages into the outbox, where the session finds it.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from covey.algorithms import kind_of
+from covey.algorithms.algorithm import Change
+from covey.errors import CoveyError, GarbageError
+from covey.events import Notice
+from covey.job import Job
+from covey.job.traffic import LinkSettings
+from covey.memo import Memo
+from covey.queries.kind import QueryAnswer
+from covey.stages import DeviceStages
+from covey.state.records import Records
+from covey.wire.answers import Answer, Decline, Scores
+from covey.wire.envelope import Signer
+from covey.wire.fields import Blob
+from covey.wire.instructions import (
+    DataInstruction,
+    Instruction,
+    Query,
+    Score,
+    Train,
+    revisions_of,
+    weights_of,
+)
+from covey.wire.messages import Flag, Order, Report
+from edge_agent.jobs.models import FollowedPath, ModelStore
+from edge_agent.jobs.outbox import Outbox
+from edge_agent.jobs.readiness import Readiness
+from edge_agent.jobs.releases import PersonalSchedule, ServedRelease
+from edge_agent.jobs.work import (
+    Assess,
+    Fit,
+    Hold,
+    Installed,
+    JobEvent,
+    Measure,
+    Personalised,
+    ServingNews,
+    Survey,
+    Surveyed,
+    Work,
+)
+from edge_agent.session.identity import Identity
+
+
+class DeviceJobRun:
+    """Owns the job's settings, revisions and weights, the residual, the outbox and the release."""
+
+    def __init__(
+        self, identity: Identity, signer: Signer, records: Records, survey_every: float, memo: Memo
+    ) -> None:
+        token, self._may_upload = identity.token, identity.may_upload
+        self.models = models = ModelStore(records, memo)
+        self.outbox = Outbox(records)
+        self.release = ServedRelease(records, models, token.authority, signer.scheme, memo)
+        self._personal = PersonalSchedule(models, self.release)
+        self._readiness = Readiness(survey_every)
+        self._stages = DeviceStages(
+            records, models.revisions, signer, token.fleet, identity.least_group
+        )
+        if self._stages.unmet(models.job) and self.outbox.answer:
+            self.outbox.put(None)  # It is from before the owner required masks.
+        self._instruction: Instruction | None = None
+        self._working: DataInstruction | None = None
+        self._keep = b""
+        self._wants_snapshot = self.has_fresh_answer = False
+        self._serving = ServingNews()
+        self._said: tuple[object, ...] = ()
+        self._effects: list[Notice | Work | FollowedPath] = []
+
+    # As the session sees it.
+
+    @property
+    def link(self) -> LinkSettings:
+        return self.models.job.link if self.models.job else LinkSettings()
+
+    @property
+    def installing(self) -> bool:
+        return self.release.installing is not None
+
+    @property
+    def busy(self) -> bool:
+        surveying = self._readiness.surveying and (self._instruction or not self._readiness.known)
+        return bool(self._working or surveying or self.installing)
+
+    @property
+    def answer(self) -> Answer | None:
+        return self.outbox.answer
+
+    @property
+    def has_news(self) -> bool:
+        return self._news() != self._said
+
+    def payload(self, handle: bytes) -> bytes | None:
+        return self.outbox.payload(handle)
+
+    def on_order(self, order: Order) -> None:
+        if order.receipt:
+            self.outbox.settle(order.receipt, self.models.revisions.codec)
+        self._instruction, self._keep = order.instruction, order.keep
+        self.release.want(order.release)
+        self.has_fresh_answer |= self.answer is not None and order.instruction is not None
+
+    def on_delivery(self, order: Order, content: Callable[[Blob], bytes]) -> bool:
+        models, in_use, complete = self.models, self.release.in_use, True
+        revisions = [*revisions_of(self._instruction), *(each.revision for each in in_use)]
+        try:
+            if order.settings is not None and models.take_settings(content(order.settings)):
+                self._readiness.survey_again(forget=True)
+            if order.revision is not None and models.take_first_revision(content(order.revision)):
+                self._readiness.survey_again(forget=False)
+            models.take_later_revisions(order.revisions, revisions)
+            for path in order.paths:
+                if models.can_follow(path):
+                    self._effects.append(models.follow(path, content(path.data)))
+                    self._wants_snapshot = False
+                else:
+                    complete = bool(models.fault)
+        except GarbageError as error:
+            self._effects.append(Notice(f"{error}; asking for a snapshot", True))
+            self._wants_snapshot, complete = True, False
+        if order.paths:
+            wanted = [
+                *(each.weights for each in in_use),
+                self._keep,
+                *weights_of(self._instruction),
+            ]
+            models.keep_only([*wanted, *models.ids[-1:]])
+        return complete
+
+    def report(self) -> Report:
+        models, readiness, live = self.models, self._readiness, self.release.live
+        summary, self._said, self.has_fresh_answer = readiness.summary, self._news(), False
+        flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
+            self._reason and not self._held
+        )
+        report = Report(
+            0,
+            b"",
+            setup=models.setup,
+            weights=b"".join(sorted(models.ids, key=live.weights.__ne__)),
+            release=live.number,
+            windows=(summary.train, summary.held_out) if summary else None,
+            answer=self.answer,
+            flags=flags,
+            reason=self._reason,
+            summary=summary if models.revisions.first is None else None,
+            refused=self.release.refused,
+            drift=self._serving.drift[:1000],
+            behind=readiness.behind,
+            stopped=self._serving.stopped[:1000],
+        )
+        blames_data = bool(readiness.data_fault and not self._barred)
+        return self._stages.redact(report, models.job, blames_data=blames_data)
+
+    @property
+    def _barred(self) -> str:
+        return self.models.fault or self._stages.unmet(self.models.job)
+
+    @property
+    def _held(self) -> bool:
+        return bool(self._barred or self._readiness.hold)
+
+    @property
+    def _reason(self) -> str:
+        """Why it does not train."""
+        return (self._barred or self._readiness.data_fault or self._readiness.hold)[:1000]
+
+    def _news(self) -> tuple[object, ...]:
+        """What the aggregator should hear at once when it changes."""
+        summary, release = self._readiness.summary, self.release
+        has_data = summary and (summary.train > 0, summary.held_out > 0)
+        classes = summary and self.models.revisions.first is None and tuple(summary.classes)
+        fitness = self._reason, self._held, has_data, classes, self._readiness.behind
+        return self.models.setup, release.live, release.refused, self._serving, *fitness
+
+    # As the core runs it.
+
+    @property
+    def wake_at(self) -> float:
+        return min(
+            self.release.retry_at, self._readiness.survey_at if self.models.job else math.inf
+        )
+
+    def drain(self) -> list[Notice | Work | FollowedPath]:
+        effects, self._effects = self._effects, []
+        return effects
+
+    def take(self, event: JobEvent, now: float) -> None:
+        match event:
+            case Hold():
+                self._effects += self._readiness.on_hold(event)
+            case ServingNews():
+                self._serving = event
+            case Surveyed():
+                self._effects += self._readiness.on_surveyed(event, self.models.job, now)
+            case Installed():
+                self._effects.append(self.release.on_installed(event, now))
+            case Personalised():
+                self._personal.on_done()
+                self._effects += [Notice(event.verdict)] if event.verdict else []
+            case _ if self._working:
+                with self._answering(self._working):
+                    self._put_outcome(self._working, event)
+
+    def advance(self, now: float, *, fetching: bool) -> None:
+        job, readiness = self.models.job, self._readiness
+        if now >= self.release.retry_at:
+            self.release.forget_refusal()
+        if isinstance(install := self.release.next_install(), Installed):
+            self._effects.append(self.release.on_installed(install, now))
+        elif install:
+            self._effects.append(install)
+        if job and now >= readiness.survey_at:
+            readiness.begin_survey()
+            self._effects.append(Survey(job, self.models.revisions.first))
+        if job and self._instruction and not (fetching or self._working or self.answer):
+            self._start(self._instruction, job)
+        free = not (self._working or self._reason)
+        self._effects += self._personal.next(readiness.summary if free else None, now)
+
+    def _start(self, instruction: Instruction, job: Job) -> None:
+        models, readiness = self.models, self._readiness
+        if objection := self._stages.objection(instruction, job):
+            self._decline(instruction, objection)
+            return
+        if isinstance(instruction, DataInstruction):
+            hindered = self._held if isinstance(instruction, Query) else self._reason
+            if hindered or readiness.surveying:
+                return
+        if self._stages.answers_at_once(instruction):
+            with self._answering(instruction):
+                self._put(
+                    instruction, self._stages.answer_at_once(instruction, readiness.summary, job)
+                )
+        elif models.has(revisions_of(instruction), weights_of(instruction)):
+            assert isinstance(instruction, DataInstruction)
+            try:
+                self._effects.append(self._work_for(instruction, job))
+                self._working, self._instruction = instruction, None
+            except CoveyError as error:
+                self._decline(instruction, error.one_line)
+
+    def _work_for(self, instruction: DataInstruction, job: Job) -> Work:
+        models, revision, weights = self.models, instruction.revision, instruction.weights
+        if isinstance(instruction, Train):
+            return Fit(instruction, job, models.version(revision, weights), self.outbox.memory())
+        if isinstance(instruction, Score):
+            rival = (
+                models.version(instruction.rival_revision, instruction.rival)
+                if instruction.rival
+                else None
+            )
+            return Assess(instruction, job, models.version(revision, weights), rival)
+        if kind_of(instruction).sends_readings and not self._may_upload:
+            raise CoveyError("its owner has not given it --allow-upload")
+        held = models.weights(weights) if weights else None
+        return Measure(
+            instruction, job, models.revisions[revision], held, self.outbox.memory(instruction.kind)
+        )
+
+    def _put_outcome(
+        self, asked: DataInstruction, outcome: Change | QueryAnswer | Scores | Decline
+    ) -> None:
+        job, stages = self.models.job, self._stages
+        assert job is not None
+        match outcome, asked:
+            case Change(), Train():
+                self.outbox.put_update(asked, outcome, stages, job)
+                self._effects.append(
+                    Notice(f"round {asked.round}: trained on {outcome.examples} windows")
+                )
+            case QueryAnswer(), Query():
+                payload = stages.encode_findings(asked, outcome.payload, job)
+                self.outbox.put_findings(asked.id, payload, asked.kind, outcome.memory)
+            case Scores(), Score():
+                self._put(asked, stages.encode_scores(asked, outcome, job))
+            case Decline(), _:
+                self.outbox.put(stages.decline(outcome, job))
+                self._effects.append(Notice(f"declined: {outcome.reason}", True))
+
+    def _put(self, asked: Instruction, answer: Answer | bytes) -> None:
+        if isinstance(answer, bytes):
+            self.outbox.put_findings(asked.id, answer)
+        else:
+            self.outbox.put(answer)
+
+    @contextmanager
+    def _answering(self, instruction: Instruction) -> Iterator[None]:
+        """If what is inside can't answer the instruction, it is declined."""
+        try:
+            yield
+            self._answered(instruction)
+        except CoveyError as error:
+            self._decline(instruction, error.one_line)
+
+    def _decline(self, instruction: Instruction, reason: str) -> None:
+        """For a reason that says nothing of the device's data."""
+        self.outbox.put(Decline(instruction.id, reason))
+        self._effects.append(Notice(f"declined: {reason}", True))
+        self._answered(instruction)
+
+    def _answered(self, instruction: Instruction) -> None:
+        self._working, self.has_fresh_answer = None, True
+        if self._instruction and self._instruction.id == instruction.id:
+            self._instruction = None

@@ -1,0 +1,114 @@
+"""Scores a candidate, and its rival, on a device's held-out windows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.errors import CoveyError
+from covey.job import Job
+from covey.predictor import Predictor, outputs_for
+from covey.revision import Revision
+from covey.sketch import sketch_of
+from covey.tasks.task import MAX_LOSS, Examples
+from covey.wire.answers import Scores, Tally
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.views import Datasets, RevisionView
+from edge_agent.jobs.work import Assess
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Marks:
+    """How one model did on each of some windows."""
+
+    losses: np.ndarray
+    said: np.ndarray
+    truth: np.ndarray
+    """With `said`, class numbers; zeros if the task has no classes."""
+
+    def tally(self, classes: int) -> Tally:
+        loss = float(self.losses.sum())
+        if not classes:
+            return Tally(loss)
+        hits = self.truth[self.truth == self.said]
+        return Tally(loss, _counts(hits, classes), _counts(self.said, classes))
+
+
+def _counts(labels: np.ndarray, classes: int) -> tuple[int, ...]:
+    return tuple(np.bincount(labels, minlength=classes).tolist())
+
+
+def mark(predict: Predict, view: RevisionView, examples: Examples) -> _Marks:
+    profile, indices, units = view.revision.profile, examples.indices, view.units()
+    zeros = np.zeros(len(indices), np.int64)
+    truth = zeros if examples.targets is None else examples.targets[indices]
+    outputs = outputs_for(lambda x: predict(units(x)), examples.windows, indices)
+    losses = view.task.bounded_loss(outputs, truth, profile)
+    return (
+        _Marks(losses, outputs.argmax(1), truth)
+        if profile.classes
+        else _Marks(losses, zeros, zeros)
+    )
+
+
+def _mark_baseline(view: RevisionView, examples: Examples) -> _Marks:
+    return mark(
+        lambda x: view.task.baseline(x, view.job.data, view.revision.profile), view, examples
+    )
+
+
+def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
+    view = datasets.view(work.job, work.model.revision)
+    held_out, classes = view.to_score(view.dataset.held_out), len(view.revision.profile.classes)
+    candidate = runtime.predictor(work.model.revision, work.model.weights)
+    baseline, rival, fit, sketch = _mark_baseline(view, held_out), None, None, None
+    marks = mark(candidate, view, held_out)
+    if view.task.has_threshold:  # Of the fleet's file, which takes raw readings.
+        sketch = sketch_of(outputs_for(candidate, held_out.windows, held_out.indices))
+    if work.rival is None and view.task.lead:
+        seen = view.to_score(view.dataset.train)
+        fit = mark(candidate, view, seen).tally(0).loss, _mark_baseline(view, seen).tally(0).loss
+    elif work.rival:
+        live = runtime.predictor(work.rival.revision, work.rival.weights)
+        if work.rival.revision.id == view.revision.id:
+            rival = mark(live, view, held_out)
+        else:
+            rival = _mark_earlier(live, work.job, work.rival.revision, datasets, baseline)
+    return Scores(
+        work.instruction.id,
+        _counts(marks.truth, max(classes, 1)),
+        baseline.tally(0).loss,
+        marks.tally(classes),
+        rival.tally(classes) if rival else None,
+        sketch,
+        fit,
+    )
+
+
+def _mark_earlier(
+    live: Predictor, job: Job, revision: Revision, datasets: Datasets, baseline: _Marks
+) -> _Marks:
+    """A rival of another revision is scored as it is served: on the windows that its settings cut.
+
+    To compare, those are resampled to the candidate's count in each class, and the losses scaled so
+    that the baseline's are equal. Where its settings give no window, it does as the baseline does.
+    """
+    try:
+        view = datasets.view(job, revision)
+        held_out = view.to_score(view.dataset.held_out)
+    except CoveyError:
+        return baseline
+    own, own_baseline = mark(live, view, held_out), _mark_baseline(view, held_out)
+    losses, said = baseline.losses.copy(), baseline.said.copy()
+    for label in np.unique(own.truth):
+        places, theirs = np.flatnonzero(baseline.truth == label), np.flatnonzero(own.truth == label)
+        if len(places):
+            picks = theirs[np.arange(len(places)) * len(theirs) // len(places)]
+            scale = baseline.losses[places].sum() / max(own_baseline.losses[picks].sum(), 1e-30)
+            losses[places], said[places] = (
+                (own.losses[picks] * scale).clip(0, MAX_LOSS),
+                own.said[picks],
+            )
+    return _Marks(losses, said, baseline.truth)

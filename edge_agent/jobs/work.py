@@ -1,0 +1,125 @@
+"""Slow work that a device's job asks for, and the events that come back."""
+
+import msgspec
+
+from covey.algorithms.algorithm import Change
+from covey.codec import Vector
+from covey.job import Job
+from covey.profile import Summary
+from covey.queries.kind import QueryAnswer
+from covey.revision import Revision
+from covey.wire.answers import Decline, Scores
+from covey.wire.instructions import Query, Score, Train
+from covey.wire.messages import Release
+
+
+class _Record(msgspec.Struct, frozen=True):
+    pass
+
+
+class ModelVersion(_Record, frozen=True):
+    """Weights, with the revision that gives them their meaning."""
+
+    revision: Revision
+    weights: Vector
+
+
+class Survey(_Record, frozen=True):
+    """Read the logs, or whatever is new in them, as the job now says."""
+
+    job: Job
+    revision: Revision | None
+
+
+class Surveyed(_Record, frozen=True):
+    """What the logs hold."""
+
+    job: Job
+    summary: Summary | None
+    reason: str = ""
+    """Why the device can't train."""
+    notes: tuple[str, ...] = ()
+    behind: int = 0
+    """For a gateway: how many devices the summary is of."""
+
+
+class Fit(_Record, frozen=True):
+    """Train for a round. The outcome is a `Change`."""
+
+    instruction: Train
+    job: Job
+    model: ModelVersion
+    memory: bytes = b""
+    """What the job's algorithm left with the device's last update."""
+
+
+class Measure(_Record, frozen=True):
+    """Answer a query. The outcome is a `QueryAnswer`."""
+
+    instruction: Query
+    job: Job
+    revision: Revision
+    weights: Vector | None
+    memory: bytes
+
+
+class Assess(_Record, frozen=True):
+    """Score a candidate and its rival. The outcome is `Scores`."""
+
+    instruction: Score
+    job: Job
+    model: ModelVersion
+    rival: ModelVersion | None
+
+
+class Install(_Record, frozen=True):
+    """Serve a release, or with no model, none."""
+
+    release: Release
+    job: Job | None = None
+    model: ModelVersion | None = None
+    file: bytes | None = None
+
+
+class Installed(_Record, frozen=True):
+    """The release is served, unless there is a fault."""
+
+    release: Release
+    fault: str = ""
+
+
+class Personalise(_Record, frozen=True):
+    """Tune the live release on the device's windows, and serve whichever of the two is better."""
+
+    release: Release
+    job: Job
+    model: ModelVersion
+
+
+class Personalised(_Record, frozen=True):
+    """Which of the two is served, and why."""
+
+    verdict: str
+    """Empty if another release came first."""
+
+
+class Hold(_Record, frozen=True):
+    """Something on the device, such as its owner's policy, keeps it from work."""
+
+    source: str
+    reason: str
+    """Empty once it no longer does."""
+
+
+class ServingNews(_Record, frozen=True):
+    """What is amiss with live predictions; empty once it no longer is. Training goes on."""
+
+    drift: str = ""
+    """How the live readings differ from those that the release learned."""
+    stopped: str = ""
+    """Why none is made, though there are readings."""
+
+
+Work = Survey | Fit | Measure | Assess | Install | Personalise
+Outcome = Surveyed | Change | QueryAnswer | Scores | Decline | Installed | Personalised
+JobEvent = Outcome | Hold | ServingNews

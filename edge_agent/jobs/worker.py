@@ -1,0 +1,178 @@
+"""Does the slow work: reads logs, trains, scores and installs. The simulator uses it as it is."""
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from covey import sensors
+from covey.algorithms import algorithm_of, kind_of
+from covey.algorithms.algorithm import Change, UpdateAlgorithm
+from covey.algorithms.training import LocalTraining
+from covey.codec import Vector
+from covey.data import Dataset, Windows
+from covey.errors import CoveyError
+from covey.job import Job
+from covey.job.data import Data
+from covey.logs.names import listed
+from covey.profile import Profile, Summary
+from covey.queries.kind import LocalQuery, QueryAnswer
+from covey.revision import Revision
+from covey.tasks import task_of
+from covey.wire.answers import Decline
+from covey.wire.instructions import Train
+from edge_agent.jobs.installer import Installer, is_calibrated_here
+from edge_agent.jobs.personal import better_of
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.scoring import assess
+from edge_agent.jobs.views import Datasets, RevisionView
+from edge_agent.jobs.work import (
+    Assess,
+    Fit,
+    Install,
+    Installed,
+    Measure,
+    Outcome,
+    Personalise,
+    Personalised,
+    Survey,
+    Surveyed,
+    Work,
+)
+
+
+class Worker:
+    """Turns each piece of work into its outcome. A fault becomes an outcome too."""
+
+    def __init__(
+        self,
+        name: str,
+        open_data: Callable[[Job], Dataset],
+        runtime: Runtime,
+        swap: Callable[[bytes | None], None],
+        installed: Callable[[], bytes | None] = lambda: None,
+    ) -> None:
+        self._salt, self._runtime = zlib.crc32(name.encode()), runtime
+        self._datasets = Datasets(open_data)
+        self.installer = Installer(self._datasets, swap, installed, runtime.memo)
+        self._surveyed: tuple[Data, Summary] | None = None
+        self.cancelled = False
+        """Set from another thread to end training early."""
+
+    def run(self, work: Work) -> Outcome:
+        try:
+            match work:
+                case Survey():
+                    return self._survey(work)
+                case Fit():
+                    return self._fit(work)
+                case Assess():
+                    return assess(work, self._datasets, self._runtime)
+                case Measure():
+                    return self._measure(work)
+                case Install():
+                    return self.installer.install(work)
+                case Personalise():
+                    return self._personalise(work)
+        except CoveyError as error:
+            reason = error.one_line
+        except OSError as error:
+            reason = f"{error.filename or 'the disk'}: {error.strerror}. Check the device's disk."
+        except MemoryError:
+            reason = "out of memory. Lower optimiser.batch_size, or use a smaller model."
+        match work:
+            case Survey():
+                return Surveyed(work.job, None, reason)
+            case Install():
+                return Installed(work.release, reason)
+            case Personalise():
+                return Personalised(f"the served model stays as it is: {reason}")
+        return Decline(work.instruction.id, reason[:1000])
+
+    def _survey(self, work: Survey) -> Surveyed:
+        job, revision, task = work.job, work.revision, task_of(work.job)
+        dataset, last, self._surveyed = self._datasets.of(job), self._surveyed, None
+        if dataset.refresh() or last is None or last[0] != job.data:
+            dataset.check()
+            summary = dataset.summary()
+            if revision is None:  # The profile is still to be made, from what the devices say.
+                still = replace(summary, stillest=sensors.stillest(dataset.train, job.data))
+                summary = task.summarise(still, dataset.train, job.data)
+        else:
+            summary = last[1]
+        self._surveyed, reason, notes = (job.data, summary), "", dataset.notes
+        if revision is not None:
+            self._runtime.trainer(revision.plan)
+            RevisionView(job, revision, dataset).examples(dataset.train)
+            if not task.calibrates_on_device(job):
+                reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
+            notes = (*_unknown_classes(dataset.train, revision.profile), *notes)
+        self.installer.on_survey()
+        return Surveyed(job, summary, reason, tuple(notes))
+
+    def _training(
+        self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""
+    ) -> LocalTraining:
+        return LocalTraining(
+            round,
+            view.job,
+            view.revision.profile,
+            weights,
+            self._runtime.trainer(view.revision.plan),
+            view.examples(view.dataset.train),
+            np.random.default_rng([view.job.train.seed, turn, self._salt]),
+            memory,
+            view.units(),
+            lambda: self.cancelled,
+        )
+
+    def _fit(self, work: Fit) -> Change:
+        round, algorithm = work.instruction, algorithm_of(work.job)
+        if not isinstance(algorithm, UpdateAlgorithm):
+            raise CoveyError(f"it was told to train, and {algorithm.title} takes no steps")
+        view = self._datasets.view(work.job, work.model.revision)
+        return algorithm.local(
+            self._training(round, view, work.model.weights, round.round, work.memory)
+        )
+
+    def _measure(self, work: Measure) -> QueryAnswer:
+        query, view = work.instruction, self._datasets.view(work.job, work.revision)
+        load = self._runtime.predictor
+        asked = LocalQuery(
+            query, view.job, work.revision, work.weights, view.dataset, load, work.memory
+        )
+        return kind_of(query).answer(asked)
+
+    def _personalise(self, work: Personalise) -> Personalised:
+        release, revision, weights = work.release, work.model.revision, work.model.weights
+        model = plain = self._runtime.memo(
+            Revision.render, revision, weights, release.number, release.metadata
+        )
+        text = f"personal models are off; serving release {release.number}"
+        if work.job.personal.layers:
+            round = Train(0, 0, release.weights, work.job.personal.rate or 0.0, 0)
+            try:
+                view = self._datasets.view(work.job, revision)
+                model, text = better_of(
+                    work, plain, view, self._training(round, view, weights, release.number)
+                )
+            except CoveyError as error:
+                text = f"no personal model is served: {error.one_line}"
+        served = not self.cancelled and self.installer.serve_instead(release, plain, model)
+        return Personalised(text if served else "")
+
+
+def _unknown_classes(windows: Windows, profile: Profile) -> list[str]:
+    """A note, if some labels are of no use. It may quote them, so it stays on the device."""
+    if not (others := [name for name in windows.classes if name not in profile.classes]):
+        return []
+    return [
+        f"its windows of {listed(others)} are left out: the model's classes are "
+        f"{listed(profile.classes)}"
+    ]
+
+
+def needs_logs(work: Work) -> bool:
+    """Such work must never run beside other such work: windows last only until a refresh."""
+    return not isinstance(work, Install) or is_calibrated_here(work)

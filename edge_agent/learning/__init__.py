@@ -1,1 +1,0 @@
-"""The slow work that the core asks for. Start at `worker.py`."""

@@ -1,0 +1,17 @@
+"""Who a device is, and what its owner allows."""
+
+from dataclasses import dataclass, field
+
+from covey.wire.token import Token
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    secret: bytes = field(repr=False)
+    token: Token
+    tags: dict[str, str] = field(default_factory=dict)
+    may_upload: bool = False
+    """Its owner lets raw windows leave it."""
+    least_group: int = 0
+    """Its owner requires secure aggregation among this many devices; 0 if not."""

@@ -1,0 +1,70 @@
+"""Counts what the carrier bills, over a window that rolls, so it holds for any billing date."""
+
+import msgspec
+
+from covey.events import Overhead
+from covey.job.traffic import LinkSettings
+from covey.state.records import Records
+from covey.wire import cost
+from covey.wire.messages import Usage
+
+_HOUR = 3600
+_CREDIBLE_SINCE = 1_735_689_600  # 2025. An earlier clock has not been set.
+
+
+class _Counts(msgspec.Struct):
+    age: float = 0.0
+    """Seconds that the meter has seen pass."""
+    stamp: float = 0.0
+    """The clock when it last looked."""
+    hours: dict[int, tuple[int, int]] = {}
+    """Billed bytes for work and for the idle link, by hour of age."""
+    link_up: int = 0
+    link_down: int = 0
+
+
+class Meter:
+    def __init__(self, records: Records, now: float) -> None:
+        self._records = records
+        self._counts = records.get("meter", _Counts) or _Counts()
+        # Time while the agent was down counts only if the clock was believable on both sides.
+        if min(now, self._counts.stamp) < _CREDIBLE_SINCE:
+            self._counts.stamp = now
+
+    def _advance(self, now: float) -> None:
+        counts = self._counts
+        counts.age += max(0.0, now - counts.stamp)
+        counts.stamp = now
+
+    def _add(self, work: int, idle: int, now: float) -> None:
+        self._advance(now)
+        hours, hour = self._counts.hours, int(self._counts.age // _HOUR)
+        if hour not in hours:
+            for old in [old for old in hours if old < hour - cost.SECONDS_A_MONTH // _HOUR]:
+                del hours[old]
+        before = hours.get(hour, (0, 0))
+        hours[hour] = before[0] + work, before[1] + idle
+        self._records.put("meter", self._counts)
+
+    def message(self, topic: str, payload: bytes, now: float, *, idle: bool = False) -> None:
+        billed = cost.billed_publish(topic, len(payload))
+        self._add(0 if idle else billed, billed if idle else 0, now)
+
+    def overhead(self, event: Overhead, now: float) -> None:
+        self._counts.link_up += event.up
+        self._counts.link_down += event.down
+        self._add(0, event.billed, now)
+
+    def usage(self, link: LinkSettings, now: float) -> Usage:
+        self._advance(now)
+        counts = self._counts
+        first = (counts.age - link.period_seconds) // _HOUR
+        recent = [spent for hour, spent in counts.hours.items() if hour >= first]
+        work, idle = sum(spent[0] for spent in recent), sum(spent[1] for spent in recent)
+        spare = None
+        if link.budget_mb is not None:
+            # The link goes on costing whether or not the device works, and a rollback is a call.
+            ahead = link.idle_bytes_a_period * max(0.0, 1 - counts.age / link.period_seconds)
+            owed = max(idle + ahead, link.idle_bytes_a_period) + cost.billed_call()
+            spare = max(0, int(link.budget_mb * 1e6 - work - owed))
+        return Usage(counts.link_up, counts.link_down, work + idle, spare)

@@ -1,0 +1,140 @@
+"""The gateway's core: an agent towards its aggregator, and a fleet towards its site.
+
+The work that an agent would give to its worker goes to the site's job. Both keep their records in
+one store, so what leaves the site's poll enters the agent's outbox in the same commit.
+"""
+
+import random
+from dataclasses import dataclass
+
+from aggregator.controls import Request
+from aggregator.fleet.fleet import Fleet, FleetEffect
+from covey.events import Clock, Connected, Disconnected, LinkEvent, Notice, Publish, Save, Tick
+from covey.job import Job
+from covey.operator_log import OperatorLog
+from covey.state.records import Records, Store
+from edge_agent import core as agent
+from edge_agent.core import Leave
+from edge_agent.jobs.models import FollowedPath
+from edge_agent.jobs.work import Outcome, Work
+from edge_agent.session.identity import Identity
+from edge_gateway.site import SiteJob, for_site
+
+_SURVEY_SECONDS = 2.0
+_PREFIX = "uplink/"
+
+
+@dataclass(frozen=True, slots=True)
+class FromUplink:
+    """An event of the link to the aggregator."""
+
+    event: LinkEvent | Leave
+
+
+@dataclass(frozen=True, slots=True)
+class ToUplink:
+    """An effect: a message for the aggregator."""
+
+    message: Publish
+
+
+class _UplinkStore:
+    """The agent's part of the site's records."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    def get(self, key: str) -> bytes | None:
+        return self._records.get_bytes(_PREFIX + key)
+
+    def names(self, prefix: str) -> list[str]:
+        return [key.removeprefix(_PREFIX) for key in self._records.names(_PREFIX + prefix)]
+
+    def apply(self, save: Save) -> None:
+        for key, value in save.writes.items():
+            if value is None:
+                self._records.delete(_PREFIX + key)
+            else:
+                self._records.put_bytes(_PREFIX + key, value)
+
+
+class Gateway:
+    """Until its aggregator has sent the job, devices may enrol, but are told nothing."""
+
+    def __init__(
+        self, identity: Identity, secret: bytes, store: Store, chance: random.Random, now: float
+    ) -> None:
+        self.records, self._clock = Records(store), Clock(now)
+        self.log, token = OperatorLog(self.records), identity.token
+        self.fleet = Fleet(
+            secret, self.records, self._clock, self.log, authority=token.authority or token.key
+        )
+        self._uplink_store = _UplinkStore(self.records)
+        self.uplink = agent.Agent(identity, self._uplink_store, chance, now, _SURVEY_SECONDS)
+        self.site: SiteJob | None = None
+        self._following: Job | None = None
+        self._broker_up = False
+        self._to_uplink: list[ToUplink] = []
+        self._follow_uplink()
+
+    @property
+    def wake_at(self) -> float:
+        return min(self.fleet.wake_at, self.uplink.wake_at)
+
+    def handle(
+        self, event: LinkEvent | Tick | Request | FromUplink, now: float
+    ) -> list[FleetEffect | ToUplink]:
+        self._clock.now = now
+        if isinstance(event, FromUplink):
+            self._tell_uplink(event.event)
+        elif now >= self.uplink.wake_at:
+            self._tell_uplink(Tick())
+        if isinstance(event, Connected | Disconnected):
+            self._broker_up = isinstance(event, Connected)
+        if self.site and self._broker_up and not self.fleet.connected:
+            self.fleet.take(Connected())
+        if not isinstance(event, FromUplink | Connected):
+            self.fleet.take(event)
+        effects: list[FleetEffect | ToUplink] = [*self.fleet.settle(), *self._to_uplink]
+        self._to_uplink = []
+        return effects
+
+    def _tell_uplink(self, event: agent.Event) -> None:
+        events = [event]
+        while events:
+            effects = self.uplink.handle(events.pop(0), self._clock.now)
+            for effect in effects:
+                if isinstance(effect, Save):
+                    self._uplink_store.apply(effect)
+            self._follow_uplink()
+            events += filter(None, map(self._carry_out, effects))
+        schedule = self.uplink.session.schedule
+        lost = "the aggregator is out of reach; the site goes on with the release that it has"
+        if self.site:
+            self.site.wait_for("" if schedule.acknowledged or not schedule.awake else lost)
+
+    def _carry_out(self, effect: agent.Effect) -> Outcome | None:
+        if isinstance(effect, Publish):
+            self._to_uplink.append(ToUplink(effect))
+        elif isinstance(effect, Notice):
+            self.log.notice(f"uplink: {effect.text}", warning=effect.warning)
+        elif isinstance(effect, FollowedPath) and self.site:
+            self.site.copy_path(effect, self.uplink.run.models.ids)
+        elif isinstance(effect, Work) and self.site:
+            return self.site.take(effect)
+        return None
+
+    def _follow_uplink(self) -> None:
+        models = self.uplink.run.models
+        if models.job is not None and models.job is not self._following:
+            self._following, job = models.job, for_site(models.job)
+            if self.site is None:
+                self.site = SiteJob(
+                    job, self.fleet.roster, self.records, self._clock, self.log, self._tell_uplink
+                )
+                self.fleet.host(self.site)
+            elif job != self.site.settings.job:
+                self.site.apply_settings(job)
+                self.fleet.on_edited()
+        if self.site:
+            self.site.copy_revisions(models.revisions)

@@ -1,0 +1,92 @@
+"""Cheaper parts that a large rehearsal hands the production code. Results are the same.
+
+Ten thousand simulated devices unpack the same revision, follow the same steps and rebuild the same
+release, so they share those results. And nobody forges messages on the virtual network, so a
+checksum of the same size stands in for Ed25519, which would take more time than the codec does.
+"""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from covey.codec.vectors import bytes_behind
+from covey.errors import GarbageError
+from covey.memo import Memo
+from covey.wire.envelope import Ed25519, Signer
+
+T = TypeVar("T")
+_MAX_RESULTS = 256
+_MAX_BYTES = 48 << 20
+_BY_VALUE = frozenset({bytes, str, int, float, bool, type(None)})
+
+
+def _checksum(key: bytes, content: bytes) -> bytes:
+    return key + zlib.crc32(content).to_bytes(32)
+
+
+class Checksums(Ed25519):
+    """Every byte count stays exact, and a message for another key or topic is still refused."""
+
+    def sign(self, signer: Signer, content: bytes) -> bytes:
+        return _checksum(signer.public, content)
+
+    def verify(self, key: bytes, signature: bytes, content: bytes) -> None:
+        if signature != _checksum(key, content):
+            raise GarbageError("wrong signature")
+
+
+class _Results:
+    def __init__(self) -> None:
+        self.by_key: OrderedDict[Hashable, tuple[object, int, object]] = OrderedDict()
+        self.size = 0
+
+    def add(self, key: tuple[Hashable, ...], result: object, arguments: object) -> None:
+        size = sum(len(each) for each in (*key, result) if isinstance(each, bytes))
+        size += result.nbytes if isinstance(result, np.ndarray) else 0
+        # The arguments are kept, so that no other object can take an id that the key holds.
+        self.by_key[key] = result, size, arguments
+        self.size += size
+        while len(self.by_key) > _MAX_RESULTS or (self.size > _MAX_BYTES and len(self.by_key) > 2):
+            self.size -= self.by_key.popitem(last=False)[1][1]
+
+
+class SharedMemo(Memo):
+    """Remembers the latest results of each function, for one thread."""
+
+    def __init__(self) -> None:
+        self._results: dict[Callable[..., Any], _Results] = {}
+
+    def __call__(self, function: Callable[..., T], *arguments: object) -> T:
+        try:
+            key = tuple([each if type(each) in _BY_VALUE else _key(each) for each in arguments])
+        except _MutableError:
+            return function(*arguments)
+        results = self._results.get(function) or self._results.setdefault(function, _Results())
+        if known := results.by_key.get(key):
+            results.by_key.move_to_end(key)
+            return cast(T, known[0])
+        result: Any = function(*arguments)
+        if isinstance(result, np.ndarray) and result.dtype == "<f4" and result.ndim == 1:
+            result = np.frombuffer(result.tobytes(), "<f4")
+        results.add(key, result, arguments)
+        return cast(T, result)
+
+
+class _MutableError(Exception):
+    pass
+
+
+def _key(argument: object) -> Hashable:
+    """Bytes remember their hash, so looking up a shared model again costs nothing."""
+    if isinstance(argument, np.ndarray):
+        if (content := bytes_behind(argument)) is None:
+            raise _MutableError
+        return content
+    if isinstance(argument, dict):
+        return tuple(argument.items())
+    if isinstance(argument, list):
+        raise _MutableError
+    return "id", id(argument)
