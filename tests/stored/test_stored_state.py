@@ -16,12 +16,14 @@ import hashlib
 import json
 import shutil
 import sqlite3
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 import pytest
+from paho.mqtt import publish
 from support.console import Console
 from support.logs import write_log
 from support.processes import COVEY, covey, covey_json, free_port, listening
@@ -137,6 +139,29 @@ class StoredFleet:
         return status
 
 
+@pytest.fixture
+def keep_publishing():
+    """Gives a broker an unlabelled reading each second, as a silent sensor is out of rounds."""
+    stop, threads = threading.Event(), []
+
+    def run(address, flow):
+        (host, port), row = address.split(":"), 0
+        while not stop.wait(1):
+            row += 1
+            reading = {"time": 1000 + row / 10, "flow": flow + row % 2, "heat": 300 + row % 2}
+            with suppress(OSError):  # The broker ends with the test.
+                publish.single("plant/pump", json.dumps(reading), hostname=host, port=int(port))
+
+    def start(address, flow):
+        threads.append(threading.Thread(target=run, args=(address, flow), daemon=True))
+        threads[-1].start()
+
+    yield start
+    stop.set()
+    for thread in threads:
+        thread.join(10)
+
+
 def by_id(status, field):
     return {device["id"]: device[field] for device in status["devices"]}
 
@@ -192,13 +217,14 @@ def test_a_stored_fleet_shows_what_it_did(name, version, processes):
 
 
 @every_format
-def test_a_fleet_killed_in_mid_round_goes_on(version, processes):
+def test_a_fleet_killed_in_mid_round_goes_on(version, processes, keep_publishing):
     fleet = StoredFleet(processes, "mid-round", version)
     at_site = merged(fleet.shown["depot"]["status"])
 
     # These two may not train, so round 8 can have their updates only from their outboxes.
     fleet.ask("pause")
     fleet.start(resting=["pump-1", "pump-4"])
+    keep_publishing(fleet.addresses["aggregator"], flow=19)  # Above all that were stored.
     status = fleet.until(lambda now: now["round"] == 8)
     assert merged(status) == dict.fromkeys(["depot", "pump-0", "pump-1", "pump-2"], 8)
     assert merged(fleet.ask("status", server="depot")) == {k: n + 1 for k, n in at_site.items()}
@@ -212,7 +238,8 @@ def test_a_fleet_killed_in_mid_round_goes_on(version, processes):
     assert [(each["round"], each["merged"]) for each in rounds] == [(n, 4) for n in range(1, 10)]
     numbers = [each["release"] for each in fleet.ask("releases")["releases"] if each["release"]]
     assert numbers == list(range(1, status["release"] + 1)) and status["release"] > 3
-    assert fleet.ask("stats", "flow", "--tag", "source=topic")["rows"] == 240
+    found = fleet.ask("stats", "flow", "--tag", "source=topic", "--range", 0, 18)
+    assert sum(found["counts"]) == 240
 
 
 def test_the_last_reset_of_training_and_a_wish_for_a_snapshot_are_remembered(processes):
@@ -287,15 +314,16 @@ def test_a_finished_fleet_goes_on(processes, tmp_path):
     assert "damaged" not in processes.log("agent") and "joined" not in processes.log("agent")
 
 
-def test_recorded_rows_are_still_there(processes, tmp_path):
+def test_recorded_rows_are_still_there(processes, tmp_path, keep_publishing):
     for name, place in [("aggregator",) * 2, ("agent",) * 2, ("recorded", "agent/logs")]:
         shutil.copytree(HERE / "format-1" / name, tmp_path / place)
     address = f"127.0.0.1:{free_port()}"
     processes.serve(HERE / "format-1" / "job.toml", "--listen", address, "--console", "off")
     places = "--broker", f"mqtt://{address}", "--sensors", f"mqtt://{address}/plant/#"
     processes.start("agent", *COVEY, "agent", "--state", tmp_path / "agent", *places)
+    keep_publishing(address, flow=41)
     processes.until(lambda: 0 < (processes.status.devices[0].windows or 0) < 10)
 
-    for channel, mean in (("flow", 19.5), ("heat", -19.5)):  # They run from 0 to 39, and to -39.
-        found = covey_json("stats", channel, "--state", processes.state)
-        assert (found["rows"], found["mean"]) == (40, pytest.approx(mean))
+    for channel, least in (("flow", 0), ("heat", -39)):  # Each has 40 whole numbers in a row.
+        bins = "--range", least - 0.5, least + 39.5, "--bins", 40
+        assert covey_json("stats", channel, *bins, "--state", processes.state)["counts"] == [1] * 40
