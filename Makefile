@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The tests and the demo start many processes, which would each compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check references
+.PHONY: demo test test-slow check references
 
 demo: .venv/demo.installed
 	$(BIN)/covey demo $(ARGS)
 
+# tests/slow.txt divides the tests between these two.
 test: .venv/test.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/test.installed
+	$(PYTEST) -m slow $(ARGS)
 
 check: .venv/test.installed
 	$(BIN)/ruff check .

@@ -253,7 +253,7 @@ def test_what_a_fleet_gives(processes, tmp_path):
     hold(found, *OF_A_FLEET)
 
 
-def test_metrics(processes, tmp_path):
+def test_every_metric_is_served(processes, tmp_path):
     found = []
     for name in ("mid-round", "masked-sum"):  # One has scores, and the other an epsilon.
         processes.state = shutil.copytree(STORED / name / "aggregator", tmp_path / name)
