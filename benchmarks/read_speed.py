@@ -38,7 +38,10 @@ def write_samples(folder, rows):
         pd.concat([pd.Series(times, name="time"), values], axis=1).to_csv(
             folder / name, index=False, **options
         )
-    return [folder / name for name in forms]
+    gappy = values.assign(ay=values["ay"].mask(rng.random(rows) < 0.01))
+    gappy.insert(0, "time", seconds)
+    gappy.to_csv(folder / "blank-cells.csv", index=False, float_format="%.5f")
+    return [folder / name for name in (*forms, "blank-cells.csv")]
 
 
 def compare(path, repeats):

@@ -1,19 +1,30 @@
-"""Parses a block of delimited lines: in one call if they are all regular, else line by line."""
+"""Parses a block of delimited lines: by `numpy.loadtxt` if all are regular, else line by line.
 
+A regular line is a row with the usual number of cells. One comment, repeated header or torn line
+sends its whole block down the slower path, which counts what it skips.
+"""
+
+import functools
+import io
+import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from covey.logs.cells import holds_value, is_comment, is_total, split, trimmed
 from covey.logs.frame import Frame, Tally, text_column
 from covey.logs.layout import Layout
+from covey.logs.limits import MAX_TEXT_BYTES
 from covey.logs.names import fold
-from covey.logs.regular import parse_regular
+from covey.logs.numbers import read_number, unit_of
 from covey.logs.text import TORN, count_lines
 
 _TERMINATOR = re.compile(rb"; *\n")
 _DIGIT = re.compile(r"\d")
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
 _MAX_QUOTED_LINES = 8
+_MAX_TABLE_BYTES = 8 << 20
 
 
 def parse_block(text: bytes, line: int, layout: Layout, tally: Tally, whole: bool) -> Frame:
@@ -25,29 +36,100 @@ def parse_block(text: bytes, line: int, layout: Layout, tally: Tally, whole: boo
         text = b""
     count = count_lines(text)
     columns = _parse_regular(text, count, layout) if count else None
-    if columns is not None:
-        return Frame(columns, np.arange(line, line + count), tally, frozenset(layout.commas))
-    rows, lines = _split_lines(text, line, layout, tally)
-    cells = zip(*rows, strict=True) if rows else [()] * len(layout.names)
-    columns = {name: text_column(column) for name, column in zip(layout.names, cells, strict=True)}
-    return Frame(columns, np.array(lines, np.int64), tally, frozenset(layout.commas))
+    if columns is None:
+        return _parse_line_by_line(text, line, layout, tally)
+    return Frame(columns, np.arange(line, line + count), tally, frozenset(layout.commas))
 
 
 def _parse_regular(text: bytes, count: int, layout: Layout) -> dict[str, np.ndarray] | None:
+    """The columns of the `count` lines in `text`, or None if any line is not regular."""
     last = text[text.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
     irregular = (
         layout.moved is not None
         or all(layout.text_bytes)
         or TORN in text
+        or text.isspace()
         or (layout.text_bytes[0] and any(_starts_a_line(m, text) for m in (b"#", b"//", b"%")))
         or is_total(split(last, layout.separator))
     )
-    columns = None if irregular else parse_regular(text, count, layout)
+    columns = None if irregular else _load_columns(text, count, layout)
     width = len(layout.names)
     if columns is None or any(cells.tobytes().strip(b" \0") for cells in columns[width:]):
         return None
     columns += [np.zeros(count, "S1")] * (width - len(columns))
     return dict(zip(layout.names, columns, strict=False))
+
+
+def _load_columns(text: bytes, count: int, layout: Layout) -> list[np.ndarray] | None:
+    """A column for each field, named or not. Widens `layout.text_bytes` where text outgrows it."""
+    sizes = (layout.text_bytes + [4] * layout.fields)[: layout.fields]
+    if count * (sum(sizes) + 8 * len(sizes)) > _MAX_TABLE_BYTES:
+        return None
+    # numpy knows only the decimal point, so commas and points trade places for it.
+    swapped = bool(layout.commas) and layout.separator != ","
+    table = _load_table(text.translate(_SWAP_MARKS) if swapped else text, sizes, layout.separator)
+    if table is None or len(table) != count:
+        return None
+    columns = [np.ascontiguousarray(table[f"f{at}"]) for at in range(len(sizes))]
+    for at, size in enumerate(sizes):
+        if not size:
+            continue
+        # numpy silently cuts text that is too long, so a full cell may have lost its end.
+        if size < MAX_TEXT_BYTES and columns[at].view(np.uint8)[size - 1 :: size].any():
+            if at < len(layout.text_bytes):
+                layout.text_bytes[at] = min(MAX_TEXT_BYTES, 2 * size)
+            return None
+        cells = columns[at].tobytes()
+        if b' "' in cells:  # numpy takes a quote after a space for part of the cell.
+            return None
+        if swapped:
+            columns[at] = np.frombuffer(cells.translate(_SWAP_MARKS), columns[at].dtype)
+    return columns
+
+
+def _load_table(text: bytes, sizes: list[int], separator: str) -> np.ndarray | None:
+    """A record for each line. `sizes` are the bytes for each field's text, or 0 for a number."""
+
+    def load(converter: Callable[[str], float] | None) -> np.ndarray | None:
+        numeric = [at for at, size in enumerate(sizes) if not size]
+        try:
+            return np.loadtxt(
+                io.BytesIO(text),
+                dtype=[("", f"S{size}" if size else "f8") for size in sizes],
+                delimiter=None if separator == " " else separator,
+                converters=dict.fromkeys(numeric, converter) if converter else None,
+                comments=None,
+                quotechar='"',
+                encoding="latin1",  # Leaves the bytes of UTF-8 text as they are.
+                ndmin=1,
+            )
+        except ValueError:
+            return None
+
+    table = load(None)
+    # A line of bare separators is no row, though it would read as a row of missing values.
+    if table is None and not re.search(f'\n[ \t"{separator}]*\n'.encode(), b"\n" + text):
+        table = load(_number_or_missing)
+    return table
+
+
+def _number_or_missing(cell: str) -> float:
+    """Reads a blank, "NA" and the other spellings that numpy refuses."""
+    if not cell:
+        return math.nan
+    try:
+        return _read_spelling(cell) if "_" in cell else float(cell)
+    except ValueError:
+        return _read_spelling(cell)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_spelling(cell: str) -> float:
+    text = cell.encode("latin1").decode(errors="replace")
+    value = read_number(text)
+    if value is None or (value == value and unit_of(text)):
+        raise ValueError(text)  # `Frame.numbers` counts bad cells, and keeps track of units.
+    return value
 
 
 def _starts_a_line(mark: bytes, text: bytes) -> bool:
@@ -63,9 +145,8 @@ def _is_cut_short(text: bytes, layout: Layout) -> bool:
     return len(match[2]) < layout.last_decimals or (match[1] == "." and not match[2])
 
 
-def _split_lines(
-    text: bytes, first: int, layout: Layout, tally: Tally
-) -> tuple[list[list[str]], list[int]]:
+def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: Tally) -> Frame:
+    """Every column as text. Lines that are not rows go into the tally."""
     lines = text.decode(errors="replace").split("\n")[:-1]
     width, separator = len(layout.names), layout.separator
     header = {fold(cell) for cell in layout.header if cell}
@@ -100,7 +181,9 @@ def _split_lines(
         else:
             rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
             numbers.append(first + at)
-    return rows, numbers
+    by_column = zip(*rows, strict=True) if rows else [()] * width
+    columns = dict(zip(layout.names, map(text_column, by_column), strict=True))
+    return Frame(columns, np.array(numbers, np.int64), tally, frozenset(layout.commas))
 
 
 def _join_quoted(lines: list[str], at: int, layout: Layout) -> str:

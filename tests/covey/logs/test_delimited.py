@@ -1,4 +1,5 @@
 import gzip
+import random
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ from log_samples import Read, write
 
 from covey.errors import InputError
 from covey.logs import delimited, text
+from covey.logs.numbers import PLAIN
 
 CLEAN = "time,temp,flow,état\n0.5,20.25,-1200.5,idle\n1.5,21.5,3,run fast\n2.5,-3.75,0.125,idle\n"
 HEAD, *BODY = CLEAN.splitlines()
@@ -215,7 +217,7 @@ def test_every_parser_reads_what_pandas_wrote(tmp_path, monkeypatch, seed, line_
     table.to_csv(tmp_path / "log", index=False, float_format=digits, **options)
     monkeypatch.setattr(text, "BLOCK_BYTES", int(rng.integers(500, 9000)))
     if line_by_line:
-        monkeypatch.setattr(delimited, "parse_regular", lambda *_: None)
+        monkeypatch.setattr(delimited, "_parse_regular", lambda *_: None)
 
     read = Read(tmp_path / "log")
 
@@ -223,3 +225,49 @@ def test_every_parser_reads_what_pandas_wrote(tmp_path, monkeypatch, seed, line_
     for name in "abc":
         np.testing.assert_allclose(np.array(read.numbers(name), float), expected[name], rtol=1e-12)
     assert read.texts("label") == table["label"].tolist()
+
+
+@pytest.mark.parametrize("other", ["2", ""], ids=["full rows", "beside blanks"])
+def test_a_plain_number_reads_exactly_as_python_reads_it(tmp_path, other):
+    rng, letters = random.Random(0), "0123456789" * 5 + "...--+eE"
+    cells = ("".join(rng.choices(letters, k=rng.randrange(1, 28))) for _ in range(20_000))
+    cells = [cell for cell in cells if PLAIN.fullmatch(cell) and abs(float(cell)) < 1e38]
+    rows = [*["1.5,2"] * 3000, *(f"{cell},{other}" for cell in cells)]
+
+    read = Read(write(tmp_path / "log", "x,y", *rows))
+
+    assert len(cells) > 3000
+    assert read.numbers("x")[3000:] == [float(cell) for cell in cells]
+
+
+@pytest.mark.parametrize(
+    ("row", "values", "skipped"),
+    [
+        (",7", [None], {}),
+        ("#N/A,7", [None], {}),
+        ("0x10,7", [16], {}),
+        ("−2.5,7", [-2.5], {}),
+        ("2.5 V,7", [2.5], {}),
+        ("1_000,7", [None], {'not a number in "x"': 1}),
+        ("1e+0x,7", [None], {'not a number in "x"': 1}),
+        (",", [], {}),
+    ],
+)
+def test_an_odd_cell_far_down_a_column_of_plain_numbers(tmp_path, row, values, skipped):
+    read = Read(write(tmp_path / "log", "x,y", *["1.5,2"] * 3000, row, "3.5,2"))
+
+    assert (read.numbers("x")[3000:], read.skipped) == ([*values, 3.5], skipped)
+
+
+def test_missing_values_keep_a_block_on_the_fast_path(tmp_path, monkeypatch):
+    monkeypatch.delattr(delimited, "_parse_line_by_line")
+
+    read = Read(write(tmp_path / "log", "x,y", *["1.5,2"] * 3000, ",2", "NA,2"))
+
+    assert read.numbers("x")[-3:] == [1.5, None, None]
+
+
+def test_a_label_longer_than_those_above_it_is_read_whole(tmp_path):
+    read = Read(write(tmp_path / "log", "x,label", *["1.5,up"] * 3000, f"2.5,{'down' * 20}"))
+
+    assert read.texts("label")[-2:] == ["up", "down" * 20]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from log_samples import Read, write
 
+from covey.logs.numbers import class_name
+
 
 @pytest.mark.parametrize(
     ("name", "cells", "values"),
@@ -31,3 +33,11 @@ def test_unnamed_coordinates_are_known_as_a_pair(tmp_path):
     read = Read(write(tmp_path / "log", "1,19.3S,20.5W", "2,19.4S,20.6W"))
 
     assert (read.numbers("column2"), read.numbers("column3")) == ([-19.3, -19.4], [-20.5, -20.6])
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [("1.0", "1"), ("1,0", "1"), (" 01 ", "1"), ("1.50", "1.5"), ("NaN", ""), ("none", "none")],
+)
+def test_a_class_has_one_name(cell, name):
+    assert class_name(cell) == name
