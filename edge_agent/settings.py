@@ -8,6 +8,7 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
+from covey.encoding import decode_text
 from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
 from covey.state.files import DEVICE_KEY, write_atomically
@@ -22,12 +23,11 @@ _SHORTEST_TOKEN = 100
 
 
 def read_token(text: str) -> Token:
-    """From its text, or from the file that `text` names."""
+    """The token that `text` is, or that is in the file that `text` names."""
     if "covey1_" not in text or (len(text) < _SHORTEST_TOKEN and Path(text).is_file()):
         try:
             with Path(text).open("rb") as file:
-                content = file.read(_MAX_TOKEN_BYTES)
-            text = content.decode("utf-16" if b"\0" in content else "utf-8", errors="replace")
+                text = decode_text(file.read(_MAX_TOKEN_BYTES))
         except (OSError, ValueError):
             if len(text) < 30 or "/" in text:  # Otherwise it may be a secret part of one.
                 raise InputError(

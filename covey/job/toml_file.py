@@ -1,18 +1,19 @@
 """Reads TOML as people save it, paste it or type it on a command line."""
 
-import codecs
 import re
 import tomllib
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+from covey.encoding import decode_text
 from covey.errors import InputError
 
 MAX_JOB_BYTES = 1 << 20
 
 
 def read_table(path: Path, kind: str = "job") -> dict[str, Any]:
+    """The TOML file at `path`. Errors call it a `kind` file, such as "job" or "scenario"."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_JOB_BYTES + 1)
@@ -23,12 +24,13 @@ def read_table(path: Path, kind: str = "job") -> dict[str, Any]:
         ) from None
     if len(raw) > MAX_JOB_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a {kind}", "Is it the right file?")
-    text = _as_text(raw)
+    # Editors differ in their line ends, their end-of-file mark and how they compose accents.
+    text = unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", decode_text(raw)).rstrip("\x1a"))
     try:
         try:
             return tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            return tomllib.loads(_unpasted(text))
+            return tomllib.loads(_without_paste_marks(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         cause = "it nests too deeply" if isinstance(error, RecursionError) else error
         raise InputError(
@@ -37,22 +39,8 @@ def read_table(path: Path, kind: str = "job") -> dict[str, Any]:
         ) from None
 
 
-def _as_text(raw: bytes) -> str:
-    """Text as editors save it: any usual encoding, line end and end-of-file mark."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    elif b"\0" in raw[:2]:
-        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).rstrip("\x1a"))
-
-
-def _unpasted(text: str) -> str:
-    """Without what a web page or a word processor adds: fences, odd spaces and curly quotes."""
+def _without_paste_marks(text: str) -> str:
+    """The text without the fences, odd spaces and curly quotes of a web page or word processor."""
 
     def plain(match: re.Match[str]) -> str:
         return match["quoted"] or ('"' if match[0] in "“”„" else " ")
@@ -62,6 +50,7 @@ def _unpasted(text: str) -> str:
 
 
 def read_value(text: str) -> Any:
+    """The TOML value in the text after `--set key=`, or else the text itself."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):

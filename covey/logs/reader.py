@@ -16,7 +16,7 @@ from covey.logs.clock import AmbiguousDates, Clock
 from covey.logs.delimited import parse_block
 from covey.logs.frame import Frame, Tally
 from covey.logs.layout import Layout, find_layout
-from covey.logs.text import Block, count_lines, find_encoding, peek, read_blocks, to_utf8
+from covey.logs.text import Block, count_lines, log_encoding, peek, read_blocks, to_utf8
 
 SAMPLE_ROWS = 200
 UPLOAD_SUFFIX = ".covey.csv"
@@ -171,7 +171,7 @@ def _identify(path: Path, data: Data) -> Place:
         raise InputError(f"{path} is empty", "Has the logger written to it yet?")
     if head.startswith(parquet.MAGIC + b"\x15"):
         return Place("parquet", "utf-8")
-    encoding = find_encoding(head, str(path), data.encoding)
+    encoding = log_encoding(head, str(path), data.encoding)
     text = to_utf8(head, encoding).replace(b"\r", b"\n")
     if json_records.is_json_document(text) or json_records.is_one_table(path, text, encoding):
         return Place("json", encoding)

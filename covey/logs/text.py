@@ -1,6 +1,7 @@
 """Turns a file's bytes into blocks of whole UTF-8 lines, from any byte offset."""
 
 import codecs
+import functools
 import gzip
 import io
 import re
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from covey.encoding import find_encoding
 from covey.errors import InputError
 from covey.logs.limits import MAX_LINE_BYTES, line_too_long
 
@@ -20,16 +22,13 @@ TORN = b"\0"
 bytes_read = 0
 """By this process so far, for a progress line."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_SAMPLE_BYTES = 512
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _CONTROL = bytes([*range(1, 9), *range(14, 26), *range(28, 32)])
+_NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"?" * 8)
+_ASCII_RUN = re.compile(rb"[\0-\x7f]+")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
+_cached_encoding = functools.lru_cache(maxsize=16)(find_encoding)
 
 
 class Block(NamedTuple):
@@ -73,19 +72,27 @@ def count_lines(text: bytes) -> int:
     )  # bytes.count is slower
 
 
-def find_encoding(head: bytes, place: str, stated: str | None) -> str:
-    """The encoding of a file that starts with `head`."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+def log_encoding(head: bytes, place: str, stated: str | None) -> str:
+    """The encoding in which to cut a log into lines. `head` is its start, `stated` the job's.
+
+    "utf-8" also stands for Windows-1252. The two differ only past ASCII, which may first occur far
+    down the file, so `to_utf8` tells them apart.
+    """
     if head.startswith(_ARCHIVES):
         raise InputError(
             f"{place} is a workbook or an archive, not a log",
             "Save it as CSV, or unpack it. Gzip needs no unpacking.",
         )
-    even, odd = head[0:64:2].count(0), head[1:64:2].count(0)
-    if max(even, odd) > min(len(head), 64) // 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
+    # The sample may end in mid-character. Padded, and with no surrogate to pair, it still decodes.
+    sample = head[:_SAMPLE_BYTES].translate(_NO_SURROGATES)
+    found = find_encoding(sample + bytes(-len(sample) % 4) if b"\0" in sample else sample)
+    if found in ("utf-16", "utf-32"):
+        # A block from the middle of the file has no byte-order mark of its own.
+        return f"{found}-le" if head.startswith(codecs.BOM_LE) else f"{found}-be"
+    if found.startswith("utf-16"):
+        return found
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
     if len(head) - len(head.translate(None, _CONTROL)) > 2 + len(head) // 50:
         raise InputError(f"{place} is not text", "Logs are CSV, JSON Lines or Parquet files.")
     return stated if stated and not codecs.lookup(stated).name.startswith("utf") else "utf-8"
@@ -146,25 +153,24 @@ def _last_line_end(raw: bytes, encoding: str, ended: bool) -> int:
 
 
 def to_utf8(raw: bytes, encoding: str) -> bytes:
+    """Lines in the `log_encoding`, as UTF-8 with no byte-order marks."""
     if encoding != "utf-8":
         raw = raw.decode(encoding, errors="replace").encode(errors="replace")
     elif raw.isascii():
         return raw
-    else:
-        try:
-            raw.decode()
-        except UnicodeDecodeError:
-            # Line by line, so that noise on one line does not change how the others read.
-            raw = b"".join(map(_line_to_utf8, raw.splitlines(keepends=True)))
+    elif find_encoding(raw) != "utf-8":
+        # Line by line, so that noise on one line does not change how the others read.
+        raw = b"".join(map(_line_to_utf8, raw.splitlines(keepends=True)))
     return raw.replace(codecs.BOM_UTF8, b"")
 
 
 def _line_to_utf8(line: bytes) -> bytes:
-    try:
-        line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace").encode()
-    return line
+    if line.isascii():
+        return line
+    # Without their digits most lines are alike, so the answer is cached. The blank in front keeps
+    # noise from passing for a byte-order mark.
+    encoding = _cached_encoding(_ASCII_RUN.sub(b" ", b" " + line))
+    return line.decode(encoding, errors="replace").encode()
 
 
 def _clean(raw: bytes, encoding: str) -> bytes:

@@ -9,7 +9,11 @@ from covey.job import load_job
 
 CLEAN = 'name = "Kühler"\n\n[data]\nchannels = ["a\xa0b"]\n\n[model]\ntask = "anomaly"\n'
 SAVED_AS = {
-    **{code: CLEAN.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
+    **{
+        code: CLEAN.encode(code)
+        for code in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+    },
+    "names its logs' encoding": CLEAN.replace("[data]", '[data]\nencoding = "gbk"').encode(),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
     "accents apart": unicodedata.normalize("NFD", CLEAN).encode(),
