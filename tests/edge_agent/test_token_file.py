@@ -5,7 +5,7 @@ from covey.wire.messages import Ticket
 from covey.wire.token import Token
 from edge_agent.settings import read_token
 
-TOKEN = Token("mqtt://127.0.0.1:1883", "pumps", bytes(range(32)), Ticket("1", 0, 0), bytes(16))
+TOKEN = Token("mqtt://127.0.0.1:1883", "pumps", bytes(range(32)), Ticket(b"1", 0, 0), bytes(16))
 
 
 @pytest.mark.parametrize(
