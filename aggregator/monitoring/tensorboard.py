@@ -1,72 +1,107 @@
-"""TensorBoard's event files, written from the aggregator's records.
+"""TensorBoard's event files, written with tensorboardX from the aggregator's records.
 
-A file is a row of TFRecords, each an `Event` message with one round's or one candidate's figures.
 TensorBoard follows a file as it grows, so events are appended. The records are the truth: each
 start begins a new file from them, and so does a file that has grown large.
 """
 
-import struct
+import contextlib
+import sys
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from aggregator.monitoring.journal import Round, read_rounds
 from aggregator.releases.catalogue import Catalogue
-from covey.plan.protobuf import bytes_field, integer_field
 from covey.state.records import Records
+
+
+@contextlib.contextmanager
+def _not_importable(*names: str) -> Iterator[None]:
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+# tensorboardX imports each of these if it is installed. PyTorch alone takes 180 MB and 2 s.
+with _not_importable("torch", "comet_ml", "boto3", "google.cloud"):
+    from tensorboardX import RecordWriter  # type: ignore[import-untyped]
+    from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
 FOLDER = "tensorboard"
 _LARGEST_FILE = 16 << 20
-_NAME = "events.out.tfevents.{}.covey"
-
-# Field numbers and keys from TensorBoard's event.proto and summary.proto.
-_WALL_TIME_KEY, _STEP, _FILE_VERSION, _SUMMARY = b"\x09", 2, 3, 5
-_VALUE, _TAG, _SIMPLE_VALUE_KEY = 1, 1, b"\x15"
-_SESSION_LOG, _STATUS, _START = 7, 1, 1
 _LARGEST_FLOAT = 3.4e38
+_NAME = "events.out.tfevents.{}.covey"
 
 
 class EventLog:
-    """It writes into `folder`/tensorboard."""
+    """Copies the figures of rounds and candidates into event files in `folder`/tensorboard."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder / FOLDER
-        self._path: Path | None = None
+        # tensorboardX would take a relative path that starts with "s3:" for a bucket.
+        self._folder = folder.absolute() / FOLDER
+        self._file: _EventFile | None = None
         self._round = self._serial = 0
 
     def catch_up(self, records: Records) -> None:
         """Append whatever is new in the records."""
-        path, self._path = self._path, None  # After a failed write, the file may end in a stump.
-        if path is None or not path.exists() or path.stat().st_size > _LARGEST_FILE:
-            path = self._begin(after=path)
+        file, self._file = self._file, None  # A failed write may leave half an event in the file.
+        if file is None or not file.path.exists() or file.path.stat().st_size > _LARGEST_FILE:
+            file = self._begin(after=file.path if file else None)
         events = []
         for each in read_rounds(records, self._round):
-            events.append(_event(each.closed, each.round, _summary(_figures(each))))
+            events.append(_scalars_event(each.closed, each.round, _figures(each)))
             self._round = each.round
         for entry in Catalogue(records).entries.values():
             if entry.serial > self._serial and entry.metrics:
                 group = f"held_out {entry.cohort}".rstrip()
                 scores = {f"{group}/{name}": value for name, value in entry.metrics.items()}
-                events.append(_event(entry.created, entry.round, _summary(scores)))
+                events.append(_scalars_event(entry.created, entry.round, scores))
                 self._serial = entry.serial
         if events:
-            with path.open("ab") as file:
-                file.write(b"".join(events))
-        self._path = path
+            file.append(events)
+        self._file = file
 
-    def _begin(self, after: Path | None) -> Path:
-        """The file before stays, as a reader that loses the one that it is in reads no further."""
+    def _begin(self, after: Path | None) -> "_EventFile":
+        """Start a new file. Only `after` is kept: TensorBoard stops if its open file is deleted."""
         self._folder.mkdir(exist_ok=True)
         for old in set(self._folder.glob(_NAME.format("*"))) - {after}:
             old.unlink()
+        now = time.time()
         # TensorBoard reads files in the order of their names, and never goes back to one.
-        path = self._folder / _NAME.format(f"{time.time():.6f}")
-        version = bytes_field(_FILE_VERSION, b"brain.Event:2")
+        file = _EventFile(self._folder / _NAME.format(f"{now:.6f}"))
+        version = event_pb2.Event(wall_time=now, file_version="brain.Event:2")
         # The start of a session tells a reader to drop what it has, since it all comes again.
-        start = bytes_field(_SESSION_LOG, integer_field(_STATUS, _START))
-        path.write_bytes(_event(time.time(), 0, version) + _event(time.time(), 0, start))
+        start = event_pb2.Event(wall_time=now, session_log={"status": "START"})
+        file.append([version, start])
         self._round = self._serial = 0
-        return path
+        return file
+
+
+class _EventFile:
+    """An open event file, closed when it is dropped.
+
+    `SummaryWriter` would write from a thread, where a full disk raises nothing to the caller.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer = RecordWriter(str(path))
+        weakref.finalize(self, _close, self._writer)
+
+    def append(self, events: list[event_pb2.Event]) -> None:
+        for event in events:
+            self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+
+def _close(writer: RecordWriter) -> None:
+    with contextlib.suppress(OSError):  # `append` has already raised it.
+        writer.close()
 
 
 def _figures(each: Round) -> dict[str, float | None]:
@@ -79,34 +114,10 @@ def _figures(each: Round) -> dict[str, float | None]:
     }
 
 
-def _summary(scalars: Mapping[str, float | None]) -> bytes:
+def _scalars_event(when: float, step: int, scalars: Mapping[str, float | None]) -> event_pb2.Event:
     values = [
-        bytes_field(_TAG, tag.encode()) + _SIMPLE_VALUE_KEY + struct.pack("<f", value)
+        summary_pb2.Summary.Value(tag=tag, simple_value=value)
         for tag, value in scalars.items()
         if value is not None and abs(value) < _LARGEST_FLOAT
     ]
-    return bytes_field(_SUMMARY, b"".join(bytes_field(_VALUE, each) for each in values))
-
-
-def _event(seconds: float, step: int, content: bytes) -> bytes:
-    message = _WALL_TIME_KEY + struct.pack("<d", seconds) + integer_field(_STEP, step) + content
-    length = struct.pack("<Q", len(message))
-    return length + _checksum(length) + message + _checksum(message)
-
-
-def _crc_row(value: int) -> int:
-    for _ in range(8):
-        value = value >> 1 ^ 0x82F63B78 * (value & 1)
-    return value
-
-
-_CRC_TABLE = [_crc_row(byte) for byte in range(256)]
-
-
-def _checksum(content: bytes) -> bytes:
-    """CRC-32C, which zlib lacks, rotated and offset as a TFRecord wants it."""
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return event_pb2.Event(wall_time=when, step=step, summary=summary_pb2.Summary(value=values))

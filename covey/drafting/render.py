@@ -1,10 +1,11 @@
 """Writes a drafted job as TOML, each key under its description and the reason for its value."""
 
-import json
 import textwrap
 from typing import Any
 
+import tomlkit
 from msgspec import inspect
+from tomlkit.items import Item, Table
 
 from covey.drafting.draft import Draft
 from covey.job import Job
@@ -15,26 +16,33 @@ _SHOWN_UNSET = {"data": ("stride", "held_out"), "train": ("rounds",)}
 
 
 def render(draft: Draft) -> str:
-    lines = _comment("Written by `covey init`. Every key that is not here has a default.")
-    lines.append(f"name = {_value(draft.job.name)}")
+    """The text of the job file."""
+    document = tomlkit.document()
+    _add_comment(document, "Written by `covey init`. Every key that is not here has a default.")
+    document["name"] = draft.job.name
     for section, kind in _fields(inspect.type_info(Job)).items():
-        given = draft.table.get(section)
-        if not isinstance(given, dict):
-            continue
-        lines += ["", f"[{section}]"]
-        for key, field in _fields(kind).items():
-            about = getattr(field, "extra_json_schema", None) or {}
-            reason = draft.reasons.get(f"{section}.{key}", "")
-            value = getattr(getattr(draft.job, section), key)
-            if key in given:
-                lines += _comment(f"{about.get('description', '')} {reason}")
-                lines += _assignment(key, value)
-            elif key in _SHOWN_UNSET.get(section, ()):
-                lines += _comment(about.get("description", ""))
-                lines.append(f"# {key} = {_value(draft.job.data.step if value is None else value)}")
-            else:
-                lines += _comment(reason)
-    return "\n".join(lines) + "\n"
+        if isinstance(draft.table.get(section), dict):
+            document[section] = _section(draft, section, kind)
+    return tomlkit.dumps(document)
+
+
+def _section(draft: Draft, section: str, kind: inspect.Type) -> Table:
+    table = tomlkit.table()
+    for key, field in _fields(kind).items():
+        about = (getattr(field, "extra_json_schema", None) or {}).get("description", "")
+        reason = draft.reasons.get(f"{section}.{key}", "")
+        value = getattr(getattr(draft.job, section), key)
+        if key in draft.table[section]:
+            _add_comment(table, f"{about} {reason}")
+            table[key] = _item(key, value)
+        elif key in _SHOWN_UNSET.get(section, ()):
+            _add_comment(table, about)
+            _add_comment(
+                table, tomlkit.dumps({key: draft.job.data.step if value is None else value})
+            )
+        else:
+            _add_comment(table, reason)
+    return table
 
 
 def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
@@ -43,22 +51,20 @@ def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
     return {field.name: field.type for field in fields}
 
 
-def _comment(text: str) -> list[str]:
+def _add_comment(parent: tomlkit.TOMLDocument | Table, text: str) -> None:
     plain = "".join(letter if letter.isprintable() else " " for letter in text)
-    return [f"# {line}" for line in textwrap.wrap(plain, _WIDTH - 2)]
+    for line in textwrap.wrap(plain, _WIDTH - 2):
+        parent.add(tomlkit.comment(line))
 
 
-def _assignment(key: str, value: Any) -> list[str]:
-    line = f"{key} = {_value(value)}"
-    if len(line) <= _WIDTH or not isinstance(value, tuple):
-        return [line]
-    return [f"{key} = [", *(f"    {_value(item)}," for item in value), "]"]
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_value, value))}]"
+def _item(key: str, value: Any) -> Item:
+    """The value on its key's line, or a long list with one entry to a line."""
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_value(k)} = {_value(v)}' for k, v in value.items())} }}"
-    # JSON's strings, numbers and booleans are TOML's too, but TOML also escapes DEL.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+        inline = tomlkit.inline_table()
+        inline.update(value)
+        return inline
+    if isinstance(value, tuple):
+        array = tomlkit.array()
+        array.extend(value)
+        return array.multiline(len(f"{key} = {array.as_string()}") > _WIDTH)
+    return tomlkit.item(value)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from markupsafe import Markup
 
-from simulations.report.markup import Markup, tag
+from simulations.report.markup import tag
 from simulations.report.wording import counted, number
 
 _WIDTH, _HEIGHT = 480, 270
@@ -15,8 +16,20 @@ Format = Callable[[float], str]
 
 
 @dataclass(frozen=True)
+class ChartPoint:
+    """One point of a line chart."""
+
+    x: float
+    y: float
+    tooltip: str
+
+
+@dataclass(frozen=True)
 class _Axis:
+    """The ticks of an axis, how they are labelled, and the pixels of the first and the last."""
+
     ticks: list[float]
+    label: Format
     start: float
     end: float
 
@@ -36,16 +49,14 @@ def ticks_for(low: float, high: float, least_step: float = 0.0) -> list[float]:
     return [index * step for index in range(first, max(last, first + 1) + 1)]
 
 
-def _chart(
-    axes: tuple[_Axis, _Axis], formats: tuple[Format, Format], x_title: str, *marks: Markup
-) -> Markup:
-    (x, y), frame = axes, []
+def _chart(x: _Axis, y: _Axis, x_title: str, *marks: Markup) -> Markup:
+    frame = []
     for value in y.ticks:
         level = y.place(value)
         frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=level, y2=level, class_="grid"))
-        frame.append(tag("text", formats[1](value), x=_LEFT - 8, y=level + 4, text_anchor="end"))
+        frame.append(tag("text", y.label(value), x=_LEFT - 8, y=level + 4, text_anchor="end"))
     for value in x.ticks:
-        label = formats[0](value)
+        label = x.label(value)
         frame.append(tag("text", label, x=x.place(value), y=_BOTTOM + 18, text_anchor="middle"))
     middle = (_LEFT + _RIGHT) / 2
     frame.append(tag("text", x_title, x=middle, y=_HEIGHT - 5, text_anchor="middle"))
@@ -53,31 +64,29 @@ def _chart(
     return tag("svg", frame, marks, viewBox=box, role="img", aria_label=x_title)
 
 
-def line_chart(points: Sequence[tuple[float, float, str]], x_title: str, show: Format) -> Markup:
-    """Each point is x, y and what hovering over it says."""
-    xs, ys, _ = zip(*points, strict=True)
-    x = _Axis(ticks_for(0, max(xs)), _LEFT, _RIGHT)
-    y = _Axis(ticks_for(min(ys), max(ys)), _BOTTOM, _TOP)
-    line = " ".join(f"{x.place(a):.1f},{y.place(b):.1f}" for a, b, _ in points)
+def line_chart(points: Sequence[ChartPoint], x_title: str, show: Format) -> Markup:
+    """A line through the points, over an x axis from zero. `show` labels the y axis."""
+    xs, ys = [point.x for point in points], [point.y for point in points]
+    x = _Axis(ticks_for(0, max(xs)), number, _LEFT, _RIGHT)
+    y = _Axis(ticks_for(min(ys), max(ys)), show, _BOTTOM, _TOP)
+    line = " ".join(f"{x.place(point.x):.1f},{y.place(point.y):.1f}" for point in points)
     area = f"{x.place(xs[0]):.1f},{_BOTTOM} {line} {x.place(xs[-1]):.1f},{_BOTTOM}"
-    return _chart(
-        (x, y),
-        (number, show),
-        x_title,
+    marks = [
         tag("polygon", points=area, class_="area"),
         tag("polyline", points=line, class_="line"),
-        *(
-            tag("circle", tag("title", hint), cx=x.place(a), cy=y.place(b), r=3.2, class_="dot")
-            for a, b, hint in points
-        ),
-    )
+    ]
+    for point in points:
+        cx, cy = x.place(point.x), y.place(point.y)
+        marks.append(tag("circle", tag("title", point.tooltip), cx=cx, cy=cy, r=3.2, class_="dot"))
+    return _chart(x, y, x_title, *marks)
 
 
 def histogram(values: Sequence[float], x_title: str, show: Format) -> Markup:
-    x = _Axis(ticks_for(min(values), max(values)), _LEFT, _RIGHT)
+    """How many devices have each value. `show` labels the x axis."""
+    x = _Axis(ticks_for(min(values), max(values)), show, _LEFT, _RIGHT)
     edges = np.linspace(x.ticks[0], x.ticks[-1], 4 * len(x.ticks) - 3)
     counts = np.histogram(np.clip(values, edges[0], edges[-1]), edges)[0].tolist()
-    y = _Axis(ticks_for(0, max(counts), least_step=1), _BOTTOM, _TOP)
+    y = _Axis(ticks_for(0, max(counts), least_step=1), number, _BOTTOM, _TOP)
     bars = [
         tag(
             "rect",
@@ -92,4 +101,4 @@ def histogram(values: Sequence[float], x_title: str, show: Format) -> Markup:
         for low, high, count in zip(edges, edges[1:], counts, strict=False)
         if count
     ]
-    return _chart((x, y), (show, number), x_title, *bars)
+    return _chart(x, y, x_title, *bars)

@@ -1,11 +1,11 @@
-"""A rehearsal as one HTML file, with no script and nothing to fetch."""
+"""Writes a simulation's report as one HTML file, with no script and nothing to fetch."""
 
 import statistics
-from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 import msgspec
+from markupsafe import Markup
 
 from aggregator.privacy.report import privacy_line
 from covey.commands.text import size
@@ -13,7 +13,7 @@ from covey.job import Job
 from simulations.fleet.scenario import LINKS, Conditions, Group, Scenario
 from simulations.fleet.splits import Split
 from simulations.report import charts
-from simulations.report.markup import Child, Markup, tag
+from simulations.report.markup import Child, tag
 from simulations.report.records import Confusion, Curve, Report, Spread, headline
 from simulations.report.wording import (
     comparison_rows,
@@ -50,7 +50,7 @@ def write_page(path: Path, report: Report, job: Job, split: Split, scenario: Sce
         *_confusion(report.confusion),
         *_spread(report.spread),
         _traffic(report),
-        _card("Set-up", "", _facts(_set_up(report, job, split, scenario))),
+        _set_up(report, job, split, scenario),
         *_comparison(report),
     ]
     if report.notes:
@@ -69,17 +69,18 @@ def _tiles(report: Report) -> list[Markup]:
     traffic, bill, tiles = report.traffic, report.mb_per_month, []
     if metric := headline(report.metrics):
         value = metric_value(metric, report.metrics[metric])
-        tiles.append((metric_name(metric), value, f"on {report.scored_on}"))
-    tiles.append(("Virtual time", duration(report.seconds or 0), "from enrolment to the end"))
+        tiles.append(_tile(metric_name(metric), value, f"on {report.scored_on}"))
+    tiles.append(_tile("Virtual time", duration(report.seconds or 0), "from enrolment to the end"))
     against = f"float32 would send {number(traffic.ratio or 0)}× as much"
-    tiles.append(("Traffic", size(traffic.up + traffic.down), against))
+    tiles.append(_tile("Traffic", size(traffic.up + traffic.down), against))
     if bill:
         about = f"as billed; {number(bill.least)} to {number(bill.most)} across devices"
-        tiles.append(("A device's month", f"{number(bill.median)} MB", about))
-    return [
-        tag("div", tag("p", name), tag("strong", value), tag("p", about), class_="tile")
-        for name, value, about in tiles
-    ]
+        tiles.append(_tile("A device's month", f"{number(bill.median)} MB", about))
+    return tiles
+
+
+def _tile(name: str, value: str, about: str) -> Markup:
+    return tag("div", tag("p", name), tag("strong", value), tag("p", about), class_="tile")
 
 
 def _axis_format(metric: str) -> charts.Format:
@@ -90,20 +91,20 @@ def _curves(curve: Curve | None) -> list[Markup]:
     if curve is None or not curve.points:
         return []
     name, last, show = metric_name(curve.metric), curve.points[-1], _axis_format(curve.metric)
-    hints = [
-        f"Round {each.round}: {metric_value(curve.metric, each.value)} after "
-        f"{duration(each.seconds)} and {size(each.bytes)}"
-        for each in curve.points
-    ]
-    unit, seconds = time_unit(last.seconds)
-    by_time = [(p.seconds / seconds, p.value, h) for p, h in zip(curve.points, hints, strict=True)]
-    by_bytes = [(p.bytes / 1e6, p.value, h) for p, h in zip(curve.points, hints, strict=True)]
+    unit, by_time, by_bytes = time_unit(last.seconds), [], []
+    for each in curve.points:
+        tooltip = (
+            f"Round {each.round}: {metric_value(curve.metric, each.value)} after "
+            f"{duration(each.seconds)} and {size(each.bytes)}"
+        )
+        by_time.append(charts.ChartPoint(each.seconds / unit.seconds, each.value, tooltip))
+        by_bytes.append(charts.ChartPoint(each.bytes / 1e6, each.value, tooltip))
     about = "The newest weights, released or not, on a sample of the scored windows."
     return [
         _card(
             f"{name} over time",
             "The devices' mean loss in training." if curve.metric == "loss" else about,
-            charts.line_chart(by_time, f"Virtual time, {unit}", show),
+            charts.line_chart(by_time, f"Virtual time, {unit.name}", show),
         ),
         _card(
             f"{name} over bytes",
@@ -170,22 +171,27 @@ def _traffic(report: Report) -> Markup:
     return _card("Where the bytes went", f"{about} MB a month.", table)
 
 
-def _set_up(report: Report, job: Job, split: Split, scenario: Scenario) -> list[tuple[str, str]]:
+def _set_up(report: Report, job: Job, split: Split, scenario: Scenario) -> Markup:
     dealt = "one for each sub-folder or file" if split == Split() else f"split by {split.by}"
     dealt += f", alpha {split.alpha:g}" if split.alpha else ""
     dealt += f", {split.windows:,} windows each" if split.windows else ""
     facts = [
-        ("Devices", dealt),
-        ("Model", Path(job.model.architecture or "the task's default").name),
-        ("Merging", f"{Path(job.aggregate.rule).name}, {job.aggregate.mode}"),
-        ("Seed", str(job.train.seed)),
-        ("Conditions", _described(scenario.usual, Conditions()) or "ideal"),
+        _fact("Devices", dealt),
+        _fact("Model", Path(job.model.architecture or "the task's default").name),
+        _fact("Merging", f"{Path(job.aggregate.rule).name}, {job.aggregate.mode}"),
+        _fact("Seed", str(job.train.seed)),
+        _fact("Conditions", _described(scenario.usual, Conditions()) or "ideal"),
     ]
-    facts += [("Privacy", privacy_line(report.privacy))] if report.privacy else []
+    facts += [_fact("Privacy", privacy_line(report.privacy))] if report.privacy else []
     for group in scenario.groups:
-        facts.append((_members(group), _described(group, scenario.usual) or "the same"))
+        facts.append(_fact(_members(group), _described(group, scenario.usual) or "the same"))
     scores = [f"{metric_name(key)} {metric_value(key, x)}" for key, x in report.metrics.items()]
-    return [*facts, ("Scores", " · ".join(scores) or "none")]
+    facts.append(_fact("Scores", " · ".join(scores) or "none"))
+    return _card("Set-up", "", tag("table", facts, class_="facts"))
+
+
+def _fact(name: str, text: str) -> Markup:
+    return tag("tr", tag("th", name, scope="row"), tag("td", text))
 
 
 def _members(group: Group) -> str:
@@ -193,6 +199,7 @@ def _members(group: Group) -> str:
 
 
 def _described(conditions: Conditions, usual: Conditions) -> str:
+    """The conditions that differ from the `usual` ones, in words."""
     names, words = {link: name for name, link in LINKS.items()}, []
     for key in Conditions.__struct_fields__:
         if (value := getattr(conditions, key)) != getattr(usual, key):
@@ -207,11 +214,6 @@ def _plain(value: object) -> str:
     if isinstance(value, tuple | list):
         return " to ".join(dict.fromkeys(map(_plain, value)))
     return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _facts(facts: Sequence[tuple[str, str]]) -> Markup:
-    rows = [tag("tr", tag("th", name, scope="row"), tag("td", text)) for name, text in facts]
-    return tag("table", rows, class_="facts")
 
 
 def _comparison(report: Report) -> list[Markup]:

@@ -1,6 +1,7 @@
-"""Figures as people read them, for the terminal and the page alike."""
+"""Formats a simulation's metrics, numbers and durations, for the terminal and the HTML report."""
 
 import math
+from typing import NamedTuple
 
 from covey.commands.text import size
 from simulations.report.records import Comparison, Report, headline
@@ -8,7 +9,17 @@ from simulations.report.records import Comparison, Report, headline
 _SHARES = {"accuracy", "false_alarm_rate", "alarm_rate", "precision", "recall", "purity"}
 _NAMES = {"macro_f1": "macro F1", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "auroc": "AUROC"}
 _NAMES |= {"nmi": "NMI", "masked_mse": "masked MSE", "mean_mse": "mean MSE"}
-_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+
+
+class TimeUnit(NamedTuple):
+    """A unit in which to show a duration."""
+
+    name: str
+    seconds: int
+
+
+_SECOND = TimeUnit("s", 1)
+_LONGER_UNITS = (TimeUnit("days", 86400), TimeUnit("h", 3600), TimeUnit("min", 60))
 
 
 def metric_name(metric: str) -> str:
@@ -30,13 +41,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def time_unit(seconds: float) -> tuple[str, int]:
-    return next((unit for unit in _UNITS if seconds >= 3 * unit[1]), ("s", 1))
+def time_unit(seconds: float) -> TimeUnit:
+    """The longest unit that fits three times into the duration."""
+    return next((unit for unit in _LONGER_UNITS if seconds >= 3 * unit.seconds), _SECOND)
 
 
 def duration(seconds: float) -> str:
-    name, length = time_unit(seconds)
-    return f"{number(seconds / length)} {name}"
+    unit = time_unit(seconds)
+    return f"{number(seconds / unit.seconds)} {unit.name}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -44,7 +56,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def comparison_rows(report: Report) -> list[list[str]]:
-    """A heading, then a row for each."""
+    """The table of compared approaches: a row of headings, then a row for each approach."""
     rows, metric = report.comparison, headline(report.metrics)
     heading = ["Devices", "Approach", metric_name(metric), "CPU, a device", "CPU, cloud"]
     return [

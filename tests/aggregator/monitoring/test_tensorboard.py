@@ -1,5 +1,9 @@
 """Event files, as TensorBoard's own reader sees them. It drops a record whose checksum is wrong."""
 
+import errno
+import subprocess
+import sys
+
 import pytest
 from support.fleet import Fleet
 from support.logs import make_job
@@ -43,3 +47,36 @@ def test_a_simulation_replaces_its_last_events_and_no_others(pump_logs, tmp_path
     rehearsal.simulate(make_job(rounds=2), pump_logs, tmp_path)
     assert list(series(EventAccumulator(str(theirs.parent)), "traffic/megabytes")) == [1, 2]
     assert theirs.exists()
+
+
+def test_a_failed_write_is_raised_and_the_next_starts_afresh(pump_logs, tmp_path, monkeypatch):
+    def disk_full(writer, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fleet, log = Fleet(make_job(rounds=3), pump_logs), tensorboard.EventLog(tmp_path)
+    log.catch_up(fleet.aggregator.records)
+    records = fleet.finish().aggregator.records
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(tensorboard.RecordWriter, "write", disk_full)
+        log.catch_up(records)
+
+    log.catch_up(records)
+
+    assert list(series(EventAccumulator(str(tmp_path / "tensorboard")), "train/loss")) == [1, 2, 3]
+
+
+ALONE = """
+import pathlib, sys, threading
+sockets = []
+sys.addaudithook(lambda event, _: event.startswith("socket.") and sockets.append(event))
+from aggregator.monitoring.tensorboard import EventLog
+log = EventLog(pathlib.Path(sys.argv[1]))._begin(after=None)
+print(sockets, threading.active_count(), "torch" in sys.modules)
+"""
+
+
+def test_writing_takes_no_socket_no_thread_and_no_pytorch(tmp_path):
+    said = subprocess.check_output([sys.executable, "-c", ALONE, tmp_path], text=True)
+
+    assert said.split() == ["[]", "1", "False"]
+    assert next((tmp_path / "tensorboard").iterdir()).stat().st_size > 0

@@ -169,3 +169,15 @@ def test_an_hour_meter_is_left_out_unless_it_is_what_is_forecast(tmp_path):
     assert "Run hours (only ever rises" in draft.reasons["data.channels"]
     forecast = draft_job(tmp_path, ["model.task=forecast", "data.target=Run hours"])
     assert forecast.job.data.channels == ("Run hours", "pressure")
+
+
+def test_tables_stay_inline_and_a_long_list_takes_a_line_for_each_entry(tmp_path):
+    names = [f"bearing temperature {n}" for n in range(6)]
+    write(tmp_path / "logs/a.csv", ",".join(names), *(",".join([str(x)] * 6) for x in noise(99)))
+
+    job = drafted(tmp_path, "--set", f"data.aliases={{'{names[0]}'=['T0']}}")
+
+    lines = (tmp_path / "job.toml").read_text().splitlines()
+    assert job.data.channels == tuple(names)
+    assert {f'    "{names[5]}",', f'aliases = {{"{names[0]}" = ["T0"]}}'} <= set(lines)
+    assert [line for line in lines if line.startswith("[")][:2] == ["[data]", "[model]"]
