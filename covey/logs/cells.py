@@ -5,7 +5,7 @@ import functools
 import re
 
 from covey.logs.numbers import PLAIN, read_number
-from covey.logs.stamps import is_stamp
+from covey.logs.timestamps import is_timestamp
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
 """A space stands for any run of blanks."""
@@ -16,6 +16,7 @@ _TOTAL = re.compile(r"(?:grand )?(?:totals?|sum|summe|gesamt|average|mean):?", r
 
 
 def split(line: str, separator: str) -> list[str]:
+    """The line's cells, without their quotes."""
     if separator == " " and ('"' in line or ":" in line):
         return [quoted or bare for quoted, bare in _WORDS.findall(line)]
     if '"' not in line:
@@ -39,12 +40,13 @@ def is_comment(line: str) -> bool:
 
 
 def is_total(cells: list[str]) -> bool:
+    """Whether the row starts with a word such as "Total" or "Average"."""
     return _TOTAL.fullmatch(next(filter(None, map(str.strip, cells)), "")) is not None
 
 
 def holds_value(cell: str) -> bool:
     """Whether a stripped cell is a number or a time."""
-    return bool(PLAIN.fullmatch(cell)) or (len(cell) < 100 and _is_dressed_value(cell))
+    return bool(PLAIN.fullmatch(cell)) or (len(cell) < 100 and _is_formatted_value(cell))
 
 
 def is_text(cell: str) -> bool:
@@ -53,7 +55,7 @@ def is_text(cell: str) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_dressed_value(cell: str) -> bool:
+def _is_formatted_value(cell: str) -> bool:
     if not any(map(str.isdigit, cell)):
         return False
-    return is_stamp(cell) or ((value := read_number(cell)) is not None and value == value)
+    return is_timestamp(cell) or ((value := read_number(cell)) is not None and value == value)

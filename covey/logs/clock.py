@@ -10,9 +10,9 @@ from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
 from covey.logs.names import excerpt, fold
-from covey.logs.stamps import Stamps, civil_days, read_stamps
 from covey.logs.time_columns import TimeColumns, clock_text, find_time
 from covey.logs.time_units import EPOCH_RANGE, SECONDS_IN
+from covey.logs.timestamps import Timestamps, civil_days, read_timestamps
 from covey.logs.zones import find_zone, to_utc
 
 _EPOCH = dt.datetime(1970, 1, 1)
@@ -22,11 +22,11 @@ _PART_SECONDS = {"hour": 3600, "minute": 60, "second": 1, "ms": 1e-3, "us": 1e-6
 
 
 class AmbiguousDates(InputError):
-    """The rows so far read as well day first as month first."""
+    """Raised when a log's dates could be day first or month first."""
 
 
 class Clock(msgspec.Struct):
-    """How one log tells the time. It is fed the log's frames in order."""
+    """Reads the time of each row of one log. It must be given the log's frames in order."""
 
     columns: TimeColumns
     order: str | None = None
@@ -37,7 +37,7 @@ class Clock(msgspec.Struct):
     named_offset: float | None = None
     """The offset in the column's name, as in "Date Time, GMT-06:00"."""
     recent: tuple[float, ...] = ()
-    """The last two times, which place a repeated hour or a time of day after midnight."""
+    """The last two times read, to resolve a repeated hour or a time of day after midnight."""
 
     @classmethod
     def find(cls, sample: Frame, data: Data, place: str) -> "Clock | None":
@@ -75,9 +75,9 @@ class Clock(msgspec.Struct):
         zone = dt.timezone(dt.timedelta(seconds=self.named_offset or 0))
         return moment.replace(tzinfo=dt.UTC).astimezone(zone).isoformat()
 
-    def settle(self, frame: Frame) -> bool:
+    def learn_date_order(self, frame: Frame) -> bool:
         """Learn the order of day and month from this frame, if it shows it."""
-        stamps = read_stamps(frame.text(self.columns.names[0]))
+        stamps = read_timestamps(frame.text(self.columns.names[0]))
         self.order = self.order or _date_order(stamps, self._time_of_day(frame))
         return self.order is not None
 
@@ -88,10 +88,10 @@ class Clock(msgspec.Struct):
         if unit == "spreadsheet":
             self.dated = True
             return self._from_wall(np.round(times - _SPREADSHEET_EPOCH, 3), None)
-        self._notice_epoch(times)
+        self._detect_epoch(times)
         return times
 
-    def _notice_epoch(self, times: np.ndarray) -> None:
+    def _detect_epoch(self, times: np.ndarray) -> None:
         if not self.recent and len(known := times[np.isfinite(times)]):
             self.dated = bool(EPOCH_RANGE[0] < median(known) < EPOCH_RANGE[1])
             self.offset = 0 if self.dated else None
@@ -102,10 +102,10 @@ class Clock(msgspec.Struct):
         offsets = None
         if self.columns.form == "text" or "date" in parts:
             cells = frame.text(self.columns.names[0])
-            stamps = read_stamps(cells)
-            if self.order is None and stamps.either_way.any():
+            stamps = read_timestamps(cells)
+            if self.order is None and stamps.ambiguous.any():
                 self.order = _date_order(stamps, seconds)
-                unsure = stamps.either_way & (stamps.day != stamps.month)
+                unsure = stamps.ambiguous & (stamps.day != stamps.month)
                 if self.order is None and unsure.any():
                     row = int(unsure.argmax())
                     raise _ambiguous(place, frame.lines[row], cells[row].decode(errors="ignore"))
@@ -121,14 +121,14 @@ class Clock(msgspec.Struct):
             days = civil_days(year, month, day) + (0 if "month" in parts else yday - 1)
             wall = days * 86400 + seconds
         elif parts.keys() & {"clock", "hour", "hhmmss"}:
-            return self._past_turn(seconds, 86400)
+            return self._unwrap_rollover(seconds, 86400)
         elif "mm:ss" in parts:
-            return self._past_turn(seconds, 3600)
+            return self._unwrap_rollover(seconds, 3600)
         else:
-            self._notice_epoch(seconds)
+            self._detect_epoch(seconds)
             return seconds
         if "clock" in parts:
-            offsets = read_stamps(frame.text(parts["clock"])).offset
+            offsets = read_timestamps(frame.text(parts["clock"])).offset
         self.dated = True
         return self._from_wall(wall, offsets)
 
@@ -137,12 +137,12 @@ class Clock(msgspec.Struct):
         seconds = np.zeros(len(frame))
         for role, name in zip(self.columns.roles, self.columns.names, strict=False):
             if role == "clock":
-                stamps = read_stamps(clock_text(frame.text(name)))
+                stamps = read_timestamps(clock_text(frame.text(name)))
                 seconds += np.where(stamps.year == 0, stamps.seconds, np.nan)
             elif role == "mm:ss":
                 cells = frame.text(name)
                 short = [cell.replace(b":", b"", 1).strip().isdigit() for cell in cells.tolist()]
-                seconds += read_stamps(cells).seconds / np.where(short, 60, 1)
+                seconds += read_timestamps(cells).seconds / np.where(short, 60, 1)
             elif role in ("hhmm", "hhmmss"):
                 packed = frame.numbers(name) * (100 if role == "hhmm" else 1)
                 seconds += packed // 10000 * 3600 + packed // 100 % 100 * 60 + packed % 100
@@ -154,13 +154,13 @@ class Clock(msgspec.Struct):
                 seconds += frame.numbers(name) * _PART_SECONDS[role]
         return seconds
 
-    def _past_turn(self, seconds: np.ndarray, turn: int) -> np.ndarray:
-        """Run on where the clock starts again, as it does every `turn` seconds."""
+    def _unwrap_rollover(self, seconds: np.ndarray, period: int) -> np.ndarray:
+        """Times that keep rising where the clock goes back to zero, every `period` seconds."""
         known = np.isfinite(seconds)
         if known.any():
             before = self.recent[-1] if self.recent else seconds[known][0]
             steps = np.diff(seconds[known], prepend=before)
-            seconds[known] += turn * np.cumsum(np.maximum(0, np.ceil(-steps / turn - 0.5)))
+            seconds[known] += period * np.cumsum(np.maximum(0, np.ceil(-steps / period - 0.5)))
         return seconds
 
     def _from_wall(self, wall: np.ndarray, offsets: np.ndarray | None) -> np.ndarray:
@@ -175,9 +175,9 @@ class Clock(msgspec.Struct):
         return wall - (self.offset or 0)
 
 
-def _date_order(stamps: Stamps, seconds: np.ndarray) -> str | None:
+def _date_order(stamps: Timestamps, seconds: np.ndarray) -> str | None:
     """The one order in which the dates all exist, or else in which they run on past midnight."""
-    rows = stamps.either_way
+    rows = stamps.ambiguous
     readings = {order: (stamps.local(order) + seconds)[rows] for order in ("dmy", "mdy")}
     counts = {order: np.isfinite(times).sum() for order, times in readings.items()}
     if counts["dmy"] != counts["mdy"]:

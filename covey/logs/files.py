@@ -23,7 +23,7 @@ _END_BYTES = 256
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file does."""
+    """A file's modification time, size and inode. It changes whenever the file does."""
 
     modified: int
     size: int
@@ -43,9 +43,11 @@ class Fingerprint(NamedTuple):
         return cls(offset, _head(path, offset), zlib.crc32(peek(path, offset - size, size)))
 
     def starts(self, path: Path) -> bool:
+        """Whether the file starts with the same bytes."""
         return self.offset > 0 and self.head == _head(path, self.offset)
 
     def continues_in(self, path: Path) -> bool:
+        """Whether the file has the same bytes at its start and just before `offset`."""
         return self.starts(path) and self == self.of(path, self.offset)
 
 

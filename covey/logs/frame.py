@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -27,6 +27,8 @@ _COORDINATE_WORDS = frozenset(["lat", "latitude", "lon", "long", "lng", "longitu
 
 
 class Skip(msgspec.Struct):
+    """One reason for which lines or cells were left out, with a count and an example."""
+
     reason: str
     count: int
     line: int
@@ -51,8 +53,17 @@ class Tally(msgspec.Struct):
             self.skips[reason] = Skip(reason, count, int(line), excerpt(example))
 
 
+class Categories(NamedTuple):
+    """A column as its distinct texts, and each row's index into them."""
+
+    texts: list[str]
+    codes: np.ndarray
+
+
 @dataclass
 class Frame:
+    """Consecutive rows of a log, as named columns."""
+
     columns: dict[str, np.ndarray]
     """Each is float64, or UTF-8 text (dtype S) that is read as numbers when asked."""
     lines: np.ndarray
@@ -61,7 +72,9 @@ class Frame:
     commas: frozenset[str] = frozenset()
     """The columns whose decimal mark is a comma."""
     missing: tuple[float | str, ...] = ()
+    """The values that stand for no reading (data.missing)."""
     times: np.ndarray | None = None
+    """Each row's time in seconds; None if the log has no time."""
     units: dict[str, str] = field(default_factory=dict)
     """The first unit that each series' cells gave, shared by all the frames of a log."""
 
@@ -80,7 +93,10 @@ class Frame:
         return sample
 
     def numbers(self, name: str, series: str = "") -> np.ndarray:
-        """float64, NaN wherever there is no finite reading. A named `series` keeps to one unit."""
+        """The column as float64, with NaN wherever there is no finite reading.
+
+        If `series` is given, cells in another unit than that series' first are missing too.
+        """
         cells = self.columns.get(name)
         if cells is None:
             return np.full(len(self), np.nan)
@@ -101,8 +117,7 @@ class Frame:
         values, codes = np.unique(cells, return_inverse=True)
         return text_column(map(number_text, values.tolist()))[codes]
 
-    def categories(self, name: str) -> tuple[list[str], np.ndarray]:
-        """The column's distinct texts, and each row's index into them."""
+    def categories(self, name: str) -> Categories:
         cells = self.columns.get(name, np.zeros(len(self), "S1"))
         # Labels come in long runs, so looking at one cell of each run is far cheaper.
         starts = np.flatnonzero(_differs_from_last(cells))
@@ -113,9 +128,7 @@ class Frame:
             texts = [value.decode(errors="ignore").strip() for value in values]
         else:
             texts = [number_text(value) for value in values]
-        return texts, np.repeat(
-            codes, np.concatenate([starts[1:], [len(cells)]])[: len(starts)] - starts
-        )
+        return Categories(texts, np.repeat(codes, np.diff(starts, append=len(cells))))
 
     def is_numeric(self, name: str) -> bool:
         """Whether most of the column's cells that hold anything hold a number."""
@@ -145,7 +158,7 @@ class Frame:
                     known[cell] = number = read_number(text, ".,"[comma])
                     if number is not None and (unit := unit_of(text)):
                         if unit not in letters:
-                            letters[unit] = self._factor(unit, name, series)
+                            letters[unit] = self._unit_factor(unit, name, series)
                         if isinstance(factor := letters[unit], str):
                             known[cell], reasons[cell] = None, factor
                         else:
@@ -157,7 +170,7 @@ class Frame:
                 values.append(math.nan if value is None else value)
         return np.array(values, np.float64)
 
-    def _factor(self, unit: str, name: str, series: str) -> float | str:
+    def _unit_factor(self, unit: str, name: str, series: str) -> float | str:
         """What the letters after a number multiply it by, or why it can't be read."""
         point = unit.removeprefix("°")
         if point in _HEMISPHERES and (point != unit or self._is_coordinate(name, series)):
@@ -175,7 +188,7 @@ class Frame:
         return f'not in {began}, as "{excerpt(series)}" began'
 
     def _is_coordinate(self, name: str, series: str) -> bool:
-        """N and W are also newtons and watts, so a name or a pair of points must show it."""
+        """Whether N or W is a compass point here, and not newtons or watts."""
         if _COORDINATE_WORDS.intersection(words(f"{name} {series}")):
             return True
         for pair in itertools.pairwise(self.columns):

@@ -9,8 +9,8 @@ from covey.errors import InputError
 from covey.logs.cells import holds_value, is_comment, is_text, split, trimmed
 from covey.logs.names import distinct, excerpt, fold
 from covey.logs.numbers import read_number
-from covey.logs.stamps import is_stamp
 from covey.logs.time_names import is_time_name
+from covey.logs.timestamps import is_timestamp
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[°%²³µ].*|\w{1,3}/\w{1,3}(\^?\d)?|-+|units?|deg.?|k?hz|rpm|m?bar|[hk]?pa|psi"
@@ -21,6 +21,8 @@ _SPLIT_STAMP = re.compile(r"\d:\d\d:\d\d,[0-9]{3}$")
 
 
 class Header(NamedTuple):
+    """A table's column names, and where they and its data are among the file's lines."""
+
     names: list[str]
     written: list[str]
     """The header's own cells; none if the table has no header."""
@@ -30,14 +32,26 @@ class Header(NamedTuple):
     """The index of the first line of data."""
 
 
+class _Score(NamedTuple):
+    """How much a row looks like the header. Scores compare field by field, and the larger wins."""
+
+    wanted: int
+    """How many of the job's channels it names."""
+    names: int
+    """Its cells that look like names, less those that look like units."""
+    has_time: bool
+    full_width: bool
+    distinct: int
+
+
 def find_header(
     lines: list[str], separator: str, body: list[list[str]], wanted: Sequence[str], place: str
 ) -> Header:
-    """`body` is a sample of rows that are surely data, as trimmed cells.
+    """The header among a file's first lines.
 
-    A row that has the `wanted` names is the header, whatever else is near.
+    `body` is a sample of rows that are surely data, as trimmed cells. A row that has the `wanted`
+    names is the header, whatever else is near.
     """
-    folded = set(map(fold, wanted)) - {""}
     width = max(map(len, body))
     valued = [
         at
@@ -48,48 +62,55 @@ def find_header(
         (at for at, line in enumerate(lines) if _is_data(line, separator, valued, body)), 0
     )
     rows = {at: _header_cells(lines[at], separator, width) for at in range(first)}
-    if _counts_columns(trimmed(split(lines[first], separator)), body):
+    if _is_column_numbers(trimmed(split(lines[first], separator)), body):
         rows = {first: trimmed(split(lines[first], separator))}
         first += 1
-    # Of two rows that look alike, the second is a row of units, unless both are "key, value".
-    ranked = [
-        (
-            (len(folded.intersection(map(fold, cells))), *_merit(cells, width)),
-            at if width <= 2 else -at,
-            at,
-        )
+    comments = {at for at in rows if is_comment(lines[at])}
+    folded = set(map(fold, wanted)) - {""}
+    scores = {
+        at: _score(cells, width, folded)
         for at, cells in rows.items()
-        if _could_name(cells, width, valued, is_comment(lines[at]))
-    ]
-    # A comment gives the names only if no plain row below it does.
-    plain = [
-        at
-        for (_, fit, *_), _, at in ranked
-        if not is_comment(lines[at]) and len(rows[at]) == width < 2 * fit
-    ]
-    ranked = [
-        (merit, order, at)
-        for merit, order, at in ranked
-        if merit[0] or not is_comment(lines[at]) or at > max(plain, default=-1)
-    ]
-    if not ranked:
+        if _could_be_header(cells, width, valued, at in comments)
+    }
+    line = _best_line(scores, comments, [at for at in rows if not rows[at]], width)
+    if line is None:
         line, written, names = -1, [], [""] * width
         above = rows.get(first - 1, [])
         halves = 1 < len(above) < width <= 2 * len(above) and all(map(is_text, above))
         if separator == "," and halves and not any("." in cell for cell in body[-1][1:]):
             raise unquoted_commas(place, ",".join(body[-1]))
     else:
-        blank = max((at for at in rows if not rows[at] and at < ranked[-1][-1]), default=-1)
-        line = max(ranked, key=lambda rank: (rank[0], rank[-1] > blank, rank[1]))[-1]
         written = rows[line]
         names = _with_groups(written, rows.get(line - 1, []))
         if len(names) == width - 1 and 2 * sum(len(row) == width for row in body) > len(body):
-            names = _one_short(names, body, separator, place)
+            names = _with_missing_name(names, body, separator, place)
     # A row with one bad cell is still data, though it can't show where the data starts.
     while first - 1 > line and _is_mostly_data(lines[first - 1], separator, valued, width):
         first -= 1
     names = [" ".join(name.split()) for name in names] + [""] * (width - len(names))
     return Header(distinct(names), written, line, first)
+
+
+def _best_line(
+    scores: dict[int, _Score], comments: set[int], blanks: list[int], width: int
+) -> int | None:
+    """The index of the header's line, or None if no line could be the header."""
+    # A comment gives the names only if no plain row below it does.
+    plain = [
+        at
+        for at, score in scores.items()
+        if at not in comments and score.full_width and width < 2 * score.names
+    ]
+    lines = [
+        at
+        for at in scores
+        if scores[at].wanted or at not in comments or at > max(plain, default=-1)
+    ]
+    if not lines:
+        return None
+    last_blank = max((at for at in blanks if at < lines[-1]), default=-1)
+    # Of two rows that look alike, the second is a row of units, unless both are "key, value".
+    return max(lines, key=lambda at: (scores[at], at > last_blank, at if width <= 2 else -at))
 
 
 def _is_data(line: str, separator: str, valued: list[int], body: list[list[str]]) -> bool:
@@ -120,7 +141,7 @@ def _header_cells(line: str, separator: str, width: int) -> list[str]:
     return cells
 
 
-def _could_name(cells: list[str], width: int, valued: list[int], comment: bool) -> bool:
+def _could_be_header(cells: list[str], width: int, valued: list[int], comment: bool) -> bool:
     if not cells or len(cells) < width - 1 or (comment and len(cells) != width):
         return 2 * len(cells) > width + 1 and not comment and not any(map(holds_value, cells))
     if len(cells) == 1 and width == 2 and (" " in cells[0] or ":" in cells[0]):
@@ -131,14 +152,19 @@ def _could_name(cells: list[str], width: int, valued: list[int], comment: bool) 
     return any(is_text(cell) and any(map(str.isalpha, cell)) for cell in cells)
 
 
-def _merit(cells: list[str], width: int) -> tuple[int, ...]:
+def _score(cells: list[str], width: int, wanted: set[str]) -> _Score:
     names = [cell for cell in cells if cell and not holds_value(cell)]
     units = sum(_UNIT.fullmatch(name) is not None for name in names)
-    fit = min(len(names), width) - units - max(0, len(cells) - width) // 2
-    return fit, any(map(is_time_name, names)), len(cells) == width, len(set(names))
+    return _Score(
+        wanted=len(wanted.intersection(map(fold, cells))),
+        names=min(len(names), width) - units - max(0, len(cells) - width) // 2,
+        has_time=any(map(is_time_name, names)),
+        full_width=len(cells) == width,
+        distinct=len(set(names)),
+    )
 
 
-def _counts_columns(first: list[str], body: list[list[str]]) -> bool:
+def _is_column_numbers(first: list[str], body: list[list[str]]) -> bool:
     """Whether the first row is the 0, 1, 2... that a data frame writes for unnamed columns."""
     numbers = first[1:] if first[:1] == [""] else first
     counted = len(numbers) > 2 and numbers == [str(at) for at in range(len(numbers))]
@@ -156,14 +182,16 @@ def _with_groups(names: list[str], above: list[str]) -> list[str]:
     return joined
 
 
-def _one_short(names: list[str], body: list[list[str]], separator: str, place: str) -> list[str]:
-    """The missing name is the first column's (an index), unless that one is plainly the time."""
+def _with_missing_name(
+    names: list[str], body: list[list[str]], separator: str, place: str
+) -> list[str]:
+    """Names for a header one cell short. It lacks the index's, unless it starts with the time."""
     full = [row for row in body if len(row) > len(names)]
     if separator == "," and (at := _split_stamp(full)) is not None:
         return [*names[: at + 1], "milliseconds", *names[at + 1 :]]
     first, second = ([read_number(row[at]) or 0 for row in full] for at in (0, 1))
     counts = len(full) > 1 and all(b - a == 1 for a, b in itertools.pairwise(first))
-    second_is_time = is_stamp(full[0][1]) or (counts and second == sorted(set(second)))
+    second_is_time = is_timestamp(full[0][1]) or (counts and second == sorted(set(second)))
     time_is_named = is_time_name(names[0]) and not second_is_time
     splits_a_number = all(re.fullmatch(r"-?\d+,\d+", ",".join(row[-2:])) for row in full)
     if separator == "," and splits_a_number and (time_is_named or not counts):

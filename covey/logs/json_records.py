@@ -1,4 +1,7 @@
-"""Reads JSON records, one to a line or in one long array, as columns named like "energy.power"."""
+"""Reads JSON as columns named like "energy.power".
+
+The records may be one to a line, in one long array, or in a table that was saved as one object.
+"""
 
 import codecs
 import json
@@ -22,13 +25,20 @@ from covey.logs.limits import (
 )
 from covey.logs.numbers import decimal_mark, number_text
 from covey.logs.text import BLOCK_BYTES, open_bytes, peek, read_bytes, to_utf8
+from covey.logs.time_names import is_time_name
 
 _FRAME_CELLS = 1 << 17
+_MAX_TABLE_DEPTH = 3
+_LONGEST_VECTOR = 4
+"""With no time of their own, this few items are the axes of one reading."""
+_MOST_IN_A_READING = 16
+"""The same, in an object that has a time."""
 _RECORD = re.compile(rb'\{\s*"(?:[^"\\]|\\.)*"\s*:')
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*\{\s*"|\{\s*\n\s*")')
 _BETWEEN = re.compile(r"[\s,\[\]]*")
 
-Record = tuple[int, dict[str, Any]]
+Row = dict[str, Any]
+Record = tuple[int, Row]
 """A line's number, and its flattened values."""
 
 
@@ -51,14 +61,6 @@ def is_one_table(path: Path, head: bytes, encoding: str) -> bool:
     return isinstance(value, dict) and _table_rows(value, alone=True) is not None
 
 
-def _table_rows(value: dict[str, Any], alone: bool) -> Iterator[dict[str, Any]] | None:
-    if not any(isinstance(item, dict | list) for item in value.values()):
-        return None
-    from covey.logs.json_tables import table_rows  # Most agents never need its memory.
-
-    return table_rows(value, alone)
-
-
 def decode(raw: bytes, place: str) -> Any:
     """The JSON value, or None if it is not JSON."""
     try:
@@ -73,6 +75,7 @@ def decode(raw: bytes, place: str) -> Any:
 
 
 def flatten(value: Any, place: str) -> dict[str, Any]:
+    """A nested value as one level, with keys such as "energy.power" and "phases.0"."""
     flat: dict[str, Any] = {}
 
     def walk(inner: Any, prefix: str, depth: int) -> None:
@@ -104,7 +107,7 @@ def line_records(text: bytes, first: int, tally: Tally, place: str) -> Iterator[
 
 
 def document_records(path: Path, encoding: str, tally: Tally) -> Iterator[Record]:
-    """Records are numbered from 1, in place of lines."""
+    """The records of a JSON array or table. They are numbered from 1, in place of lines."""
     decoder, number = json.JSONDecoder(), 0
     text_of = codecs.getincrementaldecoder(encoding)(errors="replace")
     text, tables = "", True
@@ -172,3 +175,66 @@ def _as_text(cell: Any) -> str:
         return cell
     small = cell is not None and abs(cell) < 1e300
     return number_text(float(cell) if small else math.nan)
+
+
+def _table_rows(value: Row, alone: bool) -> Iterator[Row] | None:
+    """The rows of a table saved as one object, or None if the object is itself a row.
+
+    `alone` says that the file holds nothing else.
+    """
+    plain = {key: item for key, item in value.items() if not isinstance(item, dict | list)}
+    if len(plain) == len(value):
+        return None
+    shared = {key: item for key, item in plain.items() if not is_time_name(key)}
+    has_time = len(shared) < len(plain)
+    if has_time and not alone:
+        return None
+    most = _MOST_IN_A_READING if has_time else _LONGEST_VECTOR
+    tables = [rows for rows in _tables(value, 1) if _is_timed(rows) or (alone and len(rows) > most)]
+    if not tables:
+        return None
+    return (shared | row for row in max(tables, key=lambda rows: (_is_timed(rows), len(rows))))
+
+
+def _is_timed(rows: list[Row]) -> bool:
+    return any(map(is_time_name, rows[0]))
+
+
+def _tables(value: Row, depth: int) -> Iterator[list[Row]]:
+    names = value.get("columns")
+    lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
+    objects = {key: item for key, item in value.items() if isinstance(item, dict) and item}
+    for items in lists.values():
+        if all(isinstance(item, dict) for item in items):
+            yield items
+        elif isinstance(names, list) and all(isinstance(item, list) for item in items):
+            rows = [dict(zip(map(str, names), item, strict=False)) for item in items]
+            index = lists.get("index", ())
+            yield list(map(_indexed, index, rows)) if len(index) == len(rows) else rows
+            return
+    columns = {key: items for key, items in lists.items() if not isinstance(items[0], dict)}
+    if len(columns) > 1 and len(set(map(len, columns.values()))) == 1:
+        cells = zip(*columns.values(), strict=True)
+        yield [dict(zip(columns, row, strict=True)) for row in cells]
+    if objects and len(objects) == len(value):
+        first = next(iter(objects.values()))
+        if _is_index(objects):
+            yield [_indexed(key, row) for key, row in objects.items()]
+            return
+        if _is_index(first) and all(item.keys() == first.keys() for item in objects.values()):
+            by_column = not any(isinstance(item, dict) for item in first.values())
+            if by_column or len(objects) > 1:
+                yield [_indexed(at, {key: objects[key][at] for key in objects}) for at in first]
+                return
+    if depth < _MAX_TABLE_DEPTH:
+        for inner in objects.values():
+            yield from _tables(inner, depth + 1)
+
+
+def _is_index(keys: Row) -> bool:
+    return all(key[:1].isdigit() for key in keys)
+
+
+def _indexed(key: Any, row: Row) -> Row:
+    """The row, with its key as the time if that is longer than a row's number would be."""
+    return {"time": key} | row if len(str(key)) > 8 else row

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,14 +20,18 @@ _MAX_SAMPLE_BYTES = 1 << 18
 _MAX_SAMPLE_LINES = 2000
 _SAMPLE_CELLS = 200
 _DIGIT = re.compile(r"\d")
-_QUICK_NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[+-]?[0-9]+)?|nan)|", re.I)
+_LOADTXT_NUMBER = re.compile(
+    r"[+-]?(?:(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[+-]?[0-9]+)?|nan)|", re.I
+)
 
 
 class Layout(msgspec.Struct):
+    """How a delimited log is written: its separator, header, columns and decimal marks."""
+
     separator: str
     names: list[str]
     header: list[str]
-    """The header's cells as written, to know it when it comes again."""
+    """The header's cells as written, to recognise it if it is repeated."""
     header_line: int
     body_line: int
     """How many lines come before the data."""
@@ -35,7 +40,7 @@ class Layout(msgspec.Struct):
     least: int
     """A line with fewer cells is torn."""
     text_bytes: list[int]
-    """Room for each column's text; 0 for a column of plain numbers."""
+    """The bytes set aside for each column's text; 0 for a column of plain numbers."""
     commas: list[str]
     """The columns whose decimal mark is a comma."""
     terminator: bool
@@ -46,6 +51,14 @@ class Layout(msgspec.Struct):
     """Each column's position (or -1) since a repeated header changed their order."""
 
 
+class _Sample(NamedTuple):
+    """The rows among a file's first lines, and how they were split."""
+
+    separator: str
+    terminator: bool
+    rows: list[list[str]]
+
+
 def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
     """The layout of a file, from as few of its blocks of lines as it takes."""
     lines: list[str] = []
@@ -54,15 +67,16 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
         taken = list(itertools.islice(blocks, wanted))
         lines += b"".join(taken).decode(errors="replace").split("\n")[:-1]
         size += sum(map(len, taken))
-        separator, terminator, rows = _split_sample(lines, data.decimal, place)
+        sample = _split_sample(lines, data.decimal, place)
         enough = len(taken) < wanted or len(lines) > _MAX_SAMPLE_LINES or size > _MAX_SAMPLE_BYTES
         # A long preamble can fill the sample, or outnumber the rows in it.
-        if enough or (len(rows) > 10 and _ends_in_table(rows)):
+        if enough or (len(sample.rows) > 10 and _ends_in_table(sample.rows)):
             break
         wanted = min(2 * wanted, 8)
+    separator, rows = sample.separator, sample.rows
     if not rows:
         raise InputError(f"{place} has no rows of readings", "Is it a sensor log?")
-    if terminator:
+    if sample.terminator:
         lines = [line.rstrip().removesuffix(";") for line in lines]
     lengths = Counter(map(len, rows))
     fields = max(lengths, key=lambda length: (lengths[length] * length, length))
@@ -91,25 +105,23 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
         header_line=header.line + 1,
         body_line=header.body,
         fields=fields,
-        least=min(*usual, fields, _last_valued(columns)),
+        least=min(*usual, fields, _least_cells(columns)),
         text_bytes=[
             _text_bytes(cells, name in commas, bool(commas) and separator != ",")
             for name, cells in zip(names, columns, strict=True)
         ],
         commas=commas,
-        terminator=terminator,
+        terminator=sample.terminator,
         last_decimals=decimals.pop() if len(decimals) == 1 and len(body) > 12 else 0,
     )
 
 
-def _split_sample(
-    lines: list[str], decimal: str | None, place: str
-) -> tuple[str, bool, list[list[str]]]:
-    """The separator that finds the most values, whether ";" ends lines, and the rows so split."""
+def _split_sample(lines: list[str], decimal: str | None, place: str) -> _Sample:
+    """The rows, split by the separator that finds the most values."""
     every = [line for line in lines if line and not is_comment(line)]
     lines = [line for line in every if _DIGIT.search(line)]
     if not lines:
-        return ",", False, []
+        return _Sample(",", False, [])
     if max(lines[-1].count(mark) for mark in SEPARATORS[:-1]) > MAX_COLUMNS:
         raise too_many_columns(place)
     probe = [line[:1000] for line in (*lines[-4:], *lines[len(lines) // 3 :: 1 + len(lines) // 4])]
@@ -123,7 +135,9 @@ def _split_sample(
     present = present or ["\t"]
     separator = present[0]
     if len(present) > 1 or separator == " ":
-        separator = max([*present, "\t"], key=lambda mark: _yield(probe, mark, mark in present))
+        separator = max(
+            [*present, "\t"], key=lambda mark: _separator_score(probe, mark, mark in present)
+        )
     rows = [split(line, separator) for line in every]
     if max(map(len, rows)) > MAX_COLUMNS:
         raise too_many_columns(place)
@@ -132,7 +146,7 @@ def _split_sample(
     words = " ".join(probe).split()
     if separator == " " and 3 * sum(map(holds_value, words)) < len(words):
         rows = [] if len({len(row) for row in rows[-8:]}) > 2 else rows
-    return separator, terminator, rows
+    return _Sample(separator, terminator, rows)
 
 
 def _last_table(rows: list[list[str]]) -> list[list[str]]:
@@ -153,7 +167,7 @@ def _has_value(row: list[str]) -> bool:
     return any(map(PLAIN.fullmatch, row)) or any(holds_value(cell.strip()) for cell in row)
 
 
-def _yield(lines: list[str], separator: str, present: bool) -> float:
+def _separator_score(lines: list[str], separator: str, present: bool) -> float:
     cells = [cell.strip() for line in lines for cell in split(line, separator)]
     found = sum(len(cell) + 1 for cell in cells if holds_value(cell))
     # Blanks also occur inside dates and labels, so they must win clearly.
@@ -167,8 +181,8 @@ def _ends_in_table(rows: list[list[str]]) -> bool:
     return 2 * alike > len(rows) and (width > 2 or mostly_values)
 
 
-def _last_valued(columns: list[list[str]]) -> int:
-    """A line may leave off the text columns at its end, such as a label or a remark."""
+def _least_cells(columns: list[list[str]]) -> int:
+    """The cells that a row needs. It may leave off text at its end, such as a label or remark."""
     valued = [at for at, cells in enumerate(columns) if any(map(holds_value, cells))]
     return max(valued, default=0) + 1
 
@@ -196,9 +210,10 @@ def _comma_columns(
 
 
 def _text_bytes(cells: list[str], comma: bool, swapped: bool) -> int:
+    """The bytes to set aside for each of a column's cells, or 0 if they are plain numbers."""
     foreign = ("." if swapped else ".,") if comma else (".," if swapped else ",")
     joined = "".join(cells)
     plain = joined and not any(mark in joined for mark in foreign) and (swapped or not comma)
-    if plain and all(map(_QUICK_NUMBER.fullmatch, cells)):
+    if plain and all(map(_LOADTXT_NUMBER.fullmatch, cells)):
         return 0
     return min(MAX_TEXT_BYTES, max((len(cell.encode()) for cell in cells), default=0) + 8)

@@ -34,28 +34,42 @@ _VALUE_NAMES = (
 )  # fmt: skip
 
 
+class SensorRows(NamedTuple):
+    """Where one sensor's readings are in a frame."""
+
+    rows: np.ndarray
+    column: str
+
+
 class LongForm(NamedTuple):
+    """The columns of a log that has one row for each sensor's reading."""
+
     key: str
     """The column that names the sensor."""
     values: tuple[str, ...]
     """With several, a sensor has a column for each: "gyro.x", "gyro.y"."""
 
-    def columns(self, frame: Frame, place: str) -> dict[str, tuple[np.ndarray, str]]:
-        """For each sensor in the frame: its rows, and the column that holds their values."""
+    def columns(self, frame: Frame, place: str) -> dict[str, SensorRows]:
+        """Where the readings of each sensor in the frame are, by the sensor's name."""
         sensors, codes = frame.categories(self.key)
         if len(sensors) * len(self.values) > MAX_COLUMNS:
             raise too_many_columns(place)
-        found: dict[str, tuple[np.ndarray, str]] = {}
+        found: dict[str, SensorRows] = {}
         for code, sensor in enumerate(sensors):
             rows = np.flatnonzero(codes == code)
             for value in self.values if sensor else ():
                 name = sensor if len(self.values) == 1 else f"{sensor}.{value}"
-                found[name] = (np.union1d(found[name][0], rows) if name in found else rows, value)
+                every = np.union1d(found[name].rows, rows) if name in found else rows
+                found[name] = SensorRows(every, value)
         return found
 
 
 def find_long_form(sample: Frame, taken: Iterable[str], sure: bool) -> LongForm | None:
-    """`sure` says that the job's channels are not columns, so weaker signs will do."""
+    """The log's long form, or None if it has a column for each sensor.
+
+    `taken` are the time's columns. `sure` says that the job's channels are not among the columns,
+    so weaker signs will do.
+    """
     taken = set(taken)
     names = [name for name in sample.columns if name not in taken]
     numeric = [name for name in names if sample.is_numeric(name)]

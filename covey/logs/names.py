@@ -24,6 +24,7 @@ def without_unit(name: str) -> str:
 
 
 def words(name: str) -> list[str]:
+    """The name's words in lower case, split at punctuation and at camelCase."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     return re.findall(r"[^\W_]+", spaced.casefold())
 
@@ -33,7 +34,7 @@ def _endings(name: str) -> list[str]:
     return [fold(".".join(parts[at:])) for at in range(1, len(parts))]
 
 
-_LIKENESSES: tuple[Callable[[str, str], bool], ...] = (
+_MATCH_RULES: tuple[Callable[[str, str], bool], ...] = (
     lambda wanted, name: wanted == name,
     lambda wanted, name: wanted.strip().casefold() == name.casefold(),
     lambda wanted, name: fold(wanted) == fold(name),
@@ -42,6 +43,7 @@ _LIKENESSES: tuple[Callable[[str, str], bool], ...] = (
     lambda wanted, name: fold(without_unit(wanted)) == fold(name),
     lambda wanted, name: fold(wanted) in _endings(name),
 )
+"""From the strictest to the loosest."""
 
 
 def find_column(wanted: str, names: Sequence[str], data: Data, place: str) -> str | None:
@@ -53,9 +55,9 @@ def find_column(wanted: str, names: Sequence[str], data: Data, place: str) -> st
     # A column that the job names exactly is not a loose match for another channel.
     if wanted in data.channels:
         names = [name for name in names if name in spellings or name not in data.channels]
-    for alike in _LIKENESSES:
+    for matches in _MATCH_RULES:
         for spelling in spellings:
-            found = [name for name in names if alike(spelling, name)]
+            found = [name for name in names if matches(spelling, name)]
             if len(found) > 1:
                 raise InputError(
                     f'{place} has several columns that could be "{wanted}": {listed(found)}',
@@ -74,6 +76,7 @@ def no_column(wanted: str, names: Sequence[str], place: str, key: str) -> InputE
 
 
 def listed(names: Sequence[str]) -> str:
+    """The first 30 names, for a message."""
     more = f" and {len(names) - 30} more" if len(names) > 30 else ""
     return ", ".join(excerpt(name) for name in names[:30]) + more
 

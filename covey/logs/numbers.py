@@ -48,7 +48,7 @@ NO_READING = NO_LABEL | frozenset(
 _SWITCHES = {"true": 1.0, "on": 1.0, "yes": 1.0, "false": 0.0, "off": 0.0, "no": 0.0}
 
 PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     r"(?P<open>\()?(?P<sign>[+-])?(?P<body>[0-9.,]+(?:[ '’][0-9]{3}[0-9.,]*)*)"
     r"(?P<power>[eEdD][+-]?[0-9]+)?(?(open)\))(?P<minus>-)?"
     r"(?P<unit> ?(?:[%°]|[%°]?[^\W\d_]{1,4}[23]?(?:/[^\W\d_]{1,3}[23]?)?))?"
@@ -83,7 +83,7 @@ def read_number(cell: str, decimal: str = ".") -> float | None:
     if match is None:
         return None
     body = re.sub("[ '’]", "", match["body"])
-    mark = _mark_shown(body) or decimal
+    mark = _evident_mark(body) or decimal
     whole, _, fraction = body.partition(mark)
     if _OTHER[mark] in whole and not _GROUPED[_OTHER[mark]].fullmatch(whole):
         return None
@@ -103,12 +103,12 @@ def unit_of(cell: str) -> str:
 
 
 def decimal_mark(cells: Iterable[str]) -> str:
-    """The mark that most of these cells prove; "?" if they only look like 1,234; else ""."""
+    """The decimal mark of most of these cells: "?" if all are like 1,234, or "" if none has one."""
     votes = {".": 0, ",": 0}
     doubtful = False
     for cell in cells:
         if ("." in cell or "," in cell) and len(cell) <= 64 and (match := _match(cell.strip())):
-            if shown := _mark_shown(match["body"]):
+            if shown := _evident_mark(match["body"]):
                 votes[shown] += 1
                 if votes[shown] > 4 + 4 * votes[_OTHER[shown]]:
                     return shown
@@ -132,6 +132,7 @@ def class_name(cell: str) -> str:
 
 
 def number_text(value: float) -> str:
+    """The shortest text of a number, with no ".0"; "" for one that is not finite."""
     if not math.isfinite(value):
         return ""
     return str(int(value)) if value.is_integer() and abs(value) < 1e19 else repr(value)
@@ -140,15 +141,15 @@ def number_text(value: float) -> str:
 def _match(cell: str) -> re.Match[str] | None:
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("–", "-")
-    match = _DRESSED.fullmatch(cell)
+    match = _FORMATTED.fullmatch(cell)
     # 12.5V and 12 V are readings, and so is 2k, but 1A is a name.
     unit = (match and match["unit"]) or " "
     is_name = match and match["body"].isdigit() and unit[0].isalpha() and unit != "k"
     return None if is_name else match
 
 
-def _mark_shown(body: str) -> str:
-    """The decimal mark that the digits themselves prove. 1,234 and 1.234 prove nothing."""
+def _evident_mark(body: str) -> str:
+    """The decimal mark, or "" if there is none or it could mark thousands, as in 1,234."""
     last = max(body.rfind("."), body.rfind(","))
     if last < 0:
         return ""

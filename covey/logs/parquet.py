@@ -14,7 +14,7 @@ MAGIC = b"PAR1"
 
 
 def parquet_frames(path: Path, tally: Tally) -> Iterator[Frame]:
-    """Rows are numbered from 1, in place of lines."""
+    """The file's rows. They are numbered from 1, in place of lines."""
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq

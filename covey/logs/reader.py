@@ -21,16 +21,16 @@ from covey.logs.text import Block, count_lines, log_encoding, peek, read_blocks,
 SAMPLE_ROWS = 200
 UPLOAD_SUFFIX = ".covey.csv"
 _FRAME_CELLS = 100_000
-_UNUSUAL = re.compile(
+_WRAPPED_OR_PAIRS = re.compile(
     rb'=| -> |[^\d\s] ?: ?[-+\w]|[a-z_]\d+:[-\d ]|^"[^"\n]*(?:""[^"\n]*)*"$', re.M
 )
-"""Signs of wrapped lines or named values. Only then is the code for those worth its memory."""
+"""Signs of wrapped lines or named values. `line_formats` is imported only for those."""
 
 Format = Literal["delimited", "json lines", "json", "parquet"]
 
 
 class Place(msgspec.Struct):
-    """All that a reader has learnt of a log, and how far it has come."""
+    """A reader's saved state: the log's format, layout and clock, and how far it has been read."""
 
     format: Format
     encoding: str
@@ -49,6 +49,8 @@ class Place(msgspec.Struct):
 
 
 class Log:
+    """Reads one log file as frames of timed rows, from its start or from a saved `Place`."""
+
     def __init__(self, path: Path, data: Data, place: Place | None = None) -> None:
         if path.name.lower().endswith(UPLOAD_SUFFIX):  # Covey wrote it, not the job's logger.
             data = Data(channels=data.channels, time=() if data.time == () else None, time_unit="s")
@@ -65,7 +67,10 @@ class Log:
                 yield timed
 
     def last_line(self) -> Iterator[Frame]:
-        """After `frames`: a last line with no line end. Save the place first; the line may grow."""
+        """The last line, if it has no line end.
+
+        Call it after `frames`, and save the place first: the line may still grow.
+        """
         block, self._unfinished = self._unfinished, None
         for frame in self._parse(block) if block else ():
             if timed := self._timed(frame):
@@ -108,7 +113,7 @@ class Log:
         text = _unwrapped(text, place.wrappings)
         if place.layout is None:
             if place.format == "delimited":
-                from covey.logs.pairs import pair_records
+                from covey.logs.line_formats import pair_records
 
                 records = pair_records(text, first, place.tally)
             else:
@@ -146,7 +151,7 @@ class Log:
             try:
                 frame.times = place.clock.read(untallied, name)
             except AmbiguousDates:
-                self._settle_dates(place.clock)
+                self._find_date_order(place.clock)
                 place.clock.order = place.clock.order or self.order_hint
                 frame.times = place.clock.read(untallied, name)
             if (untimed := ~np.isfinite(frame.times)).any():
@@ -158,14 +163,15 @@ class Log:
         place.rows += len(frame)
         return frame
 
-    def _settle_dates(self, clock: Clock) -> None:
+    def _find_date_order(self, clock: Clock) -> None:
         """Look further down the file for a date that can be read only one way."""
         ahead = Log(self.path, self._data, copy.deepcopy(self.place))
-        if not any(map(clock.settle, ahead._untimed())) and ahead._unfinished:
-            any(map(clock.settle, ahead._parse(ahead._unfinished)))
+        if not any(map(clock.learn_date_order, ahead._untimed())) and ahead._unfinished:
+            any(map(clock.learn_date_order, ahead._parse(ahead._unfinished)))
 
 
 def _identify(path: Path, data: Data) -> Place:
+    """The state of a reader that has seen the file's format and is at its start."""
     head = peek(path, 0, 1 << 13)
     if not head.strip(b"\0\xef\xbb\xbf \r\n"):
         raise InputError(f"{path} is empty", "Has the logger written to it yet?")
@@ -179,9 +185,8 @@ def _identify(path: Path, data: Data) -> Place:
         return Place("json lines", encoding)
     place = Place("delimited", encoding)
     sample = text[: text.rfind(b"\n") + 1] or text
-    if _UNUSUAL.search(b"\n".join(sample.rstrip().rsplit(b"\n", 4)[-4:])):
-        from covey.logs.pairs import is_pairs
-        from covey.logs.wrappings import find_wrappings
+    if _WRAPPED_OR_PAIRS.search(b"\n".join(sample.rstrip().rsplit(b"\n", 4)[-4:])):
+        from covey.logs.line_formats import find_wrappings, is_pairs
 
         place.wrappings = find_wrappings(sample)
         if is_pairs(_unwrapped(sample, place.wrappings)):
@@ -195,6 +200,6 @@ def _identify(path: Path, data: Data) -> Place:
 def _unwrapped(text: bytes, wrappings: list[str]) -> bytes:
     if not wrappings:
         return text
-    from covey.logs.wrappings import unwrap
+    from covey.logs.line_formats import unwrap
 
     return unwrap(text, wrappings)

@@ -11,7 +11,7 @@ _MEMORY_BYTES = 4 << 20
 
 
 def in_order(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Records by "group", then "time". Groups, and ties, keep the order they came in."""
+    """The records sorted by "group", then "time". Groups and ties keep their first order."""
     batches, held, size = iter(batches), [], 0
     ranks: dict[int, int] = {}
     for batch in batches:
@@ -60,7 +60,7 @@ class DistinctTimes:
         self._database.executemany("INSERT OR IGNORE INTO times VALUES (?)", rows)
 
     def count(self) -> int:
-        """Ends the count."""
+        """The number of different times. Call it once: it closes the database."""
         if self._database is None:
             return 0
         with contextlib.closing(self._database) as database:

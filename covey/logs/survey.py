@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.errors import InputError
 from covey.job.data import Data
-from covey.logs.frame import Frame, Skip, median
+from covey.logs.frame import Categories, Frame, Skip, median
 from covey.logs.limits import MAX_COLUMNS, too_many_columns
 from covey.logs.long_form import find_long_form
 from covey.logs.numbers import class_name
@@ -21,6 +21,8 @@ MAX_LEVELS = 50
 
 
 class Column(msgspec.Struct):
+    """Statistics of one column of a log, gathered a frame at a time."""
+
     name: str
     values: int = 0
     """Cells that are not missing."""
@@ -54,9 +56,9 @@ class Column(msgspec.Struct):
         self.changes += int(np.count_nonzero(values[1:] != values[:-1]))
         self.rises += int(np.count_nonzero(values[1:] > values[:-1]))
 
-    def add_texts(self, texts: list[str], codes: np.ndarray) -> None:
-        names = [class_name(text) for text in texts]
-        codes = codes[np.array([bool(name) for name in names])[codes]]
+    def add_texts(self, cells: Categories) -> None:
+        names = [class_name(text) for text in cells.texts]
+        codes = cells.codes[np.array([bool(name) for name in names])[cells.codes]]
         self.values += len(codes)
         self.changes += int(np.count_nonzero(np.diff(codes)))
         self._count(names, np.bincount(codes, minlength=len(names)))
@@ -70,6 +72,8 @@ class Column(msgspec.Struct):
 
 
 class Survey(msgspec.Struct):
+    """What `covey inspect` and `covey init` learn of one log: its format, times and columns."""
+
     place: Place
     rows: int
     """In long form, one for each distinct time."""
@@ -110,7 +114,7 @@ def _survey(log: Log, data: Data, most_rows: float) -> Survey:
         if numeric[key]:
             column.add_numbers(frame.numbers(source, key))
         else:
-            column.add_texts(*frame.categories(source))
+            column.add_texts(frame.categories(source))
 
     for frame in itertools.chain([first], frames):
         if frame.times is not None:
@@ -118,8 +122,8 @@ def _survey(log: Log, data: Data, most_rows: float) -> Survey:
             if long:
                 times.add(frame.times)
         if long:
-            for key, (rows, source) in long.columns(frame, name).items():
-                add(key, frame.select(rows), source)
+            for key, sensor in long.columns(frame, name).items():
+                add(key, frame.select(sensor.rows), sensor.column)
         else:
             for key in frame.columns:
                 if key not in time_names:
@@ -151,7 +155,7 @@ def _usual_step(frame: Frame, sensor_column: str | None) -> float | None:
         return None
     times = frame.times
     if sensor_column:
-        codes = frame.categories(sensor_column)[1]
+        codes = frame.categories(sensor_column).codes
         times = times[codes == np.bincount(codes).argmax()]
     steps = np.abs(np.diff(times))
     return float(f"{median(steps[steps > 0]):.4g}") if steps.any() else None

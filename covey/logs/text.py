@@ -32,6 +32,8 @@ _cached_encoding = functools.lru_cache(maxsize=16)(find_encoding)
 
 
 class Block(NamedTuple):
+    """Some consecutive lines of a log, in UTF-8."""
+
     text: bytes
     """Lines that each end in a line feed."""
     end: int
@@ -67,9 +69,8 @@ def peek(path: Path, offset: int, size: int) -> bytes:
 
 
 def count_lines(text: bytes) -> int:
-    return int(
-        np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-    )  # bytes.count is slower
+    # bytes.count is slower.
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
 
 
 def log_encoding(head: bytes, place: str, stated: str | None) -> str:
@@ -101,6 +102,7 @@ def log_encoding(head: bytes, place: str, stated: str | None) -> str:
 def read_blocks(
     path: Path, encoding: str, offset: int = 0, size: int | None = None
 ) -> Iterator[Block]:
+    """The file's lines from `offset` on, about `size` bytes at a time."""
     size = size or BLOCK_BYTES
     with open_bytes(path) as file:
         pending, ended = b"", not _seek(file, offset)
@@ -174,6 +176,7 @@ def _line_to_utf8(line: bytes) -> bytes:
 
 
 def _clean(raw: bytes, encoding: str) -> bytes:
+    """UTF-8 lines that end in a line feed, without NULs, colour codes or end-of-file marks."""
     text = to_utf8(raw, encoding)
     if b"\r" in text:
         codes = np.frombuffer(text, np.uint8)

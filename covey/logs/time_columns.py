@@ -9,7 +9,6 @@ from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
 from covey.logs.names import excerpt, find_column, fold, no_column, without_unit
-from covey.logs.stamps import is_stamp, read_stamps
 from covey.logs.time_names import PART_WORDS, is_time_name, named_parts
 from covey.logs.time_units import (
     EPOCH_RANGE,
@@ -18,11 +17,14 @@ from covey.logs.time_units import (
     counts_minutes_and_seconds,
     find_unit,
 )
+from covey.logs.timestamps import is_timestamp, read_timestamps
 
 _DIGIT = re.compile(rb"\d")
 
 
 class TimeColumns(NamedTuple):
+    """The columns that hold a log's time: one of text, one number, or several parts."""
+
     form: Literal["text", "number", "parts"]
     names: tuple[str, ...]
     roles: tuple[str, ...] = ()
@@ -30,13 +32,14 @@ class TimeColumns(NamedTuple):
 
 
 def find_time(sample: Frame, data: Data, place: str) -> TimeColumns | None:
+    """The columns that data.time names, or else the likeliest. None if the log has no time."""
     names = list(sample.columns)
     if data.time is None:
         taken = {fold(name) for name in (*data.channels, data.target or "", data.group or "")}
         free = [n for n in names if not {fold(n), fold(without_unit(n))} & taken]
         free.sort(key=lambda name: not is_time_name(name))
-        found = _as_text(sample, _running(sample, free)) or _as_parts(sample, free)
-        found = _with_clock_unit(sample, _completed(sample, found, free), data, place)
+        found = _as_text(sample, _without_constant_times(sample, free)) or _as_parts(sample, free)
+        found = _with_clock_unit(sample, _with_extra_parts(sample, found, free), data, place)
         return found or _as_number(sample, free, data, place)
     stated = []
     for wanted in filter(None, (data.time,) if isinstance(data.time, str) else data.time):
@@ -47,12 +50,12 @@ def find_time(sample: Frame, data: Data, place: str) -> TimeColumns | None:
     if not stated:
         return None
     counted = data.time_unit and sample.is_numeric(stated[0])
-    found = None if counted else _completed(sample, _as_text(sample, stated), stated)
+    found = None if counted else _with_extra_parts(sample, _as_text(sample, stated), stated)
     found = _with_clock_unit(sample, found, data, place)
     if len(stated) > 1 and (not found or len(found.names) < len(stated)):
         found = _as_parts(sample, stated, in_order=True)
     elif not found and sample.is_numeric(stated[0]):
-        found = _counted(sample, stated[0], data, place)
+        found = _number_form(sample, stated[0], data, place)
     if found is None:
         cell = sample.text(stated[0])[0].decode(errors="ignore")
         raise InputError(
@@ -71,7 +74,8 @@ def clock_text(cells: np.ndarray) -> np.ndarray:
 
 
 def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
-    dates: list[tuple[str, bool]] = []
+    dates: list[str] = []
+    whole: list[str] = []  # The dates that also have a time of day.
     clocks: list[str] = []
     for name in names:
         cells = sample.columns[name]
@@ -85,23 +89,21 @@ def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
         # 05.00.00 has the shape of a date, but beside a date it is the time of day.
         as_clock = dates or fold(name) in ("time", "zeit", "uhrzeit", "hora", "heure", "tijd")
         for spelling in (clock_text(cells), cells) if as_clock else (cells,):
-            stamps = read_stamps(spelling)
+            stamps = read_timestamps(spelling)
             read = np.isfinite(stamps.local("dmy"))
-            if stamps.either_way.any():
+            if stamps.ambiguous.any():
                 read |= np.isfinite(stamps.local("mdy"))
             if 2 * read.sum() > np.count_nonzero(spelling != b""):
-                if stamps.has_date and stamps.has_clock and not (dates or clocks):
-                    if stamps.seconds.any() or len(names) == 1:
-                        return TimeColumns("text", (name,))
-                    dates.append((name, True))
-                elif stamps.has_date:
-                    dates.append((name, stamps.has_clock))
-                else:
-                    clocks.append(name)
+                is_whole = stamps.has_date and stamps.has_clock
+                # Midnight in every row may be a date whose time of day is in another column.
+                if is_whole and not (dates or clocks) and (stamps.seconds.any() or len(names) == 1):
+                    return TimeColumns("text", (name,))
+                (dates if stamps.has_date else clocks).append(name)
+                if is_whole:
+                    whole.append(name)
                 break
-    whole = [name for name, has_clock in dates if has_clock]
     if dates and clocks:
-        return TimeColumns("parts", (dates[0][0], clocks[0]), ("date", "clock"))
+        return TimeColumns("parts", (dates[0], clocks[0]), ("date", "clock"))
     if whole:
         return TimeColumns("text", (whole[0],))
     if dates:
@@ -112,20 +114,20 @@ def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
         if "hour" not in rest:
             rest = {_packed_role(sample, packed[0]): packed[0]} if packed else {}
         if rest:
-            return TimeColumns("parts", (dates[0][0], *rest.values()), ("date", *rest))
-        return TimeColumns("text", (dates[0][0],))
+            return TimeColumns("parts", (dates[0], *rest.values()), ("date", *rest))
+        return TimeColumns("text", (dates[0],))
     if clocks and len(calendar := named_parts(sample, names, ("year", "month", "day"))) == 3:
         return TimeColumns("parts", (*calendar.values(), clocks[0]), (*calendar, "clock"))
     return TimeColumns("parts", (clocks[0],), ("clock",)) if clocks else None
 
 
-def _running(sample: Frame, names: list[str]) -> list[str]:
-    """The names, less whole times that stand still (an export's start) if another one runs."""
+def _without_constant_times(sample: Frame, names: list[str]) -> list[str]:
+    """The names, less any constant date and time (an export's start) if another one changes."""
     still, running = [], False
     for name in names:
         cells = sample.columns[name]
-        if cells.dtype.kind == "S" and is_stamp(cells[0].decode(errors="ignore")):
-            stamps = read_stamps(cells[:1])
+        if cells.dtype.kind == "S" and is_timestamp(cells[0].decode(errors="ignore")):
+            stamps = read_timestamps(cells[:1])
             if stamps.has_date and stamps.has_clock:
                 if (cells == cells[0]).all():
                     still.append(name)
@@ -134,7 +136,9 @@ def _running(sample: Frame, names: list[str]) -> list[str]:
     return [name for name in names if not (running and name in still)]
 
 
-def _completed(sample: Frame, found: TimeColumns | None, names: list[str]) -> TimeColumns | None:
+def _with_extra_parts(
+    sample: Frame, found: TimeColumns | None, names: list[str]
+) -> TimeColumns | None:
     """The time, with its AM or PM and its milliseconds if they have columns of their own."""
     if found is None:
         return None
@@ -143,12 +147,12 @@ def _completed(sample: Frame, found: TimeColumns | None, names: list[str]) -> Ti
     if "clock" in parts or "hour" in parts:
         for name in rest:
             if sample.columns[name].dtype.kind == "S":
-                halves = {fold(text) for text in sample.categories(name)[0]} - {""}
+                halves = {fold(text) for text in sample.categories(name).texts} - {""}
                 if halves and halves <= {"am", "pm"}:
                     parts["half"] = name
     stamp = parts.get("clock", parts.get("date"))
     if stamp and "ms" not in parts and (ms := named_parts(sample, rest, ("ms",)).get("ms")):
-        seconds, values = read_stamps(sample.text(stamp)).seconds, sample.numbers(ms)
+        seconds, values = read_timestamps(sample.text(stamp)).seconds, sample.numbers(ms)
         # A duration may be called "ms" too, but it does not rise through each second.
         rises = np.diff(values)[np.diff(seconds) == 0] >= 0
         counts = rises.mean() > 0.95 if len(rises) > 4 else fold(ms) == "milliseconds"
@@ -226,11 +230,11 @@ def _as_number(sample: Frame, names: list[str], data: Data, place: str) -> TimeC
             runs = falling <= len(steps) // 10 and (rising > 0 or not len(steps))
         if (runs and dated) if unnamed else (runs or dated):
             found.append((not dated, not plain, position, name))
-    return _counted(sample, min(found)[-1], data, place) if found else None
+    return _number_form(sample, min(found)[-1], data, place) if found else None
 
 
-def _counted(sample: Frame, name: str, data: Data, place: str) -> TimeColumns:
-    """A number counts some unit, unless it steps from 90059 to 90100 as it does elsewhere."""
+def _number_form(sample: Frame, name: str, data: Data, place: str) -> TimeColumns:
+    """A numeric time as a count of some unit, or as hhmmss if it steps from 90059 to 90100."""
     unit, values = find_unit(sample, name, data), sample.numbers(name)
     values = values[np.isfinite(values)]
     check_unit(values, unit, name, data, place)

@@ -32,6 +32,7 @@ def is_time_name(name: str) -> bool:
 
 
 def named_parts(sample: Frame, names: list[str], roles: tuple[str, ...]) -> dict[str, str]:
+    """For each role, such as "hour", the numeric column that is named for it, if there is one."""
     found: dict[str, str] = {}
     for role in roles:
         spellings = PART_WORDS[role].split()

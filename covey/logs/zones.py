@@ -22,7 +22,10 @@ def find_zone(name: str) -> dt.tzinfo:
 
 
 def to_utc(wall: np.ndarray, zone: dt.tzinfo | None, recent: tuple[float, ...] = ()) -> np.ndarray:
-    """Seconds since 1970 for times in `zone` (None is the device's own), after `recent` ones."""
+    """Seconds since 1970 for wall-clock times in `zone` (None is the device's own).
+
+    `recent` are the times just before these, which show whether a repeated hour is the second.
+    """
     known = np.flatnonzero((wall > 0) & (wall < 2.5e11))
     # Zones change on the quarter hour, so one look-up serves every row in it.
     quarters, index = np.unique(wall[known] // 900 * 900, return_inverse=True)

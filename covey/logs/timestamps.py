@@ -78,13 +78,15 @@ _TO_SHAPE = bytes.maketrans(b"012345678", b"9" * 9)
 
 
 class _Shape(NamedTuple):
+    """Where each field is in the cells of one shape, and the shape's text there."""
+
     spans: dict[str, tuple[int, int]]
     words: dict[str, bytes]
 
 
 @dataclass
-class Stamps:
-    """The fields of each cell. Where `either_way`, day and month are in the order written."""
+class Timestamps:
+    """The date and time fields of each cell of a column."""
 
     year: np.ndarray
     month: np.ndarray
@@ -93,7 +95,8 @@ class Stamps:
     """Since midnight; NaN for a cell that is not a time."""
     offset: np.ndarray
     """Seconds ahead of UTC; NaN if none is written."""
-    either_way: np.ndarray
+    ambiguous: np.ndarray
+    """Where day and month could be either way round. They are then in the order written."""
     dotted: bool = False
     short_year: bool = False
     has_date: bool = False
@@ -105,9 +108,9 @@ class Stamps:
             return self.seconds
         year, month, day = self.year, self.month, self.day
         if order == "mdy":
-            month, day = np.where(self.either_way, (day, month), (month, day))
+            month, day = np.where(self.ambiguous, (day, month), (month, day))
         elif order == "ymd" and self.short_year:
-            year, day = np.where(self.either_way, (day + 2000, year % 100), (year, day))
+            year, day = np.where(self.ambiguous, (day + 2000, year % 100), (year, day))
         return civil_days(year, month, day) * 86400 + self.seconds
 
 
@@ -123,15 +126,15 @@ def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarr
     return np.where(real & (day <= after - first), first + day - 1.0, np.nan)
 
 
-def is_stamp(cell: str) -> bool:
+def is_timestamp(cell: str) -> bool:
     return 3 < len(cell) < 100 and bool(_shape(cell.encode(errors="replace").translate(_TO_SHAPE)))
 
 
-def read_stamps(cells: np.ndarray) -> Stamps:
+def read_timestamps(cells: np.ndarray) -> Timestamps:
     count = len(cells)
     year, month, day = np.zeros((3, count), np.int32)
     seconds, offset = np.full((2, count), np.nan)
-    stamps = Stamps(year, month, day, seconds, offset, np.zeros(count, bool))
+    stamps = Timestamps(year, month, day, seconds, offset, np.zeros(count, bool))
     if not count:
         return stamps
     raw = cells.tobytes()
@@ -173,7 +176,7 @@ def _month(name: bytes) -> int:
     return _MONTHS.get(name[:4]) or _MONTHS.get(name[:3], 0)
 
 
-def _fill(stamps: Stamps, rows: np.ndarray | slice, digits: np.ndarray, kind: bytes) -> None:
+def _fill(stamps: Timestamps, rows: np.ndarray | slice, digits: np.ndarray, kind: bytes) -> None:
     shape = _shape(kind)
     if shape is None:
         return
@@ -200,7 +203,7 @@ def _fill(stamps: Stamps, rows: np.ndarray | slice, digits: np.ndarray, kind: by
             year += np.where(year < 69, 2000, 1900)
         stamps.has_date = True
         stamps.dotted |= words.get("mark") == b"."
-        stamps.either_way[rows] = "a" in words
+        stamps.ambiguous[rows] = "a" in words
         stamps.year[rows] = year
         stamps.day[rows] = field("a" if "a" in words else "day", 1)
         stamps.month[rows] = field("b" if "b" in words else "month", _month(words.get("name", b"")))
