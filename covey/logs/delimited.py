@@ -158,6 +158,8 @@ def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: Tally) -
         if line.count('"') % 2 and not is_comment(line):
             line = _join_quoted(lines, at, layout)
         cells = split(line, separator)
+        if not cells:  # Only blanks of another kind, such as a form feed.
+            continue
         if is_comment(line):
             reason = "comment"
         elif line == TORN.decode():

@@ -271,3 +271,10 @@ def test_a_label_longer_than_those_above_it_is_read_whole(tmp_path):
     read = Read(write(tmp_path / "log", "x,label", *["1.5,up"] * 3000, f"2.5,{'down' * 20}"))
 
     assert read.texts("label")[-2:] == ["up", "down" * 20]
+
+
+@pytest.mark.parametrize("blank", ["\f", "\xa0"])
+def test_a_line_of_unusual_blanks_in_a_log_separated_by_blanks(tmp_path, blank):
+    read = Read(write(tmp_path / "log", "x y", "1.5 2", blank, "2.5 3"))
+
+    assert read.numbers("x") == [1.5, 2.5]
