@@ -107,10 +107,12 @@ def _load_table(text: bytes, sizes: list[int], separator: str) -> np.ndarray | N
             return None
 
     table = load(None)
-    # A line of bare separators is no row, though it would read as a row of missing values.
-    if table is None and not re.search(f'\n[ \t"{separator}]*\n'.encode(), b"\n" + text):
-        table = load(_number_or_missing)
-    return table
+    if table is not None:
+        return table
+    # Once blanks are allowed, numpy reads a line of bare separators as a row. So too a short line
+    # that ends in a quote and a space, where spaces separate.
+    bare = re.search(f'\n[ \t"{separator}]*\n'.encode(), b"\n" + text)
+    return None if bare or (separator == " " and b'"' in text) else load(_number_or_missing)
 
 
 def _number_or_missing(cell: str) -> float:

@@ -22,7 +22,7 @@ TORN = b"\0"
 bytes_read = 0
 """By this process so far, for a progress line."""
 
-_SAMPLE_BYTES = 512
+_SAMPLE_BYTES = 64
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _CONTROL = bytes([*range(1, 9), *range(14, 26), *range(28, 32)])
 _NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"?" * 8)

@@ -278,3 +278,9 @@ def test_a_line_of_unusual_blanks_in_a_log_separated_by_blanks(tmp_path, blank):
     read = Read(write(tmp_path / "log", "x y", "1.5 2", blank, "2.5 3"))
 
     assert read.numbers("x") == [1.5, 2.5]
+
+
+def test_a_line_torn_after_a_quoted_cell_is_no_row(tmp_path):
+    read = Read(write(tmp_path / "log", "x y", *['"1.5" "2"'] * 20, '"2.5" '))
+
+    assert (read.numbers("x"), read.skipped) == ([1.5] * 20, {"too few cells": 1})
