@@ -35,6 +35,6 @@ def _candidates(raw: bytes) -> list[str]:
     """
     with_mark = ["utf_16", "utf_32"]  # It tries these only after a byte-order mark.
     # UTF-16 puts a NUL beside each ASCII character. The NULs of a power cut come in runs.
-    if 8 * len(_UTF16_PAIR.findall(raw)) > len(raw) - raw.count(0):
+    if b"\0" in raw and 8 * len(_UTF16_PAIR.findall(raw)) > len(raw) - raw.count(0):
         return [*with_mark, "utf_16_le", "utf_16_be"]
     return [*with_mark, "utf_8"]

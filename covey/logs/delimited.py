@@ -76,9 +76,10 @@ def _load_columns(text: bytes, count: int, layout: Layout) -> list[np.ndarray] |
             continue
         # numpy silently cuts text that is too long, so a full cell may have lost its end.
         if size < MAX_TEXT_BYTES and columns[at].view(np.uint8)[size - 1 :: size].any():
-            if at < len(layout.text_bytes):
-                layout.text_bytes[at] = min(MAX_TEXT_BYTES, 2 * size)
-            return None
+            if at >= len(layout.text_bytes):
+                return None
+            layout.text_bytes[at] = min(MAX_TEXT_BYTES, 4 * size)
+            return _load_columns(text, count, layout)
         cells = columns[at].tobytes()
         if b' "' in cells:  # numpy takes a quote after a space for part of the cell.
             return None

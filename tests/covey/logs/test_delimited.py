@@ -262,12 +262,15 @@ def test_an_odd_cell_far_down_a_column_of_plain_numbers(tmp_path, row, values, s
 def test_missing_values_keep_a_block_on_the_fast_path(tmp_path, monkeypatch):
     monkeypatch.delattr(delimited, "_parse_line_by_line")
 
-    read = Read(write(tmp_path / "log", "x,y", *["1.5,2"] * 3000, ",2", "NA,2"))
+    read = Read(write(tmp_path / "log", "x,y", *["1.5,2"] * 3000, ",2", "NA,2", "2.5,"))
 
-    assert read.numbers("x")[-3:] == [1.5, None, None]
+    assert read.numbers("x")[-4:] == [1.5, None, None, 2.5]
+    assert read.numbers("y")[-2:] == [2, None]
 
 
-def test_a_label_longer_than_those_above_it_is_read_whole(tmp_path):
+def test_a_label_longer_than_those_above_it_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.delattr(delimited, "_parse_line_by_line")
+
     read = Read(write(tmp_path / "log", "x,label", *["1.5,up"] * 3000, f"2.5,{'down' * 20}"))
 
     assert read.texts("label")[-2:] == ["up", "down" * 20]
