@@ -25,6 +25,7 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+from edge_agent.learning.worker import Trainers
 from msgspec.structs import replace
 from support.fleet import TappedWorld
 from support.gateways import GatewayHost
@@ -33,16 +34,15 @@ from support.logs import job_text, write_log
 from support.processes import covey, covey_json
 
 from aggregator.brokers.choice import Doorway
+from aggregator.controls import Request, Rollback
 from aggregator.monitoring.tensorboard import EventLog
-from aggregator.steering.controls import Request, Rollback
 from covey.data import open_dataset
 from covey.events import Tick
-from covey.job import load_job
+from covey.job_file import load_job
 from covey.state.folder import FORMAT_VERSION, Database, load_secret
+from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
-from covey.wire.tasks import Train
-from edge_agent.learning.installing import swap_file
-from edge_agent.learning.worker import Trainers
+from edge_agent.jobs.installer import swap_file
 from edge_agent.serving.recording import Recording
 from edge_agent.settings import load_identity
 from simulations.virtual import AggregatorHost, DeviceHost
