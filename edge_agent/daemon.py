@@ -174,6 +174,8 @@ class _Daemon:
             self._policy_at = float("inf")
             self._errands.submit(self._ask_policy)
         events: list[Event] = [Tick()] if now >= self._core.wake_at else []
+        if self._setup.serving and (job := self._core.holdings.job):
+            self._setup.serving.use_aliases(job.data.aliases)
         if self._setup.serving and (health := self._setup.serving.health) != self._health:
             self._health = health
             events += [Hold("sensors", health.broken), Drift(health.drift)]

@@ -9,22 +9,24 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from covey.data.index import Index, build_index, span_of, split
-from covey.data.intake import Intake
-from covey.data.labels import Labels, sort_files
-from covey.data.recorder import Recorder
-from covey.data.rows import OPTIONAL, target_of, window_ends
-from covey.data.sources import agreed_order, most_telling
-from covey.data.store import Store
+from covey.data.archive import DeviceLogs, LogArchive
+from covey.data.cache import RowCache
+from covey.data.disk import disk_error
+from covey.data.index import WindowIndex, build_index, split
+from covey.data.intake import RowIntake
+from covey.data.labels import DeviceFiles, Labels, sort_files
+from covey.data.rows import OPTIONAL, ExampleSpec, example_spec, window_ends
+from covey.data.sources import TOPIC, most_telling
+from covey.data.store import open_store
 from covey.data.view import Windows
-from covey.errors import CoveyError, InputError
+from covey.errors import InputError
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.files import folder_of, natural_order
 from covey.profile import Summary
 
 _MEMORY_BYTES = 2 << 20
-"""A store with no more values than this also keeps them in memory."""
+"""A cache with no more values than this also keeps them in memory."""
 _INDEX_BYTES = 12 << 20
 _MAX_NOTES = 100
 
@@ -39,7 +41,7 @@ def open_dataset(
 ) -> "Dataset":
     """The windows in a device's file or folder. Raises `InputError` if there are none.
 
-    With `cache`, rows are kept on disk there, within `data.store_mb`. Without, all are in memory.
+    `cache` is the folder of the device's store of readings. Without it, all rows are in memory.
     An agent can answer queries from rows alone, so for it `needs_windows` is false.
     """
     dataset = Dataset(path, job, cache, held_out)
@@ -54,7 +56,11 @@ def open_dataset(
 
 
 class Dataset:
-    """Empty until its first `refresh`. `path` is None on a device that has only a sensor topic."""
+    """One job's view of a device's readings, as windows. It is empty until its first `refresh`.
+
+    `path` is None on a device that has only a sensor topic. Several datasets may be open on one
+    `cache` folder, if one thread refreshes them all; none disturbs another's windows.
+    """
 
     train: Windows
     held_out: Windows
@@ -67,47 +73,57 @@ class Dataset:
     ) -> None:
         self._path, self._job, self._cache = path, job, cache
         self._share = job.data.held_out if held_out is None else held_out
-        self._labels = Labels(path or Path(), job.data)
-        with self._disk():
-            channels = len(job.data.channels)
-            self._store = Store(cache, _settings(path, job), channels, span_of(job))
-        bound = _bound(job, self._store) if cache else math.inf
-        self._intake = Intake(self._store, job, self._labels, bound)
-        self.recorder = Recorder(self._store, self._intake, target_of(job))
-        self._adopt(build_index(self._store, [], self._labels, job, 0))
-        self._version, self._names = -1, {0: ""}
+        self._labels, self._spec = Labels(path or Path(), job.data), example_spec(job)
+        data, spec = job.data, self._spec
+        self._logs, views, settings = DeviceLogs(), None, ""
+        if cache:
+            self._logs = LogArchive(open_store(cache), data.store_mb * 1e6)
+            views, settings = cache / "views", _settings(data, spec)
+        try:
+            self._rows = RowCache(views, settings, len(data.channels), spec.span)
+        except (sqlite3.Error, OSError) as error:
+            raise disk_error(cache, error) from None
+        bound = _bound(data, spec, self._rows.dtype.itemsize) if cache else math.inf
+        self._intake = RowIntake(self._rows, data, spec.target, self._labels, bound)
+        self._adopt(build_index(self._rows, [], self._labels, data, spec, 0))
+        self._version = -1
+        self._names: dict[int, tuple[str, str]] = {}
 
     def refresh(self) -> bool:
         """Take in whatever is new. Returns whether the windows changed."""
-        store, data = self._store, self._job.data
-        logs, sides, others = (
-            sort_files(self._path, data, self._cache) if self._path else ({}, {}, [])
-        )
-        with store.lock, self._disk():
-            relabelled = self._labels.load(sides, agreed_order(store.sources.values()))
-            self.recorder.save()
-            if self._path and self._intake.sync(folder_of(self._path), logs):
-                relabelled |= self._labels.load(sides, agreed_order(store.sources.values()))
-            self._intake.keep_within()
-            store.commit()
-            self.notes = self._collect_notes(others)
-            names = {source.id: source.name for source in store.sources.values()}
-            if not relabelled and (store.version, names) == (self._version, self._names):
+        rows, logs, intake, data = self._rows, self._logs, self._intake, self._job.data
+        files = sort_files(self._path, data, self._cache) if self._path else DeviceFiles({}, {}, [])
+        with self._disk():
+            relabelled = self._labels.load(files.sides, intake.date_order)
+            if self._path:
+                logs.track(folder_of(self._path), files.logs | files.sides)
+            if intake.catch_up(logs):
+                relabelled |= self._labels.load(files.sides, intake.date_order)
+            # Logs are copied after they are read, so that a full store knows its rare classes.
+            logs.keep(intake.classes_of_chunks(logs))
+            self.notes = self._collect_notes(files.others)
+            names = {source.id: (source.folder, source.name) for source in rows.sources.values()}
+            if not relabelled and (rows.version, names) == (self._version, self._names):
                 return False
-            before = self._digest
+            before, sources = self._digest, rows.sources.values()
             memory = _MEMORY_BYTES if self._cache else math.inf
-            self._adopt(build_index(store, store.sources.values(), self._labels, self._job, memory))
-            self._version, self._names = store.version, names
+            self._adopt(build_index(rows, sources, self._labels, data, self._spec, memory))
+            self._version, self._names = rows.version, names
             return self._digest != before
 
     def check(self) -> None:
         """Raise `InputError`, with the likeliest cause, if there is nothing to train on."""
         if len(self.train):
             return
-        job, data, place = self._job, self._job.data, self._path or "the sensor topic"
-        errors = [
-            InputError(*s.error) for s in self._store.sources.values() if s.error and s.present
-        ]
+        spec, data, place = self._spec, self._job.data, self._path or "the sensor topic"
+        sources = self._rows.sources.values()
+        dropped = [note for source in sources if source.name == TOPIC for note in source.notes]
+        if dropped and self._path is None:
+            raise InputError(
+                f"the sensor topic gives no window: {dropped[-1]}",
+                "Publish JSON objects whose keys are the job's channels.",
+            )
+        errors = [InputError(*s.error) for s in sources if s.error and s.present]
         if not self._longest:
             if errors:
                 raise most_telling(errors)
@@ -116,7 +132,7 @@ class Dataset:
                 f"{place} has no logs with readings for every channel",
                 f"Check that it is where this device's logs are written.{notes}",
             )
-        if not self._labelled and target_of(job) in ("class", "number"):
+        if not self._labelled and spec.target in ("class", "number"):
             for error in self._labels.errors.values():
                 raise error
             key, value = ("labels", data.labels) if data.labels else ("target", data.target)
@@ -124,32 +140,30 @@ class Dataset:
                 f'{place} has no labelled rows (data.{key} = "{value or ""}")',
                 'Add labels, or learn without them: model.task = "anomaly" or "forecast".',
             )
-        if self._longest >= span_of(job):
+        if self._longest >= spec.span:
             raise InputError(
                 f"{place} has no window whose last row has a value for "
                 f'"{data.target or data.labels}"',
                 "Set data.stride = 1, so that every such row ends a window.",
             )
         ends = "a gap in time, a missing channel, or a change of " + (
-            "label or group" if job.model.task == "classify" else "group"
+            "label or group" if spec.target == "class" else "group"
         )
         raise InputError(
             f"{place} has no usable window: its longest recording has {self._longest:,} rows, "
-            f"and a window needs {span_of(job):,}",
+            f"and a window needs {spec.span:,}",
             f"A recording ends at {ends}. Lower data.window, or raise data.gap.",
         )
 
     def summary(self) -> Summary:
         if self._summary is None:
-            self._summary = _summarise(self.train, len(self.held_out), self._job)
+            self._summary = _summarise(self.train, len(self.held_out), example_spec(self._job))
         return self._summary
 
     def rows(self) -> Iterator[np.ndarray]:
-        """Every row, labelled or not, in batches of the store's records."""
+        """Every row, labelled or not, in batches of records with a `time` and `values`."""
         for piece in self._pieces:
-            with self._store.lock, self._disk():
-                rows = self._store.read(piece)
-            yield rows
+            yield self._rows.read(piece)
 
     def times(self, positions: np.ndarray) -> np.ndarray:
         """The times of rows, by their positions in the windows' table."""
@@ -176,20 +190,20 @@ class Dataset:
         return every.subset(following >= every.starts + size)
 
     def close(self) -> None:
-        """Save the sensor topic's last rows, and release the store."""
-        with self._store.lock, contextlib.suppress(sqlite3.Error):
-            self.recorder.save()
-        self._store.close()
+        """Release its cache and its hold on the store. Other datasets stay open."""
+        self._rows.close()
+        self._logs = DeviceLogs()
 
-    def _adopt(self, index: Index) -> None:
-        self.train, self.held_out = split(index, self._job, self._share)
+    def _adopt(self, index: WindowIndex) -> None:
+        self.train, self.held_out = split(index, self._spec, self._job.data.step, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
         self._summary, self._pieces = None, index.pieces
 
     def _collect_notes(self, others: list[str]) -> tuple[str, ...]:
-        present = [s for s in self._store.sources.values() if s.present and (s.error or s.notes)]
+        present = [s for s in self._rows.sources.values() if s.present and s.name != TOPIC]
+        present = [source for source in present if source.error or source.notes]
         present.sort(key=lambda source: natural_order(source.name))
-        notes = [error.one_line for error in self._labels.errors.values()]
+        notes = [*self._logs.notes, *(error.one_line for error in self._labels.errors.values())]
         notes += [InputError(*source.error).one_line for source in present if source.error]
         notes += [f"{source.name}: {note}" for source in present for note in source.notes]
         notes += [f"{name} is not a log" for name in others]
@@ -200,30 +214,28 @@ class Dataset:
         try:
             yield
         except sqlite3.Error as error:
-            raise CoveyError(
-                f"can't keep parsed rows in {self._cache or 'memory'}: {error}",
-                "Check the free disk space and permissions, then open the data again.",
-            ) from None
+            with contextlib.suppress(sqlite3.Error):
+                self._rows.reload()
+            raise disk_error(self._cache, error) from None
 
 
-def _settings(path: Path | None, job: Job) -> str:
-    """Everything that stored rows depend on. If it changes, the store starts afresh."""
+def _settings(data: Data, spec: ExampleSpec) -> str:
+    """Everything that cached rows depend on. The rest is applied when windows are listed."""
     later = ("window", "stride", "horizon", "held_out", "store_mb", "labels")
-    keys = {key: getattr(job.data, key) for key in Data.__struct_fields__ if key not in later}
-    root = ascii(str(path.absolute())) if path else None
-    return msgspec.json.encode([root, target_of(job), bool(job.data.labels), keys]).decode()
+    keys = {key: getattr(data, key) for key in Data.__struct_fields__ if key not in later}
+    return msgspec.json.encode([spec.target, bool(data.labels), keys]).decode()
 
 
-def _bound(job: Job, store: Store) -> float:
+def _bound(data: Data, spec: ExampleSpec, row_bytes: int) -> float:
     """`data.store_mb`, or less where a short stride would list too many windows for memory."""
-    every_channel = target_of(job) == "none" and not job.data.target
-    windows = _INDEX_BYTES // (20 + 4 * (len(job.data.channels) if every_channel else 1))
-    return min(job.data.store_mb * 1e6, windows * job.data.step * store.dtype.itemsize)
+    every_channel = spec.target == "none" and not data.target
+    windows = _INDEX_BYTES // (20 + 4 * (len(data.channels) if every_channel else 1))
+    return min(data.store_mb * 1e6, windows * data.step * row_bytes)
 
 
-def _summarise(train: Windows, held_out: int, job: Job) -> Summary:
+def _summarise(train: Windows, held_out: int, spec: ExampleSpec) -> Summary:
     mean, std = (tuple(moment.tolist()) for moment in train.row_moments())
-    if train.targets is None or not len(train) or target_of(job) in OPTIONAL:
+    if train.targets is None or not len(train) or spec.target in OPTIONAL:
         return Summary(len(train), held_out, mean, std)
     if train.classes:
         counts = np.bincount(train.targets, minlength=len(train.classes)).tolist()

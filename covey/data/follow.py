@@ -1,32 +1,75 @@
 """Windows from log files as they grow and rotate. The caller owns the clock."""
 
+import contextlib
 import copy
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
-from covey.data.cutter import Cutter, WindowBatch
+from covey.data.columns import Aliases, ColumnNames
 from covey.data.labels import sort_files
-from covey.data.presence import Presence
-from covey.data.sources import NOTHING_YET, Change, Source, agreed_order, find_changes
-from covey.data.stream import Stream
+from covey.data.log_rows import LogRows
+from covey.data.presence import UNREADABLE_LOG, Presence, lacks
+from covey.data.ranges import holds_ranges
+from covey.data.sources import (
+    NOTHING_YET,
+    FileChange,
+    TrackedFile,
+    find_changes,
+    only_order,
+    unreadable,
+)
+from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
 from covey.job.data import Data
-from covey.logs.files import Stamp, folder_of, list_files
+from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import SAMPLE_ROWS
 
 FORMAT = 1
+_LACKING_ROWS = 16
+"""A log lacks a channel once this many of its newest rows do."""
+_HISTORY = -1
+"""As an `after_row`: all that the file holds when it is next read."""
 
 
-class _State(msgspec.Struct):
+class FollowedLog(TrackedFile):
+    """How far a log has been followed, and which of its windows have been given."""
+
+    saved: bytes | None = None
+    """The reader's progress."""
+    readings: int = 0
+    end: float | None = None
+    """The newest time, in a log with dates."""
+    date_order: str | None = None
+    header_bytes: int = 0
+    given: int = 0
+    """The last row whose window, if it ends one, has been given or is history."""
+    after_row: int = 0
+    after_time: float | None = None
+    """With `after_row`: where the windows start that are new, in a file that is read again."""
+    error: tuple[str, str] | None = None
+    trouble: str = ""
+    """Why its newest rows give no window."""
+    has_channels: bool = False
+    incomplete: bool = False
+    """Whether its newest row lacks a channel, which a new alias may find."""
+    retry: bool = False
+
+
+class _FollowerState(msgspec.Struct):
+    """What a follower saves."""
+
     format: int
     settings: str
-    sources: dict[int, Source] = {}
-    cutters: dict[int, Cutter] = {}
+    sources: dict[int, FollowedLog] = {}
+    cutters: dict[int, WindowCutter] = {}
     started: bool = False
+    aliases: dict[str, str | tuple[str, ...]] = {}
 
 
 class FileFollower:
@@ -38,39 +81,65 @@ class FileFollower:
 
     def __init__(self, path: Path, data: Data, saved: bytes | None = None) -> None:
         self._path, self._data = path, data
-        self._state = _State(FORMAT, repr((str(path.absolute()), data)))
-        try:
-            state = msgspec.convert(json.loads(saved or b""), _State, str_keys=True)
-            if (state.format, state.settings) == (FORMAT, self._state.settings):
+        settings = repr((str(path.absolute()), msgspec.structs.replace(data, aliases={})))
+        self._state = _FollowerState(FORMAT, settings)
+        # With nothing saved, or nothing usable, the files are history again.
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            state = msgspec.convert(json.loads(saved or b""), _FollowerState, str_keys=True)
+            if (state.format, state.settings) == (FORMAT, settings):
                 self._state = state
-        except (ValueError, msgspec.DecodeError):
-            pass  # Nothing saved, or nothing usable: the files are history again.
-        self._presence = Presence(data.channels)
+        self._aliases = self._state.aliases
+        self._presence, self._rows_at = Presence(data.channels), -math.inf
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Why any file is not being followed. A logger's new file has no rows for a moment."""
-        errors = (InputError(*each.error) for each in self._state.sources.values() if each.error)
-        return tuple(each.one_line for each in errors if not each.cause.endswith(NOTHING_YET))
+        """Why any file is not being followed."""
+        sources = self._state.sources.values()
+        return tuple(InputError(*each.error).one_line for each in sources if each.error)
+
+    def use_aliases(self, aliases: Aliases) -> None:
+        """Further names for the columns, tried after those in `data` from the next `poll` on."""
+        self._aliases = dict(aliases)
 
     def poll(self, now: float) -> Iterator[WindowBatch]:
         """The windows completed since the last poll. Run it to its end before the next call."""
         state = self._state
+        if state.aliases != self._aliases:
+            state.aliases = self._aliases
+            for source in state.sources.values():
+                source.retry |= bool(source.trouble) or source.incomplete
         # Between a rotation's two steps, a followed file is not there.
-        logs = sort_files(self._path, self._data)[0] if self._path.exists() else {}
+        logs = sort_files(self._path, self._data).logs if self._path.exists() else {}
         if not self._path.is_dir() and self._path.parent.is_dir():
             logs = self._rotated_copies() | logs
-        changes, gone = find_changes(folder_of(self._path), logs, state.sources.values())
-        for change in changes:
-            yield from self._follow(change, now)
-        for source in gone:
+        found = find_changes(folder_of(self._path), logs, state.sources.values())
+        due = list(filter(None, map(self._match, found.changed)))
+        for source in found.gone:
             state.sources.pop(source.id)
             state.cutters.pop(source.id, None)
+        waiting = [each for each in state.sources.values() if each.retry and each not in due]
+        for source in (*waiting, *due):
+            yield from self._follow(source, now)
         state.started = True
 
     def absent(self) -> tuple[str, ...]:
         """The channels that the newest rows lack. A logger that rests is no broken sensor."""
         return self._presence.absent_when_last_heard()
+
+    def stopped(self, now: float) -> str:
+        """Why the log that was written last gives no window, unless another still gives them."""
+        sources = self._state.sources.values()
+        sound = {_series(s.name): s for s in sources if s.readings and not s.trouble}
+        # Beside logs that can be read, a file with another name and none of the channels is no log.
+        logs = [
+            source
+            for source in sources
+            if source.trouble or source.readings
+            if not sound or source.has_channels or _series(source.name) in sound
+        ]
+        if not logs or (sound and now - self._rows_at < self._presence.usual_silence):
+            return ""
+        return max(logs, key=lambda s: (s.stamp.modified if s.stamp else math.inf, s.id)).trouble
 
     def save(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self._state)).encode()
@@ -81,46 +150,113 @@ class FileFollower:
         beside = list_files(self._path.parent, deep=False)
         return {name: stamp for name, stamp in beside.items() if stamp.inode in inodes}
 
-    def _follow(self, change: Change, now: float) -> Iterator[WindowBatch]:
+    def _match(self, change: FileChange[FollowedLog]) -> FollowedLog | None:
+        """The file's source, or None if only its name has changed."""
         state, path = self._state, folder_of(self._path) / change.name
-        source = change.continues or Source(max(state.sources, default=0) + 1, change.name)
+        source = change.continues or FollowedLog(max(state.sources, default=0) + 1, change.name)
         state.sources[source.id], source.name = source, change.name
         if source.stamp == change.stamp:
-            return
-        source.stamp, source.error = change.stamp, None
-        old = None if change.continues else change.replaces
-        cutter = copy.copy(state.cutters.get(source.id, Cutter()))
-        if source.saved is None:
-            cutter = Cutter(quiet=max(cutter.quiet, cutter.rows))
-        try:
-            # A file saved again holds rows already given. Its dates say which; else all are.
-            after = old.end if old and old.end is not None else -math.inf
-            rewritten = old and old.end is None and old.fingerprint and old.fingerprint.starts(path)
-            history = not state.started or bool(rewritten)
-            stream = self._open(path, source, history)
-            for rows in stream.read(to_end=False):
-                if stream.clock and stream.clock.dated:
-                    source.end = float(rows["time"].max())
-                until = math.inf if history else after
-                yield from cutter.cut(rows, self._data, str(path), stream.clock, until)
-        except (InputError, OSError) as error:
-            source.refuse(error, path)
-            state.cutters.setdefault(source.id, Cutter()).quiet = max(cutter.quiet, cutter.rows)
-            return
-        # A few rows are too few to trust for a log's layout, so a young file is read afresh.
-        rows_read = stream.log.place.rows
-        source.saved = stream.saved if rows_read >= SAMPLE_ROWS else None
-        source.fingerprint = stream.fingerprint if rows_read else None
-        source.date_order = stream.clock.order if stream.clock else None
-        state.cutters[source.id] = cutter
-        if (resampler := stream.progress.resampler) and rows_read > source.readings:
-            reported = stream.last_reported > source.readings
-            self._presence.hear(reported, resampler, stream.clock is not None, now)
-        source.readings = rows_read
+            return None
+        source.stamp = change.stamp
+        # A file saved again holds rows already given. Its dates say which, or else its content.
+        if (old := change.replaces) and not change.continues:
+            source.after_time = old.after_time if old.end is None else old.end
+            with contextlib.suppress(OSError):
+                if old.end is None and old.fingerprint and old.fingerprint.starts(path):
+                    source.after_row = _HISTORY if old.readings else old.given
+                elif old.end is None and _has_new_header(old, path):
+                    source.after_row = old.given
+        return source
 
-    def _open(self, path: Path, source: Source, history: bool) -> Stream:
-        stream = Stream(path, self._data, "none", source.saved)
-        stream.log.order_hint = agreed_order(self._state.sources.values())
+    def _follow(self, source: FollowedLog, now: float) -> Iterator[WindowBatch]:
+        state, path = self._state, folder_of(self._path) / source.name
+        history = not state.started or source.after_row == _HISTORY
+        if source.retry:
+            source.saved, source.after_row, source.readings = None, source.given, 0
+            state.cutters.pop(source.id, None)
+        source.error, source.trouble, source.retry, reader = None, "", False, None
+        cutter = copy.copy(state.cutters.get(source.id, WindowCutter()))
+        after = math.inf if history else source.after_time or -math.inf
+        try:
+            reader = LogRows(path, ColumnNames(self._data, state.aliases), "none", source.saved)
+            reader.log.order_hint = only_order(each.date_order for each in state.sources.values())
+            if not reader.resumed:
+                cutter = WindowCutter(quiet=max(cutter.quiet, cutter.rows))
+                source.after_row = source.readings if source.saved else source.after_row
+            if history:
+                reader.log.skip_to_last_block()
+            for rows in reader.read(to_end=False):
+                clock, self._rows_at = reader.clock, self._rows_at if history else now
+                source.end = float(rows["time"].max()) if clock and clock.dated else None
+                source.given = max(source.given, int(rows["row"].max()))
+                yield from cutter.cut(rows, self._data, str(path), clock, after, source.after_row)
+            self._advance(source, reader, now)
+            state.cutters[source.id] = cutter
+        except (InputError, OSError) as error:
+            self._refuse(source, error, reader)
+            quiet = max(cutter.quiet, cutter.rows)
+            state.cutters.setdefault(source.id, WindowCutter()).quiet = quiet
         if history:
-            stream.log.skip_to_last_block()
-        return stream
+            source.given = source.after_row = reader.log.place.rows if reader else 0
+        source.given = max(source.given, source.after_row)
+        source.has_channels = bool(reader and reader.progress.selection.found)
+        if source.trouble and holds_ranges(path, self._data):
+            source.error, source.trouble, source.readings = None, "", 0
+
+    def _advance(self, source: FollowedLog, reader: LogRows, now: float) -> None:
+        progress, place, path = reader.progress, reader.log.place, reader.log.path
+        # A few rows are too few to trust for a log's layout, so a young file is read afresh.
+        source.saved = reader.saved if place.rows >= SAMPLE_ROWS else None
+        size = source.stamp.size if source.stamp else 0
+        offset = place.offset or min(4096, max(1, size - 16))
+        source.fingerprint = Fingerprint.of(path, offset) if place.rows else None
+        source.header_bytes = source.header_bytes or _header_bytes(path) if place.rows else 0
+        source.date_order = reader.clock.order if reader.clock else None
+        if (resampler := progress.resampler) and progress.last_reported:
+            last = np.array(progress.last_reported)
+            silent = place.rows - last >= _LACKING_ROWS
+            lacking = silent & (np.isnan(resampler.held) | silent.all())
+            names = [name for name, lost in zip(self._data.channels, lacking, strict=True) if lost]
+            source.trouble = lacks("its newest log", names) if names else ""
+            source.incomplete = not progress.selection.long and bool((last < place.rows).any())
+            if place.rows > source.readings and progress.selection.found:
+                self._presence.hear(last > source.readings, resampler, bool(reader.clock), now)
+        source.readings = place.rows
+        if source.end is not None and source.end > (source.after_time or math.inf):
+            source.after_time, source.after_row = None, 0
+
+    def _refuse(
+        self, source: FollowedLog, error: InputError | OSError, reader: LogRows | None
+    ) -> None:
+        path = folder_of(self._path) / source.name
+        if isinstance(error, OSError):
+            # Mending a file's permissions does not change its stamp, so keep none.
+            source.stamp, error = None, unreadable(path, error)
+        elif error.cause.endswith(NOTHING_YET):
+            return  # A logger's new file has no rows for a moment.
+        elif source.stamp and not source.fingerprint:
+            with contextlib.suppress(OSError):
+                source.fingerprint = Fingerprint.of(path, source.stamp.size)
+                source.header_bytes = _header_bytes(path)
+        choice = reader.progress.selection if reader else None
+        lacking = list(choice.lacking(self._data)) if choice and choice.offered else []
+        source.error = error.cause, error.fix
+        source.trouble = lacks("its newest log", lacking) if lacking else UNREADABLE_LOG
+
+
+def _series(name: str) -> str:
+    """What the names of one logger's files share: "pump-" of pump-07.csv and pump-08.csv.1."""
+    return re.sub(r"\d+", "", name.rpartition("/")[2].partition(".")[0])
+
+
+def _header_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        return len(file.readline(1 << 16))
+
+
+def _has_new_header(old: FollowedLog, path: Path) -> bool:
+    """Whether the file holds the old one's last rows, in their place under another first line."""
+    if old.fingerprint is None:
+        return False
+    offset = old.fingerprint.offset + _header_bytes(path) - old.header_bytes
+    return offset > 0 and Fingerprint.of(path, offset).end == old.fingerprint.end

@@ -1,4 +1,4 @@
-"""Lists the windows in the store with their targets, and splits off those to hold out."""
+"""Lists the windows in the cache with their targets, and splits off those to hold out."""
 
 import math
 import zlib
@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covey.data.intake import TOPIC
+from covey.data.cache import CachedSource, CachedTable, Piece, RowCache
 from covey.data.labels import Labels
-from covey.data.rows import OPTIONAL, Target, tag_number, target_of, window_ends
-from covey.data.sources import Source
-from covey.data.store import Piece, Store
-from covey.data.view import MemoryTable, StoredTable, Windows
-from covey.job import Job
+from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
+from covey.data.sources import TOPIC
+from covey.data.view import MemoryTable, Windows
+from covey.job.data import Data
 from covey.logs.files import natural_order
 from covey.logs.frame import median
 from covey.logs.numbers import read_number
@@ -21,10 +20,12 @@ from covey.logs.numbers import read_number
 _TOLERANCE = 1e-6
 
 
-class Index(NamedTuple):
+class WindowIndex(NamedTuple):
+    """Every window of a device, and what was learnt of its rows while listing them."""
+
     windows: Windows
     sources: np.ndarray
-    """The source of each window."""
+    """The number of each window's source. The sensor topic is one source."""
     longest: int
     """Rows in the longest recording."""
     labelled: int
@@ -35,21 +36,22 @@ class Index(NamedTuple):
     """The windows' table, in order."""
 
 
-def span_of(job: Job) -> int:
-    """The rows that one example needs."""
-    return job.data.window + (job.data.horizon if job.model.task == "forecast" else 0)
-
-
 def build_index(
-    store: Store, among: Iterable[Source], labels: Labels, job: Job, memory_bytes: float
-) -> Index:
+    cache: RowCache,
+    among: Iterable[CachedSource],
+    labels: Labels,
+    data: Data,
+    spec: ExampleSpec,
+    memory_bytes: float,
+) -> WindowIndex:
     """Values are copied into memory if they come to no more than `memory_bytes`."""
-    data, kind, span = job.data, target_of(job), span_of(job)
+    kind, span = spec.target, spec.span
     # Where no dates say otherwise, the sensor topic has the newest rows.
     order = sorted(
         among, key=lambda s: (s.start or 0, s.name == TOPIC, natural_order(s.name), s.id)
     )
-    pieces = [piece for source in order for piece in store.pieces[source.id]]
+    numbers = {source.id: -1 if source.name == TOPIC else at for at, source in enumerate(order)}
+    pieces = [piece for source in order for piece in cache.pieces[source.id]]
     shape = (sum(piece.rows for piece in pieces), len(data.channels))
     values = np.empty(shape, np.float32) if 4 * math.prod(shape) <= memory_bytes else None
     predicted = (
@@ -62,7 +64,7 @@ def build_index(
     base = run = longest = labelled = digest = 0
     follows, last_class = (-1, -1), math.nan
     for piece in pieces:
-        rows = store.read(piece)
+        rows = cache.read(piece)
         if values is not None:
             values[base : base + piece.rows] = rows["values"]
         first = rows["first"].copy()
@@ -70,7 +72,7 @@ def build_index(
         if kind == "none":
             known = rows["values"][:, predicted]
         else:
-            source = store.sources[piece.source]
+            source = cache.sources[piece.source]
             known = _targets(rows, source, piece, labels, kind, codes)[:, None]
         usable = np.isfinite(known[:, 0])
         if codes is not None:
@@ -83,14 +85,14 @@ def build_index(
         if len(ends):
             for part in (rows[: ends[-1] + 1], ends, targets[-1]):
                 digest = zlib.crc32(part.tobytes(), digest)
-        sources.append(np.full(len(ends), piece.source, np.int32))
+        sources.append(np.full(len(ends), numbers[piece.source], np.int32))
         base, run, follows = (
             base + piece.rows,
             int(counts[-1]),
             (piece.source, piece.first + piece.rows),
         )
         longest, labelled = max(longest, int(counts.max())), labelled + int(usable.sum())
-    table = StoredTable(store, pieces) if values is None else MemoryTable(values)
+    table = CachedTable(cache, pieces) if values is None else MemoryTable(values)
     found: np.ndarray | None = np.concatenate(targets)
     classes: tuple[str, ...] = ()
     if codes is not None:
@@ -98,7 +100,7 @@ def build_index(
     elif kind in OPTIONAL and not (data.target or data.labels):
         found = None
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
-    return Index(
+    return WindowIndex(
         windows,
         np.concatenate(sources),
         longest,
@@ -110,7 +112,7 @@ def build_index(
 
 def _targets(
     rows: np.ndarray,
-    source: Source,
+    source: CachedSource,
     piece: Piece,
     labels: Labels,
     kind: Target,
@@ -142,18 +144,18 @@ def _as_classes(codes: np.ndarray, names: list[str]) -> tuple[tuple[str, ...], n
     return tuple(classes), np.array([places.get(name, -1) for name in names], np.int64)[codes]
 
 
-def split(index: Index, job: Job, share: float) -> tuple[Windows, Windows]:
-    """The windows to train on, and the tail of each class, each file or the whole to hold out."""
-    windows, span = index.windows, span_of(job)
-    starts, task = windows.starts, job.model.task
+def split(
+    index: WindowIndex, spec: ExampleSpec, stride: int, share: float
+) -> tuple[Windows, Windows]:
+    """The windows to train on, and the newest `share` to hold out. They have no row in common."""
+    windows, span, starts = index.windows, spec.span, index.windows.starts
     strata = np.zeros(len(starts), np.int32)
-    if task == "classify" and windows.targets is not None:
+    if spec.hold_out == "class" and windows.targets is not None:
         strata = windows.targets
-    elif task != "regress" and len(starts):
-        # A regression target often follows a recording's age, as remaining life does: its tails
-        # must not all be held out. Nor is a short file worth the windows that a cut loses.
+    elif spec.hold_out == "source" and len(starts):
+        # Each cut loses the windows that cross it, which is too many if the files are short.
         sizes = np.unique(index.sources, return_counts=True)[1]
-        if median(sizes) * share >= max(1, span / job.data.step):
+        if median(sizes) * share >= max(1, span / stride):
             strata = index.sources
     train, held = np.ones(len(starts), bool), np.zeros(len(starts), bool)
     order = np.argsort(strata, kind="stable")

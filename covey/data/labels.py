@@ -1,6 +1,6 @@
 """Labels that are not in a log's own columns: in its path, or in side files of time ranges.
 
-They are applied when windows are listed, not when rows are stored, so a side file can arrive or
+They are applied when windows are listed, not when rows are cached, so a side file can arrive or
 change at any time without a log being read again.
 """
 
@@ -9,13 +9,14 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from covey.data.cache import CachedSource, Piece
 from covey.data.ranges import Ranges, read_ranges
-from covey.data.sources import Source
-from covey.data.store import Piece
+from covey.data.sources import TOPIC
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Stamp, folder_of, is_log_name, list_files
@@ -23,6 +24,23 @@ from covey.logs.numbers import class_name
 from covey.logs.zones import to_utc, to_wall
 
 _COUNTERS = re.compile(r"^(?:\d[\dT]*[\s_-]+)+|(?:[\s_-]+\(?\d[\dT]*\)?)+$")
+
+
+class DeviceFiles(NamedTuple):
+    """The files under a device's `--data`, by their paths from its folder."""
+
+    logs: dict[str, Stamp]
+    sides: dict[str, Stamp]
+    """The side files that `data.labels` names."""
+    others: list[str]
+
+
+class LabelledSpan(NamedTuple):
+    """A label, and the range of time that it covers. Both ends are inside."""
+
+    start: float
+    end: float
+    label: str
 
 
 def _is_path_rule(labels: str) -> bool:
@@ -37,14 +55,12 @@ def is_side_file(name: str, data: Data) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*/{pattern}")
 
 
-def sort_files(
-    root: Path, data: Data, outside: Path | None = None
-) -> tuple[dict[str, Stamp], dict[str, Stamp], list[str]]:
-    """A device's logs, its side files, and the names of the files that are neither."""
+def sort_files(root: Path, data: Data, outside: Path | None = None) -> DeviceFiles:
+    """Tells a device's logs from its side files, and from the rest, by their names."""
     files = list_files(root, outside)
     if not root.is_dir():
         beside = list_files(root.parent, deep=False) if data.labels else {}
-        return files, {n: s for n, s in beside.items() if is_side_file(n, data)}, []
+        return DeviceFiles(files, {n: s for n, s in beside.items() if is_side_file(n, data)}, [])
     sides = {name: stamp for name, stamp in files.items() if is_side_file(name, data)}
     logs = {
         name: stamp
@@ -54,7 +70,8 @@ def sort_files(
         and name not in sides
         and not (name[-3:] == ".gz" and name[:-3] in files)
     }
-    return logs, sides, [name for name in files if name not in logs and name not in sides]
+    others = [name for name in files if name not in logs and name not in sides]
+    return DeviceFiles(logs, sides, others)
 
 
 def path_label(path: Path, rule: str) -> str:
@@ -72,13 +89,15 @@ def path_label(path: Path, rule: str) -> str:
 
 
 class Labels:
+    """The labels that `data.labels` gives to rows, by their file's path or by their time."""
+
     def __init__(self, root: Path, data: Data) -> None:
         self._folder, self._data = folder_of(root), data
         rule = data.labels or ""
         self._rule = rule if _is_path_rule(rule) else ""
         self._seen: tuple[dict[str, Stamp], str | None] = ({}, None)
         self._sides: dict[str, Ranges] = {}
-        self._chosen: dict[tuple[str, bool], list[Ranges]] = {}
+        self._chosen: dict[tuple[str, bool, bool], list[Ranges]] = {}
         self.errors: dict[str, InputError] = {}
 
     def load(self, sides: dict[str, Stamp], order: str | None) -> bool:
@@ -101,29 +120,29 @@ class Labels:
         self._seen, self._chosen = (sides, order), {}
         return True
 
-    def spans(self, source: Source, piece: Piece) -> list[tuple[float, float, str]]:
+    def spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
         """The labelled ranges of time that touch a piece. A later one overrides an earlier."""
         if self._rule:
-            label = path_label(self._folder / source.name, self._rule)
-            return [(-np.inf, np.inf, label)] if label and source.name[0] != "/" else []
-        spans: list[tuple[float, float, str]] = []
+            label = path_label(Path(source.folder, source.name), self._rule)
+            return [LabelledSpan(-np.inf, np.inf, label)] if label and source.name != TOPIC else []
+        spans: list[LabelledSpan] = []
         for ranges in self._ranges_for(source):
             near = (ranges.starts <= piece.end + 1e-6) & (ranges.ends >= piece.start - 1e-6)
-            spans += zip(ranges.starts[near], ranges.ends[near], ranges.labels[near], strict=True)
-        return sorted(spans, key=lambda span: span[0])
+            spans += map(LabelledSpan, ranges.starts[near], ranges.ends[near], ranges.labels[near])
+        return sorted(spans, key=lambda span: span.start)
 
-    def classes_in(self, source: Source, piece: Piece) -> Collection[str]:
-        return {*piece.classes, *(label for *_, label in self.spans(source, piece))} - {""}
+    def classes_in(self, source: CachedSource, piece: Piece) -> Collection[str]:
+        return {*piece.classes, *(span.label for span in self.spans(source, piece))} - {""}
 
-    def _ranges_for(self, source: Source) -> list[Ranges]:
-        key = (source.name, source.zoned)
+    def _ranges_for(self, source: CachedSource) -> list[Ranges]:
+        key = (source.name, source.zoned, source.start is None)
         if self._sides and key not in self._chosen:
             found = (_narrow(name, ranges, source) for name, ranges in self._sides.items())
             self._chosen[key] = [ranges for ranges in found if ranges is not None]
         return self._chosen.get(key, [])
 
 
-def _narrow(name: str, ranges: Ranges, source: Source) -> Ranges | None:
+def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
     """The ranges of a side file that are about this source, on its clock."""
     side, log = PurePosixPath(name), PurePosixPath(source.name.lstrip("/"))
     owner = re.fullmatch(r"(.+)[._-]labels?", side.name.rpartition(".")[0], re.IGNORECASE)

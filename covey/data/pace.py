@@ -12,9 +12,12 @@ PATIENCE = 5
 
 
 class Pace(msgspec.Struct):
+    """The reporting interval of each channel, and the silence that counts as a gap in it."""
+
     usual: list[float]
     """Each channel's median step between readings; infinite until it has had two."""
     patience: list[float]
+    """The longest step that is not a gap."""
     steps: list[list[float] | None]
     """None once a channel has shown enough."""
     latest: list[float]

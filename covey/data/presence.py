@@ -1,4 +1,9 @@
-"""Notices that a live source has stopped reporting a channel."""
+"""Notices that a live source has stopped reporting a channel, and says why predictions stop.
+
+The texts go to the aggregator, so they hold the job's own names and nothing from the device.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -7,8 +12,29 @@ from covey.data.resample import Resampler
 LEAST_SILENCE = 10.0
 """Seconds. Loggers buffer and networks stall, so a shorter silence says nothing."""
 
+UNREADABLE_LOG = (
+    "its newest log can't be read with the release's settings. "
+    "On the device, the agent's log and `covey doctor` name the file and the fix."
+)
+UNREADABLE_TIME = (
+    "its payloads have no readable time. "
+    "Check the publisher, or add the time's new name to data.aliases."
+)
+
+
+def lacks(what: str, names: Sequence[str]) -> str:
+    """Why there are no predictions from `what`, which has no readings under these names."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    listed = ", ".join(f'"{name}"' for name in names[:3]) + more
+    return (
+        f"{listed} can't be found in {what}. "
+        "Check the sensor, or if it was renamed, add its new name to data.aliases."
+    )
+
 
 class Presence:
+    """When each channel of a live source was last heard, and how long a silence is too long."""
+
     def __init__(self, channels: tuple[str, ...]) -> None:
         self._channels = channels
         self._heard = np.full(len(channels), np.nan)
@@ -17,18 +43,23 @@ class Presence:
         self._last_news = np.nan
         self._expired = np.zeros(len(channels), bool)
 
+    @property
+    def usual_silence(self) -> float:
+        """The longest silence of the whole source that is no sign of a fault."""
+        # A logger that writes once a minute is silent in between, whatever its readings' pace.
+        pause = sorted(self._pauses)[len(self._pauses) // 2] if self._pauses else 0
+        return max(LEAST_SILENCE, 5 * pause)
+
     def hear(self, reported: np.ndarray, resampler: Resampler, timed: bool, now: float) -> None:
         """New readings arrived at `now`, for the channels marked in `reported`."""
         self._heard = np.where(reported, now, np.nan_to_num(self._heard, nan=now))
         if now > self._last_news:
             self._pauses = [*self._pauses[-8:], now - self._last_news]
         self._last_news = now
-        # A logger that writes once a minute is silent in between, whatever its readings' pace.
-        pause = sorted(self._pauses)[len(self._pauses) // 2] if self._pauses else 0
         patience = np.array(resampler.pace.patience)
-        lives = np.where(np.isinf(patience), resampler.gap, resampler.shelf_lives)
+        lives = np.where(np.isinf(patience), resampler.gap, resampler.hold_limits)
         limits = np.where(np.isinf(lives) | (not timed), 0, lives)
-        self._limits = np.maximum(limits, max(LEAST_SILENCE, 5 * pause))
+        self._limits = np.maximum(limits, self.usual_silence)
         self._expired = np.isnan(resampler.held) & np.isfinite(patience) & ~reported
 
     def absent_when_last_heard(self) -> tuple[str, ...]:

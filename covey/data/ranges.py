@@ -27,7 +27,7 @@ _ROLES = {
 
 
 class Ranges(NamedTuple):
-    """In order of their starts. Both ends are inside a range."""
+    """A side file's labelled ranges, in order of their starts. Both ends are inside a range."""
 
     starts: np.ndarray
     ends: np.ndarray
@@ -75,6 +75,19 @@ def read_ranges(path: Path, data: Data) -> Ranges:
         for texts, codes in map(table.categories, (columns["label"], columns.get("file", "")))
     )
     return Ranges(starts, ends, labels, files, clock.offset is not None)
+
+
+def holds_ranges(path: Path, data: Data) -> bool:
+    """Whether a file that failed as a log is a side file, which `data.labels` need not name."""
+    try:
+        log = Log(path, msgspec.structs.replace(data, time=(), columns=()))
+        first = next(itertools.chain(log.frames(), log.last_line()), None)
+        names = list(first.columns) if first else []
+        columns = _find_roles(names, data, str(path))
+    except (InputError, OSError):
+        return path.name.lower().startswith("labels.")  # It may be half written.
+    has_ends = "end" in columns or "duration" in columns
+    return "label" in path.name.lower() or (has_ends and len(columns) == len(names))
 
 
 def _find_roles(names: list[str], data: Data, place: str) -> dict[str, str]:

@@ -1,8 +1,9 @@
-"""The record that a row travels in, and the rule for where windows end."""
+"""What an example is: the record of one row, the rows that a task needs, and where windows end."""
 
 import functools
 import math
 import zlib
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,19 +15,37 @@ Target = Literal["none", "class", "number", "flag", "tag"]
 OPTIONAL = ("flag", "tag")
 
 
-def target_of(job: Job) -> Target:
-    task, data = job.model.task, job.data
-    if task == "classify":
-        return "class"
-    if task in ("cluster", "pretrain"):
-        return "tag"
-    if task == "forecast" and data.can_persist:
-        return "none"
-    return "number" if task in ("regress", "forecast") else "flag"
+@dataclass(frozen=True)
+class ExampleSpec:
+    """All that reading and windowing need to know of a job's task."""
+
+    target: Target
+    span: int
+    """The rows that one example needs: its window, and any up to the row that it predicts."""
+    hold_out: Literal["class", "source", "all"]
+    """The newest windows of each class, of each source or of them all are held out."""
+
+
+def example_spec(job: Job) -> ExampleSpec:
+    """The only function in this package that knows a task by its name."""
+    window = job.data.window
+    match job.model.task:
+        case "classify":
+            return ExampleSpec("class", window, "class")
+        case "regress":
+            # The target often follows a recording's age, as remaining life does, so the ends of
+            # the recordings must not all be held out.
+            return ExampleSpec("number", window, "all")
+        case "forecast":
+            target: Target = "none" if job.data.can_persist else "number"
+            return ExampleSpec(target, window + job.data.horizon, "source")
+        case "cluster" | "pretrain":
+            return ExampleSpec("tag", window, "source")
+    return ExampleSpec("flag", window, "source")
 
 
 def tag_number(name: str) -> float:
-    """The same on every device, and exact in float32."""
+    """A tag's checksum, which is the same on every device and exact in float32."""
     return zlib.crc32(name.encode(errors="replace")) >> 8 if name else math.nan
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from covey.data.cutter import Cutter, WindowBatch
+from covey.data.columns import ColumnNames
 from covey.data.labels import sort_files
+from covey.data.log_rows import LogRows
+from covey.data.ranges import holds_ranges
 from covey.data.sources import most_telling, only_order, unreadable
-from covey.data.stream import Stream
+from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
@@ -22,19 +24,23 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
     def scan(file: Path, order: str | None = None) -> Iterator[WindowBatch]:
         nonlocal any_rows, any_windows
         try:
-            stream, cutter = Stream(file, data, "none"), Cutter()
-            stream.log.order_hint = order
-            for rows in stream.read(to_end=True):
+            reader, cutter = LogRows(file, ColumnNames(data), "none"), WindowCutter()
+            reader.log.order_hint = order
+            for rows in reader.read(to_end=True):
                 any_rows = True
-                for batch in cutter.cut(rows, data, str(file), stream.clock):
+                for batch in cutter.cut(rows, data, str(file), reader.clock):
                     any_windows = True
                     yield batch
         except OSError as error:
             raise unreadable(file, error) from None
-        orders.add(stream.clock.order if stream.clock else None)
+        except InputError:
+            if path.is_dir() and holds_ranges(file, data):
+                return
+            raise
+        orders.add(reader.clock.order if reader.clock else None)
 
     ambiguous: list[tuple[Path, InputError]] = []
-    for name in sort_files(path, data)[0]:
+    for name in sort_files(path, data).logs:
         try:
             yield from scan(folder_of(path) / name)
         except AmbiguousDates as error:

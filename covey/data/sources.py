@@ -1,62 +1,69 @@
-"""What is remembered of each file, and which remembered file each one on disk now is."""
+"""Matches the files on disk with those seen before, through growth, renaming and zipping."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
 from covey.errors import InputError
 from covey.logs.files import Fingerprint, Stamp, natural_order
 
+TOPIC = "/sensor topic"
+"""The name of a source of payloads. No file's relative path starts with a slash."""
+NOT_A_LOG = "is not text", "not a log"
+"""How the errors end that a file gives which no setting could make readable."""
 NOTHING_YET = "is empty", "has no rows of readings"
 """How the errors end that a file gives before its first row."""
 
 Order = TypeVar("Order", bound=str)
 
 
-class Source(msgspec.Struct, eq=False):
-    """A file, or the sensor topic."""
+class TrackedFile(msgspec.Struct, eq=False):
+    """A file as it was last seen, with what it takes to know it again."""
 
     id: int
     name: str
     stamp: Stamp | None = None
     present: bool = True
     fingerprint: Fingerprint | None = None
-    saved: bytes | None = None
-    """The stream's progress."""
-    readings: int = 0
-    labels: list[str] = []
-    start: float | None = None
-    end: float | None = None
-    """With `start`, the span of a log with dates."""
-    zoned: bool = False
-    date_order: str | None = None
-    notes: list[str] = []
-    error: tuple[str, str] | None = None
-    ambiguous: bool = False
 
-    def refuse(self, error: InputError | OSError, path: Path) -> None:
-        if isinstance(error, OSError):
-            # No stamp, so it is tried again: mending its permissions does not change a file.
-            self.stamp = None
-            error = unreadable(path, error)
-        self.error = (error.cause, error.fix)
+    def continues_in(self, path: Path) -> bool:
+        """Whether the file at `path` starts with what this one held."""
+        try:
+            return self.fingerprint is not None and self.fingerprint.continues_in(path)
+        except OSError:
+            return False
 
 
-class Change(NamedTuple):
+Tracked = TypeVar("Tracked", bound=TrackedFile)
+
+
+@dataclass(frozen=True)
+class FileChange(Generic[Tracked]):
+    """A file on disk that is new, or differs from when it was last seen."""
+
     name: str
     stamp: Stamp
-    continues: Source | None
+    continues: Tracked | None
     """The source that this file is, grown or under a new name."""
-    replaces: Source | None
+    replaces: Tracked | None
     """The source that had this name, and is now nowhere."""
 
 
+@dataclass(frozen=True)
+class FolderChanges(Generic[Tracked]):
+    """How a folder differs from when it was last seen."""
+
+    changed: list[FileChange[Tracked]]
+    """Oldest first."""
+    gone: list[Tracked]
+
+
 def find_changes(
-    folder: Path, files: dict[str, Stamp], sources: Iterable[Source]
-) -> tuple[list[Change], list[Source]]:
-    """The files that differ from their sources, oldest first, and the sources that have gone."""
+    folder: Path, files: dict[str, Stamp], sources: Iterable[Tracked]
+) -> FolderChanges[Tracked]:
     sources = sorted(sources, key=lambda source: source.present)
     named = {source.name: source for source in sources}
     same = {
@@ -66,11 +73,11 @@ def find_changes(
     }
     loose = {s.id: s for s in sources if not (s.present and s.name in same)}
     changed = [name for name in files if name not in same]
-    matches: dict[str, Source] = {}
+    matches: dict[str, Tracked] = {}
 
-    def claim(name: str, candidates: Iterable[Source | None], check: bool) -> None:
+    def claim(name: str, candidates: Iterable[Tracked | None], check: bool) -> None:
         for source in candidates if name not in matches else ():
-            if source and source.id in loose and (not check or _continues(source, folder / name)):
+            if source and source.id in loose and (not check or source.continues_in(folder / name)):
                 matches[name] = loose.pop(source.id)
                 return
 
@@ -86,7 +93,7 @@ def find_changes(
     for name in changed:
         claim(name, (source for source in moved if source.name != name), check=True)
     changes = [
-        Change(
+        FileChange(
             name,
             files[name],
             matches.get(name),
@@ -94,14 +101,7 @@ def find_changes(
         )
         for name in sorted(changed, key=lambda name: (files[name].modified, natural_order(name)))
     ]
-    return changes, [source for source in loose.values() if source.present]
-
-
-def _continues(source: Source, path: Path) -> bool:
-    try:
-        return source.fingerprint is not None and source.fingerprint.continues_in(path)
-    except OSError:
-        return False
+    return FolderChanges(changes, [source for source in loose.values() if source.present])
 
 
 def only_order(orders: Iterable[Order | None]) -> Order | None:
@@ -110,15 +110,11 @@ def only_order(orders: Iterable[Order | None]) -> Order | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-def agreed_order(sources: Iterable[Source]) -> str | None:
-    return only_order(source.date_order for source in sources)
-
-
 def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"can't read {path}: {error.strerror}", "Check its permissions.")
 
 
 def most_telling(errors: list[InputError]) -> InputError:
-    """The error of a file that is a log, before that of a file that never was one."""
+    """The error to show: that of a log, rather than of an empty file or one that is not text."""
     stray = (*NOTHING_YET, "is not text")
     return min(errors, key=lambda error: (error.cause.endswith(stray), "Did you" not in error.fix))

@@ -1,208 +1,339 @@
-"""Parsed rows in SQLite, in pieces, with what is known of the files they came from.
+"""A device's one store of readings: its logs and payloads, byte for byte, compressed in SQLite.
 
-A source's record is saved after its rows. After a crash, reading goes on from the last record
-saved, and `truncate` first removes whatever rows were written beyond it.
+Nothing here is parsed, so no setting of a job can change it. A source is one log, or the payloads
+of one run of the agent, and is kept in numbered chunks. Every change is one transaction.
 """
 
+import contextlib
+import gzip
+import itertools
 import json
+import shutil
 import sqlite3
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
-import numpy as np
 
-from covey.data.sources import Source
-from covey.errors import CoveyError, InputError
+from covey.data.disk import connect, disk_error, eviction_order
+from covey.data.sources import TOPIC, TrackedFile
+from covey.errors import InputError
+from covey.job.data import Data
+from covey.logs.files import Fingerprint, Stamp
+from covey.state import migrate_rows
 
-FORMAT = 1
-_PIECE_BYTES = 1 << 16
-_PIECE_OVERHEAD = 512
+FORMAT = 2
+CHUNK_BYTES = 1 << 17
+"""A chunk's usual size before it is compressed."""
+SCRATCH = "scratch"
+"""A folder in the store's for temporary files."""
+
+_FILE = "readings.db"
 _SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS settings (text TEXT);
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value REAL);
 CREATE TABLE IF NOT EXISTS sources (id INTEGER PRIMARY KEY, record TEXT);
-CREATE TABLE IF NOT EXISTS pieces (id INTEGER PRIMARY KEY AUTOINCREMENT, record TEXT, rows BLOB);
+CREATE TABLE IF NOT EXISTS chunks (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, source INTEGER, number INTEGER, line INTEGER,
+    lines INTEGER, cost INTEGER, content BLOB, UNIQUE (source, number));
 PRAGMA user_version = {FORMAT};
 """
+# A chunk counts for more than its bytes, so that the limit also bounds the records in memory.
+_CHUNK_OVERHEAD, _SOURCE_OVERHEAD, _BEST_RATIO = 256, 4096, 16
+_SLACK = 1.25
 
 
-class Piece(NamedTuple):
+class Payload(msgspec.Struct, array_like=True, gc=False):
+    """One message from the sensor topic, as it came."""
+
+    topic: str
+    content: bytes
+    arrived: float
+    """Seconds since 1970."""
+    faulty: bool = False
+    """Whether a sensor was stuck or out of range when it arrived."""
+
+
+class CopyPoint(msgspec.Struct, frozen=True):
+    """The start of a chunk in a log, with the checksum of all that comes before it."""
+
+    number: int = 0
+    offset: int = 0
+    line: int = 0
+    checksum: int = 0
+
+
+class StoredSource(TrackedFile):
+    """A log, one run's payloads, or the parsed rows that an earlier Covey kept of either."""
+
+    kind: Literal["log", "payloads", "rows"] = "log"
+    folder: str = ""
+    replaces: int | None = None
+    """The source that had this name until this one was written over it."""
+    as_long: bool = False
+    """Whether, when first seen, it was at least half as long as the source that it replaces."""
+    edition: int = 0
+    """Counts the times that the file was saved again, with all of its old content."""
+    by_lines: bool = True
+    """Whether its first chunk and any others can be read without the rest."""
+    copied: Stamp | None = None
+    """The file's stamp when it was last copied to its end."""
+    resume: CopyPoint = CopyPoint()
+    length: int = 0
+    checksum: int = 0
+    """Of its first `length` bytes, which are all but any padding at its end."""
+
+
+class Chunk(NamedTuple):
+    """A stored part of a source. Its lines are those of a log, or payloads, or parsed rows."""
+
     id: int
     source: int
-    first: int
-    """Its first row's index among its source's."""
-    rows: int
-    start: float
-    end: float
-    classes: tuple[str, ...]
+    number: int
+    line: int
+    """How many lines of the source come before it."""
+    lines: int
+    cost: int
 
 
-class Store:
-    """Hold `lock` around every use that may meet another thread's."""
+ClassesOf = Callable[[Chunk], Collection[str] | None]
+"""The classes that a chunk's readings have, or None for a chunk that may go before any other."""
 
-    def __init__(self, folder: Path | None, settings: str, channels: int, span: int) -> None:
-        fields = [("time", "f8"), ("target", "f4"), ("values", "f4", (channels,)), ("first", "?")]
-        self.dtype = np.dtype(fields)
-        self.lock = threading.RLock()
-        self._piece_rows = max(_PIECE_BYTES // self.dtype.itemsize, min(span, 1 << 13))
-        self.sources: dict[int, Source] = {}
-        self.pieces: dict[int, list[Piece]] = defaultdict(list)
-        """By source, in order."""
-        self.size = 0
-        self.version = 0
-        """Counts changes to the rows."""
-        self._db = _connect(None)
+# Caches know a source by its id. So none is used twice, even if a power cut undoes its record.
+new_id = itertools.count(time.time_ns()).__next__
+_open_stores: "weakref.WeakValueDictionary[Path, ReadingStore]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_store(folder: Path) -> "ReadingStore":
+    """The store in `folder`, which its users in a process share. It closes when none holds it."""
+    with _opening:
+        if (store := _open_stores.get(folder.resolve())) is None:
+            try:
+                store = _open_stores[folder.resolve()] = ReadingStore(folder)
+            except (sqlite3.Error, OSError) as error:
+                raise disk_error(folder, error) from None
+        return store
+
+
+class ReadingStore:
+    """The readings of one device, within a size limit. Any thread may use it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.notes: list[str] = []
+        """Damage that was found on opening it."""
+        self._lock = threading.RLock()
+        self._limits: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        self._topic: StoredSource | None = None
         try:
-            self._open(folder, settings)
+            self._open()
         except (sqlite3.DatabaseError, ValueError, msgspec.DecodeError) as error:
-            if folder is None or isinstance(error, sqlite3.OperationalError):
+            if isinstance(error, sqlite3.OperationalError):
                 raise
-            self._db.close()
-            for damaged in folder.glob("rows.db*"):
-                damaged.unlink()
-            self._open(folder, settings)
+            for damaged in folder.glob(f"{_FILE}*"):
+                damaged.replace(damaged.with_name(f"damaged-{damaged.name}"))
+            self.notes.append(f"{_FILE} was damaged, and is now {folder}/damaged-{_FILE}")
+            self._open()
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+        self._migrate()
 
-    def _open(self, folder: Path | None, settings: str) -> None:
-        self._db = db = _connect(folder)
+    def _open(self) -> None:
+        self._db = db = connect(self.folder / _FILE)
+        weakref.finalize(self, db.close).atexit = False  # A thread may be in it at exit.
         if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(
-                f"{folder} was written by a newer Covey (format {found}, not {FORMAT})",
-                "Upgrade Covey, or delete that folder to read the logs again.",
+                f"{self.folder} was written by a newer Covey (format {found}, not {FORMAT})",
+                "Upgrade Covey.",
             )
-        db.executescript(_SCHEMA)
-        if db.execute("SELECT text FROM settings").fetchall() != [(settings,)]:
-            for table in ("settings", "sources", "pieces"):
-                db.execute(f"DELETE FROM {table}")
-            db.execute("INSERT INTO settings VALUES (?)", (settings,))
-            db.commit()
-        sources = db.execute("SELECT id, record FROM sources")
-        self.sources = {id: msgspec.convert(json.loads(text), Source) for id, text in sources}
-        records = db.execute("SELECT id, record FROM pieces ORDER BY id")
-        pieces = [msgspec.convert([id, *json.loads(text)], Piece) for id, text in records]
-        for piece in pieces:
-            self.pieces[piece.source].append(piece)
-        self.size = sum(map(self._cost, pieces))
-        self._last_id = max(self.sources, default=0)
+        if found < FORMAT:
+            db.executescript(_SCHEMA)
+        self._load()
 
-    def close(self) -> None:
-        self._db.close()
+    def _load(self) -> None:
+        records = self._db.execute("SELECT id, record FROM sources ORDER BY id")
+        sources = {id: msgspec.convert(json.loads(text), StoredSource) for id, text in records}
+        chunks: dict[int, list[Chunk]] = {}
+        for row in self._db.execute(f"SELECT {', '.join(Chunk._fields)} FROM chunks ORDER BY id"):
+            chunks.setdefault(row[1], []).append(Chunk(*row))
+        self._sources, self._chunks = sources, chunks
+        self._facts: dict[str, float] = dict(self._db.execute("SELECT * FROM facts"))
+        self.size = sum(chunk.cost for each in chunks.values() for chunk in each)
 
-    __del__ = close
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+                self._db.commit()
+            except sqlite3.Error as error:
+                with contextlib.suppress(sqlite3.Error):
+                    self._db.rollback()
+                    self._load()
+                raise disk_error(self.folder, error) from None
 
-    def new_source(self, name: str) -> Source:
-        self._last_id += 1
-        self.sources[self._last_id] = Source(self._last_id, name)
-        return self.sources[self._last_id]
+    def sources(self) -> list[StoredSource]:
+        """Oldest first."""
+        with self._lock:
+            return list(self._sources.values())
 
-    def save(self, source: Source) -> None:
+    def source(self, id: int | None) -> StoredSource | None:
+        return self._sources.get(id or 0)
+
+    def chunks(self, source: StoredSource) -> list[Chunk]:
+        """In order. A number is missing where the size limit removed a chunk."""
+        with self._lock:
+            return list(self._chunks.get(source.id, ()))
+
+    def packed(self, chunk: Chunk) -> bytes:
+        """A chunk's content, as gzip. Empty if it has been removed since it was listed."""
+        query = "SELECT content FROM chunks WHERE source = ? AND number = ?"
+        with self._transaction():
+            found = self._db.execute(query, (chunk.source, chunk.number)).fetchone()
+        return found[0] if found else b""
+
+    def read(self, chunk: Chunk) -> bytes:
+        """A chunk's content. Empty if it has been removed, or the disk has damaged it."""
+        try:
+            return gzip.decompress(self.packed(chunk))
+        except (zlib.error, EOFError, gzip.BadGzipFile):
+            return b""
+
+    def payloads(self, chunk: Chunk) -> list[Payload]:
+        content = self.read(chunk)
+        return msgspec.msgpack.decode(content, type=list[Payload]) if content else []
+
+    def save(self, *sources: StoredSource) -> None:
+        with self._transaction():
+            for source in sources:
+                self._save(source)
+
+    def write(self, source: StoredSource, at: CopyPoint, lines: int, content: bytes) -> None:
+        """Save a source with a chunk, in place of any that it has from `at` on."""
+        with self._transaction():
+            self._write(source, at.number, at.line, lines, content)
+
+    def forget(self, source: StoredSource) -> None:
+        with self._transaction():
+            self._delete(self.chunks(source))
+            self._db.execute("DELETE FROM sources WHERE id = ?", (source.id,))
+            self._sources.pop(source.id, None)
+
+    def add_payloads(self, payloads: Sequence[Payload]) -> None:
+        """All are stored, or none."""
+        with self._transaction():
+            self._topic = self._topic or StoredSource(new_id(), TOPIC, kind="payloads")
+            number, line, batch = 0, 0, []
+            if chunks := self.chunks(self._topic):
+                number, line, batch = chunks[-1].number, chunks[-1].line, self.payloads(chunks[-1])
+            size = sum(len(payload.content) + 16 for payload in batch)
+            for at, payload in enumerate(payloads, 1):
+                batch.append(payload)
+                size += len(payload.content) + 16
+                if size >= CHUNK_BYTES or at == len(payloads):
+                    content = msgspec.msgpack.encode(batch)
+                    self._write(self._topic, number, line, len(batch), content)
+                    number, line, batch, size = number + 1, line + len(batch), [], 0
+        # A view knows which readings are of rare classes, so it gets the first chance to shrink.
+        if self.size > self.limit * _SLACK:
+            self.shrink(lambda chunk: ())
+
+    @property
+    def limit(self) -> float:
+        """In bytes: the largest that an open dataset asks for, or else the last that one did."""
+        with self._lock:
+            last = self._facts.get("limit", Data(channels=("",)).store_mb * 1e6)
+            return max(self._limits.values(), default=last)
+
+    def ask_limit(self, user: object, size: float) -> None:
+        """It counts for as long as `user` lives."""
+        with self._transaction():
+            self._limits[user] = size
+            self._set("limit", self.limit)
+
+    def shrink(self, classes_of: ClassesOf) -> None:
+        """Remove chunks if the store is over its limit, until it is a little under."""
+        if self.size <= self.limit:
+            return
+        with self._transaction():
+            while self.size > (wanted := 0.95 * self.limit):
+                chunks = sorted(
+                    c for each in self._chunks.values() for c in each if self._may_go(c)
+                )
+                if not chunks:
+                    break
+                for chunk in eviction_order(chunks, classes_of, lambda chunk: chunk.cost):
+                    source = self._sources[chunk.source]
+                    self._delete([chunk] if source.by_lines else self.chunks(source))
+                    if self.size <= wanted:
+                        break
+
+    def _may_go(self, chunk: Chunk) -> bool:
+        chunks = self._chunks[chunk.source]
+        if self._topic and chunk.source == self._topic.id:
+            return chunk != chunks[-1]  # The next payloads are numbered from it.
+        # A log's first chunk holds its header, which the others need.
+        return chunk.number > 0 or len(chunks) == 1 or self._sources[chunk.source].kind != "log"
+
+    def _save(self, source: StoredSource) -> None:
         # The standard library's JSON keeps a file name that is not valid Unicode.
         record = json.dumps(msgspec.to_builtins(source))
         self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, record))
+        self._sources[source.id] = source
 
-    def commit(self) -> None:
-        self._db.commit()
+    def _write(
+        self, source: StoredSource, number: int, line: int, lines: int, content: bytes
+    ) -> None:
+        # Logs can come by the gigabyte, so they get the fastest level.
+        packed = gzip.compress(content, 1 if source.kind == "log" else 6, mtime=0)
+        cost = max(len(packed), len(content) // _BEST_RATIO) + _CHUNK_OVERHEAD
+        fields = source.id, number, line, lines, cost + (0 if number else _SOURCE_OVERHEAD)
+        self._delete([chunk for chunk in self.chunks(source) if chunk.number >= number])
+        added = self._db.execute("INSERT INTO chunks VALUES (NULL,?,?,?,?,?,?)", (*fields, packed))
+        self._chunks.setdefault(source.id, []).append(Chunk(added.lastrowid or 0, *fields))
+        self.size += fields[-1]
+        self._save(source)
 
-    def forget(self, source: Source) -> None:
-        self.truncate(source, 0)
-        self._db.execute("DELETE FROM sources WHERE id = ?", (source.id,))
-        del self.sources[source.id], self.pieces[source.id]
+    def _delete(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._db.execute("DELETE FROM chunks WHERE id = ?", (chunk.id,))
+            self._chunks[chunk.source].remove(chunk)
+            self.size -= chunk.cost
+            if not self._chunks[chunk.source]:
+                del self._chunks[chunk.source]
 
-    def truncate(self, source: Source, rows: int) -> None:
-        pieces = self.pieces[source.id]
-        while pieces and pieces[-1].first >= rows:
-            self._delete(pieces.pop())
-        if pieces and pieces[-1].first + pieces[-1].rows > rows:
-            last = pieces[-1]
-            self._put(source, last.first, self.read(last)[: rows - last.first], last)
+    def _set(self, fact: str, value: float) -> None:
+        if self._facts.get(fact) != value:
+            self._db.execute("REPLACE INTO facts VALUES (?, ?)", (fact, value))
+            self._facts[fact] = value
 
-    def append(self, source: Source, at: int, rows: np.ndarray) -> None:
-        """Add rows to a source that has had `at` so far."""
-        packed = np.empty(len(rows), self.dtype)
-        for name in self.dtype.names or ():
-            packed[name] = rows[name]
-        pieces = self.pieces[source.id]
-        last = pieces[-1] if pieces else None
-        if last and last.first + last.rows == at and last.rows < self._piece_rows:
-            room = self._piece_rows - last.rows
-            joined = np.frombuffer(self.read(last).tobytes() + packed[:room].tobytes(), self.dtype)
-            self._put(source, last.first, joined, last)
-            packed, at = packed[room:], at + room
-        for start in range(0, len(packed), self._piece_rows):
-            self._put(source, at + start, packed[start : start + self._piece_rows], None)
+    def _migrate(self) -> None:
+        """Take in an earlier store in one transaction, which also notes that it has been."""
+        if migrate_rows.has_rows(self.folder) and not self._facts.get("migrated"):
+            self._db.execute("PRAGMA synchronous = FULL")  # The only other copy goes next.
+            with self._transaction():
+                try:
+                    for source in migrate_rows.read_sources(self.folder):
+                        self._add_migrated(source)
+                except migrate_rows.DamagedRowsError as error:
+                    self.notes.append(f"{self.folder}: {error}, so some of its rows are left out")
+                self._set("limit", max(self.limit, self.size))
+                self._set("migrated", 2 if self.notes else 1)
+            self._db.execute("PRAGMA synchronous = NORMAL")
+        if outcome := self._facts.get("migrated"):
+            migrate_rows.remove_rows(self.folder, keep_as=".damaged" if outcome == 2 else None)
+            with self._transaction():
+                self._set("migrated", 0)
 
-    def read(self, piece: Piece, start: int = 0, stop: int | None = None) -> np.ndarray:
-        size = self.dtype.itemsize
-        try:
-            with self._db.blobopen("pieces", "rows", piece.id, readonly=True) as blob:
-                blob.seek(start * size)
-                raw = blob.read(((piece.rows if stop is None else stop) - start) * size)
-        except sqlite3.DatabaseError as error:
-            raise CoveyError(
-                f"stored rows can't be read ({error})",
-                "Windows last until the next refresh. If the disk failed, delete the store.",
-            ) from None
-        return np.frombuffer(raw, self.dtype)
-
-    def evict(self, size: float, classes_of: Callable[[Piece], Collection[str]]) -> None:
-        """Shrink to `size` bytes, always by the oldest piece of the class that takes the most.
-
-        A piece belongs to the rarest class in it. Unlabelled rows count as a class.
-        """
-        pieces = sorted(piece for pieces in self.pieces.values() for piece in pieces)
-        classes = [classes_of(piece) or ("",) for piece in pieces]
-        seen = Counter(name for names in classes for name in names)
-        queues: dict[str, deque[Piece]] = defaultdict(deque)
-        shares: Counter[str] = Counter()
-        for piece, names in zip(pieces, classes, strict=True):
-            rarest = min(names, key=lambda name: (seen[name], name))
-            queues[rarest].append(piece)
-            shares[rarest] += self._cost(piece)
-        while self.size > size:
-            largest = max(shares, key=lambda name: shares[name])
-            piece = queues[largest].popleft()
-            shares[largest] -= self._cost(piece)
-            self.pieces[piece.source].remove(piece)
-            self._delete(piece)
-
-    def _put(self, source: Source, first: int, rows: np.ndarray, old: Piece | None) -> None:
-        codes = rows["target"][np.isfinite(rows["target"])] if source.labels else np.zeros(0)
-        present = np.flatnonzero(np.bincount(codes.astype(np.intp))).tolist()
-        span = float(rows["time"].min()), float(rows["time"].max())
-        record = (source.id, first, len(rows), *span, tuple(source.labels[at] for at in present))
-        values = (old.id if old else None, json.dumps(record), rows.tobytes())
-        id = self._db.execute("REPLACE INTO pieces VALUES (?, ?, ?)", values).lastrowid
-        pieces = self.pieces[source.id]
-        if old:
-            self.size -= self._cost(pieces.pop())
-        pieces.append(Piece(id or 0, *record))
-        self.size += self._cost(pieces[-1])
-        self.version += 1
-
-    def _delete(self, piece: Piece) -> None:
-        self._db.execute("DELETE FROM pieces WHERE id = ?", (piece.id,))
-        self.size -= self._cost(piece)
-        self.version += 1
-
-    def _cost(self, piece: Piece) -> int:
-        return piece.rows * self.dtype.itemsize + _PIECE_OVERHEAD
-
-
-def _connect(folder: Path | None) -> sqlite3.Connection:
-    if folder is None:
-        return sqlite3.connect(":memory:", check_same_thread=False)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "rows.db").touch(0o600)  # It holds raw readings.
-    db = sqlite3.connect(folder / "rows.db", check_same_thread=False)
-    # Auto-vacuum keeps a page map, with which a read jumps straight to the middle of a piece.
-    pragmas = ("auto_vacuum = INCREMENTAL", "journal_mode = WAL", "synchronous = NORMAL")
-    for pragma in (
-        *pragmas,
-        "cache_size = -256",
-        "journal_size_limit = 4194304",
-        "secure_delete = FAST",
-    ):
-        db.execute(f"PRAGMA {pragma}")
-    return db
+    def _add_migrated(self, old: migrate_rows.MigratedSource) -> None:
+        source = StoredSource(new_id(), old.name, present=old.present, kind="rows")
+        source.folder, source.stamp = old.folder, Stamp(*old.stamp) if old.stamp else None
+        source.fingerprint = Fingerprint(*old.fingerprint) if old.fingerprint else None
+        line = 0
+        for number, rows in enumerate(old.rows):
+            self._write(source, number, line, len(rows), msgspec.msgpack.encode(rows))
+            line += len(rows)

@@ -1,21 +1,30 @@
-"""Windows as positions in one long table of rows, which is in memory or in the store."""
+"""Windows: as positions in one long table of rows to train on, or in batches to predict from."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
-from covey.data.store import Piece, Store
+from covey.data.rows import window_ends
+from covey.job.data import Data
+from covey.logs.clock import Clock
+
+_BATCH_VALUES = 1 << 18
 
 
 class Table(Protocol):
+    """The values of all of a dataset's rows, one row after another."""
+
     def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
         """float32 [len(starts), length, channels]."""
 
 
 class MemoryTable:
+    """A table that is one array of float32 [rows, channels]."""
+
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
 
@@ -26,29 +35,8 @@ class MemoryTable:
         return np.ndarray(shape, values.dtype, values, strides=strides)[starts]
 
 
-class StoredTable:
-    def __init__(self, store: Store, pieces: list[Piece]) -> None:
-        self._store, self._pieces = store, pieces
-        self._firsts = np.cumsum([0, *(piece.rows for piece in pieces)])
-
-    def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
-        out = np.empty((len(starts), length, *self._store.dtype["values"].shape), np.float32)
-        homes = np.searchsorted(self._firsts, starts, side="right") - 1
-        offsets = starts - self._firsts[homes]
-        with self._store.lock:
-            for window, home, offset in zip(out, homes.tolist(), offsets.tolist(), strict=True):
-                filled = 0
-                while filled < length:
-                    piece = self._pieces[home]
-                    stop = min(piece.rows, offset + length - filled)
-                    rows = self._store.read(piece, offset, stop)
-                    window[filled : filled + stop - offset] = rows["values"]
-                    filled, home, offset = filled + stop - offset, home + 1, 0
-        return out
-
-
 def thinned(indices: np.ndarray, most: int) -> np.ndarray:
-    """At most so many, evenly spread."""
+    """At most `most` of the indices, evenly spread."""
     return indices[:: max(1, math.ceil(len(indices) / most))]
 
 
@@ -108,3 +96,54 @@ class Windows:
                     runs, held = [], 0
         if runs:
             yield np.concatenate(runs)
+
+
+class WindowBatch(NamedTuple):
+    """Consecutive windows of one source."""
+
+    source: str
+    """The file, or the topic."""
+    windows: np.ndarray
+    """float32 [n, window, channels], in raw units and always finite."""
+    rows: np.ndarray
+    """int64 [n]: the number of each window's last row among the source's readings, from 1."""
+    times: tuple[str | float | None, ...]
+    """The time of each window's last row: ISO 8601, seconds, or None if the log has none."""
+
+
+class WindowCutter(msgspec.Struct):
+    """Cuts rows into windows as they pass, for prediction."""
+
+    run: int = 0
+    """Rows so far in the current recording."""
+    rows: int = 0
+    quiet: int = 0
+    """How many of the source's first rows end no window, as it is being read a second time."""
+    recent: bytes = b""
+    """The values of the last rows, which the next window will start with."""
+
+    def cut(
+        self,
+        rows: np.ndarray,
+        data: Data,
+        source: str,
+        clock: Clock | None,
+        after_time: float = -np.inf,
+        after_row: int = 0,
+    ) -> Iterator[WindowBatch]:
+        """The windows that end in these rows, later than `after_time` and `after_row`."""
+        channels = len(data.channels)
+        recent = np.frombuffer(self.recent, np.float32).reshape(-1, channels)
+        values = np.concatenate([recent, rows["values"]])
+        ends, counts = window_ends(rows["first"], self.run, data.window, data.step)
+        self.run = int(counts[-1])
+        self.recent = values[len(values) - min(self.run, data.window - 1) :].tobytes()
+        later = (rows["time"][ends] > after_time) & (rows["row"][ends] > after_row)
+        ends = ends[later & (self.rows + ends >= self.quiet)]
+        self.rows += len(rows)
+        size = 1 + _BATCH_VALUES // (data.window * channels)
+        for at in range(0, len(ends), size):
+            last = ends[at : at + size]
+            windows = MemoryTable(values).gather(last + len(recent) - data.window + 1, data.window)
+            times = tuple(clock.show(t) if clock else None for t in rows["time"][last].tolist())
+            yield WindowBatch(source, windows, rows["row"][last], times)

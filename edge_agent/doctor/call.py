@@ -25,6 +25,8 @@ _KEEPALIVE = 30
 
 @dataclass
 class Call:
+    """What came of one attempt to reach the fleet's broker and its aggregator."""
+
     fault: CoveyError | None = None
     """Why the broker was not reached."""
     dates_ignored: bool = False

@@ -30,11 +30,15 @@ if TYPE_CHECKING:
     from edge_agent.core.voice import Identity
 
 _LEAST_BYTES = 20e6
+_COPIES = 3
+"""`data.store_mb` bounds the store, and each of its caches: the job's and an older release's."""
 _MOST_NOTES = 3
 
 
 @dataclass(frozen=True)
-class Flags:
+class DoctorFlags:
+    """The agent's flags, as `covey doctor` was given them."""
+
     state: Path
     data: Path | None
     sensors: str | None
@@ -48,6 +52,8 @@ class Flags:
 
 
 class Finding(msgspec.Struct):
+    """The result of one check."""
+
     check: str
     result: Literal["ok", "warning", "failed", "skipped"]
     detail: str
@@ -61,7 +67,7 @@ def _failed(check: str, error: CoveyError | OSError) -> Finding:
     return Finding(check, "failed", cause, "Run this as the agent's user, and check the path.")
 
 
-def examine(flags: Flags, policy: Policy) -> Iterator[Finding]:
+def examine(flags: DoctorFlags, policy: Policy) -> Iterator[Finding]:
     try:
         import onnxruntime  # noqa: F401 - all that follows needs it, and it may be what is broken.
     except ImportError as error:
@@ -75,6 +81,7 @@ def examine(flags: Flags, policy: Policy) -> Iterator[Finding]:
         "token": examination.fleet,
         "requirement": examination.requirement,
         "disk": examination.disk,
+        "model": examination.model,
         "data": examination.data,
         "sensors": examination.sensors,
     }
@@ -93,7 +100,7 @@ def examine(flags: Flags, policy: Policy) -> Iterator[Finding]:
 class _Examination:
     """The job comes from the aggregator if it answers, and otherwise from the state folder."""
 
-    def __init__(self, flags: Flags) -> None:
+    def __init__(self, flags: DoctorFlags) -> None:
         from edge_agent.learning.worker import Trainers
 
         self._flags, self._trainers = flags, Trainers(flags.provider)
@@ -211,13 +218,33 @@ class _Examination:
     def disk(self) -> Iterator[Finding]:
         folder = self._nearest_folder()
         free = shutil.disk_usage(folder).free
-        wanted = _LEAST_BYTES + 1e6 * self._job.data.store_mb if self._job else _LEAST_BYTES
+        wanted = _LEAST_BYTES + (1e6 * _COPIES * self._job.data.store_mb if self._job else 0)
         detail = f"{size(free)} free in {folder}"
         if free >= wanted:
             yield Finding("disk", "ok", detail)
         else:
             fix = f"The agent may need {size(wanted)}. Free some space, or lower data.store_mb."
             yield Finding("disk", "failed" if free < _LEAST_BYTES else "warning", detail, fix)
+
+    def model(self) -> Iterator[Finding]:
+        """Follows the logs as serving would, with the release's settings and the job's aliases."""
+        from covey.data import FileFollower
+        from edge_agent.serving.scorer import ServedModel
+
+        path, file = self._flags.data, self._flags.state / "model.onnx"
+        if path is None or self._flags.sensors or not (path.exists() and file.exists()):
+            return
+        model = ServedModel.load(file.read_bytes(), str(file))
+        follower = FileFollower(path, model.job.data)
+        follower.use_aliases(self._job.data.aliases if self._job else {})
+        list(follower.poll(0))  # It gives no window: what the logs hold so far is history.
+        if stopped := follower.stopped(0):
+            details = (
+                "\n".join(follower.notes[-_MOST_NOTES:])
+                or "`covey inspect FILE` shows how a log is read."
+            )
+            raise CoveyError(f"release {model.release} can make no predictions: {stopped}", details)
+        yield Finding("model", "ok", f"release {model.release} can read the logs")
 
     def data(self) -> Iterator[Finding]:
         from covey.data import open_dataset

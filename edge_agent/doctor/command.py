@@ -58,9 +58,9 @@ def doctor(
     """
     from covey.commands.text import printable
     from edge_agent import policy
-    from edge_agent.doctor.checks import Flags, examine
+    from edge_agent.doctor.checks import DoctorFlags, examine
 
-    flags = Flags(state, data, sensors, join, name, broker, ca, certificate, key, provider)
+    flags = DoctorFlags(state, data, sensors, join, name, broker, ca, certificate, key, provider)
     findings = []
     for finding in examine(flags, policy.from_flags(**owner)):
         findings.append(finding)

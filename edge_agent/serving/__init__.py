@@ -2,7 +2,7 @@
 
     sources → scorer → sinks          `service` runs this loop
        ↓        ↓
-  recording   sensors, drift          for training, and for `covey status`
+  recording   sensors, drift          for the store of readings, and for `covey status`
 
 Only an agent with `--sensors` or `--predictions` imports it.
 """

@@ -22,7 +22,7 @@ _STARTS, _ENDS = 0.5, 0.25  # Apart, so that a borderline device does not report
 
 
 class Usual(msgspec.Struct, frozen=True):
-    """The bands: each channel's level, then each one's spread."""
+    """The bands that a release's training windows lie in: each channel's level, then its spread."""
 
     release: str
     low: tuple[float, ...]
@@ -42,6 +42,8 @@ def usual_in(windows: Windows, profile: Profile, release: str) -> Usual:
 
 
 class DriftWatch:
+    """Compares the latest live windows with the usual bands."""
+
     def __init__(self, data: Data) -> None:
         self._channels = data.channels
         # Windows that overlap are one piece of evidence.

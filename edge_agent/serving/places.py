@@ -14,12 +14,16 @@ _MAX_TOPIC_BYTES = 1000
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic, or a filter of topics, on a broker."""
+
     endpoint: Endpoint
     name: str
 
 
 @dataclass(frozen=True)
 class Places:
+    """The agent's `--data`, `--sensors` and `--predictions`, checked."""
+
     logs: Path | None
     sensors: Topic | None
     predictions: Topic | Path | None

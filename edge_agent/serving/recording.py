@@ -1,95 +1,134 @@
-"""Hands the sensor topic's payloads to the training thread, which alone writes to the store.
+"""Stores the sensor topic's payloads, from a thread of its own, and opens the device's datasets.
 
-So they are parsed twice, and in return a slow, full or damaged disk never delays a prediction.
+The serving thread only hands payloads over, so a slow, full or damaged disk never delays a
+prediction. They are stored whether or not there is a job or a model yet.
 """
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from covey.data import Dataset, SensorFeed, Windows
-from covey.errors import CoveyError, InputError
+from covey.commands.log import log_notice
+from covey.data import Dataset, Payload, ReadingStore, Windows, open_store
+from covey.errors import CoveyError
+from covey.events import Notice
 from covey.job import Job
+from covey.job.data import Data
 
-Messages = list[tuple[str, bytes]]
-
+SAVE_SECONDS = 5.0
 MAX_WAITING_BYTES = 8 << 20
-_OVERHEAD = 200  # What Python takes to hold one message.
+_OVERHEAD = 200  # What Python takes to hold one payload.
 
 
-class Inbox:
-    """Bounded: if training keeps its thread for long, the oldest payloads are lost to it."""
+class PayloadQueue:
+    """Payloads that wait for the disk. If it fails for long, the oldest are lost."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Messages, float, int]] = deque()
+        self._waiting: deque[Payload] = deque()
         self._bytes, self._lock = 0, threading.Lock()
+        self.filling = threading.Event()
+        """Set once it is a quarter full."""
 
-    def put(self, messages: Messages, now: float) -> None:
-        size = sum(len(topic) + len(payload) + _OVERHEAD for topic, payload in messages)
+    def put(self, payloads: Sequence[Payload], first: bool = False) -> None:
+        """`first` is for payloads that were taken, and could not be stored."""
         with self._lock:
-            self._waiting.append((messages, now, size))
-            self._bytes += size
+            if first:
+                self._waiting.extendleft(reversed(payloads))
+            else:
+                self._waiting += payloads
+            self._bytes += sum(map(_size, payloads))
             while self._bytes > MAX_WAITING_BYTES:
-                self._bytes -= self._waiting.popleft()[2]
+                self._bytes -= _size(self._waiting.popleft())
+            if 4 * self._bytes > MAX_WAITING_BYTES and not self.filling.is_set():
+                self.filling.set()
 
-    def take(self) -> list[tuple[Messages, float]]:
+    def take(self) -> list[Payload]:
         with self._lock:
             waiting, self._waiting, self._bytes = self._waiting, deque(), 0
-        return [(messages, now) for messages, now, _ in waiting]
+            self.filling.clear()
+        return list(waiting)
 
 
-class _LiveDataset(Dataset):
-    def __init__(self, recording: "Recording", job: Job) -> None:
-        super().__init__(recording.logs, job, recording.cache)
-        self.job, self._recording, self._feed = job, recording, SensorFeed(job.data, self)
-
-    def refresh(self) -> bool:
-        with self._recording.lock:
-            # Before anything new comes in: these are the windows that the release knows.
-            self._recording.before_refresh(self.train)
-            self.record()
-            changed = super().refresh()
-        if self._feed.notes and not len(self.train) and self._recording.logs is None:
-            raise InputError(
-                f"the sensor topic gives no window: {self._feed.notes[0].partition(' (')[0]}",
-                "Publish JSON objects whose keys are the job's channels.",
-            )
-        self.check()
-        return changed
-
-    def record(self) -> None:
-        with self._disk():
-            for messages, now in self._recording.inbox.take():
-                self._feed.push(messages, now)
+def _size(payload: Payload) -> int:
+    return len(payload.topic) + len(payload.content) + _OVERHEAD
 
 
 class Recording:
-    """The device's one dataset. It is kept while it is still empty, as the topic fills it."""
+    """A serving device's readings: its `logs`, and the payloads put in its `inbox`."""
 
     def __init__(
-        self, logs: Path | None, cache: Path, before_refresh: Callable[[Windows], None]
+        self, logs: Path | None, folder: Path, before_refresh: Callable[[Data, Windows], None]
     ) -> None:
-        self.logs, self.cache, self.before_refresh = logs, cache, before_refresh
-        self.inbox, self.lock = Inbox(), threading.Lock()
-        self._dataset: _LiveDataset | None = None
+        """`before_refresh` is shown a dataset's training windows before any new ones come in."""
+        self.logs, self.folder, self.before_refresh = logs, folder, before_refresh
+        self.inbox = PayloadQueue()
+        self._store: ReadingStore | None = None
+        self._saving, self._closing = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="recording", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
 
     def open(self, job: Job) -> Dataset:
-        dataset = self._dataset
-        if dataset is None or (dataset.job.data, dataset.job.model) != (job.data, job.model):
-            self.close()
-            dataset = self._dataset = _LiveDataset(self, job)
-        dataset.refresh()
+        """A new dataset, which leaves the others open. Raises `InputError` if it has no window."""
+        dataset = _LiveDataset(self, job)
+        try:
+            dataset.refresh()
+        except BaseException:
+            dataset.close()
+            raise
         return dataset
 
+    def save(self) -> None:
+        """Store the payloads that wait. If that fails, they wait on."""
+        with self._saving:
+            self._store = self._store or open_store(self.folder)
+            if payloads := self.inbox.take():
+                try:
+                    self._store.add_payloads(payloads)
+                except CoveyError:
+                    self.inbox.put(payloads, first=True)
+                    raise
+
     def close(self) -> None:
-        """Stores the last payloads, unless the training thread is busy with the store."""
-        if self._dataset is not None and self.lock.acquire(timeout=2):
-            try:
-                self._dataset.record()
-            except CoveyError:
-                pass  # The disk is at fault, which each survey reports.
-            finally:
-                self._dataset.close()
-                self._dataset = None
-                self.lock.release()
+        """Store the last payloads."""
+        self._closing.set()
+        self.inbox.filling.set()
+        if self._thread.is_alive():
+            self._thread.join(5)
+        else:
+            self._try_to_save("")
+        self._store = None
+
+    def _run(self) -> None:
+        fault, last = "", False
+        while not last:
+            if not self._closing.is_set():
+                (self._closing if fault else self.inbox.filling).wait(SAVE_SECONDS)
+            last = self._closing.is_set()
+            fault = self._try_to_save(fault)
+
+    def _try_to_save(self, known_fault: str) -> str:
+        try:
+            self.save()
+        except CoveyError as error:
+            if error.one_line != known_fault:
+                log_notice(Notice(f"live readings: {error.one_line}", True))
+            return error.one_line
+        return ""
+
+
+class _LiveDataset(Dataset):
+    """A dataset whose `refresh` also takes in the payloads that have not been stored yet."""
+
+    def __init__(self, recording: Recording, job: Job) -> None:
+        super().__init__(recording.logs, job, recording.folder)
+        self._recording = recording
+
+    def refresh(self) -> bool:
+        self._recording.before_refresh(self._job.data, self.train)
+        self._recording.save()
+        changed = super().refresh()
+        self.check()
+        return changed

@@ -16,8 +16,8 @@ from edge_agent.serving.drift import DriftWatch, Usual
 
 
 @dataclass(frozen=True)
-class Model:
-    """A release, with all that serving needs to know. The file alone says it all."""
+class ServedModel:
+    """A release, loaded, with the settings and the profile that are in its file."""
 
     predictor: Predictor
     job: Job
@@ -25,7 +25,7 @@ class Model:
     release: str
 
     @classmethod
-    def load(cls, content: bytes, name: str = "the release") -> "Model":
+    def load(cls, content: bytes, name: str = "the release") -> "ServedModel":
         predictor = Predictor(content, name)
         release = predictor.metadata.get("covey.release", "0")
         return cls(predictor, predictor.job(), predictor.profile, release)
@@ -33,32 +33,38 @@ class Model:
 
 @dataclass(frozen=True)
 class Health:
+    """What serving has to report. Each text is empty if all is well, and holds no reading."""
+
     broken: str = ""
     drift: str = ""
-    """Empty while a sensor is broken, whose readings say nothing of the world."""
+    """Always empty while a sensor is broken, as its readings can't show drift."""
+    stopped: str = ""
+    """Why there are no predictions although there is a model and readings arrive, and the fix."""
 
 
 class Scorer:
-    """One for as long as releases read the same data: what it has seen outlives each release."""
+    """Watches live windows for broken sensors and drift, across releases that read data alike."""
 
     def __init__(self, data: Data) -> None:
         self.data = data
         self._sensors, self._drift = SensorWatch(self.data), DriftWatch(self.data)
 
-    def watch(self, model: Model, batch: WindowBatch) -> str:
+    def watch(self, model: ServedModel, batch: WindowBatch) -> str:
         """What is wrong with the sensors, as of the batch's end."""
         self._sensors.add(batch.windows)
         self._drift.add(batch.windows)
         return self._sensors.fault(model.profile)
 
-    def health(self, model: Model, absent: Sequence[str], usual: Usual | None) -> Health:
+    def health(
+        self, model: ServedModel, absent: Sequence[str], usual: Usual | None, stopped: str
+    ) -> Health:
         if broken := self._sensors.fault(model.profile, absent):
             self._drift.forget()
-            return Health(broken=broken)
-        return Health(drift=self._drift.verdict(usual))
+            return Health(broken=broken, stopped=stopped)
+        return Health(drift=self._drift.verdict(usual), stopped=stopped)
 
 
-def predictions(model: Model, batch: WindowBatch, fault: str) -> list[bytes]:
+def predictions(model: ServedModel, batch: WindowBatch, fault: str) -> list[bytes]:
     """One JSON object for each window."""
     source = batch.source.encode(errors="replace").decode()
     common = {"release": int(model.release), **({"sensor_fault": fault} if fault else {})}

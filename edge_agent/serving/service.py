@@ -1,6 +1,6 @@
 """The serving thread. It shares no lock, socket or database with training or the fleet's link.
 
-Other threads hand it a new model or new drift bands by assigning one attribute, and read its
+Other threads hand it a new model, aliases or drift bands by assigning one attribute, and read its
 health the same way. It takes up a new model between two batches, and its source goes on as it
 was, so no window is missed.
 """
@@ -14,41 +14,48 @@ from pathlib import Path
 import msgspec
 
 from covey.commands.log import log_notice
-from covey.data import Windows
+from covey.data import Aliases, Payload, Windows
+from covey.data.columns import merged_aliases
 from covey.errors import CoveyError
 from covey.events import Notice
+from covey.job.data import Data
 from covey.reactor import Reactor
 from covey.state.files import write_atomically
 from edge_agent.serving.drift import Usual, usual_in
 from edge_agent.serving.places import Places, Topic
-from edge_agent.serving.recording import Messages, Recording
-from edge_agent.serving.scorer import Health, Model, Scorer, predictions
+from edge_agent.serving.recording import Recording
+from edge_agent.serving.scorer import Health, Scorer, ServedModel, predictions
 from edge_agent.serving.sinks import FileSink, Sink, TopicSink
-from edge_agent.serving.sources import FileSource, Source, TopicSource
+from edge_agent.serving.sources import FileSource, LiveSource, Messages, TopicSource
 
 _USUAL_FILE, _MARK_FILE = ".usual", ".followed"
 _SWITCH_SECONDS = 0.0005  # How long another thread may keep Python's lock from this one.
 
 
 class Service:
+    """Scores live windows with the installed release, for as long as it is entered."""
+
     def __init__(self, places: Places, model: Path, agent: Reactor) -> None:
         """`model` is in the state folder. `agent` is woken with news, and stopped by a bug."""
         self._folder, self._agent, self._reactor = model.parent, agent, Reactor()
         self.recording = Recording(places.logs, self._folder / "logs", self._learn_usual)
         self.health = Health()
-        self._model: Model | None = None
+        self._model: ServedModel | None = None
+        self._aliases: Aliases | None = None
         self._usual: Usual | None = None
         self._scorer: Scorer | None = None
         self._sink, self._source = self._sink_for(places), self._source_for(places)
         self._bad_readings = ""
-        """Why the newest readings are not worth keeping to train on."""
+        """Why the newest readings are not to be trained on."""
         self._said: dict[str, str] = {}
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="serving", daemon=True)
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._usual = msgspec.json.decode((self._folder / _USUAL_FILE).read_bytes(), type=Usual)
         try:
-            self._model = Model.load(model.read_bytes(), str(model)) if model.exists() else None
+            self._model = (
+                ServedModel.load(model.read_bytes(), str(model)) if model.exists() else None
+            )
         except (OSError, CoveyError):
             log_notice(Notice(f"{model} is damaged; predictions wait until it is rebuilt", True))
 
@@ -57,7 +64,7 @@ class Service:
             return TopicSink(places.predictions, self._reactor)
         return FileSink(places.predictions) if places.predictions else None
 
-    def _source_for(self, places: Places) -> Source:
+    def _source_for(self, places: Places) -> LiveSource:
         if places.sensors:
             own = places.predictions.name if isinstance(places.predictions, Topic) else None
             return TopicSource(places.sensors, self._reactor, self._record, own)
@@ -66,6 +73,7 @@ class Service:
 
     def __enter__(self) -> "Service":
         sys.setswitchinterval(_SWITCH_SECONDS)
+        self.recording.start()
         self._thread.start()
         return self
 
@@ -78,20 +86,28 @@ class Service:
 
     def offer(self, model: bytes | None) -> None:
         """Loading takes time, so the caller's thread does it while the old model serves."""
-        self._model = None if model is None else Model.load(model)
+        self._model = None if model is None else ServedModel.load(model)
         self._reactor.wake()
 
-    def _learn_usual(self, windows: Windows) -> None:
-        """Called by the training thread."""
+    def use_aliases(self, aliases: Aliases) -> None:
+        """The current job's `data.aliases`. They are tried after the release's own names."""
+        if aliases != self._aliases:
+            self._aliases = dict(aliases)
+            self._reactor.wake()
+
+    def _learn_usual(self, data: Data, windows: Windows) -> None:
+        """Called by the training thread, with the windows of any of its datasets."""
         model, usual = self._model, self._usual
-        if model and len(windows) and (usual is None or usual.release != model.release):
+        if not (model and len(windows) and _same_shape(data, model.job.data)):
+            return
+        if usual is None or usual.release != model.release:
             self._usual = usual_in(windows, model.profile, model.release)
             with contextlib.suppress(OSError):
                 write_atomically(self._folder / _USUAL_FILE, msgspec.json.encode(self._usual))
 
     def _record(self, messages: Messages, now: float) -> None:
-        if not self._bad_readings:
-            self.recording.inbox.put(messages, now)
+        faulty = bool(self._bad_readings)
+        self.recording.inbox.put([Payload(*message, now, faulty) for message in messages])
 
     def _run(self) -> None:
         reactor, source, sink = self._reactor, self._source, self._sink
@@ -108,18 +124,21 @@ class Service:
 
     def _turn(self, now: float) -> None:
         model, source, sink = self._model, self._source, self._sink
-        data = model.job.data if model else None
+        # Aliases are handed over apart, so a release that differs only in them restarts nothing.
+        data = msgspec.structs.replace(model.job.data, aliases={}) if model else None
         if data != (self._scorer.data if self._scorer else None):
             self._scorer = Scorer(data) if data else None
             self._bad_readings = ""
-            source.read_as(data)
+            source.read_as(model.job.data if model else None)
+        if model and (aliases := self._aliases) is not None:
+            source.use_aliases(merged_aliases(model.job.data.aliases, aliases))
         scorer, made, health = self._scorer, [], Health()
         batches = source.poll(now, bool(sink and sink.behind))
         if model and scorer:
             for batch in batches:
                 self._bad_readings = scorer.watch(model, batch)
                 made += predictions(model, batch, self._bad_readings) if sink else []
-            health = scorer.health(model, source.absent(now), self._usual)
+            health = scorer.health(model, source.absent(now), self._usual, source.stopped(now))
         if sink:
             sink.send(made, now)
             self._say("predictions", sink.fault, "they can be delivered again")
@@ -129,6 +148,7 @@ class Service:
         if health != self.health:
             self.health = health
             self._say("sensors", health.broken, "they work again")
+            self._say("scoring", health.stopped, "it has resumed")
             self._say("drift", health.drift, "it has ended")
             self._agent.wake()
 
@@ -136,3 +156,7 @@ class Service:
         if trouble != self._said.get(subject, ""):
             self._said[subject] = trouble
             log_notice(Notice(f"{subject}: {trouble or relief}", bool(trouble)))
+
+
+def _same_shape(one: Data, other: Data) -> bool:
+    return (one.channels, one.window, one.period) == (other.channels, other.window, other.period)

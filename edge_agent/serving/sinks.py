@@ -18,6 +18,8 @@ _RETRY_SECONDS = 1.0
 
 
 class Sink:
+    """Where predictions go. The newest wait in memory while they can't be delivered."""
+
     def __init__(self) -> None:
         self.waiting: deque[bytes] = deque(maxlen=MAX_WAITING)
         self.fault = ""
@@ -44,6 +46,8 @@ class Sink:
 
 
 class TopicSink(Sink):
+    """Publishes each prediction to one topic."""
+
     def __init__(self, topic: Topic, reactor: Reactor) -> None:
         super().__init__()
         self._name, self._link = topic.name, Link(reactor)

@@ -10,8 +10,10 @@ import numpy as np
 import psutil
 import pytest
 from support.live import Machine, accuracy, reading
-from support.logs import job_text, write_log
+from support.logs import job_text, make_job, write_log
 from support.processes import COVEY, covey
+
+from covey.data import Dataset
 
 # The agent itself, with less patience.
 EAGER = """
@@ -22,9 +24,9 @@ covey.cli.main()
 """
 
 
-def write_job(processes, rounds):
+def write_job(processes, rounds, data=""):
     text = job_text(rounds, devices=1, architecture="mlp") + "[compression]\nratio = 1\n"
-    (processes.folder / "job.toml").write_text(text)
+    (processes.folder / "job.toml").write_text(text.replace("[model]", f"{data}\n[model]"))
     return processes.folder / "job.toml"
 
 
@@ -154,3 +156,69 @@ def test_an_agent_fed_by_a_topic_alone_learns_misses_it_and_restarts_on_a_full_d
         machine.start()
         processes.until(lambda: len(machine.predictions) > 150)
     assert machine.predictions[-1]["release"] == processes.status.release
+
+
+def test_live_readings_outlast_a_job_edit_and_restarts_with_and_without_logs(processes, tmp_path):
+    topic = f"mqtt://127.0.0.1:{(port := processes.mosquitto())}/plant/pump"
+    agent = start_fleet(processes, "--sensors", topic)
+    token = processes.until(lambda: next((tmp_path / "pump").glob("token"), None)).read_text()
+
+    def windows():
+        return processes.status.devices[0].windows or 0
+
+    def restart(*flags):
+        processes.running["pump"].terminate()
+        processes.running["pump"].wait(30)
+        processes.start("pump", *agent.args, *flags, COVEY_TOKEN=token.strip())
+
+    def train_on(rounds):
+        write_job(processes, rounds, "missing = [-999]")
+        processes.until(lambda: processes.status.round == rounds and processes.status.done, 40)
+
+    with contextlib.closing(Machine(port)) as machine:
+        machine.start()
+        processes.until(lambda: processes.status.done and machine.rows > 1000)
+
+    # Nothing is published from here on, so each further round needs the stored readings.
+    train_on(8)
+    restart("--data", write_log(tmp_path / "logs" / "log.csv", rows=20))
+    train_on(10)
+    restart()
+    train_on(12)
+
+    processes.kill("pump")
+    dataset = Dataset(None, make_job(), tmp_path / "pump" / "logs")
+    dataset.refresh()
+    times = np.concatenate([rows["time"] for rows in dataset.rows()])
+    live = np.rint(times[60:] * 10).tolist()  # The log's rows come first.
+    assert live == list(range(int(live[0]), machine.rows)) and len(live) > 200
+    assert windows() > len(live) // 8
+
+
+def test_predictions_resume_from_a_renamed_column_once_the_job_has_its_alias(processes, tmp_path):
+    logs, out, random = tmp_path / "logs", tmp_path / "out", np.random.default_rng(0)
+    start_fleet(processes, "--data", write_log(logs / "1.csv").parent, "--predictions", out)
+    processes.until(lambda: processes.status.done and (tmp_path / "pump" / ".followed").exists())
+    release = processes.status.release
+
+    def model_check(status):
+        flags = "--state", tmp_path / "pump", "--data", logs, "--json"
+        checks = json.loads(covey("doctor", *flags, expect=status).stdout)["checks"]
+        return next(each for each in checks if each["check"] == "model")
+
+    (logs / "labels.csv").write_text("start,end,label\n1,2,idle\n")
+    rows = (",".join(map(str, reading(row, random).values())) for row in range(120))
+    (logs / "2.csv").write_text("\n".join(["time,Q,heat,state", *rows, ""]))
+    processes.says("pump", 'scoring: "flow" can\'t be found in its newest log')
+    assert '2.csv has no column "flow"' in model_check(1)["fix"]
+
+    write_job(processes, 6, 'aliases = { flow = "Q" }')
+
+    processes.says("pump", "scoring: it has resumed")
+    processes.until(lambda: out.exists() and '"row":120,' in out.read_text())
+    served = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [(each["row"], each["release"]) for each in served] == [
+        (n, release) for n in range(8, 121, 4)
+    ]
+    assert model_check(0)["result"] == "ok"
+    assert "labels.csv has no column" not in processes.log("pump")

@@ -14,10 +14,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path[:0] = [str(HERE.parents[1]), str(HERE.parent)]
 
-from support.logs import job_text, make_job, write_log  # noqa: E402
+from support.logs import job_text, write_log  # noqa: E402
 from support.processes import Processes  # noqa: E402
 
-from covey.data import Dataset, SensorFeed  # noqa: E402
+from covey.data import Payload, open_store  # noqa: E402
 from covey.state.folder import FORMAT_VERSION  # noqa: E402
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -34,11 +34,9 @@ with tempfile.TemporaryDirectory() as scratch:
         )
     shutil.copy(folder / "job.toml", target)
     # Rows from a sensor topic are in no log, so the store is their only copy.
-    job = make_job()
-    dataset = Dataset(None, job, target / "recorded")
     readings = ({"time": n, "flow": n, "heat": -n, "state": "idle"} for n in range(40))
-    SensorFeed(job.data, dataset).push([("pump", json.dumps(r).encode()) for r in readings], 0)
-    dataset.close()
+    payloads = [Payload("pump", json.dumps(r).encode(), 0) for r in readings]
+    open_store(target / "recorded").add_payloads(payloads)
     for path in target.rglob("*.db"):
         connection = sqlite3.connect(path)
         connection.execute("VACUUM")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from log_samples import everything, first_values, job_for, write
 
-from covey.data import Dataset, SensorFeed, scan_windows
+from covey.data import Dataset, Payload, SensorFeed, open_store, scan_windows
 
 JOB = job_for("classify", channels=["x", "y"], target="label")
 
@@ -67,10 +67,8 @@ def test_bad_payloads_are_counted_and_break_nothing():
 
 def test_rows_are_stored_for_training_across_restarts(tmp_path):
     for start, label in ((0, "idle"), (10, "busy")):
-        dataset = Dataset(None, JOB, tmp_path)
-        feed = SensorFeed(JOB.data, dataset)
-        push(feed, [{"x": n, "y": 0, "label": label} for n in range(start, start + 5)], 1.7e9)
-        dataset.close()
+        records = [{"x": n, "y": 0, "label": label} for n in range(start, start + 5)]
+        open_store(tmp_path).add_payloads([Payload("t", json.dumps(records).encode(), 1.7e9)])
 
     dataset = Dataset(None, JOB, tmp_path)
 
@@ -82,11 +80,12 @@ def test_rows_are_stored_for_training_across_restarts(tmp_path):
 
 def test_a_dataset_may_be_refreshed_while_another_thread_feeds_it(tmp_path):
     dataset = Dataset(None, JOB, tmp_path)
-    feed = SensorFeed(JOB.data, dataset)
+    store = open_store(tmp_path)
 
     def publish():
         for n in range(400):
-            push(feed, {"x": n, "y": 0, "label": "ab"[n // 200]}, 1.7e9 + n)
+            record = {"x": n, "y": 0, "label": "ab"[n // 200]}
+            store.add_payloads([Payload("t", json.dumps(record).encode(), 1.7e9 + n)])
 
     with ThreadPoolExecutor() as pool:
         feeding = pool.submit(publish)
@@ -119,3 +118,39 @@ def test_two_machines_under_one_wildcard_are_not_woven_together():
 
     assert windows and all((window == 1).all() for window in windows)
     assert "already come from plant/pump1" in feed.notes[0]
+
+
+@pytest.mark.parametrize("renamed", [["y"], ["x", "y"], ["time"]])
+def test_an_alias_resumes_a_renamed_stream_with_each_window_once(renamed):
+    feed, rows = SensorFeed(job_for(channels=["x", "y"], time="time").data), []
+
+    def publish(numbers):
+        for n in numbers:
+            keys = (
+                f"new_{key}" if n >= 20 and key in renamed else key for key in ("time", "x", "y")
+            )
+            batches = feed.push([("t", json.dumps(dict.fromkeys(keys, n)).encode())], n)
+            rows.extend(row for batch in batches for row in batch.rows.tolist())
+            feed.absent(n)
+
+    publish(range(20))
+    assert feed.stopped(19) == ""
+    publish(range(20, 1500))
+    assert ("no readable time" if renamed == ["time"] else '"y" can') in feed.stopped(1499)
+    assert "new_" not in feed.stopped(1499) and max(rows) < 30
+    assert feed.stopped(9999) == ""  # Nothing arrives any more.
+
+    feed.use_aliases({name: f"new_{name}" for name in renamed})
+    publish(range(1500, 1510))
+
+    assert rows == list(range(4, 1511, 2))
+    assert feed.stopped(1509) == "" and not feed.behind
+
+
+def test_added_aliases_come_after_a_releases_own_names():
+    feed = SensorFeed(job_for().data)
+    feed.use_aliases({"x": "other"})
+
+    windows = [w for n in range(4) for w in push(feed, {"other": -1, "X (mm)": n}, n)]
+
+    assert windows[0].ravel().tolist() == [0, 1, 2, 3]

@@ -92,3 +92,95 @@ def test_a_new_log_with_only_its_header_is_no_fault(tmp_path):
     for text in ("", "time,x\n"):
         (tmp_path / "log.csv").write_text(text)
         assert not list(follower.poll(0)) and follower.notes == ()
+
+
+def log_text(form, name, rows, header=True):
+    """`x` equals the row's number."""
+    times = {n: 1_700_000_000 + n if form == "dated" else n for n in rows}
+    if form == "json":
+        return "".join(f'{{"time": {time}, "{name}": {n}}}\n' for n, time in times.items())
+    return f"time,{name}\n" * header + "".join(f"{time},{n}\n" for n, time in times.items())
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(
+    ("form", "how"),
+    [
+        ("csv", "new file"),
+        ("csv", "edited"),
+        ("dated", "edited"),
+        ("json", "new file"),
+        ("json", "appended"),
+    ],
+)
+def test_an_alias_resumes_a_renamed_column_with_each_window_once(tmp_path, form, how, restart):
+    log, follower = tmp_path / "log-1", FileFollower(tmp_path, DATA)
+    append(log, log_text(form, "x", range(300)))
+    assert last_values(follower) == []
+    append(log, log_text(form, "x", range(300, 400), header=False))
+    seen = last_values(follower, 1)
+    if how == "edited":
+        log.write_text(log_text(form, "secret", range(440)))
+    else:
+        log = tmp_path / "log-2" if how == "new file" else log
+        append(log, log_text(form, "secret", range(400, 440)))
+    seen += last_values(follower, 2)
+    append(log, log_text(form, "secret", range(440, 460), header=False))
+    seen += last_values(follower, 3)
+
+    stopped = follower.stopped(60)
+    assert '"x" can' in stopped and "data.aliases" in stopped
+    assert "secret" not in stopped and "log-" not in stopped
+    follower = FileFollower(tmp_path, DATA, follower.save()) if restart else follower
+    follower.use_aliases({"x": "secret"})
+    seen += last_values(follower, 61)
+    append(log, log_text(form, "secret", range(460, 470), header=False))
+    seen += last_values(follower, 62)
+
+    assert seen == [n for n in range(301, 470, 2) if n != 401 or how != "new file"]
+    assert follower.stopped(999) == "" and follower.notes == ()
+
+
+def test_history_that_an_alias_makes_readable_is_still_history(tmp_path):
+    log, follower = (
+        write(tmp_path / "log.csv", "time,y", *ramp(0, 10)),
+        FileFollower(tmp_path, DATA),
+    )
+    assert last_values(follower) == [] and follower.stopped(0)
+    append(log, "10,10\n11,11\n")
+    assert last_values(follower) == []
+
+    follower.use_aliases({"x": "y"})
+
+    assert last_values(follower) == [11]
+
+
+def test_an_unreadable_log_stops_predictions_but_a_stray_file_does_not(tmp_path):
+    write(tmp_path / "pump-1.csv", "time,x", *ramp(0, 9))
+    follower = FileFollower(tmp_path, DATA)
+    write(tmp_path / "other.csv", "a,b", "1,2")
+    assert last_values(follower) == [] and follower.stopped(60) == ""
+
+    write(tmp_path / "pump-2.csv", "date,x", "03/04/2025 08:00,1")
+
+    assert last_values(follower) == [] and "can't be read" in follower.stopped(60)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("labels.csv", ["start,end,label", "0,3,walk"]),
+        ("labels.csv", ["start,end,label,who", "2025-01-05 10:02,2025-01-05 10:40,walk,me"]),
+        ("log.labels.jsonl", [f'{{"from": {n}, "state": "walk"}}' for n in range(20)]),
+        ("events.csv", ["from,to,activity", "0,3,walk"]),
+    ],
+)
+def test_a_file_of_labels_is_no_log_though_the_release_does_not_name_it(tmp_path, name, lines):
+    log, follower = write(tmp_path / "log.csv", "time,x", *ramp(0, 9)), FileFollower(tmp_path, DATA)
+    assert last_values(follower) == []
+
+    write(tmp_path / name, *lines)
+
+    assert last_values(follower, 30) == [] and follower.notes == () and follower.absent() == ()
+    append(log, "9,9\n")
+    assert last_values(follower, 31) == [9] and follower.stopped(99) == ""

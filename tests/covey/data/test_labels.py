@@ -3,7 +3,7 @@ import time
 import pytest
 from log_samples import append, first_values, job_for, ramp, write
 
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset, open_dataset, scan_windows
 from covey.errors import InputError
 
 
@@ -95,3 +95,19 @@ def test_a_bad_side_file_is_explained(tmp_path, lines, message):
 
     with pytest.raises(InputError, match=message):
         open_dataset(tmp_path, job_for("classify", labels="labels.csv"))
+
+
+def test_a_side_file_that_comes_before_the_job_names_it_is_never_a_log(tmp_path):
+    logs, store, notes = tmp_path / "logs", tmp_path / "store", []
+    write(logs / "log.csv", "time,x", *ramp(0, 8))
+    dataset = open_dataset(logs, job_for(), store)
+
+    write(logs / "labels.csv", "start,end,label", "0,3,walk")
+
+    assert not dataset.refresh()
+    assert dataset.notes == (
+        "labels.csv: it holds labels, which are used only if data.labels names it",
+    )
+    assert len(list(scan_windows(logs, job_for().data, notes))) == 1 and notes == []
+    named = open_dataset(logs, job_for("classify", labels="labels.csv"), store)
+    assert labelled(named.train) == [(0, "walk")] and named.notes == ()

@@ -1,5 +1,6 @@
-"""One log file as complete rows, read from where the last reading stopped."""
+"""Reads one log as complete rows of a job's channels, from where the last reading stopped."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,44 +8,58 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from covey.data.columns import ColumnChoice, ColumnNames, with_readings
 from covey.data.resample import Resampler
 from covey.data.rows import Target, row_type
-from covey.data.selection import Selection, with_readings
-from covey.job.data import Data
 from covey.logs.clock import Clock
-from covey.logs.files import Fingerprint
 from covey.logs.frame import Frame
 from covey.logs.long_form import LongForm
 from covey.logs.reader import Log, Place
 from covey.logs.sorting import in_order
 from covey.logs.survey import no_rows
 
+BY_LINES = "delimited", "json lines"
+"""The formats that can be entered at any line."""
 _BATCH_VALUES = 1 << 16
 
 
-class Progress(msgspec.Struct):
+class LogProgress(msgspec.Struct):
+    """All that it takes to go on reading a log."""
+
     place: Place
-    selection: Selection
+    selection: ColumnChoice
     resampler: Resampler | None = None
     unordered: bool = False
     rows: int = 0
+    """Complete rows so far."""
+    last_reported: list[int] = []
+    """When following: the number of the last row in which each channel had a reading."""
 
 
-class Stream:
-    def __init__(self, path: Path, data: Data, target: Target, saved: bytes | None = None) -> None:
-        progress = msgspec.msgpack.decode(saved, type=Progress) if saved else None
-        self.log = Log(path, data, progress.place if progress else None)
-        self.progress = progress or Progress(self.log.place, Selection(target))
+class LogRows:
+    """One reading of a log: `covey.logs` parses it, and its job's columns are resampled."""
+
+    def __init__(
+        self, path: Path, names: ColumnNames, target: Target, saved: bytes | None = None
+    ) -> None:
+        progress = None
+        with contextlib.suppress(msgspec.DecodeError):  # Then the log is read from its start.
+            progress = msgspec.msgpack.decode(saved, type=LogProgress) if saved else None
+        self.log = Log(path, names.data, progress.place if progress else None)
+        self.progress = progress or LogProgress(self.log.place, ColumnChoice(target))
+        self.resumed = progress is not None
         self.saved: bytes | None = None
         """After `read`: where to go on from, or None if the file must be read afresh."""
-        self.fingerprint: Fingerprint | None = None
-        self.last_reported = np.zeros(len(data.channels), np.int64)
-        """When following: the number of the last row in which each channel had a reading."""
-        self._data, self._name = data, str(path)
+        self._names, self._data, self._name = names, names.data, str(path)
 
     @property
     def clock(self) -> Clock | None:
         return self.log.place.clock
+
+    @property
+    def line_by_line(self) -> bool:
+        """Whether rows come in the order of the file's lines, as soon as those are read."""
+        return self.log.place.format in BY_LINES and not self.progress.unordered
 
     @property
     def notes(self) -> list[str]:
@@ -64,21 +79,26 @@ class Stream:
         for readings in batches:
             if not to_end:
                 numbers = readings["row"][:, None] * np.isfinite(readings["values"])
-                self.last_reported = np.maximum(self.last_reported, numbers.max(0, initial=0))
+                last = np.maximum(progress.last_reported or 0, numbers.max(0, initial=0))
+                progress.last_reported = last.tolist()
             yield from self._push(readings)
-        place = log.place
-        by_lines = place.format in ("delimited", "json lines")
-        if not to_end or (by_lines and not progress.unordered):
+        if not to_end or self.line_by_line:
             self.saved = msgspec.msgpack.encode(progress)
-        offset = place.offset if by_lines else min(4096, max(1, log.path.stat().st_size - 16))
-        self.fingerprint = Fingerprint.of(log.path, offset)
         if to_end:
             for readings in rest:
                 yield from self._push(readings)
-            if not place.rows:
+            if not log.place.rows:
                 raise no_rows(log)
             progress.selection.check(self._data, self._name)
             yield from self._push(np.zeros(0, row_type(len(self._data.channels))), final=True)
+
+    def skip_to_line(self, line: int) -> None:
+        """The file now holds a later part of the log, which starts after this many lines."""
+        place = self.log.place
+        place.rows += max(0, line - place.line)
+        place.offset, place.line = 0, line
+        if self.progress.resampler:
+            self.progress.resampler.interrupt()
 
     def _push(self, readings: np.ndarray, final: bool = False) -> Iterator[np.ndarray]:
         assert self.progress.resampler is not None
@@ -93,19 +113,19 @@ class Stream:
             fresh = progress.resampler is None
             if fresh:
                 time = place.clock.columns.names if place.clock else ()
-                selection.choose_form(frame.head(2000), data, time, self._name)
+                selection.choose_form(frame.head(2000), self._names, time, self._name)
                 progress.resampler = Resampler.start(data, timed=place.clock is not None)
             # In JSON and in long form, a channel may first appear far down the file.
-            open_ended = selection.long is not None or place.format.startswith("json")
+            keys_vary = selection.long is not None or place.format.startswith("json")
             for at in range(0, len(frame), size):
                 part, before = frame.select(slice(at, at + size)), place.rows - len(frame) + at
-                readings = selection.readings(part, data, before, self._name)
+                readings = selection.readings(part, self._names, before, self._name, keys_vary)
                 if fresh and not at:
-                    if not open_ended:
+                    if not keys_vary:
                         selection.check(data, self._name)
                     group = selection.found.get(data.group or "")
                     progress.unordered = _is_unordered(frame, group, selection.long, place.clock)
-                yield with_readings(readings) if open_ended else readings
+                yield with_readings(readings) if keys_vary else readings
 
 
 def _is_unordered(

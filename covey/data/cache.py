@@ -1,0 +1,281 @@
+"""One view's rows in SQLite: a job's channels, cleaned and resampled, ready to cut into windows.
+
+It is only a cache of the store of readings, and may be deleted whenever it is not open. Each set
+of reading settings has its own file. A source's record is saved after its rows: after a crash,
+reading goes on from the last record, and `truncate` first removes any rows beyond it.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from covey.data.disk import connect, eviction_order
+from covey.errors import CoveyError
+from covey.logs.files import Stamp
+
+FORMAT = 1
+_PIECE_BYTES = 1 << 16
+_PIECE_OVERHEAD = 512
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS sources (id INTEGER PRIMARY KEY, record TEXT);
+CREATE TABLE IF NOT EXISTS pieces (id INTEGER PRIMARY KEY AUTOINCREMENT, record TEXT, rows BLOB);
+"""
+
+
+class CachedSource(msgspec.Struct, eq=False):
+    """What a view has made of one source in the store, and how far it has read it."""
+
+    id: int
+    name: str
+    folder: str = ""
+    present: bool = True
+    stamp: Stamp | None = None
+    edition: int = 0
+    """With `stamp`, the version of the log that was read."""
+    saved: bytes | None = None
+    """The reader's progress."""
+    line: int = 0
+    """How many payloads, or migrated rows, have been read."""
+    rows: int = 0
+    """How many rows they gave, whether or not those are still cached."""
+    dropped_until: int = 0
+    """The last line whose rows were removed for lack of room."""
+    superseded: bool = False
+    """Whether the file was edited, so that its new content is used in place of this."""
+    labels: list[str] = []
+    start: float | None = None
+    end: float | None = None
+    """With `start`, the span of a source with dates."""
+    zoned: bool = False
+    date_order: str | None = None
+    notes: list[str] = []
+    error: tuple[str, str] | None = None
+    ambiguous: bool = False
+
+
+class LineRange(NamedTuple):
+    """The lines of a source that some rows came from. It may be wider than they need."""
+
+    since: int
+    until: int
+
+
+class Piece(NamedTuple):
+    """A run of one source's rows that is kept, and removed, as a whole."""
+
+    id: int
+    source: int
+    first: int
+    """Its first row's index among its source's."""
+    rows: int
+    start: float
+    end: float
+    classes: tuple[str, ...]
+    lines: LineRange
+
+
+class RowCache:
+    """The rows of one view, in `folder` or else in memory. Use it from one thread at a time."""
+
+    def __init__(self, folder: Path | None, settings: str, channels: int, span: int) -> None:
+        fields = [("time", "f8"), ("target", "f4"), ("values", "f4", (channels,)), ("first", "?")]
+        self.dtype = np.dtype(fields)
+        self._piece_rows = max(_PIECE_BYTES // self.dtype.itemsize, min(span, 1 << 13))
+        self.version = 0
+        """Counts changes to the rows."""
+        self._db = sqlite3.connect(":memory:", check_same_thread=False)
+        if folder is None:
+            self.reload()
+            return
+        key = hashlib.sha256(f"{FORMAT} {settings}".encode()).hexdigest()[:16]
+        # A refresh moves rows, so two open datasets never share a file, even with equal settings.
+        paths = (folder / f"{key}-{slot}.db" for slot in itertools.count())
+        path = next(paths)
+        while not self._open(path):
+            path = next(paths)
+        _remove_unused(folder)
+
+    def _open(self, path: Path) -> bool:
+        """Returns False if the file is in use. A damaged one starts afresh."""
+        try:
+            self._db = connect(path, exclusive=True)
+            self.reload()
+        except (sqlite3.DatabaseError, ValueError, msgspec.DecodeError) as error:
+            self._db.close()
+            if isinstance(error, sqlite3.OperationalError):
+                if _is_busy(error):
+                    return False
+                raise
+            _unlink(path)
+            return self._open(path)
+        return True
+
+    def reload(self) -> None:
+        """Go back to what was last committed."""
+        db = self._db
+        db.rollback()
+        db.executescript(_SCHEMA)
+        sources = db.execute("SELECT id, record FROM sources")
+        self.sources = {id: msgspec.convert(json.loads(text), CachedSource) for id, text in sources}
+        records = db.execute("SELECT id, record FROM pieces ORDER BY id")
+        pieces = [msgspec.convert([id, *json.loads(text)], Piece) for id, text in records]
+        self.pieces: dict[int, list[Piece]] = defaultdict(list)
+        """By source, in order."""
+        for piece in pieces:
+            self.pieces[piece.source].append(piece)
+        self.size = sum(map(self._cost, pieces))
+        self.version += 1
+
+    def close(self) -> None:
+        self._db.close()
+
+    __del__ = close
+
+    def save(self, source: CachedSource) -> None:
+        # The standard library's JSON keeps a file name that is not valid Unicode.
+        record = json.dumps(msgspec.to_builtins(source))
+        self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, record))
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    def forget(self, source: CachedSource) -> None:
+        self.truncate(source, 0)
+        self._db.execute("DELETE FROM sources WHERE id = ?", (source.id,))
+        del self.sources[source.id], self.pieces[source.id]
+
+    def truncate(self, source: CachedSource, rows: int) -> None:
+        pieces, source.rows = self.pieces[source.id], rows
+        while pieces and pieces[-1].first >= rows:
+            self._delete(pieces.pop())
+        if pieces and pieces[-1].first + pieces[-1].rows > rows:
+            last = pieces[-1]
+            self._put(source, last.first, self.read(last)[: rows - last.first], last.lines, last)
+
+    def append(self, source: CachedSource, rows: np.ndarray, lines: LineRange) -> None:
+        at, source.rows = source.rows, source.rows + len(rows)
+        packed = np.empty(len(rows), self.dtype)
+        for name in self.dtype.names or ():
+            packed[name] = rows[name]
+        pieces = self.pieces[source.id]
+        last = pieces[-1] if pieces else None
+        if last and last.first + last.rows == at and last.rows < self._piece_rows:
+            room = self._piece_rows - last.rows
+            joined = np.frombuffer(self.read(last).tobytes() + packed[:room].tobytes(), self.dtype)
+            self._put(source, last.first, joined, LineRange(last.lines.since, lines.until), last)
+            packed, at = packed[room:], at + room
+        for start in range(0, len(packed), self._piece_rows):
+            self._put(source, at + start, packed[start : start + self._piece_rows], lines, None)
+
+    def read(self, piece: Piece, start: int = 0, stop: int | None = None) -> np.ndarray:
+        size = self.dtype.itemsize
+        try:
+            with self._db.blobopen("pieces", "rows", piece.id, readonly=True) as blob:
+                blob.seek(start * size)
+                raw = blob.read(((piece.rows if stop is None else stop) - start) * size)
+        except sqlite3.DatabaseError as error:
+            raise CoveyError(
+                f"cached rows can't be read ({error})",
+                "Windows last until the next refresh. If the disk failed, delete STATE/logs/views.",
+            ) from None
+        return np.frombuffer(raw, self.dtype)
+
+    def evict(self, size: float, classes_of: Callable[[Piece], Collection[str]]) -> None:
+        """Shrink to `size` bytes, keeping rare classes and recent rows."""
+        pieces = sorted(piece for pieces in self.pieces.values() for piece in pieces)
+        touched = set()
+        for piece in eviction_order(pieces, classes_of, self._cost):
+            if self.size <= size:
+                break
+            self.pieces[piece.source].remove(piece)
+            self._delete(piece)
+            touched.add(source := self.sources[piece.source])
+            source.dropped_until = max(source.dropped_until, piece.lines.until)
+        for source in touched:
+            self.save(source)
+
+    def _put(
+        self,
+        source: CachedSource,
+        first: int,
+        rows: np.ndarray,
+        lines: LineRange,
+        old: Piece | None,
+    ) -> None:
+        codes = rows["target"][np.isfinite(rows["target"])] if source.labels else np.zeros(0)
+        present = np.flatnonzero(np.bincount(codes.astype(np.intp))).tolist()
+        span = float(rows["time"].min()), float(rows["time"].max())
+        classes = tuple(source.labels[at] for at in present)
+        record = (source.id, first, len(rows), *span, classes, lines)
+        values = (old.id if old else None, json.dumps(record), rows.tobytes())
+        id = self._db.execute("REPLACE INTO pieces VALUES (?, ?, ?)", values).lastrowid
+        pieces = self.pieces[source.id]
+        if old:
+            self.size -= self._cost(pieces.pop())
+        pieces.append(Piece(id or 0, *record))
+        self.size += self._cost(pieces[-1])
+        self.version += 1
+
+    def _delete(self, piece: Piece) -> None:
+        self._db.execute("DELETE FROM pieces WHERE id = ?", (piece.id,))
+        self.size -= self._cost(piece)
+        self.version += 1
+
+    def _cost(self, piece: Piece) -> int:
+        return piece.rows * self.dtype.itemsize + _PIECE_OVERHEAD
+
+
+class CachedTable:
+    """A table of windows' rows that is read from a cache's pieces as it is needed."""
+
+    def __init__(self, cache: RowCache, pieces: list[Piece]) -> None:
+        self._cache, self._pieces = cache, pieces
+        self._firsts = np.cumsum([0, *(piece.rows for piece in pieces)])
+
+    def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
+        out = np.empty((len(starts), length, *self._cache.dtype["values"].shape), np.float32)
+        homes = np.searchsorted(self._firsts, starts, side="right") - 1
+        offsets = starts - self._firsts[homes]
+        for window, home, offset in zip(out, homes.tolist(), offsets.tolist(), strict=True):
+            filled = 0
+            while filled < length:
+                piece = self._pieces[home]
+                stop = min(piece.rows, offset + length - filled)
+                rows = self._cache.read(piece, offset, stop)
+                window[filled : filled + stop - offset] = rows["values"]
+                filled, home, offset = filled + stop - offset, home + 1, 0
+        return out
+
+
+def _remove_unused(folder: Path) -> None:
+    """Delete the caches that are not open, but for the newest: its job may be opened next."""
+    unused = []
+    for path in folder.glob("*.db"):
+        with contextlib.suppress(OSError):
+            modified = max(file.stat().st_mtime_ns for file in folder.glob(f"{path.name}*"))
+            try:
+                connect(path, exclusive=True).close()
+            except sqlite3.Error as error:
+                if _is_busy(error):
+                    continue
+            unused.append((modified, path))
+    for _, path in sorted(unused)[:-1]:
+        _unlink(path)
+
+
+def _is_busy(error: sqlite3.Error) -> bool:
+    return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+
+
+def _unlink(path: Path) -> None:
+    for suffix in ("-wal", ""):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)

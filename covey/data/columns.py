@@ -1,0 +1,169 @@
+"""Picks a job's channels, target and group out of the named columns of a log or a payload."""
+
+import contextlib
+import zlib
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from covey.data.rows import Target, row_type, tag_number
+from covey.errors import InputError
+from covey.job.data import Data
+from covey.logs.frame import Frame
+from covey.logs.limits import MAX_CLASSES
+from covey.logs.long_form import LongForm, find_long_form
+from covey.logs.names import find_column, no_column
+from covey.logs.numbers import class_name
+
+Aliases = Mapping[str, str | tuple[str, ...]]
+
+
+class ColumnNames:
+    """The names that a job's columns go by: those in `data`, and after them the `added` aliases."""
+
+    def __init__(self, data: Data, added: Aliases | None = None) -> None:
+        self._own = self.data = data
+        if added:
+            self.data = msgspec.structs.replace(data, aliases=merged_aliases(data.aliases, added))
+
+    def find(self, wanted: str, names: Sequence[str], place: str) -> str | None:
+        """The one of `names` that is the job's column `wanted`, or None."""
+        found = find_column(wanted, names, self._own, place)
+        if found is None and self.data is not self._own:
+            return find_column(wanted, names, self.data, place)
+        return found
+
+    def others(self, wanted: str, free: Sequence[str]) -> list[str]:
+        """Each of the `free` names that the column may have been renamed to, in order."""
+        found: list[str | None] = [wanted if wanted in free else None]
+        for alias in _listed(self.data.aliases, wanted):
+            with contextlib.suppress(InputError):  # An alias that fits several names fits none.
+                found.append(find_column(alias, free, self._own, ""))
+        return [name for name in found if name]
+
+
+def merged_aliases(first: Aliases, then: Aliases) -> dict[str, str | tuple[str, ...]]:
+    return {
+        name: tuple(dict.fromkeys(_listed(first, name) + _listed(then, name)))
+        for name in (*first, *then)
+    }
+
+
+def _listed(aliases: Aliases, name: str) -> tuple[str, ...]:
+    found = aliases.get(name, ())
+    return (found,) if isinstance(found, str) else tuple(found)
+
+
+class ColumnChoice(msgspec.Struct):
+    """Which of one source's columns are the job's. It can be saved between two frames."""
+
+    target: Target
+    long: LongForm | None = None
+    found: dict[str, str] = {}
+    """The source's name for each of the job's. The first match stands."""
+    offered: list[str] = []
+    """Some of the source's names, for the message if one is lacking."""
+    labels: list[str] = []
+    """A row holds its class as an index into this list."""
+
+    def choose_form(
+        self, sample: Frame, names: ColumnNames, time: Sequence[str], place: str
+    ) -> None:
+        """Take the log as one of (time, sensor, value) rows if the channels are not columns."""
+        columns, data = list(sample.columns), names.data
+        if not all(names.find(channel, columns, place) for channel in data.channels):
+            others = (names.find(n, columns, place) for n in (data.target, data.group) if n)
+            self.long = find_long_form(sample, [*time, *filter(None, others)], sure=True)
+
+    def lacking(self, data: Data) -> dict[str, str]:
+        """The names that the job needs and no column has had, each with its key in the job."""
+        needed = dict.fromkeys(data.channels, "channels")
+        if data.target and self.target in ("class", "number") and not data.labels:
+            needed.setdefault(data.target, "target")
+        if data.group:
+            needed.setdefault(data.group, "group")
+        return {name: key for name, key in needed.items() if name not in self.found}
+
+    def check(self, data: Data, place: str) -> None:
+        for name, key in self.lacking(data).items():
+            raise no_column(name, self.offered, place, key)
+
+    def readings(
+        self, frame: Frame, names: ColumnNames, before: int, place: str, keys_vary: bool
+    ) -> np.ndarray:
+        """A record for each row, with NaN for each reading it lacks. `before` rows came earlier.
+
+        Where `keys_vary` from row to row, a row that lacks a column's name may have an alias.
+        """
+        data = names.data
+        sensors = self.long.columns(frame, place) if self.long else {}
+        columns = [*sensors, *frame.columns]
+        if len(self.offered) < 200:
+            self.offered = list(dict.fromkeys([*self.offered, *columns]))[:200]
+        target = data.target if self.target != "none" else None
+        for wanted in filter(None, (*data.channels, target, data.group)):
+            if wanted not in self.found and (name := names.find(wanted, columns, place)):
+                self.found[wanted] = name
+
+        def fill(wanted: str | None, role: str, into: np.ndarray) -> None:
+            if wanted is None or wanted not in self.found:
+                return
+            spellings = [self.found[wanted]]
+            if keys_vary and wanted in data.aliases:
+                free = [name for name in columns if name not in self.found.values()]
+                spellings += names.others(wanted, free)
+            for at, name in enumerate(spellings):
+                rows, column = sensors.get(name, (slice(None), name))
+                part = frame.select(rows) if name in sensors else frame
+                values = self._read(part, column, role, wanted, place)
+                into[rows] = np.where(np.isnan(into[rows]), values, into[rows]) if at else values
+
+        out = np.zeros(len(frame), row_type(len(data.channels)))
+        out["row"] = np.arange(before + 1, before + len(frame) + 1)
+        out["time"] = out["row"] if frame.times is None else frame.times
+        out["target"] = np.nan
+        if keys_vary or not self.found.keys() >= set(data.channels):
+            out["values"] = np.nan
+        for at, channel in enumerate(data.channels):
+            fill(channel, "channel", out["values"][:, at])
+        fill(target, "target", out["target"])
+        if data.group:
+            groups = np.full(len(frame), np.nan)
+            fill(data.group, "group", groups)
+            out["group"] = np.nan_to_num(groups)
+        return out
+
+    def _read(self, frame: Frame, column: str, role: str, wanted: str, place: str) -> np.ndarray:
+        """A column as numbers, with NaN where a row has none."""
+        if role == "channel":
+            return frame.numbers(column, wanted)
+        if role == "target" and self.target not in ("class", "tag"):
+            return frame.numbers(column, column)
+        texts, codes = frame.categories(column)
+        if role == "group":
+            return np.array([zlib.crc32(class_name(g).encode()) or np.nan for g in texts])[codes]
+        blank = {"", *(class_name(str(value)) for value in frame.missing)}
+        if self.target == "tag":
+            tags = (tag_number("" if tag in blank else tag) for tag in map(class_name, texts))
+            return np.fromiter(tags, float)[codes]
+        names = [class_name(text) for text in texts[: 2 * MAX_CLASSES]]
+        known = {label: float(code) for code, label in enumerate(self.labels)}
+        fresh = [
+            label for label in dict.fromkeys(names) if label not in known and label not in blank
+        ]
+        if len(known) + len(fresh) > MAX_CLASSES or len(names) < len(texts):
+            raise InputError(
+                f'{place} has more than {MAX_CLASSES} different labels in "{column}"',
+                'If they are measurements, set model.task = "regress".',
+            )
+        known |= {label: float(code) for code, label in enumerate(fresh, len(known))}
+        self.labels += fresh
+        return np.array([known.get(label, np.nan) for label in names])[codes]
+
+
+def with_readings(readings: np.ndarray) -> np.ndarray:
+    """Without the records that say nothing of this job: other sensors, other kinds of message."""
+    return readings.compress(
+        np.isfinite(readings["values"]).any(1) | np.isfinite(readings["target"])
+    )

@@ -1,0 +1,71 @@
+"""What the store of readings and its caches share: their SQLite files, and what goes when full."""
+
+import sqlite3
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from covey.errors import CoveyError
+
+Item = TypeVar("Item")
+
+_PRAGMAS = (
+    # Auto-vacuum keeps a page map, with which a read jumps straight to the middle of a blob.
+    "auto_vacuum = INCREMENTAL",
+    "journal_mode = WAL",
+    "synchronous = NORMAL",
+    "cache_size = -256",
+    "journal_size_limit = 4194304",
+    "secure_delete = FAST",
+)
+
+
+def connect(path: Path, exclusive: bool = False) -> sqlite3.Connection:
+    """An `exclusive` connection is refused at once while there is another to the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.touch(0o600)  # It holds raw readings.
+    db = sqlite3.connect(path, timeout=0 if exclusive else 5, check_same_thread=False)
+    try:
+        for pragma in (*["locking_mode = EXCLUSIVE"] * exclusive, *_PRAGMAS):
+            db.execute(f"PRAGMA {pragma}")
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def disk_error(folder: Path | None, error: sqlite3.Error | OSError) -> CoveyError:
+    cause = error.strerror if isinstance(error, OSError) else error
+    return CoveyError(
+        f"can't keep readings in {folder or 'memory'}: {cause}",
+        "Check the free disk space and permissions.",
+    )
+
+
+def eviction_order(
+    items: Sequence[Item],
+    classes_of: Callable[[Item], Collection[str] | None],
+    cost_of: Callable[[Item], int],
+) -> Iterator[Item]:
+    """The items, given oldest first, in the order in which to remove them.
+
+    Those whose classes are None go first. After them, it is always the oldest of the class that
+    takes the most room. An item belongs to the rarest class in it, and having none is a class.
+    """
+    found = [classes_of(item) for item in items]
+    yield from (item for item, names in zip(items, found, strict=True) if names is None)
+    rest = [(item, n or ("",)) for item, n in zip(items, found, strict=True) if n is not None]
+    seen = Counter(name for _, names in rest for name in names)
+    queues: dict[str, deque[Item]] = defaultdict(deque)
+    shares: Counter[str] = Counter()
+    for item, names in rest:
+        rarest = min(names, key=lambda name: (seen[name], name))
+        queues[rarest].append(item)
+        shares[rarest] += cost_of(item)
+    for _ in rest:
+        largest = max(shares, key=lambda name: shares[name])
+        item = queues[largest].popleft()
+        shares[largest] -= cost_of(item)
+        yield item

@@ -1,0 +1,191 @@
+"""Reads the JSON payloads of a sensor topic as complete rows of a job's channels."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from covey.data.columns import ColumnChoice, ColumnNames
+from covey.data.resample import Resampler
+from covey.data.rows import Target
+from covey.data.store import Payload
+from covey.errors import InputError
+from covey.logs.clock import Clock
+from covey.logs.frame import Frame, Tally
+from covey.logs.json_records import Record, decode, flatten, record_frames
+from covey.logs.limits import MAX_LINE_BYTES, line_too_long
+from covey.logs.long_form import as_wide
+from covey.logs.time_columns import TimeColumns
+
+_PLACE = "a payload"
+_CLAIM_SECONDS = 3600.0
+
+
+class ChannelOwner(msgspec.Struct):
+    """The topic that a channel comes from, and when it last did."""
+
+    topic: str
+    heard: float
+
+
+class PayloadProgress(msgspec.Struct):
+    """All that it takes to go on reading a topic."""
+
+    choice: ColumnChoice
+    clock: Clock
+    resampler: Resampler | None = None
+    tally: Tally = msgspec.field(default_factory=Tally)
+    owners: dict[str, ChannelOwner] = {}
+    payloads: int = 0
+    readings: int = 0
+
+
+class PayloadRows:
+    """Turns payloads into rows, both live and from the store. Bad ones are counted in `notes`."""
+
+    def __init__(self, names: ColumnNames, target: Target, saved: bytes | None = None) -> None:
+        progress = None
+        with contextlib.suppress(msgspec.DecodeError):
+            progress = msgspec.msgpack.decode(saved, type=PayloadProgress) if saved else None
+        arrival = Clock(TimeColumns("number", ()), dated=True, offset=0)
+        self.progress = progress or PayloadProgress(ColumnChoice(target), arrival)
+        self.resumed = progress is not None
+        self.reported = np.zeros(len(names.data.channels), bool)
+        """The channels that had a reading in the last `read`."""
+        self.untimed = False
+        """Whether the newest readings were dropped for having no readable time."""
+        self._names, self._data = names, names.data
+        self._channels_in = functools.lru_cache(256)(functools.partial(_channels_in, names))
+
+    @property
+    def clock(self) -> Clock:
+        return self.progress.clock
+
+    @property
+    def labels(self) -> list[str]:
+        return self.progress.choice.labels
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why payloads were dropped."""
+        return list(self.progress.tally.skips)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The `reasons`, each with its count and an example."""
+        skips = self.progress.tally.skips.values()
+        return tuple(f"{skip.reason} ({skip.count:,}, such as {skip.example})" for skip in skips)
+
+    def save(self) -> bytes:
+        return msgspec.msgpack.encode(self.progress)
+
+    def interrupt(self) -> None:
+        """Some payloads are missing here, so the next one starts a new recording."""
+        if self.progress.resampler:
+            self.progress.resampler.interrupt()
+
+    def read(self, payloads: Sequence[Payload]) -> Iterator[np.ndarray]:
+        """The rows that these payloads complete."""
+        self.reported = np.zeros_like(self.reported)
+        records = [r for at, payload in enumerate(payloads) for r in self._records(at, payload)]
+        arrivals = np.array([payload.arrived for payload in payloads])
+        for readings in self._readings(records, arrivals):
+            assert self.progress.resampler is not None
+            readings["row"] = self.progress.readings + 1 + np.arange(len(readings))
+            self.progress.readings += len(readings)
+            self.reported |= np.isfinite(readings["values"]).any(0)
+            try:
+                yield from self.progress.resampler.push(readings, _PLACE)
+            except InputError as error:
+                self._drop(error.cause.partition('"')[0], error.one_line)
+
+    def _drop(self, reason: str, example: str, count: int = 1) -> None:
+        self.progress.tally.add(reason, self.progress.payloads, example, count)
+
+    def _records(self, number: int, payload: Payload) -> list[Record]:
+        self.progress.payloads += 1
+        try:
+            if len(payload.content) > MAX_LINE_BYTES:
+                raise line_too_long(_PLACE)
+            value = decode(payload.content, _PLACE)
+            if value is None:
+                raise InputError(f"{_PLACE} is not JSON")
+            many = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+            items = [_named(item, payload.topic) for item in (value if many else [value])]
+            self._claim(self._channels_in(tuple(items[0]) if items else ()), payload)
+            return [(number, item) for item in items]
+        except InputError as error:
+            self._drop(error.cause, payload.content[:80].decode(errors="replace"))
+            return []
+
+    def _claim(self, channels: list[str], payload: Payload) -> None:
+        """Two machines under one wildcard must not be mixed into one stream."""
+        owners, claim = self.progress.owners, ChannelOwner(payload.topic, payload.arrived)
+        for channel in channels:
+            owner = owners.get(channel, claim)
+            if owner.topic != claim.topic and claim.heard - owner.heard < _CLAIM_SECONDS:
+                raise InputError(
+                    f"its channels already come from {owner.topic}; give each machine its own agent"
+                )
+        owners |= dict.fromkeys(channels, claim)
+
+    def _readings(self, records: list[Record], arrivals: np.ndarray) -> list[np.ndarray]:
+        """Many payloads are read at once. If that fails, each is, so only the bad ones are lost."""
+        try:
+            frames = record_frames(iter(records), self.progress.tally, _PLACE)
+            return [each for frame in frames if len(each := self._timed(frame, arrivals))]
+        except InputError as error:
+            if records[0][0] == records[-1][0]:
+                self._drop(error.cause.partition('"')[0], error.one_line)
+                return []
+        apart = itertools.groupby(records, lambda record: record[0])
+        return [each for _, own in apart for each in self._readings(list(own), arrivals)]
+
+    def _timed(self, frame: Frame, arrivals: np.ndarray) -> np.ndarray:
+        progress, data = self.progress, self._data
+        frame.missing = data.missing
+        readings = progress.choice.readings(frame, self._names, 0, _PLACE, keys_vary=True)
+        useful = np.isfinite(readings["values"]).any(1) | np.isfinite(readings["target"])
+        if not useful.any():
+            self._drop("none of the job's channels", ", ".join(frame.columns))
+            return readings[:0]
+        readings, frame, self.untimed = readings.compress(useful), frame.select(useful), True
+        if progress.resampler is None:
+            own = Clock.find(frame.head(200), data, _PLACE)
+            progress.clock = own or progress.clock
+            progress.resampler = Resampler.start(data, timed=True, by_arrival=own is None)
+        times = arrivals[frame.lines] if progress.resampler.by_arrival else self._times(frame)
+        readings["time"], timed = times, np.isfinite(times)
+        self.untimed = not timed[-1]
+        if not timed.all():
+            self._drop("no readable time", "-", int((~timed).sum()))
+        return readings.compress(timed)
+
+    def _times(self, frame: Frame) -> np.ndarray:
+        clock, data = self.progress.clock, self._data
+        times = clock.read(frame, _PLACE)
+        if data.time and data.aliases and (untimed := np.isnan(times)).any():
+            # The time's own key may have been renamed.
+            rest = frame.select(untimed)
+            rest.columns = {n: c for n, c in rest.columns.items() if n not in clock.columns.names}
+            with contextlib.suppress(InputError):
+                if renamed := Clock.find(rest.head(200), data, _PLACE):
+                    times = times.copy()
+                    times[untimed], self.progress.clock = renamed.read(rest, _PLACE), renamed
+        return times
+
+
+def _channels_in(names: ColumnNames, keys: tuple[str, ...]) -> list[str]:
+    return [channel for channel in names.data.channels if names.find(channel, keys, _PLACE)]
+
+
+def _named(value: Any, topic: str) -> dict[str, Any]:
+    """A payload's values by name. One that does not name its reading goes by its topic."""
+    name = topic.replace("/", ".")
+    if not isinstance(value, dict):
+        return flatten({name: value}, _PLACE)
+    return as_wide(flatten(value, _PLACE), name)
