@@ -51,6 +51,8 @@ class CachedSource(msgspec.Struct, eq=False):
     """The last line whose rows were removed for lack of room."""
     superseded: bool = False
     """Whether the file was edited, so that its new content is used in place of this."""
+    restored: bool = False
+    """Whether it was read from the store, which may hold less of it than its file does."""
     labels: list[str] = []
     start: float | None = None
     end: float | None = None

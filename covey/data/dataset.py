@@ -117,13 +117,15 @@ class Dataset:
             return
         spec, data, place = self._spec, self._job.data, self._path or "the sensor topic"
         sources = self._rows.sources.values()
-        dropped = [note for source in sources if source.name == TOPIC for note in source.notes]
+        dropped = next((s.notes for s in reversed(sources) if s.name == TOPIC), [])
         if dropped and self._path is None:
             raise InputError(
-                f"the sensor topic gives no window: {dropped[-1]}",
+                f"the sensor topic gives no window: {dropped[0]}",
                 "Publish JSON objects whose keys are the job's channels.",
             )
-        errors = [InputError(*s.error) for s in sources if s.error and s.present]
+        # A log that has gone is still in the store, and may be all that the device has.
+        blamed = [source for source in sources if source.error and source.present] or sources
+        errors = [InputError(*source.error) for source in blamed if source.error]
         if not self._longest:
             if errors:
                 raise most_telling(errors)

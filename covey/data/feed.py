@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.data.columns import Aliases, ColumnNames
 from covey.data.payload_rows import PayloadRows
-from covey.data.presence import UNREADABLE_TIME, Presence, lacks
+from covey.data.presence import UNREADABLE_TIME, ChannelPresence, lacks
 from covey.data.store import Payload
 from covey.data.view import WindowBatch, WindowCutter
 from covey.job.data import Data
@@ -42,7 +42,7 @@ class SensorFeed:
         self._data = data
         self._aliases: Aliases = {}
         self._reader, self._cutter = PayloadRows(ColumnNames(data), "none"), WindowCutter()
-        self._presence = Presence(data.channels)
+        self._presence = ChannelPresence(data.channels)
         self._backlog: deque[_Checkpoint] = deque()
         self._unheard = np.ones(len(data.channels), bool)
         self._unread: deque[Payload] = deque()

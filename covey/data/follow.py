@@ -12,10 +12,9 @@ import msgspec
 import numpy as np
 
 from covey.data.columns import Aliases, ColumnNames
-from covey.data.labels import sort_files
+from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
-from covey.data.presence import UNREADABLE_LOG, Presence, lacks
-from covey.data.ranges import holds_ranges
+from covey.data.presence import UNREADABLE_LOG, ChannelPresence, lacks
 from covey.data.sources import (
     NOTHING_YET,
     FileChange,
@@ -89,7 +88,7 @@ class FileFollower:
             if (state.format, state.settings) == (FORMAT, settings):
                 self._state = state
         self._aliases = self._state.aliases
-        self._presence, self._rows_at = Presence(data.channels), -math.inf
+        self._presence, self._rows_at = ChannelPresence(data.channels), -math.inf
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -186,9 +185,11 @@ class FileFollower:
             if history:
                 reader.log.skip_to_last_block()
             for rows in reader.read(to_end=False):
-                clock, self._rows_at = reader.clock, self._rows_at if history else now
+                clock, last = reader.clock, int(rows["row"].max())
+                if last > source.given and not history:
+                    self._rows_at = now
                 source.end = float(rows["time"].max()) if clock and clock.dated else None
-                source.given = max(source.given, int(rows["row"].max()))
+                source.given = max(source.given, last)
                 yield from cutter.cut(rows, self._data, str(path), clock, after, source.after_row)
             self._advance(source, reader, now)
             state.cutters[source.id] = cutter

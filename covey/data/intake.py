@@ -15,14 +15,13 @@ import numpy as np
 from covey.data.archive import DeviceLogs, LogPart
 from covey.data.cache import CachedSource, LineRange, RowCache
 from covey.data.columns import ColumnChoice, ColumnNames
-from covey.data.labels import Labels, is_side_file
+from covey.data.labels import Labels, holds_ranges, is_side_file
 from covey.data.log_rows import LogRows
 from covey.data.payload_rows import PayloadRows
-from covey.data.ranges import holds_ranges
 from covey.data.resample import Resampler
 from covey.data.rows import Target
 from covey.data.sources import only_order, unreadable
-from covey.data.store import Chunk, ClassesOf, ReadingStore, StoredSource
+from covey.data.store import ClassesOf, ReadingStore, StoredChunk, StoredSource
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
@@ -61,14 +60,14 @@ class RowIntake:
                 self._read_migrated(logs.store, stored, source)
             elif (source.stamp, source.edition) != (stored.stamp, stored.edition):
                 self._read_log(logs, stored, source, None)
-                self._hide_edited(stored, every)
+                self._hide_edited(stored, every)  # At once, to make room for the next file.
                 read.append(stored)
         # One day's file is often ambiguous where the next day's is not.
         if read and (order := self.date_order):
             for source in [source for source in cache.sources.values() if source.ambiguous]:
                 self._read_log(logs, every[source.id], source, order)
                 read.append(every[source.id])
-        for stored in read:
+        for stored in read:  # Again, as an earlier version may only now have been read.
             self._hide_edited(stored, every)
         self._keep_within()
         cache.commit()
@@ -84,7 +83,7 @@ class RowIntake:
             source, pieces = cache.sources[id], cache.pieces[id][first:stop]
             return {name for piece in pieces for name in self._labels.classes_in(source, piece)}
 
-        def classes_of(chunk: Chunk) -> Collection[str] | None:
+        def classes_of(chunk: StoredChunk) -> Collection[str] | None:
             if (source := cache.sources.get(chunk.source)) is None:
                 return ()
             pieces = cache.pieces[source.id]
@@ -102,7 +101,7 @@ class RowIntake:
         place = stored.name, stored.folder, present
         if place != (source.name, source.folder, source.present):
             source.name, source.folder, source.present = place
-            if source.superseded and present:
+            if present and (source.superseded or source.restored):
                 source.superseded, source.stamp = False, None
             self._cache.save(source)
         return source
@@ -137,7 +136,7 @@ class RowIntake:
                     break
             else:
                 source.saved = reader.saved if reader and on_disk else None
-        source.stamp = stamp
+        source.stamp, source.restored = stamp, not on_disk
         cache.save(source)
 
     def _refuse(

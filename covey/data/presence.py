@@ -32,7 +32,7 @@ def lacks(what: str, names: Sequence[str]) -> str:
     )
 
 
-class Presence:
+class ChannelPresence:
     """When each channel of a live source was last heard, and how long a silence is too long."""
 
     def __init__(self, channels: tuple[str, ...]) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from covey.data.columns import ColumnNames
-from covey.data.labels import sort_files
+from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
-from covey.data.ranges import holds_ranges
 from covey.data.sources import most_telling, only_order, unreadable
 from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError

@@ -88,7 +88,7 @@ class StoredSource(TrackedFile):
     """Of its first `length` bytes, which are all but any padding at its end."""
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     """A stored part of a source. Its lines are those of a log, or payloads, or parsed rows."""
 
     id: int
@@ -100,7 +100,7 @@ class Chunk(NamedTuple):
     cost: int
 
 
-ClassesOf = Callable[[Chunk], Collection[str] | None]
+ClassesOf = Callable[[StoredChunk], Collection[str] | None]
 """The classes that a chunk's readings have, or None for a chunk that may go before any other."""
 
 # Caches know a source by its id. So none is used twice, even if a power cut undoes its record.
@@ -157,9 +157,11 @@ class ReadingStore:
     def _load(self) -> None:
         records = self._db.execute("SELECT id, record FROM sources ORDER BY id")
         sources = {id: msgspec.convert(json.loads(text), StoredSource) for id, text in records}
-        chunks: dict[int, list[Chunk]] = {}
-        for row in self._db.execute(f"SELECT {', '.join(Chunk._fields)} FROM chunks ORDER BY id"):
-            chunks.setdefault(row[1], []).append(Chunk(*row))
+        chunks: dict[int, list[StoredChunk]] = {}
+        for row in self._db.execute(
+            f"SELECT {', '.join(StoredChunk._fields)} FROM chunks ORDER BY id"
+        ):
+            chunks.setdefault(row[1], []).append(StoredChunk(*row))
         self._sources, self._chunks = sources, chunks
         self._facts: dict[str, float] = dict(self._db.execute("SELECT * FROM facts"))
         self.size = sum(chunk.cost for each in chunks.values() for chunk in each)
@@ -184,26 +186,26 @@ class ReadingStore:
     def source(self, id: int | None) -> StoredSource | None:
         return self._sources.get(id or 0)
 
-    def chunks(self, source: StoredSource) -> list[Chunk]:
+    def chunks(self, source: StoredSource) -> list[StoredChunk]:
         """In order. A number is missing where the size limit removed a chunk."""
         with self._lock:
             return list(self._chunks.get(source.id, ()))
 
-    def packed(self, chunk: Chunk) -> bytes:
+    def packed(self, chunk: StoredChunk) -> bytes:
         """A chunk's content, as gzip. Empty if it has been removed since it was listed."""
         query = "SELECT content FROM chunks WHERE source = ? AND number = ?"
         with self._transaction():
             found = self._db.execute(query, (chunk.source, chunk.number)).fetchone()
         return found[0] if found else b""
 
-    def read(self, chunk: Chunk) -> bytes:
+    def read(self, chunk: StoredChunk) -> bytes:
         """A chunk's content. Empty if it has been removed, or the disk has damaged it."""
         try:
             return gzip.decompress(self.packed(chunk))
         except (zlib.error, EOFError, gzip.BadGzipFile):
             return b""
 
-    def payloads(self, chunk: Chunk) -> list[Payload]:
+    def payloads(self, chunk: StoredChunk) -> list[Payload]:
         content = self.read(chunk)
         return msgspec.msgpack.decode(content, type=list[Payload]) if content else []
 
@@ -272,7 +274,7 @@ class ReadingStore:
                     if self.size <= wanted:
                         break
 
-    def _may_go(self, chunk: Chunk) -> bool:
+    def _may_go(self, chunk: StoredChunk) -> bool:
         chunks = self._chunks[chunk.source]
         if self._topic and chunk.source == self._topic.id:
             return chunk != chunks[-1]  # The next payloads are numbered from it.
@@ -294,11 +296,11 @@ class ReadingStore:
         fields = source.id, number, line, lines, cost + (0 if number else _SOURCE_OVERHEAD)
         self._delete([chunk for chunk in self.chunks(source) if chunk.number >= number])
         added = self._db.execute("INSERT INTO chunks VALUES (NULL,?,?,?,?,?,?)", (*fields, packed))
-        self._chunks.setdefault(source.id, []).append(Chunk(added.lastrowid or 0, *fields))
+        self._chunks.setdefault(source.id, []).append(StoredChunk(added.lastrowid or 0, *fields))
         self.size += fields[-1]
         self._save(source)
 
-    def _delete(self, chunks: list[Chunk]) -> None:
+    def _delete(self, chunks: list[StoredChunk]) -> None:
         for chunk in chunks:
             self._db.execute("DELETE FROM chunks WHERE id = ?", (chunk.id,))
             self._chunks[chunk.source].remove(chunk)

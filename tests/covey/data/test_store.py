@@ -412,3 +412,21 @@ def test_a_file_that_is_not_text_takes_no_room(tmp_path):
         sum(map(len, stored_bytes(tmp_path / "store")))
         == (tmp_path / "logs/log.csv").stat().st_size
     )
+
+
+def test_a_stored_log_that_the_job_cannot_read_is_explained_by_its_own_name(tmp_path):
+    log = write(tmp_path / "logs/log.csv", "time,x", *ramp(0, 4))
+    view(tmp_path / "store", log.parent).close()
+    log.unlink()
+
+    with pytest.raises(InputError, match=r'logs/log.csv has no column "y"'):
+        open_dataset(log.parent, job_for(channels=["y"]), tmp_path / "store")
+
+
+def test_a_log_too_large_to_keep_is_read_again_when_its_folder_is_back(tmp_path):
+    log = write(tmp_path / "log.json", json.dumps([{"x": n} for n in range(90_000)]))
+    data = {"store_mb": 1, "window": 100, "stride": 100}
+    view(tmp_path / "store", log, **data).close()
+
+    assert len(view(tmp_path / "store", None, **data, missing=[-1]).train) == 0
+    assert everything(view(tmp_path / "store", log, **data, missing=[-1]).train).max() > 89_800
