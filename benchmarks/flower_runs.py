@@ -15,7 +15,7 @@ from training_speed import STEPS, pytorch_run, race
 
 from aggregator.build import build
 from aggregator.jobs.profiling import Compile
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.plan import learning_rate
 from covey.predictor import Predictor
 from covey.tasks.classify import fleet_labels

@@ -20,7 +20,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.job_file import parse_job
 from covey.privacy.graph import graph_for
 from edge_agent.jobs.runtime import Runtime

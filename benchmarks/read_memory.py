@@ -46,7 +46,7 @@ def write_log(path, megabytes, form):
 
 def measure(log, store):
     import edge_agent.daemon  # noqa: F401
-    from covey.data import open_dataset
+    from covey.datasets import open_dataset
     from covey.job_file import parse_job
 
     def peak():

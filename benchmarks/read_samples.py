@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.job_file import parse_job, reading_settings
 from covey.logs.survey import survey

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.job_file import parse_job
 from covey.logs.reader import Log
 

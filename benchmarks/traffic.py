@@ -21,7 +21,8 @@ from typing import Any
 
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import read_status
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.job_file import parse_job

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from covey.commands.log import log_notice
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.events import Notice, Publish, Tick
 from covey.job import Job
 from covey.reactor import Reactor
@@ -175,9 +176,11 @@ class _Daemon:
             self._policy_at = float("inf")
             self._errands.submit(self._ask_policy)
         events: list[Event] = [Tick()] if now >= self._core.wake_at else []
+        if self._setup.serving and (job := self._core.run.models.job):
+            self._setup.serving.use_aliases(job.data.aliases)
         if self._setup.serving and (health := self._setup.serving.health) != self._health:
             self._health = health
-            events += [Hold("sensors", health.broken), ServingNews(health.drift)]
+            events += [Hold("sensors", health.broken), ServingNews(health.drift, health.stopped)]
         while not self._results.empty():
             result = self._results.get()
             if isinstance(result, Exception):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from aggregator.monitoring.status import read_status
 from aggregator.monitoring.tensorboard import EventLog
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate, job_of
 from covey.events import Notice

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.data import Dataset, Windows, open_dataset
+from covey.data import Dataset, Windows
+from covey.datasets import open_dataset
 from covey.evaluation import caveats, evaluate_each
 from covey.job import Job
 from covey.predictor import PERSONAL, Predictor

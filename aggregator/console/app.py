@@ -104,7 +104,7 @@ class _Api:
 
     def metrics(self, request: Request) -> Response:
         parts = self._status.get(), self._lineage.get(), self._rounds.get()
-        text = metrics.Fleet(*parts, read_pulse(self._pulse)).exposition()
+        text = metrics.FleetCollector(*parts, read_pulse(self._pulse)).exposition()
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def health(self, request: Request) -> Response:

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from aggregator.console.pulse import Health
+from aggregator.console.pulse import AggregatorHealth
 from aggregator.jobs.journal import Round
 from aggregator.monitoring.device_status import OUTCOMES
 from aggregator.monitoring.lineage import Lineage
@@ -17,11 +17,11 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @dataclass(eq=False)
-class Fleet(Collector):
+class FleetCollector(Collector):
     status: Status
     lineage: list[Lineage]
     rounds: list[Round]
-    health: Health
+    health: AggregatorHealth
 
     def exposition(self) -> bytes:
         registry = CollectorRegistry()

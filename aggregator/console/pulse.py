@@ -10,7 +10,7 @@ _LAYOUT = struct.Struct("d?")
 _STALLED_SECONDS = 60.0
 
 
-class Health(msgspec.Struct):
+class AggregatorHealth(msgspec.Struct):
     alive: bool
     """The loop has turned in the last minute."""
     connected: bool
@@ -21,7 +21,7 @@ def write_pulse(descriptor: int, *, connected: bool) -> None:
     os.pwrite(descriptor, _LAYOUT.pack(time.clock_gettime(time.CLOCK_MONOTONIC), connected), 0)
 
 
-def read_pulse(descriptor: int) -> Health:
+def read_pulse(descriptor: int) -> AggregatorHealth:
     when, connected = _LAYOUT.unpack(os.pread(descriptor, _LAYOUT.size, 0))
     alive = time.clock_gettime(time.CLOCK_MONOTONIC) - when < _STALLED_SECONDS
-    return Health(alive, alive and connected)
+    return AggregatorHealth(alive, alive and connected)

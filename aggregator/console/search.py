@@ -23,7 +23,7 @@ _ORDERS: dict[str, Callable[[DeviceStatus], Any]] = {
 }
 
 
-class Query(msgspec.Struct, forbid_unknown_fields=True):
+class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
     search: Annotated[str, Meta(max_length=200)] = ""
     id: str | None = None
     state: str | None = None
@@ -40,11 +40,11 @@ class Page(msgspec.Struct):
     devices: list[DeviceStatus]
 
 
-def parse_query(parameters: Mapping[str, str]) -> Query:
+def parse_query(parameters: Mapping[str, str]) -> DeviceSearch:
     try:
-        query = msgspec.convert(dict(parameters), Query, strict=False)
+        query = msgspec.convert(dict(parameters), DeviceSearch, strict=False)
     except msgspec.ValidationError as error:
-        known = ", ".join(Query.__struct_fields__)
+        known = ", ".join(DeviceSearch.__struct_fields__)
         raise InputError(f"the query can't be used: {error}", f"It takes: {known}.") from None
     if query.state not in (None, *STATES):
         raise InputError(f'"{query.state}" is not a state', f"They are: {', '.join(STATES)}.")
@@ -56,7 +56,7 @@ def parse_query(parameters: Mapping[str, str]) -> Query:
     return query
 
 
-def find(devices: list[DeviceStatus], query: Query) -> Page:
+def find(devices: list[DeviceStatus], query: DeviceSearch) -> Page:
     words = query.search.casefold().split()
     found = [
         each

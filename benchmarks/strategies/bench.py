@@ -17,8 +17,9 @@ import numpy as np
 
 from aggregator.monitoring.lineage import read_model
 from benchmarks.traffic import HAPT_JOB
-from covey.data import Dataset, Windows, open_dataset
+from covey.data import Dataset, Windows
 from covey.data.view import MemoryTable
+from covey.datasets import open_dataset
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.job_file import parse_job

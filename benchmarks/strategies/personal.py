@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from aggregator.core import Edited
 from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.evaluation import evaluate_each
 from covey.predictor import Predictor
 from edge_agent.jobs.runtime import Runtime

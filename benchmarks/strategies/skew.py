@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.strategies.bench import Bench, Fleet, Row, shown, with_windows
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.evaluation import evaluate
 from covey.job_file import parse_job
 from simulations.demo import smartwatch

@@ -14,14 +14,12 @@ from covey.codec.sparse import Quantised, Style, Vector
 from covey.errors import GarbageError
 from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan
+from covey.wire.fields import WEIGHTS_ID_BYTES
 
 _STYLES = {"levels": Style(spacing=1.5), "ternary": Style(spacing=math.inf)}
 # A change that is never overshot keeps a running variance between two positive values.
 _STATISTICS = Style(spacing=1.0, centred=False)
 _STATISTICS_SHARE = 0.25
-
-
-WEIGHTS_ID_BYTES = 6
 
 
 def bytes_behind(vector: np.ndarray) -> bytes | None:

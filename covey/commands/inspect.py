@@ -8,7 +8,7 @@ import click
 from covey.commands.options import json_option, print_json, set_option
 
 if TYPE_CHECKING:
-    from covey.logs.survey import Column, Survey
+    from covey.logs.survey import Column, LogSurvey
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "blanks"}
 
@@ -39,7 +39,7 @@ def inspect(file: Path, job: Path | None, settings: tuple[str, ...], as_json: bo
         click.echo("\n".join(_report(file, found)))
 
 
-def _document(found: "Survey") -> dict[str, Any]:
+def _document(found: "LogSurvey") -> dict[str, Any]:
     layout, clock = found.place.layout, found.place.clock
     shown = ("name", "values", "mean", "min", "max")
     return {
@@ -60,7 +60,7 @@ def _document(found: "Survey") -> dict[str, Any]:
     }
 
 
-def _report(file: Path, found: "Survey") -> list[str]:
+def _report(file: Path, found: "LogSurvey") -> list[str]:
     from covey.logs.names import excerpt, listed
 
     layout, clock = found.place.layout, found.place.clock

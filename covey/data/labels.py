@@ -1,28 +1,70 @@
 """Labels that are not in a log's own columns: in its path, or in side files of time ranges.
 
-They are applied when windows are listed, not when rows are stored, so a side file can arrive or
+They are applied when windows are listed, not when rows are cached, so a side file can arrive or
 change at any time without a log being read again.
 """
 
 import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from covey.data.ranges import Ranges, read_ranges
-from covey.data.sources import Source
-from covey.data.store import Piece
+from covey.data.cache import CachedSource, Piece
+from covey.data.sources import TOPIC
 from covey.errors import InputError
 from covey.job.data import Data
+from covey.logs.clock import LogClock
 from covey.logs.files import Stamp, folder_of, is_log_name, list_files
+from covey.logs.frame import Frame, text_column
+from covey.logs.names import find_column, listed, words
 from covey.logs.numbers import class_name
+from covey.logs.reader import Log
 from covey.logs.zones import to_utc, to_wall
 
+MAX_RANGES = 100_000
+
+_ROLES = {
+    "start": ("start", "from", "begin", "onset", "starttime", "begintime"),
+    "end": ("end", "to", "stop", "until", "finish", "offset", "endtime", "stoptime"),
+    "duration": ("duration",),
+    "label": ("label", "class", "activity", "state", "event", "target", "annotation", "value"),
+    "file": ("file", "filename", "log"),
+}
 _COUNTERS = re.compile(r"^(?:\d[\dT]*[\s_-]+)+|(?:[\s_-]+\(?\d[\dT]*\)?)+$")
+
+
+class DeviceFiles(NamedTuple):
+    """The files under a device's `--data`, by their paths from its folder."""
+
+    logs: dict[str, Stamp]
+    sides: dict[str, Stamp]
+    """The side files that `data.labels` names."""
+    others: list[str]
+
+
+class Ranges(NamedTuple):
+    """A side file's labelled ranges, in order of their starts. Both ends are inside a range."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    labels: np.ndarray
+    files: np.ndarray
+    """The log that each is for, or "" for any."""
+    zoned: bool
+
+
+class LabelledSpan(NamedTuple):
+    """A label, and the range of time that it covers. Both ends are inside."""
+
+    start: float
+    end: float
+    label: str
 
 
 def _is_path_rule(labels: str) -> bool:
@@ -37,14 +79,12 @@ def is_side_file(name: str, data: Data) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*/{pattern}")
 
 
-def sort_files(
-    root: Path, data: Data, outside: Path | None = None
-) -> tuple[dict[str, Stamp], dict[str, Stamp], list[str]]:
-    """A device's logs, its side files, and the names of the files that are neither."""
+def sort_files(root: Path, data: Data, outside: Path | None = None) -> DeviceFiles:
+    """Tells a device's logs from its side files, and from the rest, by their names."""
     files = list_files(root, outside)
     if not root.is_dir():
         beside = list_files(root.parent, deep=False) if data.labels else {}
-        return files, {n: s for n, s in beside.items() if is_side_file(n, data)}, []
+        return DeviceFiles(files, {n: s for n, s in beside.items() if is_side_file(n, data)}, [])
     sides = {name: stamp for name, stamp in files.items() if is_side_file(name, data)}
     logs = {
         name: stamp
@@ -54,7 +94,8 @@ def sort_files(
         and name not in sides
         and not (name[-3:] == ".gz" and name[:-3] in files)
     }
-    return logs, sides, [name for name in files if name not in logs and name not in sides]
+    others = [name for name in files if name not in logs and name not in sides]
+    return DeviceFiles(logs, sides, others)
 
 
 def path_label(path: Path, rule: str) -> str:
@@ -72,13 +113,15 @@ def path_label(path: Path, rule: str) -> str:
 
 
 class Labels:
+    """The labels that `data.labels` gives to rows, by their file's path or by their time."""
+
     def __init__(self, root: Path, data: Data) -> None:
         self._folder, self._data = folder_of(root), data
         rule = data.labels or ""
         self._rule = rule if _is_path_rule(rule) else ""
         self._seen: tuple[dict[str, Stamp], str | None] = ({}, None)
         self._sides: dict[str, Ranges] = {}
-        self._chosen: dict[tuple[str, bool], list[Ranges]] = {}
+        self._chosen: dict[tuple[str, bool, bool], list[Ranges]] = {}
         self.errors: dict[str, InputError] = {}
 
     def load(self, sides: dict[str, Stamp], order: str | None) -> bool:
@@ -101,29 +144,29 @@ class Labels:
         self._seen, self._chosen = (sides, order), {}
         return True
 
-    def spans(self, source: Source, piece: Piece) -> list[tuple[float, float, str]]:
+    def spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
         """The labelled ranges of time that touch a piece. A later one overrides an earlier."""
         if self._rule:
-            label = path_label(self._folder / source.name, self._rule)
-            return [(-np.inf, np.inf, label)] if label and source.name[0] != "/" else []
-        spans: list[tuple[float, float, str]] = []
+            label = path_label(Path(source.folder, source.name), self._rule)
+            return [LabelledSpan(-np.inf, np.inf, label)] if label and source.name != TOPIC else []
+        spans: list[LabelledSpan] = []
         for ranges in self._ranges_for(source):
             near = (ranges.starts <= piece.end + 1e-6) & (ranges.ends >= piece.start - 1e-6)
-            spans += zip(ranges.starts[near], ranges.ends[near], ranges.labels[near], strict=True)
-        return sorted(spans, key=lambda span: span[0])
+            spans += map(LabelledSpan, ranges.starts[near], ranges.ends[near], ranges.labels[near])
+        return sorted(spans, key=lambda span: span.start)
 
-    def classes_in(self, source: Source, piece: Piece) -> Collection[str]:
-        return {*piece.classes, *(label for *_, label in self.spans(source, piece))} - {""}
+    def classes_in(self, source: CachedSource, piece: Piece) -> Collection[str]:
+        return {*piece.classes, *(span.label for span in self.spans(source, piece))} - {""}
 
-    def _ranges_for(self, source: Source) -> list[Ranges]:
-        key = (source.name, source.zoned)
+    def _ranges_for(self, source: CachedSource) -> list[Ranges]:
+        key = (source.name, source.zoned, source.start is None)
         if self._sides and key not in self._chosen:
             found = (_narrow(name, ranges, source) for name, ranges in self._sides.items())
             self._chosen[key] = [ranges for ranges in found if ranges is not None]
         return self._chosen.get(key, [])
 
 
-def _narrow(name: str, ranges: Ranges, source: Source) -> Ranges | None:
+def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
     """The ranges of a side file that are about this source, on its clock."""
     side, log = PurePosixPath(name), PurePosixPath(source.name.lstrip("/"))
     owner = re.fullmatch(r"(.+)[._-]labels?", side.name.rpartition(".")[0], re.IGNORECASE)
@@ -140,3 +183,83 @@ def _narrow(name: str, ranges: Ranges, source: Source) -> Ranges | None:
         convert = to_wall if ranges.zoned else lambda wall: to_utc(wall, None)
         return ranges._replace(starts=convert(ranges.starts), ends=convert(ranges.ends))
     return ranges
+
+
+def read_ranges(path: Path, data: Data) -> Ranges:
+    place = str(path)
+    log = Log(path, msgspec.structs.replace(data, time=(), columns=("start", "end", "label")))
+    frames = []
+    for frame in itertools.chain(log.frames(), log.last_line()):
+        frames.append(frame)
+        if log.place.rows > MAX_RANGES:
+            raise InputError(f"{place} has more than {MAX_RANGES:,} ranges", "Split it in parts.")
+    names = list(dict.fromkeys(name for frame in frames for name in frame.columns))
+    columns = _find_roles(names, data, place)
+    table = Frame(
+        {name: np.concatenate([f.text(name) for f in frames]) for name in columns.values()},
+        np.concatenate([frame.lines for frame in frames]),
+        commas=frames[0].commas,
+    )
+    starts, clock = _times(table, columns["start"], data, place)
+    if "end" in columns:
+        ordered = msgspec.structs.replace(data, date_order=clock.order)
+        ends = _times(table, columns["end"], ordered, place)[0]
+    elif "duration" in columns:
+        ends = starts + table.numbers(columns["duration"])
+    else:
+        ends = np.full(len(starts), np.nan)
+    written = table.text(columns.get("end", "")) != b""
+    if (bad := np.isnan(starts) | (ends < starts) | (np.isnan(ends) & written)).any():
+        raise InputError(
+            f"{place}, line {table.lines[bad.argmax()]}: not a range of time",
+            "Give it a start, and an end that is not before it.",
+        )
+    order = np.argsort(starts, kind="stable")
+    starts, ends = starts[order], ends[order]
+    # A range with no end lasts until the next one starts.
+    ends = np.where(np.isnan(ends), np.r_[starts[1:], np.inf], ends)
+    labels, files = (
+        np.array([class_name(text) for text in texts], object)[codes][order]
+        for texts, codes in map(table.categories, (columns["label"], columns.get("file", "")))
+    )
+    return Ranges(starts, ends, labels, files, clock.offset is not None)
+
+
+def holds_ranges(path: Path, data: Data) -> bool:
+    """Whether a file that failed as a log is a side file, which `data.labels` need not name."""
+    try:
+        log = Log(path, msgspec.structs.replace(data, time=(), columns=()))
+        first = next(itertools.chain(log.frames(), log.last_line()), None)
+        names = list(first.columns) if first else []
+        columns = _find_roles(names, data, str(path))
+    except (InputError, OSError):
+        return path.name.lower().startswith("labels.")  # It may be half written.
+    has_ends = "end" in columns or "duration" in columns
+    return "label" in path.name.lower() or (has_ends and len(columns) == len(names))
+
+
+def _find_roles(names: list[str], data: Data, place: str) -> dict[str, str]:
+    columns = {}
+    if data.target and (label := find_column(data.target, names, data, place)):
+        columns["label"] = label
+    for role, spellings in _ROLES.items():
+        free = [name for name in names if name not in columns.values()]
+        found = [name for word in spellings for name in free if word in words(name)]
+        if found and role not in columns:
+            columns[role] = found[0]
+    if "label" not in columns and len(rest := set(names) - set(columns.values())) == 1:
+        columns["label"] = rest.pop()
+    if not {"start", "label"} <= set(columns):
+        raise InputError(
+            f"{place} needs the columns start, end and label (data.labels)",
+            f"Its columns are: {listed(names)}.",
+        )
+    return columns
+
+
+def _times(table: Frame, name: str, data: Data, place: str) -> tuple[np.ndarray, LogClock]:
+    filled = table.select(table.text(name) != b"")
+    sample = filled.head(200) if len(filled) else Frame({name: text_column(["0"])}, table.lines[:1])
+    clock = LogClock.find(sample, msgspec.structs.replace(data, time=name), place)
+    assert clock is not None
+    return clock.read(table, place), clock

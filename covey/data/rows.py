@@ -1,32 +1,39 @@
-"""The record that a row travels in, and the rule for where windows end."""
+"""What an example is: the record of one row, the rows that a task needs, and where windows end."""
 
 import functools
 import math
 import zlib
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from covey.job import Job
+from covey.job.data import Data
 
 Target = Literal["none", "class", "number", "flag", "tag"]
 """How the target column is read. A flag is a number, and a tag a name, that logs need not have."""
 OPTIONAL = ("flag", "tag")
 
 
-def target_of(job: Job) -> Target:
-    task, data = job.model.task, job.data
-    if task == "classify":
-        return "class"
-    if task in ("cluster", "pretrain"):
-        return "tag"
-    if task == "forecast" and data.can_persist:
-        return "none"
-    return "number" if task in ("regress", "forecast") else "flag"
+@dataclass(frozen=True)
+class ExampleSpec:
+    """All that a dataset needs to know of a revision: its data settings, and its task's targets."""
+
+    data: Data
+    target: Target
+    hold_out: Literal["class", "source", "all"] = "source"
+    """The newest windows of each class, of each source or of them all are held out."""
+    horizon: int = 0
+    """How many rows after its window the target lies."""
+
+    @property
+    def span(self) -> int:
+        """The rows that one example needs."""
+        return self.data.window + self.horizon
 
 
 def tag_number(name: str) -> float:
-    """The same on every device, and exact in float32."""
+    """A tag's checksum, which is the same on every device and exact in float32."""
     return zlib.crc32(name.encode(errors="replace")) >> 8 if name else math.nan
 
 

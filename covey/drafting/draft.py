@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.drafting import roles
 from covey.drafting.fleet import Look, look_at
 from covey.errors import InputError

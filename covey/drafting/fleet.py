@@ -14,7 +14,7 @@ from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of, is_log_name, natural_order
 from covey.logs.names import fold
-from covey.logs.survey import Column, Survey, survey
+from covey.logs.survey import Column, LogSurvey, survey
 
 MAX_DEVICES = 16
 _MAX_FILES = 48
@@ -66,7 +66,7 @@ class Look:
     devices: list[Path]
     """Those surveyed that have a log like the others'."""
     device_count: int
-    surveys: dict[Path, Survey]
+    surveys: dict[Path, LogSurvey]
     columns: list[Pooled]
     notes: list[str]
 
@@ -76,7 +76,7 @@ def look_at(fleet: Path, data: Data) -> Look:
     entries = sorted(fleet.iterdir(), key=lambda p: natural_order(p.name)) if fleet.is_dir() else []
     devices = [p for p in entries if is_log_name(p.name) and not is_side_file(p.name, data)]
     chosen = spread(devices, MAX_DEVICES) if fleet.is_dir() else [fleet]
-    surveys: dict[Path, Survey] = {}
+    surveys: dict[Path, LogSurvey] = {}
     owners: dict[Path, Path] = {}
     errors: dict[Path, InputError] = {}
     for device in chosen:
@@ -112,7 +112,7 @@ def spread(items: list[Item], most: int) -> list[Item]:
     return [items[at * len(items) // count] for at in range(count)]
 
 
-def _most_alike(surveys: dict[Path, Survey]) -> dict[Path, Survey]:
+def _most_alike(surveys: dict[Path, LogSurvey]) -> dict[Path, LogSurvey]:
     """The logs that have most of the columns of the commonest kind of log."""
     kinds = {path: frozenset(fold(c.name) for c in s.columns) for path, s in surveys.items()}
     weights = {
@@ -124,7 +124,7 @@ def _most_alike(surveys: dict[Path, Survey]) -> dict[Path, Survey]:
     return {path: found for path, found in surveys.items() if kinds[path] in alike}
 
 
-def _pool(surveys: list[Survey]) -> list[Pooled]:
+def _pool(surveys: list[LogSurvey]) -> list[Pooled]:
     """The columns that at least half of the logs have, in the order they come."""
     pooled: dict[str, Pooled] = {}
     for found in surveys:

@@ -2,11 +2,9 @@
 
 import codecs
 import math
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from covey.errors import InputError
 from covey.job.section import Section
@@ -14,10 +12,6 @@ from covey.job.section import Section
 TimeUnit = Literal["ns", "us", "ms", "s", "min", "h", "day", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 Seconds = Annotated[float, Meta(gt=0)]
-
-
-def with_aliases(data: "Data", aliases: Mapping[str, str | tuple[str, ...]]) -> "Data":
-    return data if aliases == data.aliases else replace(data, aliases={**data.aliases, **aliases})
 
 
 class Data(Section, frozen=True, kw_only=True):

@@ -25,7 +25,7 @@ class AmbiguousDates(InputError):
     """Raised when a log's dates could be day first or month first."""
 
 
-class Clock(msgspec.Struct):
+class LogClock(msgspec.Struct):
     """Reads the time of each row of one log. It must be given the log's frames in order."""
 
     columns: TimeColumns
@@ -40,7 +40,7 @@ class Clock(msgspec.Struct):
     """The last two times read, to resolve a repeated hour or a time of day after midnight."""
 
     @classmethod
-    def find(cls, sample: Frame, data: Data, place: str) -> "Clock | None":
+    def find(cls, sample: Frame, data: Data, place: str) -> "LogClock | None":
         columns = find_time(sample, data, place)
         if columns is None:
             return None

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from covey.logs.cells import holds_value, is_comment, is_total, split, trimmed
-from covey.logs.frame import Frame, Tally, text_column
+from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.layout import Layout
 from covey.logs.limits import MAX_TEXT_BYTES
 from covey.logs.names import fold
@@ -27,7 +27,7 @@ _MAX_QUOTED_LINES = 8
 _MAX_TABLE_BYTES = 8 << 20
 
 
-def parse_block(text: bytes, line: int, layout: Layout, tally: Tally, whole: bool) -> Frame:
+def parse_block(text: bytes, line: int, layout: Layout, tally: SkipCounts, whole: bool) -> Frame:
     """The rows in `text`, whose first line is number `line`. `whole` is as in `Block`."""
     if layout.terminator:
         text = _TERMINATOR.sub(b"\n", text)
@@ -148,7 +148,7 @@ def _is_cut_short(text: bytes, layout: Layout) -> bool:
     return len(match[2]) < layout.last_decimals or (match[1] == "." and not match[2])
 
 
-def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: Tally) -> Frame:
+def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: SkipCounts) -> Frame:
     """Every column as text. Lines that are not rows go into the tally."""
     lines = text.decode(errors="replace").split("\n")[:-1]
     width, separator = len(layout.names), layout.separator

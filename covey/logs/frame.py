@@ -41,7 +41,7 @@ class Skip(msgspec.Struct):
         return f"{self.reason} ({first}line {self.line}{example})"
 
 
-class Tally(msgspec.Struct):
+class SkipCounts(msgspec.Struct):
     """What was left out of a log, by reason."""
 
     skips: dict[str, Skip] = {}
@@ -68,7 +68,7 @@ class Frame:
     """Each is float64, or UTF-8 text (dtype S) that is read as numbers when asked."""
     lines: np.ndarray
     """Each row's line in the file."""
-    tally: Tally = field(default_factory=Tally)
+    tally: SkipCounts = field(default_factory=SkipCounts)
     commas: frozenset[str] = frozenset()
     """The columns whose decimal mark is a comma."""
     missing: tuple[float | str, ...] = ()
@@ -89,7 +89,7 @@ class Frame:
     def head(self, rows: int) -> "Frame":
         """The first rows, to examine without adding to the tally."""
         sample = self.select(slice(rows))
-        sample.tally = Tally()
+        sample.tally = SkipCounts()
         return sample
 
     def numbers(self, name: str, series: str = "") -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from covey.logs.frame import Frame, Tally, text_column
+from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.limits import (
     MAX_COLUMNS,
     MAX_LINE_BYTES,
@@ -93,7 +93,7 @@ def flatten(value: Any, place: str) -> dict[str, Any]:
     return flat
 
 
-def line_records(text: bytes, first: int, tally: Tally, place: str) -> Iterator[Record]:
+def line_records(text: bytes, first: int, tally: SkipCounts, place: str) -> Iterator[Record]:
     for number, line in enumerate(text.split(b"\n"), first):
         # What comes before the record is a topic or a log prefix.
         start, end = line.find(b"{"), line.rfind(b"}")
@@ -106,7 +106,7 @@ def line_records(text: bytes, first: int, tally: Tally, place: str) -> Iterator[
             tally.add("not a JSON record", number, line.decode(errors="replace"))
 
 
-def document_records(path: Path, encoding: str, tally: Tally) -> Iterator[Record]:
+def document_records(path: Path, encoding: str, tally: SkipCounts) -> Iterator[Record]:
     """The records of a JSON array or table. They are numbered from 1, in place of lines."""
     decoder, number = json.JSONDecoder(), 0
     text_of = codecs.getincrementaldecoder(encoding)(errors="replace")
@@ -138,7 +138,7 @@ def document_records(path: Path, encoding: str, tally: Tally) -> Iterator[Record
         tally.add("not a JSON record, nor what follows", number + 1, text)
 
 
-def record_frames(records: Iterator[Record], tally: Tally, place: str) -> Iterator[Frame]:
+def record_frames(records: Iterator[Record], tally: SkipCounts, place: str) -> Iterator[Frame]:
     batch: list[Record] = []
     names: dict[str, Any] = {}
     for record in records:
@@ -153,7 +153,7 @@ def record_frames(records: Iterator[Record], tally: Tally, place: str) -> Iterat
         yield _frame(batch, list(names), tally)
 
 
-def _frame(batch: list[Record], names: list[str], tally: Tally) -> Frame:
+def _frame(batch: list[Record], names: list[str], tally: SkipCounts) -> Frame:
     columns, commas = {}, set()
     for key in names:
         cells = [values.get(key) for _, values in batch]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from covey.logs.cells import SEPARATORS, holds_value, is_comment, is_text, split
-from covey.logs.frame import Tally
+from covey.logs.frame import SkipCounts
 from covey.logs.json_records import Record
 from covey.logs.names import distinct
 from covey.logs.timestamps import is_timestamp
@@ -91,7 +91,7 @@ def is_pairs(text: bytes) -> bool:
     return len(set(keys)) < len(keys) or (len(rows) == 1 and len(keys[0]) > 1)
 
 
-def pair_records(text: bytes, first: int, tally: Tally) -> Iterator[Record]:
+def pair_records(text: bytes, first: int, tally: SkipCounts) -> Iterator[Record]:
     for number, line in enumerate(text.decode(errors="replace").split("\n"), first):
         if not is_comment(line) and (row := _pairs(line)):
             yield number, row

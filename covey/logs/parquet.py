@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from covey.errors import InputError
-from covey.logs.frame import Frame, Tally, text_column
+from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.limits import MAX_COLUMNS, MAX_NESTING, too_deep, too_many_columns
 
 MAGIC = b"PAR1"
 
 
-def parquet_frames(path: Path, tally: Tally) -> Iterator[Frame]:
+def parquet_frames(path: Path, tally: SkipCounts) -> Iterator[Frame]:
     """The file's rows. They are numbered from 1, in place of lines."""
     try:
         import pyarrow as pa

@@ -12,9 +12,9 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs import json_records, parquet
-from covey.logs.clock import AmbiguousDates, Clock
+from covey.logs.clock import AmbiguousDates, LogClock
 from covey.logs.delimited import parse_block
-from covey.logs.frame import Frame, Tally
+from covey.logs.frame import Frame, SkipCounts
 from covey.logs.layout import Layout, find_layout
 from covey.logs.text import Block, count_lines, log_encoding, peek, read_blocks, to_utf8
 
@@ -36,13 +36,13 @@ class Place(msgspec.Struct):
     encoding: str
     layout: Layout | None = None
     """A delimited log has none if its lines name each value."""
-    clock: Clock | None = None
+    clock: LogClock | None = None
     timed: bool = False
     """Whether a clock has been looked for."""
     offset: int = 0
     line: int = 0
     rows: int = 0
-    tally: Tally = msgspec.field(default_factory=Tally)
+    tally: SkipCounts = msgspec.field(default_factory=SkipCounts)
     units: dict[str, str] = {}
     wrappings: list[str] = []
     """What to take off each line before it is parsed."""
@@ -145,7 +145,7 @@ class Log:
             return frame
         if not place.timed:
             place.timed = True
-            place.clock = Clock.find(frame.head(SAMPLE_ROWS), self._data, name)
+            place.clock = LogClock.find(frame.head(SAMPLE_ROWS), self._data, name)
         if place.clock is not None:
             untallied = frame.head(len(frame))
             try:
@@ -163,7 +163,7 @@ class Log:
         place.rows += len(frame)
         return frame
 
-    def _find_date_order(self, clock: Clock) -> None:
+    def _find_date_order(self, clock: LogClock) -> None:
         """Look further down the file for a date that can be read only one way."""
         ahead = Log(self.path, self._data, copy.deepcopy(self.place))
         if not any(map(clock.learn_date_order, ahead._untimed())) and ahead._unfinished:

@@ -71,7 +71,7 @@ class Column(msgspec.Struct):
             self.levels = dict(+levels) if len(+levels) <= MAX_LEVELS else None
 
 
-class Survey(msgspec.Struct):
+class LogSurvey(msgspec.Struct):
     """What `covey inspect` and `covey init` learn of one log: its format, times and columns."""
 
     place: Place
@@ -87,14 +87,14 @@ class Survey(msgspec.Struct):
     skipped: list[Skip]
 
 
-def survey(path: Path, data: Data, most_rows: float = math.inf) -> Survey:
+def survey(path: Path, data: Data, most_rows: float = math.inf) -> LogSurvey:
     try:
         return _survey(Log(path, data), data, most_rows)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}", "Check the path.") from None
 
 
-def _survey(log: Log, data: Data, most_rows: float) -> Survey:
+def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
     place, name = log.place, str(log.path)
     frames = itertools.chain(log.frames(), log.last_line())
     first = next(frames, None)
@@ -132,7 +132,7 @@ def _survey(log: Log, data: Data, most_rows: float) -> Survey:
             raise too_many_columns(name)
         if place.rows >= most_rows:
             break
-    return Survey(
+    return LogSurvey(
         place=place,
         rows=times.count() if long else place.rows,
         start=clock.show(float(low)) if clock else None,

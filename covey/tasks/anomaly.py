@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from covey.data import Windows
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.errors import CoveyError
 from covey.graph import losses, ops
 from covey.graph.objective import Objective, fitted
@@ -43,8 +43,8 @@ class DetectAnomalies(Reconstruction):
             "Hold some data out.",
         )
 
-    def targets(self, data: Data) -> Targets:
-        return Targets("flag")
+    def example_spec(self, data: Data) -> ExampleSpec:
+        return ExampleSpec(data, "flag")
 
     def examples(self, windows: Windows, profile: Profile) -> Examples:
         """The windows that hold no row known to be an anomaly."""

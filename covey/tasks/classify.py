@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from covey.data import Windows
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.errors import CoveyError, InputError, did_you_mean
 from covey.graph import losses, ops
 from covey.graph.objective import Objective, fitted
@@ -39,8 +39,8 @@ class Classify(Task):
     baseline_name, lead = "guessing by class frequency", 0.1
     ranking, curve = {"accuracy": HIGHER, "macro_f1": HIGHER}, "accuracy"
 
-    def targets(self, data: Data) -> Targets:
-        return Targets("class", hold_out="class")
+    def example_spec(self, data: Data) -> ExampleSpec:
+        return ExampleSpec(data, "class", hold_out="class")
 
     def examples(self, windows: Windows, profile: Profile) -> Examples:
         assert windows.targets is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.graph import ops
 from covey.graph.objective import Objective
 from covey.graph.tensor import BATCH, Tensor, scope, weight
@@ -68,8 +68,8 @@ class FindClusters(Task):
             else "List each channel's mean, then each channel's standard deviation.",
         )
 
-    def targets(self, data: Data) -> Targets:
-        return Targets("tag")
+    def example_spec(self, data: Data) -> ExampleSpec:
+        return ExampleSpec(data, "tag")
 
     def objective(self, model: ModelParts) -> Objective:
         job, profile, windows = model.job, model.profile, model.windows

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Windows
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.graph import ops
 from covey.graph.tensor import BATCH, Tensor
 from covey.job import Job
@@ -43,8 +43,8 @@ class Forecast(Regress):
             "Remove augment.rotation and augment.scaling.",
         )
 
-    def targets(self, data: Data) -> Targets:
-        return Targets("none" if data.can_persist else "number", horizon=data.horizon)
+    def example_spec(self, data: Data) -> ExampleSpec:
+        return ExampleSpec(data, "none" if data.can_persist else "number", horizon=data.horizon)
 
     def numeric_targets(self, data: Data) -> list[str | None]:
         return [None] * (1 if data.target else len(data.channels))

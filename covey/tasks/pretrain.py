@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.errors import InputError
 from covey.graph import losses, ops
 from covey.graph.layers import dense
@@ -57,8 +57,8 @@ class Pretrain(Reconstruction):
             "Raise data.window.",
         )
 
-    def targets(self, data: Data) -> Targets:
-        return Targets("tag")
+    def example_spec(self, data: Data) -> ExampleSpec:
+        return ExampleSpec(data, "tag")
 
     def objective(self, model: ModelParts) -> Objective:
         job, profile, network, x = model.job, model.units, model.network, model.normalised

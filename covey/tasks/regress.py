@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from covey.data import Windows
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.graph import losses
 from covey.graph.objective import Objective, fitted
 from covey.graph.tensor import BATCH, Tensor, constant, placeholder, scope
@@ -35,10 +35,10 @@ class Regress(Task):
     baseline_name, lead = "the fleet's mean", 0.1
     ranking, curve = {"rmse": LOWER, "mae": LOWER, "skill": HIGHER}, "rmse"
 
-    def targets(self, data: Data) -> Targets:
+    def example_spec(self, data: Data) -> ExampleSpec:
         # A target often follows a recording's age, as remaining life does: the files' tails must
         # not all be held out.
-        return Targets("number", hold_out="whole")
+        return ExampleSpec(data, "number", hold_out="all")
 
     def numeric_targets(self, data: Data) -> list[str | None]:
         return [data.target]

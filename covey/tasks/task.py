@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Windows
-from covey.data.targets import Targets
+from covey.data.rows import ExampleSpec
 from covey.graph.objective import Network, Objective
 from covey.graph.tensor import Tensor, scope
 from covey.job import Job
@@ -129,7 +129,7 @@ class Task(TableRow, abc.ABC):
     # Targets.
 
     @abc.abstractmethod
-    def targets(self, data: Data) -> Targets:
+    def example_spec(self, data: Data) -> ExampleSpec:
         """How a device finds each window's target, and which windows it holds out."""
 
     def numeric_targets(self, data: Data) -> list[str | None]:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 MAX_OBJECT_BYTES = 1 << 29
+WEIGHTS_ID_BYTES = 6
 MAX_DEGREE = 200
 """The most neighbours in a masked sum: their keys must fit in one message."""
 

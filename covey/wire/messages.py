@@ -10,10 +10,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from covey.codec.vectors import WEIGHTS_ID_BYTES
 from covey.profile import Summary
 from covey.wire.answers import Answer
-from covey.wire.fields import Blob, Key, Name, Number, Record, Short, Text
+from covey.wire.fields import WEIGHTS_ID_BYTES, Blob, Key, Name, Number, Record, Short, Text
 from covey.wire.instructions import Instruction
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Dataset, Windows
+from covey.data.columns import merged_aliases
+from covey.data.rows import ExampleSpec
 from covey.data.view import thinned
+from covey.datasets import example_spec
 from covey.errors import CoveyError
 from covey.job import Job
-from covey.job.data import Data, with_aliases
 from covey.revision import Revision
 from covey.tasks import TASKS
 from covey.tasks.task import Examples, Task
@@ -56,22 +58,26 @@ class Datasets:
 
     def __init__(self, open_data: Callable[[Job], Dataset]) -> None:
         self._open_data = open_data
-        self._opened: list[tuple[Data, str, Dataset]] = []
-        """With their settings and task, the last used first."""
+        self._opened: list[tuple[ExampleSpec, Dataset]] = []
+        """The last used comes last."""
 
     def of(self, job: Job) -> Dataset:
-        key = job.data, job.model.task
-        known = next((each for each in self._opened if each[:2] == key), None)
-        known = known or (*key, self._open_data(job))
-        self._opened = [known, *(each for each in self._opened if each is not known)][:_VIEWS_KEPT]
-        return known[2]
+        spec = example_spec(job)
+        known = next((each for each in self._opened if each[0] == spec), None)
+        known = known or (spec, self._open_data(job))
+        self._opened = [*(each for each in self._opened if each is not known), known]
+        if len(self._opened) > _VIEWS_KEPT:
+            self._opened.pop(0)[1].close()
+        return known[1]
 
     def view(self, job: Job, revision: Revision) -> RevisionView:
         """A column that the job has since been told another name for is found by that too."""
-        data = with_aliases(revision.data, job.data.aliases)
-        if data == job.data:
+        if revision.data == job.data:
             return RevisionView(job, revision, self.of(job))
-        earlier = replace(job, data=data)
+        aliases = merged_aliases(revision.data.aliases, job.data.aliases)
+        earlier = replace(
+            job, data=replace(revision.data, aliases=aliases, store_mb=job.data.store_mb)
+        )
         dataset = self.of(earlier)
         dataset.refresh()  # Surveys keep only the job's own up to date.
         return RevisionView(earlier, revision, dataset)

@@ -56,7 +56,7 @@ def demo(
     from aggregator.monitoring.status import Status
     from aggregator.remote import snapshot
     from covey.commands.text import print_notes, printable, size, table
-    from covey.data import open_dataset
+    from covey.datasets import open_dataset
     from covey.job_file import parse_job
     from covey.state.folder import FolderLock
     from simulations.commands.progress import progress_bar

@@ -7,7 +7,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from aggregator.monitoring.lineage import read_model
-from covey.data import Dataset, open_dataset
+from covey.data import Dataset
+from covey.datasets import open_dataset
 from covey.evaluation import evaluate
 from covey.job import Job
 from covey.predictor import Predictor

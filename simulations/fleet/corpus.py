@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.data import Dataset, Windows, open_dataset
+from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
 from covey.data.view import MemoryTable, Table
+from covey.datasets import open_dataset
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.logs.files import is_log_name

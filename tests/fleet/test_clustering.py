@@ -13,7 +13,7 @@ from support.logs import job_text, make_job, write_fleet, write_log
 from support.processes import covey_json
 
 from aggregator.monitoring.lineage import read_model
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import describe, job_of
 from covey.job_file import parse_job

@@ -10,7 +10,7 @@ from support.logs import make_job, write_fleet, write_log
 from aggregator.monitoring.lineage import read_model
 from covey.algorithms import scaffold
 from covey.algorithms.ridge import PENALTIES
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.predictor import Predictor
 
 EXACT = "compression.ratio=1", "optimiser.schedule=constant", "optimiser.rate=0.1"

@@ -12,7 +12,7 @@ from aggregator.controls import Rollback
 from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
 from covey.compiler.plan import check_architecture
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate
 from covey.predictor import PERSONAL, Predictor

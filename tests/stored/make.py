@@ -36,7 +36,7 @@ from support.processes import covey, covey_json
 from aggregator.brokers.choice import Doorway
 from aggregator.controls import Request, Rollback
 from aggregator.monitoring.tensorboard import EventLog
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.events import Tick
 from covey.job_file import load_job
 from covey.state.folder import FORMAT_VERSION, Database, load_secret

@@ -19,7 +19,7 @@ from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.algorithms.algorithm import Change
 from covey.codec import from_bytes
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.events import Connected, Disconnected, Publish, Save, Tick
 from covey.wire import chunks
 from covey.wire.envelope import Signer, peek

@@ -3,7 +3,7 @@
 from aggregator.controls import Reply, Request
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.wire.envelope import peek
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime

@@ -6,7 +6,7 @@ from support.logs import make_job, write_log
 
 from aggregator.fleet.roster import Device
 from aggregator.upload_files import write_uploads
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.wire.answers import Decline, Findings
 from covey.wire.messages import Report
 

@@ -11,7 +11,7 @@ from aggregator.controls import Approve, Pin, Rollback, Unpin
 from aggregator.jobs import gate
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.monitoring.lineage import read_model
-from covey.data import open_dataset
+from covey.datasets import open_dataset
 from covey.errors import CoveyError
 from covey.events import Received
 from covey.profile import Profile

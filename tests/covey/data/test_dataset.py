@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from log_samples import append, everything, first_values, job_for, ramp, write
 
-from covey.data import open_dataset, scan_windows
+from covey.data import scan_windows
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.logs.files import list_files
 

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from log_samples import everything, job_for, write
 
-from covey.data import open_dataset, scan_windows
+from covey.data import scan_windows
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.logs import sorting, text
 

@@ -55,7 +55,7 @@ SAVED_AS = {
     "long preamble": "".join(f"setting {n},{n}\n" for n in range(900)) + CLEAN,
     "excel hint": "sep=,\n" + CLEAN,
     "units row": lines(HEAD, "s,°C,l/min,", *BODY),
-    "group row": "Clock,Boiler,,\n" + CLEAN,
+    "group row": "LogClock,Boiler,,\n" + CLEAN,
     "commented header": "# made by logger 3\n# " + CLEAN,
     "comments": lines(HEAD, BODY[0], "# 9,9,9,paused", *BODY[1:]),
     "repeated header": lines(HEAD, BODY[0], HEAD, *BODY[1:]),

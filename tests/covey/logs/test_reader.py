@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from log_samples import everything, job_for
 
-from covey.data import open_dataset, scan_windows
+from covey.data import scan_windows
+from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.logs.survey import survey
 
