@@ -14,39 +14,47 @@ _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 
 
 class Control(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=True):
-    pass
+    """An operator's request."""
 
 
 class Rollback(Control, frozen=True):
+    """Make an earlier release live, or undo the newest."""
+
     to: _Release | None = msgspec.field(default=None, name="release")
     reset_training: bool = False
 
 
 class Pin(Control, frozen=True):
+    """Hold the fleet on one release."""
+
     release: _Release | None = None
 
 
 class Unpin(Control, frozen=True):
-    pass
+    """Let new releases ship again."""
 
 
 class Approve(Control, frozen=True):
-    pass
+    """Start the rollout of the release that is held."""
 
 
 class Revoke(Control, frozen=True):
+    """Put a device out of the fleet."""
+
     device: str
 
 
 class Pause(Control, frozen=True):
-    pass
+    """Open no new round."""
 
 
 class Resume(Control, frozen=True):
-    pass
+    """Open rounds again."""
 
 
 class Stats(Control, frozen=True):
+    """Ask the devices about one channel."""
+
     id: str
     """Its result is stored under `stats/ID`."""
     channel: str
@@ -72,6 +80,8 @@ class Request(msgspec.Struct, frozen=True):
 
 
 class Reply(msgspec.Struct, frozen=True):
+    """What came of a request."""
+
     text: str
     fix: str | None = None
     """Set if the request was refused."""
@@ -82,6 +92,8 @@ _LONGEST_TEXT = 300
 
 
 class AuditEntry(msgspec.Struct, frozen=True):
+    """One request in the audit log."""
+
     time: str
     by: str
     operation: str

@@ -27,6 +27,8 @@ from covey.state.records import Records
 
 @dataclass(frozen=True)
 class JobFile:
+    """A job's file, with the `--set` overrides that go with it."""
+
     path: Path
     settings: tuple[str, ...]
 

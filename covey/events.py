@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Received:
+    """A message has come from the broker."""
+
     topic: str
     payload: bytes
 
@@ -21,6 +23,8 @@ class Connected:
 
 @dataclass(frozen=True, slots=True)
 class Disconnected:
+    """The link is down."""
+
     refused: bool = False
     """The broker turned the login down."""
 
@@ -36,17 +40,21 @@ class Overhead:
 
 @dataclass(frozen=True, slots=True)
 class Tick:
-    pass
+    """The time that the core asked to be woken at has come."""
 
 
 @dataclass(frozen=True, slots=True)
 class Save:
+    """An effect: change these records."""
+
     writes: dict[str, bytes | None]
     """Applied all or nothing. None deletes a record."""
 
 
 @dataclass(frozen=True, slots=True)
 class Publish:
+    """An effect: send this message."""
+
     topic: str
     payload: bytes
 

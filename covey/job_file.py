@@ -38,6 +38,18 @@ def row_names() -> dict[str, list[str]]:
     return {"model.task": list(TASKS), "train.method": methods()}
 
 
+def row_named(key: str, typed: str, source: str = "") -> str:
+    """The choice for such a key, as its table spells it."""
+    if (word := _folded(typed)) not in (names := row_names()[key]):
+        cause = f"{key} = {typed!r:.80}: not a choice"
+        raise InputError(f"{source}: {cause}" if source else cause, _choose_from(names, typed))
+    return word
+
+
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).strip().lower()
+
+
 def implied_defaults() -> dict[tuple[str, str], Mapping[str, object]]:
     """Defaults that follow from a key's value. What the job file sets always wins."""
     tasks = {("model.task", name): row.implied for name, row in TASKS.items()}
@@ -167,13 +179,9 @@ def _with_choices(value: Any, kind: inspect.Type, place: str = "") -> Any:
         return {
             key: _with_choices(inner, kinds[key], f"{place}.{key}") for key, inner in value.items()
         }
-    word = unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else None
-    if word is not None and (names := row_names().get(place[1:])):
-        if word not in names:
-            raise InputError(
-                f"{place[1:]} = {value!r:.80}: not a choice", _choose_from(names, value)
-            )
-        return word
+    if isinstance(value, str) and place[1:] in row_names():
+        return row_named(place[1:], value)
+    word = _folded(value) if isinstance(value, str) else None
     options = map(_bare, bare.types) if isinstance(bare, inspect.UnionType) else (bare,)
     chosen = any(isinstance(o, inspect.LiteralType) and word in o.values for o in options)
     return word if word and chosen else value

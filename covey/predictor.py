@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Predictor:
+    """An exported model, loaded in onnxruntime."""
+
     def __init__(
         self, model: bytes, name: str = "the model", threads: int = 1, *, optimise: bool = True
     ) -> None:

@@ -10,6 +10,8 @@ _LONGEST_WAIT = 1.0
 
 
 class Reactor:
+    """A selector and a clock, which any thread or signal can wake."""
+
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self.stopping = False

@@ -46,6 +46,8 @@ _TRAINING_NICENESS = 10
 
 @dataclass(frozen=True)
 class Setup:
+    """What `covey agent` hands its daemon."""
+
     folder: Path
     data: Path | None
     identity: Identity

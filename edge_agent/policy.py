@@ -18,6 +18,8 @@ _COMMAND_SECONDS = 10
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits that a device's owner has set."""
+
     hours: tuple[int, int] | None = None
     """Minutes after local midnight: from, and until."""
     max_load: float | None = None

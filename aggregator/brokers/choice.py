@@ -19,6 +19,8 @@ from covey.wire.logins import password_of
 
 @dataclass(frozen=True)
 class BrokerFlags:
+    """What the command line says of the broker."""
+
     broker: str | None = None
     listen: str | None = None
     advertise: str | None = None
@@ -40,6 +42,8 @@ class BrokerLocation(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Broker:
+    """The fleet's broker: how to reach it, and if Covey runs it, its process."""
+
     endpoint: Endpoint
     """How the aggregator itself connects."""
     location: BrokerLocation

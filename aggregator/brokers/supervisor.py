@@ -24,6 +24,8 @@ def port_fault(host: str, port: int) -> OSError | None:
 
 
 class Supervisor:
+    """Starts, reloads and stops a broker that runs as Covey's child process."""
+
     def __init__(
         self, command: Sequence[str], folder: Path, listen: tuple[str, int], local: str
     ) -> None:

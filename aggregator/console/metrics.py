@@ -18,6 +18,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(eq=False)
 class FleetCollector(Collector):
+    """Gives Prometheus the fleet's metrics."""
+
     status: Status
     lineage: list[Lineage]
     rounds: list[Round]

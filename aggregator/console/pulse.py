@@ -11,6 +11,8 @@ _STALLED_SECONDS = 60.0
 
 
 class AggregatorHealth(msgspec.Struct):
+    """What the health check answers."""
+
     alive: bool
     """The loop has turned in the last minute."""
     connected: bool

@@ -24,6 +24,8 @@ _ORDERS: dict[str, Callable[[DeviceStatus], Any]] = {
 
 
 class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
+    """A request for some of the devices: filters, an order and a page."""
+
     search: Annotated[str, Meta(max_length=200)] = ""
     id: str | None = None
     state: str | None = None
@@ -35,6 +37,8 @@ class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Page(msgspec.Struct):
+    """The devices that a search found, one page of them."""
+
     matched: int
     offset: int
     devices: list[DeviceStatus]

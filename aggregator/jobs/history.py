@@ -28,6 +28,8 @@ class _Tree(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """How to get from weights that a device holds to those that it needs."""
+
     target: bytes
     base: bytes | None
     """As in a `WeightsPath`: empty for the seed, None for a snapshot."""
@@ -37,6 +39,8 @@ class Route:
 
 
 class History:
+    """A job's stored weights, and the steps between them."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
         self._tree = records.get("history", _Tree) or _Tree()

@@ -18,6 +18,8 @@ _THINNED = 100
 
 
 class Round(msgspec.Struct, frozen=True):
+    """One merged round, as it is stored."""
+
     round: int
     closed: float
     """Seconds since 1970."""

@@ -272,12 +272,12 @@ class Rounds:
 
     def _outlook(self, chosen: int) -> Outlook:
         participants, revisions, progress = self._participants, self._revisions, self.progress
-        model_bytes, holdings = revisions.codec.lossless_bytes, participants.index.tally(_holding)
+        model_bytes, holders = revisions.codec.lossless_bytes, participants.index.tally(_holding)
         distances, owed = self._history.distances(progress.head, model_bytes), 0
-        for (first, held), count in holdings.items():
+        for (first, held), count in holders.items():
             behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
             owed += count * (behind + revisions.packed_bytes * (first != revisions[FIRST].id))
-        devices, spent = max(holdings.total(), chosen), participants.fleet.spent
+        devices, spent = max(holders.total(), chosen), participants.fleet.spent
         return Outlook(
             model_bytes, progress.round, chosen, devices, spent, participants.dense, owed
         )

@@ -22,6 +22,7 @@ from aggregator.jobs.uploads import UploadQueries, UploadsArrived
 from covey.codec import weights_id
 from covey.events import Clock
 from covey.job import Job
+from covey.job.data import Data
 from covey.memo import Memo
 from covey.operator_log import OperatorLog
 from covey.plan import seeded_weights
@@ -32,6 +33,8 @@ from covey.wire.envelope import Ed25519
 from covey.wire.messages import Release
 
 _LEAST_REST = 10
+_APPLY_AT_ONCE = "aliases", "held_out", "store_mb"
+"""The keys of `[data]` whose edits need no new release."""
 
 
 class JobRun(JobHost):
@@ -192,6 +195,20 @@ class JobRun(JobHost):
         if done and not self.state.done:
             self._log.notice("the job is done")
         self.state.done = done
+        self._log.note("revision", self._earlier_release_note())
+
+    def _earlier_release_note(self) -> str:
+        live, data = self.releases.live, self.settings.job.data
+        if live is None or (served := self.revisions[live.revision].data) == data:
+            return ""
+        edited = [k for k in Data.__struct_fields__ if getattr(served, k) != getattr(data, k)]
+        if not (keys := [f"data.{key}" for key in edited if key not in _APPLY_AT_ONCE]):
+            return ""
+        return (
+            f"release {live.number} is served with the {', '.join(keys)} that it was trained with. "
+            "The edit ships with the next release that wins"
+            + (": raise train.rounds to train one." if self.rounds.finished else ".")
+        )
 
     def save(self) -> None:
         if self._heads != self._kept_heads:

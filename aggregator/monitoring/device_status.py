@@ -29,6 +29,8 @@ _UP, _DOWN = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Traffic(msgspec.Struct, gc=False):
+    """Bytes on the wire, beside what float32 would have taken."""
+
     up: int
     down: int
     dense: int
@@ -37,6 +39,8 @@ class Traffic(msgspec.Struct, gc=False):
 
 
 class DeviceStatus(msgspec.Struct, gc=False):
+    """One device, as `covey status --json` gives it."""
+
     id: str
     state: str
     reason: str | None

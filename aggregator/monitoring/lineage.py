@@ -9,6 +9,8 @@ from covey.state.records import Records
 
 
 class Lineage(msgspec.Struct):
+    """One candidate or release, as `covey releases --json` gives it."""
+
     release: int | None
     round: int
     state: str

@@ -30,6 +30,8 @@ _DROPPED = "garbage", "replayed", "throttled"
 
 
 class OpenRound(msgspec.Struct):
+    """A round that waits for answers."""
+
     round: int
     chosen: int
     answered: int
@@ -51,11 +53,15 @@ class Shipping(msgspec.Struct):
 
 
 class Budget(msgspec.Struct):
+    """The bytes that each device may be billed in a period."""
+
     bytes: int
     period: str
 
 
 class Status(msgspec.Struct):
+    """The document of `covey status --json`."""
+
     name: str
     task: str
     running: bool

@@ -50,6 +50,8 @@ class Quantised:
 
 @dataclass(frozen=True, slots=True)
 class Style:
+    """How a sparse payload quantises the values that it keeps."""
+
     spacing: float
     """The spacing of levels, in thresholds. Infinity sends signs alone."""
     centred: bool = True

@@ -48,6 +48,8 @@ def terms_of(codec: Codec, payload: bytes) -> Terms:
 
 
 class Sum:
+    """A weighted sum of payloads."""
+
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._plain, self._coded = np.zeros(codec.size), np.zeros(codec.size)

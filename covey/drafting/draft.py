@@ -12,13 +12,16 @@ import msgspec
 
 from covey.datasets import open_dataset
 from covey.drafting import roles
-from covey.drafting.fleet import Look, look_at
+from covey.drafting.fleet import FleetSurvey, survey_fleet
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.data import Data
-from covey.job_file import parse_job, reading_settings, with_settings
+from covey.job.traits import Trait
+from covey.job_file import parse_job, reading_settings, row_named, with_settings
 from covey.logs.names import find_column, fold, listed
 from covey.logs.time_units import names_a_unit
+from covey.tasks import TASKS, task_of
+from covey.tasks.task import Task
 
 _SENTINELS = (-127, -200, -999, -999.9, -9999, -99999, -32768, 9999, 99999, 32767, 65535)
 _BLAND_NAMES = ("", "log", "logs", "data", "fleet", "train", "devices", "csv", "raw")
@@ -31,6 +34,8 @@ _SLOW_DATED_STEP = 3600
 
 @dataclass
 class Draft:
+    """A job that `covey init` has chosen, with its reasons."""
+
     job: Job
     table: dict[str, Any]
     """The keys to write, by section."""
@@ -46,15 +51,15 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     fleet, test = _find_fleet(logs)
     reading, given = reading_settings(settings), with_settings({}, settings)
     model = given.get("model")
-    stated_task = (
-        str(model["task"]).lower() if isinstance(model, dict) and "task" in model else None
-    )
+    stated_task = None
+    if isinstance(model, dict) and "task" in model:
+        stated_task = row_named("model.task", str(model["task"]), "--set")
     side_files = reading.labels or roles.find_side_files(fleet)
-    look = look_at(fleet, msgspec.structs.replace(reading, labels=side_files))
+    surveyed = survey_fleet(fleet, msgspec.structs.replace(reading, labels=side_files))
     reasons: dict[str, str] = {}
-    task, data = _choose_task(look, side_files, reading, stated_task, reasons)
-    data = _choose_channels(look, data, reading, reasons, task) | data
-    data |= _choose_pace(look, reading, reasons)
+    task, data = _choose_task(surveyed, side_files, reading, stated_task, reasons)
+    data = _choose_channels(surveyed, data, reading, reasons, TASKS[task]) | data
+    data |= _choose_pace(surveyed, reading, reasons)
     table = {
         "name": _name(logs, f"{data['target']} model" if "target" in data else f"{task} model"),
         "data": data,
@@ -63,26 +68,26 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
     fixed = isinstance(given.get("data"), dict) and "window" in given["data"]
-    counts, classes, errors = _fit_window(table, settings, look, fixed=fixed)
+    counts, classes, errors = _fit_window(table, settings, surveyed, fixed=fixed)
     if not counts:
         raise errors[0]
-    if task == "classify" and len(classes) < 2:
+    if Trait.CLASSES in TASKS[task].gives and len(classes) < 2:
         labels = data.get("target") or data.get("labels")
         lack = f'"{labels}" gives the windows only one class, which is too few to classify'
         if not (stated_task or reading.target or reading.labels or side_files):
             draft = draft_job(logs, (*settings, "model.task=anomaly"))
             draft.reasons["model.task"] = f"{lack}, so this learns what normal looks like."
             return draft
-        look.notes.append(lack)
-    whole = "all" if len(counts) == look.device_count else len(counts)
+        surveyed.notes.append(lack)
+    whole = "all" if len(counts) == surveyed.device_count else len(counts)
     reasons["data.window"] = f"A usual device has {statistics.median_low(counts):,} windows."
     reasons["train.min_devices"] = (
-        f"Each sub-folder or file counts as a device: {whole} of {look.device_count} were read "
+        f"Each sub-folder or file counts as a device: {whole} of {surveyed.device_count} were read "
         "and have windows."
     )
     table["train"] = {"min_devices": len(counts)}
     table = with_settings(table, settings)
-    notes = look.notes + [error.one_line for error in errors]
+    notes = surveyed.notes + [error.one_line for error in errors]
     return Draft(parse_job(table, source="--set"), table, fleet, test, reasons, notes)
 
 
@@ -102,70 +107,83 @@ def _find_fleet(logs: Path) -> tuple[Path, Path | None]:
 
 
 def _choose_task(
-    look: Look, side_files: str | None, given: Data, task: str | None, reasons: dict[str, str]
+    surveyed: FleetSurvey,
+    side_files: str | None,
+    given: Data,
+    task: str | None,
+    reasons: dict[str, str],
 ) -> tuple[str, dict[str, Any]]:
     data: dict[str, Any] = {}
-    guess, column = roles.find_target(look.columns) or ("anomaly", None)
+    guess, column = roles.find_target(surveyed.columns) or ("anomaly", None)
     if given.target:
-        name = find_column(given.target, [c.name for c in look.columns], given, "the logs")
-        column = next((c for c in look.columns if c.name == name), None)
+        name = find_column(given.target, [c.name for c in surveyed.columns], given, "the logs")
+        column = next((c for c in surveyed.columns if c.name == name), None)
         guess = "regress" if column and not (column.whole and column.levels) else "classify"
     # Named, the target is no channel, so a later job that predicts it has the same channels.
-    unused = task == "pretrain" or (task == "cluster" and guess != "regress")
+    suggested, stated = TASKS[guess], TASKS[task] if task else None
+    numeric = Trait.VALUES in suggested.gives
+    tags = stated is not None and stated.example_spec(given).target == "tag"
+    unused = stated is not None and (stated.precedes_labels or (tags and not numeric))
+    may_classify = stated is None or Trait.CLASSES in stated.gives
     if column and (given.target or unused or task in (None, guess)) and not given.labels:
         data["target"] = column.name
         if unused:
             reasons["data.target"] = "The model learns without it."
-        elif guess == "classify" and column.levels:
+        elif Trait.CLASSES in suggested.gives and column.levels:
             reasons["data.target"] = f"Its classes: {listed(sorted(column.levels))}."
-        elif guess == "anomaly":
+        elif suggested.has_threshold:
             reasons["data.target"] = "These marks only score the model; it learns without them."
-        elif guess == "regress" and not given.target:
+        elif numeric and not given.target:
             reasons["data.target"] = doubt = (
                 f'"{column.name}" is a guess from its name. If it is a setpoint or an input, '
                 "pass --set data.target=NAME or --set model.task=anomaly."
             )
-            look.notes.append(doubt)
-    elif task in (None, "classify") and (labels := side_files or roles.find_path_labels(look)):
+            surveyed.notes.append(doubt)
+    elif may_classify and (labels := side_files or roles.find_path_labels(surveyed)):
         guess, data["labels"] = "classify", labels
     elif task is None:
         reasons["model.task"] = "No labels were found, so this learns what normal looks like."
     if side_files:
         data["labels"] = side_files
-    unlabelled = not (data or given.labels or given.target) and task in (None, "classify")
-    if unlabelled and (folders := roles.folders_named_like_labels(look)):
+    unlabelled = not (data or given.labels or given.target) and may_classify
+    if unlabelled and (folders := roles.folders_named_like_labels(surveyed)):
         reasons["data.labels"] = hint = (
             f"The folders {listed(folders)} count as devices. If they are labels, put them inside "
             f"a folder for each device (device-1/{folders[0]}/), and pass --set data.labels=folder."
         )
-        look.notes.append(hint)
-    others = [c for c in look.columns if c.name != data.get("target")]
-    others = [c for c in others if c.name not in _copies_of_target(look, data)]
+        surveyed.notes.append(hint)
+    others = [c for c in surveyed.columns if c.name != data.get("target")]
+    others = [c for c in others if c.name not in _copies_of_target(surveyed, data)]
     if group := roles.find_group(others):
         data["group"] = group.name
     return task or guess, data
 
 
-def _copies_of_target(look: Look, data: dict[str, Any]) -> list[str]:
+def _copies_of_target(surveyed: FleetSurvey, data: dict[str, Any]) -> list[str]:
     """A model that read one of these would score perfectly, and learn nothing."""
-    targets = [c for c in look.columns if c.name == data.get("target")]
-    return [c.name for t in targets for c in look.columns if c is not t and roles.restates(c, t)]
+    targets = [c for c in surveyed.columns if c.name == data.get("target")]
+    return [
+        c.name for t in targets for c in surveyed.columns if c is not t and roles.restates(c, t)
+    ]
 
 
 def _choose_channels(
-    look: Look, data: dict[str, Any], given: Data, reasons: dict[str, str], task: str
+    surveyed: FleetSurvey, data: dict[str, Any], given: Data, reasons: dict[str, str], task: Task
 ) -> dict[str, Any]:
-    taken = [given.group or data.get("group"), None if task == "forecast" else data.get("target")]
-    columns = [c for c in look.columns if fold(c.name) not in map(fold, filter(None, taken))]
-    faults = {c.name: roles.why_not_a_channel(c, len(look.surveys)) for c in columns}
-    faults |= dict.fromkeys(_copies_of_target(look, data), "the target again")
-    if task == "forecast":  # What is forecast is wanted, even if it is a meter.
+    taken = [
+        given.group or data.get("group"),
+        None if task.predicts_channels else data.get("target"),
+    ]
+    columns = [c for c in surveyed.columns if fold(c.name) not in map(fold, filter(None, taken))]
+    faults = {c.name: roles.why_not_a_channel(c, len(surveyed.surveys)) for c in columns}
+    faults |= dict.fromkeys(_copies_of_target(surveyed, data), "the target again")
+    if task.predicts_channels:  # What is forecast is wanted, even if it is a meter.
         faults |= {c.name: "" for c in columns if c.span and c.name == data.get("target")}
     # If nothing else is left, a doubtful channel is better than none.
     channels = [c for c in columns if not faults[c.name]] or [c for c in columns if c.span]
     if not channels and given.channels == ("",):
         raise InputError(
-            f"{next(iter(look.surveys))} has no column of numbers",
+            f"{next(iter(surveyed.surveys))} has no column of numbers",
             "See how it is read with `covey inspect`, or pass --set 'data.channels=[\"name\"]'.",
         )
     if left := [f"{c.name} ({faults[c.name]})" for c in columns if c not in channels]:
@@ -177,25 +195,25 @@ def _choose_channels(
     return chosen
 
 
-def _choose_pace(look: Look, given: Data, reasons: dict[str, str]) -> dict[str, Any]:
-    steps = sorted(found.step for found in look.surveys.values() if found.step)
+def _choose_pace(surveyed: FleetSurvey, given: Data, reasons: dict[str, str]) -> dict[str, Any]:
+    steps = sorted(found.step for found in surveyed.surveys.values() if found.step)
     if not steps:
         return {"window": 32}
     step = statistics.median_high(steps)
     # About 2.5 s catches a stride or a few turns of a shaft. Slower logs get 32 rows.
     pace: dict[str, Any] = {"window": 2 ** min(8, max(5, round(math.log2(2.5 / step))))}
-    if not given.time_unit and (doubt := _doubt_about_time_unit(look, steps)):
+    if not given.time_unit and (doubt := _doubt_about_time_unit(surveyed, steps)):
         reasons["data.time_unit"] = doubt
-        look.notes.append(doubt)
+        surveyed.notes.append(doubt)
     if steps[-1] > 1.25 * steps[0]:
         pace["period"] = float(f"{step:.2g}")
         reasons["data.period"] = f"The logs' steps run from {steps[0]:g} s to {steps[-1]:g} s."
     return pace
 
 
-def _doubt_about_time_unit(look: Look, steps: list[float]) -> str:
+def _doubt_about_time_unit(surveyed: FleetSurvey, steps: list[float]) -> str:
     """A bare count of uptime can pass for slow seconds, or by its size for a date."""
-    for found in look.surveys.values():
+    for found in surveyed.surveys.values():
         clock = found.place.clock
         if not (clock and found.step) or clock.columns.form != "number":
             continue
@@ -210,7 +228,7 @@ def _doubt_about_time_unit(look: Look, steps: list[float]) -> str:
 
 
 def _fit_window(
-    table: dict[str, Any], settings: Sequence[str], look: Look, fixed: bool
+    table: dict[str, Any], settings: Sequence[str], surveyed: FleetSurvey, fixed: bool
 ) -> tuple[list[int], set[str], list[InputError]]:
     """Shorten the window until it suits the devices. Returns their windows, classes and errors."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -218,7 +236,7 @@ def _fit_window(
             job = parse_job(table, settings, source="--set")
             counts, errors = [], []
             classes: set[str] = set()
-            for number, device in enumerate(look.devices):
+            for number, device in enumerate(surveyed.devices):
                 try:
                     dataset = open_dataset(device, job, Path(scratch, str(number)))
                 except InputError as error:
@@ -228,7 +246,7 @@ def _fit_window(
                     classes.update(dataset.train.classes)
                     dataset.close()
             usual = statistics.median_high([*counts, *(0 for _ in errors)])
-            shortest = _SHORTEST_WINDOW if usual or job.model.task == "pretrain" else 1
+            shortest = _SHORTEST_WINDOW if usual else task_of(job).least_window
             if fixed or usual >= _ENOUGH_WINDOWS or job.data.window <= shortest:
                 return counts, classes, errors
             table["data"]["window"] //= 2

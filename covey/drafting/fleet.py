@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 
 
 @dataclass
-class Pooled:
+class FleetColumn:
     """One column, over every surveyed file that has it."""
 
     name: str
@@ -62,16 +62,18 @@ class Pooled:
 
 
 @dataclass
-class Look:
+class FleetSurvey:
+    """What `covey init` has seen of a fleet's logs."""
+
     devices: list[Path]
     """Those surveyed that have a log like the others'."""
     device_count: int
     surveys: dict[Path, LogSurvey]
-    columns: list[Pooled]
+    columns: list[FleetColumn]
     notes: list[str]
 
 
-def look_at(fleet: Path, data: Data) -> Look:
+def survey_fleet(fleet: Path, data: Data) -> FleetSurvey:
     sort_files(fleet, data)  # Explains a folder that is missing or can't be read.
     entries = sorted(fleet.iterdir(), key=lambda p: natural_order(p.name)) if fleet.is_dir() else []
     devices = [p for p in entries if is_log_name(p.name) and not is_side_file(p.name, data)]
@@ -104,7 +106,7 @@ def look_at(fleet: Path, data: Data) -> Look:
     notes = [error.one_line for error in errors.values()]
     notes += [f"{path} has other columns than most logs" for path in surveys if path not in alike]
     usable = list(dict.fromkeys(owners[path] for path in alike))
-    return Look(usable, len(devices) or 1, alike, _pool(list(alike.values())), notes)
+    return FleetSurvey(usable, len(devices) or 1, alike, _pool(list(alike.values())), notes)
 
 
 def spread(items: list[Item], most: int) -> list[Item]:
@@ -124,14 +126,14 @@ def _most_alike(surveys: dict[Path, LogSurvey]) -> dict[Path, LogSurvey]:
     return {path: found for path, found in surveys.items() if kinds[path] in alike}
 
 
-def _pool(surveys: list[LogSurvey]) -> list[Pooled]:
+def _pool(surveys: list[LogSurvey]) -> list[FleetColumn]:
     """The columns that at least half of the logs have, in the order they come."""
-    pooled: dict[str, Pooled] = {}
+    pooled: dict[str, FleetColumn] = {}
     for found in surveys:
         folded = Counter(fold(column.name) for column in found.columns)
         for column in found.columns:
             key = fold(column.name) if folded[fold(column.name)] == 1 else column.name
-            entry = pooled.setdefault(key, Pooled(column.name))
+            entry = pooled.setdefault(key, FleetColumn(column.name))
             entry.parts.append(column)
             entry.rows += found.rows
     return [column for column in pooled.values() if 2 * len(column.parts) >= len(surveys)]

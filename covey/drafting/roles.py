@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from covey.data.labels import path_label
-from covey.drafting.fleet import Look, Pooled
+from covey.drafting.fleet import FleetColumn, FleetSurvey
 from covey.logs.files import is_log_name, list_files
 from covey.logs.names import fold, without_unit, words
 from covey.logs.time_names import is_time_name
@@ -21,28 +21,28 @@ _MANY_RISES = 30
 _BOOKKEEPING = {"#", "index", "record", "row", "seq", "sequence", "unnamed0"}
 
 
-def _named(column: Pooled, vocabulary: set[str]) -> bool:
+def _named(column: FleetColumn, vocabulary: set[str]) -> bool:
     return bool(vocabulary.intersection(words(without_unit(column.name))))
 
 
-def _is_steady(column: Pooled) -> bool:
+def _is_steady(column: FleetColumn) -> bool:
     return 4 * column.changes < column.values
 
 
-def _names_a_source(column: Pooled) -> bool:
+def _names_a_source(column: FleetColumn) -> bool:
     """Only as text: "station pressure" is a reading."""
     return column.span is None and _named(column, _SOURCE_WORDS)
 
 
-def restates(column: Pooled, target: Pooled) -> bool:
+def restates(column: FleetColumn, target: FleetColumn) -> bool:
     """Whether a column is the target in other words: a class's code, say, beside its name."""
     if not (column.levels and target.levels and column.changes == target.changes):
         return False
     return sorted(column.levels.values()) == sorted(target.levels.values())
 
 
-def find_target(columns: list[Pooled]) -> tuple[str, Pooled] | None:
-    """A task, and the column that it predicts."""
+def find_target(columns: list[FleetColumn]) -> tuple[str, FleetColumn] | None:
+    """The name of a task, and the column that it predicts."""
     few = [c for c in columns if c.whole and c.levels and 1 < len(c.levels) <= c.values / 2]
     for column in columns:
         if (
@@ -66,7 +66,7 @@ def find_target(columns: list[Pooled]) -> tuple[str, Pooled] | None:
     return None
 
 
-def find_group(columns: list[Pooled]) -> Pooled | None:
+def find_group(columns: list[FleetColumn]) -> FleetColumn | None:
     """A column that numbers the runs, engines or wearers within a file."""
     for position, column in enumerate(columns):
         if not (column.whole and column.changes and column.values == column.rows):
@@ -82,7 +82,7 @@ def find_group(columns: list[Pooled]) -> Pooled | None:
     return None
 
 
-def why_not_a_channel(column: Pooled, files: int) -> str:
+def why_not_a_channel(column: FleetColumn, files: int) -> str:
     """The reason to leave a column out, or ""."""
     if not column.values:
         return "empty"
@@ -116,9 +116,9 @@ def find_side_files(fleet: Path) -> str | None:
     return None
 
 
-def find_path_labels(look: Look) -> str | None:
+def find_path_labels(surveyed: FleetSurvey) -> str | None:
     """The rule, if several devices name their folders or files with the same few words."""
-    folders = [device for device in look.devices if device.is_dir()]
+    folders = [device for device in surveyed.devices if device.is_dir()]
     for rule in ("folder", "file"):
         sets = [
             {
@@ -135,8 +135,8 @@ def find_path_labels(look: Look) -> str | None:
     return None
 
 
-def folders_named_like_labels(look: Look) -> list[str]:
+def folders_named_like_labels(surveyed: FleetSurvey) -> list[str]:
     """The devices' names, if all are folders named by a word with no number: walk, run."""
-    names = [device.name for device in look.devices if device.is_dir()]
+    names = [device.name for device in surveyed.devices if device.is_dir()]
     wordy = all(re.fullmatch(r"[^\W\d_]{2}\D+", name) for name in names)
-    return names if wordy and 1 < len(names) == len(look.devices) else []
+    return names if wordy and 1 < len(names) == len(surveyed.devices) else []

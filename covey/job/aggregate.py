@@ -12,6 +12,8 @@ _RULES = ("mean", *ROBUST_RULES)
 
 
 class Aggregate(Section, frozen=True, kw_only=True):
+    """`[aggregate]`: how updates are merged, and how the result moves the weights."""
+
     rule: Annotated[
         str,
         Meta(
@@ -69,6 +71,8 @@ class Aggregate(Section, frozen=True, kw_only=True):
 
 
 class CohortSettings(Section, frozen=True, kw_only=True):
+    """`[cohorts]`: a model for each value of a tag."""
+
     tag: Annotated[
         Annotated[str, Meta(min_length=1, max_length=100)] | None,
         Meta(description='Keep a model for each value of this tag, such as "city".'),

@@ -12,6 +12,8 @@ _AXIS = re.compile(r"x(?![a-z])|(?<![a-z])x")
 
 
 class Augment(Section, frozen=True, kw_only=True):
+    """`[augment]`: how training windows are varied."""
+
     rotation: Annotated[
         float,
         Meta(ge=0, le=180, description="Turn all three-axis sensors by up to this many degrees."),

@@ -15,6 +15,8 @@ Seconds = Annotated[float, Meta(gt=0)]
 
 
 class Data(Section, frozen=True, kw_only=True):
+    """`[data]`: how readings become windows."""
+
     channels: Annotated[
         tuple[str, ...],
         Meta(min_length=1, max_length=4096, description="The columns that the model reads."),
@@ -85,7 +87,7 @@ class Data(Section, frozen=True, kw_only=True):
         Meta(description='The logs\' encoding if not Unicode or Windows-1252, such as "gbk".'),
     ] = None
     store_mb: Annotated[
-        float, Meta(ge=1, description="The most megabytes of parsed rows that a device keeps.")
+        float, Meta(ge=1, description="The most megabytes of readings that a device keeps.")
     ] = 128
 
     def __post_init__(self) -> None:

@@ -10,6 +10,8 @@ Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae", "huber"]
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):
+    """`[model]`: the task, the architecture and the loss."""
+
     task: Annotated[str, Meta(description="What the model predicts.")]
     architecture: Annotated[
         str | None,
@@ -42,6 +44,8 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
 
 class Optimiser(Section, frozen=True, kw_only=True):
+    """`[optimiser]`: a device's steps."""
+
     name: Annotated[
         Literal["sgd", "adam", "adamw"], Meta(description="The optimiser on each device.")
     ] = "sgd"

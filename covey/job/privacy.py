@@ -13,6 +13,8 @@ Number = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 
 
 class Privacy(Section, frozen=True, kw_only=True):
+    """`[privacy]`: secure aggregation and differential privacy."""
+
     secure_aggregation: Annotated[
         bool, Meta(description="Devices mask their answers, so the aggregator sees only sums.")
     ] = False

@@ -9,6 +9,8 @@ from covey.job.section import Section
 
 
 class ReleaseSettings(Section, frozen=True, kw_only=True):
+    """`[release]`: the gate and the rollout."""
+
     every: Annotated[
         int, Meta(ge=1, description="Rounds between candidates. The last round always makes one.")
     ] = 10
@@ -38,6 +40,8 @@ class ReleaseSettings(Section, frozen=True, kw_only=True):
 
 
 class Personal(Section, frozen=True, kw_only=True):
+    """`[personal]`: how a device makes a release its own."""
+
     layers: Annotated[
         tuple[str, ...],
         Meta(
@@ -56,6 +60,8 @@ class Personal(Section, frozen=True, kw_only=True):
 
 
 class Upload(Section, frozen=True, kw_only=True):
+    """`[upload]`: the one way that raw windows ever leave a device."""
+
     bytes: Annotated[
         int,
         Meta(

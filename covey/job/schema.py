@@ -17,6 +17,8 @@ from covey.job.train import TrainSettings
 
 
 class Job(Section, frozen=True, kw_only=True):
+    """A job's settings. `covey.job_file` makes one, and checks that its keys work together."""
+
     name: Annotated[str, Meta(min_length=1, max_length=100, description="The job's name.")]
     data: Data
     model: ModelSettings

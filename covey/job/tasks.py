@@ -13,6 +13,8 @@ Reading = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 
 
 class Anomaly(Section, frozen=True, kw_only=True):
+    """`[anomaly]`: when a score is an alarm."""
+
     false_alarm_rate: Annotated[
         float, Meta(gt=0, le=0.5, description="The share of normal windows that may alarm.")
     ] = 0.01
@@ -23,6 +25,8 @@ class Anomaly(Section, frozen=True, kw_only=True):
 
 
 class Cluster(Section, frozen=True, kw_only=True):
+    """`[cluster]`: what k-means looks for."""
+
     k: Annotated[
         Annotated[int, Meta(ge=2, le=MAX_CLUSTERS)] | None,
         Meta(description="How many clusters. If omitted, 8, or as many as centres has."),

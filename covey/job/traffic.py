@@ -12,6 +12,8 @@ PayloadBytes = Annotated[int, Meta(ge=32, le=2**31)]
 
 
 class Compression(Section, frozen=True, kw_only=True):
+    """`[compression]`: the size of updates and steps."""
+
     ratio: Annotated[
         Annotated[float, Meta(ge=1)] | None,
         Meta(
@@ -29,7 +31,7 @@ class Compression(Section, frozen=True, kw_only=True):
     ] = None
     values: Annotated[
         Literal["levels", "ternary"],
-        Meta(description="Experts: quantise what is sent to evenly spaced levels, or to signs."),
+        Meta(description="Experts: send evenly spaced levels, or ternary values: only signs."),
     ] = "levels"
     error_feedback: Annotated[
         bool, Meta(description="Experts: add what an update left out to the device's next one.")
@@ -37,6 +39,8 @@ class Compression(Section, frozen=True, kw_only=True):
 
 
 class LinkSettings(Section, frozen=True, kw_only=True):
+    """`[link]`: what a device's connection may cost."""
+
     budget_mb: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="Megabytes that a carrier may bill for each device in a budget period."),

@@ -11,6 +11,8 @@ Count = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class TrainSettings(Section, frozen=True, kw_only=True):
+    """`[train]`: how rounds run."""
+
     rounds: Annotated[
         int, Meta(ge=0, le=10**9, description="How many rounds to run; 0 is no end.")
     ] = 60

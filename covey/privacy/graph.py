@@ -23,6 +23,8 @@ FAILURE = 2.0**-40
 
 @dataclass(frozen=True, slots=True)
 class Graph:
+    """A ring of so many devices, each joined to so many of the nearest."""
+
     size: int
     degree: int
     threshold: int

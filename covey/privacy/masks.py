@@ -32,6 +32,8 @@ def agree(own: X25519PrivateKey, other: bytes, purpose: bytes) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """The layout of a masked vector: wide words, then small values of so many bits."""
+
     words: int
     """How many numbers of 64 bits, in fixed point."""
     values: int = 0

@@ -57,6 +57,8 @@ def _hartley(vector: np.ndarray) -> np.ndarray:
 
 
 class Projection:
+    """One round's rotation and step size, which devices and the aggregator work out alike."""
+
     def __init__(self, instruction: Train, codec: Codec) -> None:
         assert instruction.mask is not None
         self._instruction, self._codec, self._group = instruction, codec, instruction.mask.group

@@ -19,6 +19,8 @@ _EDGES = np.arange(bucket_of(2.0**-20), bucket_of(2.0**20) + 1, 4)
 
 
 class SummedScores(Scores, frozen=True):
+    """The total of a masked gate's scores, with the devices' votes."""
+
     votes: tuple[float, ...] = ()
 
 

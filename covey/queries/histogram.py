@@ -23,6 +23,8 @@ _MOMENTS = 3
 
 
 class ChannelSummary(msgspec.Struct, frozen=True):
+    """One channel's statistics over the devices that answered."""
+
     rows: int
     mean: float
     std: float

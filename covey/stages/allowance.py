@@ -52,6 +52,8 @@ _MASKED, _CLIPPED = (3.5, 4000, 0.1), (1.0, 500, 0.5)
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
+    """What is known of a run before a round, for the forecast of its traffic."""
+
     model_bytes: int
     rounds_done: int
     chosen: int

@@ -17,6 +17,8 @@ _LEAST_EVIDENCE = 0.04
 
 
 class Agreement(msgspec.Struct, array_like=True):
+    """How far one device's updates have pointed the way of the others'."""
+
     own: float = 0.0
     usual: float = 0.0
     """What the median device earned in the same rounds."""

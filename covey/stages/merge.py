@@ -25,6 +25,8 @@ LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are 
 
 @dataclass(frozen=True, slots=True)
 class Merged:
+    """The result of merging some updates."""
+
     mean: Vector
     loss: float
     examples: int

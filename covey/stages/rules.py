@@ -22,6 +22,8 @@ _SIGNATURE = "Write `def merge(updates, examples): ...`, as docs/strategies.md s
 
 @dataclass(frozen=True)
 class Batch:
+    """A round's updates, decoded, for a rule that needs them all at once."""
+
     changes: np.ndarray
     """A row for each update. A rule may write over it."""
     examples: np.ndarray

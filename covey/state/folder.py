@@ -29,7 +29,7 @@ class StorageError(CoveyError):
 
 
 class FolderInUseError(InputError):
-    pass
+    """Another process holds the state folder's lock."""
 
 
 class FolderLock:

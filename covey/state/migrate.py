@@ -1,4 +1,4 @@
-"""Brings the records of an older state folder to the newest format. No other module knows of those.
+"""Brings an older state folder's records to the newest format. `migrate_rows` does its readings.
 
 A migration works on plain values, not on today's record types, which will change again. It runs in
 one transaction with the change of the folder's version, so it happens once, or not at all.

@@ -18,6 +18,8 @@ class DamagedStateError(CoveyError):
 
 
 class Store(Protocol):
+    """Where records are kept: a state folder's database, or the simulator's memory."""
+
     def get(self, key: str) -> bytes | None: ...
 
     def names(self, prefix: str) -> list[str]: ...

@@ -8,7 +8,7 @@ from covey.data import Windows
 from covey.data.rows import ExampleSpec
 from covey.graph import losses
 from covey.graph.objective import Objective, fitted
-from covey.graph.tensor import BATCH, Tensor, constant, placeholder, scope
+from covey.graph.tensor import Tensor, constant, scope
 from covey.job.data import Data
 from covey.job.traits import Trait
 from covey.predictor import Predictor
@@ -50,7 +50,7 @@ class Regress(Task):
         job, profile = model.job, model.profile
         count = len(profile.target_mean)
         y = fitted(job, model.network(model.normalised, count), "target", count)
-        targets = placeholder("targets", [BATCH, count])
+        targets = model.targets(count)
         with scope("output"):
             base = self._baseline_graph(model)
             values = y * profile.target_scale + base

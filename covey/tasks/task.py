@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from covey.data import Windows
 from covey.data.rows import ExampleSpec
 from covey.graph.objective import Network, Objective
-from covey.graph.tensor import Tensor, scope
+from covey.graph.tensor import BATCH, Tensor, placeholder, scope
 from covey.job import Job
 from covey.job.data import Data
 from covey.job.traits import TableRow
@@ -51,6 +51,11 @@ class ModelParts:
     network: Network
     windows: Tensor
     """The model's input, in sensor units."""
+
+    @staticmethod
+    def targets(count: int) -> Tensor:
+        """The training step's input for so many numeric targets."""
+        return placeholder("targets", [BATCH, count])
 
     @cached_property
     def normalised(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a report can say in answer to a task."""
+"""What a report can say in answer to an instruction. An answer has its instruction's `id`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short, 
 
 
 class Update(Record, frozen=True, tag=1):
+    """A device's change to the weights, encoded."""
+
     id: Number
     examples: Number
     loss: float
@@ -28,6 +30,8 @@ class Tally(Record, frozen=True):
 
 
 class Scores(Record, frozen=True, tag=2):
+    """How a candidate and its rival did on a device's held-out windows."""
+
     id: Number
     windows: Counts
     """By class; other tasks have one count."""
@@ -42,16 +46,22 @@ class Scores(Record, frozen=True, tag=2):
 
 
 class Decline(Record, frozen=True, tag=3):
+    """The device does not do what it was told."""
+
     id: Number
     reason: Text
 
 
 class Findings(Record, frozen=True, tag=4):
+    """The answer to a query, or any masked answer but an update."""
+
     id: Number
     payload: Blob
 
 
 class Keys(Record, frozen=True, tag=5):
+    """A device's fresh public keys for one masked sum."""
+
     id: Number
     sealing: Key
     masking: Key

@@ -43,6 +43,8 @@ def chunks_for(want: Want, data: bytes | None) -> list[Chunk]:
 
 
 class Download:
+    """One large object that is being fetched. Its chunks are stored as they come."""
+
     def __init__(self, records: Records, prefix: str, ref: Ref) -> None:
         self.ref = ref
         self.retry_at = 0.0

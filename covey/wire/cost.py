@@ -55,9 +55,9 @@ _TOPIC = "cv/ffffffff/aaaaaaaaaaaa/u"
 _BARE_REPORT = 130
 
 
-def billed_exchange(cargo: int) -> int:
+def billed_exchange(carried: int) -> int:
     """An order and its report that carry this many bytes between them, with room for a resend."""
-    return round(cargo * 1.1) + 4 * billed_publish(_TOPIC, _BARE_REPORT)
+    return round(carried * 1.1) + 4 * billed_publish(_TOPIC, _BARE_REPORT)
 
 
 def billed_call() -> int:

@@ -18,6 +18,8 @@ _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` do
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A broker's address, with the credentials and the trust to use there."""
+
     scheme: str
     host: str
     port: int

@@ -25,7 +25,7 @@ Counts = Annotated[tuple[Number, ...], Meta(max_length=4096)]
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
-    pass
+    """The base of everything on the wire."""
 
 
 class Ref(Record, frozen=True):

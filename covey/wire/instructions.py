@@ -31,6 +31,8 @@ class Mask(Record, frozen=True):
 
 
 class Train(Record, frozen=True, tag=1):
+    """Train these weights for a round, and send the change."""
+
     id: Number
     round: Number
     weights: Short
@@ -46,6 +48,8 @@ class Train(Record, frozen=True, tag=1):
 
 
 class Score(Record, frozen=True, tag=2):
+    """Score these weights, and any rival's, on the held-out windows."""
+
     id: Number
     weights: Short
     rival: Short = b""
@@ -69,10 +73,14 @@ class Query(Record, frozen=True, tag=3):
 
 
 class Advertise(Record, frozen=True, tag=4):
+    """The first step of a masked sum: send fresh keys."""
+
     id: Number
 
 
 class Neighbour(Record, frozen=True):
+    """Another device's signed keys for a masked sum."""
+
     identity: Key
     sealing: Key
     masking: Key
@@ -80,6 +88,8 @@ class Neighbour(Record, frozen=True):
 
 
 class Share(Record, frozen=True, tag=5):
+    """The second step of a masked sum: split the secrets among these neighbours."""
+
     id: Number
     sum: Number
     threshold: Number
@@ -87,6 +97,8 @@ class Share(Record, frozen=True, tag=5):
 
 
 class Unmask(Record, frozen=True, tag=6):
+    """The last step of a masked sum: reveal one share for each neighbour."""
+
     id: Number
     sum: Number
     group: Number

@@ -41,12 +41,16 @@ _BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
 
 @dataclass(frozen=True)
 class Dial:
+    """Where to connect, what to subscribe to, and how often to ping."""
+
     endpoint: Endpoint
     filters: tuple[str, ...]
     keepalive: int
 
 
 class Link:
+    """An MQTT connection that dials again, with back-off, whenever it fails."""
+
     def __init__(self, reactor: Reactor) -> None:
         self.connected = False
         self.fault: CoveyError | None = None

@@ -5,6 +5,8 @@ from covey.wire.link import Link
 
 
 class LinkLog:
+    """Turns a link's changes into lines for the log."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._said = ""

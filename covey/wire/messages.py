@@ -29,6 +29,8 @@ class Ticket(Record, frozen=True):
 
 
 class Join(Record, frozen=True, tag=1):
+    """A device asks to be enrolled."""
+
     name: Name
     key: Key
     ticket: Ticket
@@ -40,12 +42,16 @@ class Join(Record, frozen=True, tag=1):
 
 
 class Welcome(Record, frozen=True, tag=2):
+    """The answer to `Join`."""
+
     refusal: Text = ""
     settings: bytes = b""
     """The job's, in answer to a trial."""
 
 
 class Verdict(enum.IntEnum):
+    """What became of an answer."""
+
     ACCEPTED = 0
     RETURNED = 1
     """It came too late: the device adds the update back to its residual."""
@@ -53,6 +59,8 @@ class Verdict(enum.IntEnum):
 
 
 class Receipt(Record, frozen=True):
+    """Settles a device's answer, which it may then forget."""
+
     id: Number
     verdict: Verdict = Verdict.ACCEPTED
 
@@ -67,6 +75,8 @@ class WeightsPath(Record, frozen=True):
 
 
 class Release(Record, frozen=True):
+    """A numbered model, which a device rebuilds from weights and a revision that it holds."""
+
     number: Number
     weights: Short
     digest: Short
@@ -86,6 +96,8 @@ NO_RELEASE = Release(0, b"", b"")
 
 
 class Flag(enum.IntFlag):
+    """The bits of a report's `flags`."""
+
     HELLO = 1
     """Just connected, or lost track: answer at once."""
     BUSY = 2
@@ -110,6 +122,8 @@ class Usage(Record, frozen=True):
 
 
 class Report(Record, frozen=True, tag=3):
+    """What a device holds, and its answer if it has one."""
+
     seq: Number
     """Rises with each report, across restarts, so that a replay is ignored."""
     boot: Short
@@ -145,6 +159,8 @@ class Report(Record, frozen=True, tag=3):
 
 
 class Order(Record, frozen=True, tag=4):
+    """What a device should hold and do, with whatever it lacks for that."""
+
     seq: Number
     boot: Short
     """The device's own, so that no order outlives the run of the agent it was meant for."""
@@ -176,12 +192,16 @@ class Order(Record, frozen=True, tag=4):
 
 
 class Want(Record, frozen=True, tag=5):
+    """Asks for some chunks of a large object."""
+
     seq: Number
     digest: Short
     chunks: Annotated[tuple[Number, ...], Meta(max_length=16)]
 
 
 class Chunk(Record, frozen=True, tag=6):
+    """One piece of a large object."""
+
     digest: Short
     index: Number
     data: bytes

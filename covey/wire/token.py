@@ -15,6 +15,8 @@ _PREFIX = "covey1_"
 
 
 class Token(Record, frozen=True):
+    """A join token."""
+
     broker: str
     fleet: str
     key: bytes

@@ -9,6 +9,8 @@ import hashlib
 
 
 class Lane(enum.StrEnum):
+    """The last part of a topic, which says who speaks on it."""
+
     JOIN = "j"
     WELCOME = "w"
     UP = "u"

@@ -5,7 +5,7 @@ import json
 from msgspec import NODEFAULT, inspect
 
 from covey.job import Job
-from covey.job_file import implied_defaults
+from covey.job_file import implied_defaults, row_names
 
 OPENING = """\
 # The job file
@@ -38,12 +38,13 @@ def _choices(kind: inspect.Type) -> list[object]:
     return list(kind.values) if isinstance(kind, inspect.LiteralType) else []
 
 
-def _row(field: inspect.Field) -> str:
+def _row(section: str, field: inspect.Field) -> str:
     assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
     about = field.type.extra_json_schema["description"]
-    unnamed = [each for each in _choices(field.type) if str(each) not in about]
+    choices = row_names().get(f"{section}.{field.name}") or _choices(field.type)
+    unnamed = [each for each in choices if str(each) not in about]
     if len(unnamed) > 1:
-        about += f" One of {', '.join(f'`{each}`' for each in _choices(field.type))}."
+        about += f" One of {', '.join(f'`{each}`' for each in choices)}."
     plain = field.default not in (None, NODEFAULT, ())
     default = "required" if field.required else f"`{json.dumps(field.default)}`" if plain else ""
     about = about.replace("|", r"\|")
@@ -56,7 +57,7 @@ def reference() -> str:
     for section in job.fields:
         if isinstance(section.type, inspect.StructType):
             lines += [f"## [{section.name}]\n", "| Key | Default | Meaning |", "|---|---|---|"]
-            lines += [*map(_row, section.type.fields), ""]
+            lines += [*(_row(section.name, each) for each in section.type.fields), ""]
     lines += ["## Defaults that follow from a choice\n", "| With | The default is |", "|---|---|"]
     for (key, value), defaults in implied_defaults().items():
         implied = ", ".join(f"`{name} = {json.dumps(each)}`" for name, each in defaults.items())

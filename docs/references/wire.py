@@ -5,9 +5,12 @@ import inspect
 import itertools
 
 from covey import profile
+from covey.algorithms import ALGORITHMS
+from covey.algorithms.algorithm import SumAlgorithm
 from covey.plan import record
-from covey.queries import KINDS
-from covey.wire import answers, fields, messages, setup, tasks, token
+from covey.privacy.surveys import SURVEYS
+from covey.queries import QUERIES
+from covey.wire import answers, fields, instructions, messages, token
 
 OPENING = """\
 # The wire protocol
@@ -26,16 +29,22 @@ do. Any message may be lost, repeated or late, as the next one says it all again
 `FLEET` is in the join token. `DEVICE` is the first 9 bytes of the SHA-256 of the device's public
 key, in URL-safe base64.
 
+The protocol is not a promised interface: a fleet speaks one version of it at a time. A release that
+changes it gives the upgrade step in [the changelog](../CHANGELOG.md).
+
 A payload is the byte 1, a msgpack array, and a 64-byte Ed25519 signature. What is signed is
 `covey`, a zero byte, the topic, a zero byte, and the payload up to the signature. A record is an
-array: its tag if it has one, then its fields in order. Trailing defaults may be left out. A later
-version may append fields, and a reader ignores those that it does not know.
+array: its tag if it has one, then its fields in order. Trailing defaults may be left out.
 
-The *brief* is the device's part of the job: a msgpack map with the job file's keys, less those that
-have their defaults. It is the one thing that is read strictly, since a key that an agent skipped
-might be a privacy setting. So an agent declines a job that sets a key which is newer than itself,
-and `covey status --json` has each agent's `version`. A *revision* is packed as its size in 4 bytes, then
-raw LZMA2; or as 4 zero bytes, then the record.
+A device's *settings* are its part of the job: a msgpack map with the job file's keys, less those
+that have their defaults. They are read strictly, since a key that an agent skipped might be a
+privacy setting. So an agent declines a job that sets a key which is newer than itself, and
+`covey status --json` has each agent's `version`.
+
+A job's first *revision* is a `Plan` and a `Profile`. It is packed as its size in 4 bytes, then raw
+LZMA2; or as 4 zero bytes, then the pair. A later one is sent as its data settings alone, in JSON.
+An id is the first 4 bytes of a SHA-256: of the settings, of the packed first revision, or of that
+one's id followed by a later one's data settings.
 
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
 and stores them as they come, so a transfer resumes. The aggregator has under 500 chunks on their
@@ -69,11 +78,10 @@ def _rows(body: list[ast.stmt]) -> list[str]:
 
 
 def reference() -> str:
-    wire = fields, messages, tasks, answers
+    wire = fields, messages, instructions, answers
     body = [node for each in wire for node in ast.parse(inspect.getsource(each)).body]
     others = (
         token.Token,
-        setup.Revision,
         record.Plan,
         record.TensorSpec,
         profile.Summary,
@@ -84,7 +92,8 @@ def reference() -> str:
     for node in body:
         if isinstance(node, ast.Assign) and not ast.unparse(node.targets[0]).isupper():
             lines.append(f"| {_cell(node.targets[0])} | {_cell(node.value)} |")
-    kinds = ", ".join(f"`{each}`" for each in KINDS)
+    solved = [each.kind for each in ALGORITHMS.values() if isinstance(each, SumAlgorithm)]
+    kinds = ", ".join(f"`{each}`" for each in sorted([*QUERIES, *solved, *SURVEYS]))
     lines += [
         "| `Sketch` | Counts of scores, by bucket. Each is 1.1% wide. |",
         "",

@@ -7,6 +7,8 @@ from covey.wire.token import Token
 
 @dataclass(frozen=True)
 class Identity:
+    """A device's name, key and token, and its owner's consent."""
+
     name: str
     secret: bytes = field(repr=False)
     token: Token

@@ -24,6 +24,8 @@ class _Counts(msgspec.Struct):
 
 
 class Meter:
+    """A device's count of its own traffic."""
+
     def __init__(self, records: Records, now: float) -> None:
         self._records = records
         self._counts = records.get("meter", _Counts) or _Counts()
