@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from covey.commands.options import json_option, print_json, set_option
-from covey.evaluation import job_of
 
 
 @click.command()
@@ -22,6 +21,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     from covey.commands.progress import reading_logs, working
     from covey.commands.text import metric_rows, print_notes, table
     from covey.datasets import open_dataset
+    from covey.evaluation import job_of
     from covey.predictor import Predictor
     from covey.sensors import logs_out_of_range
 

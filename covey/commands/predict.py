@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 
 from covey.commands.options import json_option, print_json, set_option
-from covey.evaluation import job_of
 
 
 def _cell(value: object) -> object:
@@ -32,7 +31,7 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     from covey.commands.progress import reading_logs
     from covey.commands.text import print_notes
     from covey.data import WindowBatch, scan_windows
-    from covey.evaluation import describe
+    from covey.evaluation import describe, job_of
     from covey.predictor import Predictor
     from covey.sensors import out_of_range
 
