@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
-from aggregator.console.keeper import Keeper
+from aggregator.console.process import ConsoleProcess
 from aggregator.controls import Request
 from aggregator.fleet.fleet import Fleet
 from aggregator.fleet.transport import LoginsChanged
@@ -49,7 +49,7 @@ class FleetShell:
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
-        console: Keeper | None,
+        console: ConsoleProcess | None,
     ) -> None:
         self._core, self._secret, self._database, self._reactor = core, secret, database, reactor
         self._console, self._watchdog, self.folder = console, Watchdog(), database.path.parent

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aggregator.brokers.choice import BrokerFlags
 from aggregator.build import build
-from aggregator.console.keeper import Keeper
+from aggregator.console.process import ConsoleProcess
 from aggregator.core import Aggregator, Edited
 from aggregator.fleet.roster import FleetState
 from aggregator.hosting import FleetShell
@@ -53,7 +53,7 @@ class Server(FleetShell):
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
-        console: Keeper | None = None,
+        console: ConsoleProcess | None = None,
     ) -> None:
         folder, fleet = database.path.parent, Records(database).get("fleet", FleetState)
         if fleet and fleet.authority:

@@ -12,9 +12,8 @@ from covey.job import Job
 from covey.state.folder import load_secret
 from covey.state.records import Records
 from covey.wire.envelope import Signer
-from covey.wire.logins import ENROL_USER, password_of
 from covey.wire.messages import Ticket
-from covey.wire.token import Token, ticket_secret
+from covey.wire.token import ENROL_USER, Token, password_of, ticket_secret
 
 KEY_FILE = "aggregator.key"
 

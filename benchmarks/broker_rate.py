@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from aggregator.brokers.mosquitto import AGGREGATOR_USER
 from covey.wire.endpoint import parse_url
-from covey.wire.logins import ENROL_USER, password_of
+from covey.wire.token import ENROL_USER, password_of
 from covey.wire.topics import Lane, topic
 
 _AT_ONCE = 200

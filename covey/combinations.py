@@ -11,9 +11,9 @@ from covey.algorithms import algorithm_of
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.aggregate import ROBUST_RULES, Aggregate, CohortSettings
-from covey.job.augment import Augment
 from covey.job.privacy import Privacy
 from covey.job.release import Personal, Upload
+from covey.job.train import Augment
 from covey.job.traits import Conflict, Need, TableRow, Trait
 from covey.privacy.profiling import MOST_SURVEYED
 from covey.stages import stages_of

@@ -14,8 +14,7 @@ from covey.job.privacy import LEAST_GROUP
 from covey.state.files import DEVICE_KEY, write_atomically
 from covey.state.folder import load_secret
 from covey.wire.endpoint import Endpoint
-from covey.wire.logins import ENROL_USER, password_of
-from covey.wire.token import Token, decode_token
+from covey.wire.token import ENROL_USER, Token, decode_token, password_of
 from edge_agent.session.identity import Identity
 from edge_agent.session.session import Session
 

@@ -59,7 +59,7 @@ def gateway(
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
-    from aggregator.console.keeper import keep_console
+    from aggregator.console.process import run_console
     from aggregator.tokens import KEY_FILE
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
@@ -82,7 +82,7 @@ def gateway(
     FolderLock(state)
     with (
         Database(state, "aggregator", create=True) as database,
-        keep_console(state, console_address, reactor) as console,
+        run_console(state, console_address, reactor) as console,
     ):
         own.mkdir(exist_ok=True)
         identity = settings.load_identity(own, token, name, cohorts)

@@ -3,7 +3,7 @@
 import random
 
 from aggregator.brokers.choice import BrokerFlags
-from aggregator.console.keeper import Keeper
+from aggregator.console.process import ConsoleProcess
 from aggregator.hosting import FleetShell
 from aggregator.tokens import KEY_FILE
 from covey.commands.log import log_notice
@@ -29,7 +29,7 @@ class GatewayServer(FleetShell):
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
-        console: Keeper | None,
+        console: ConsoleProcess | None,
     ) -> None:
         self._identity, self._upstream = identity, upstream
         self._uplink = Link(reactor)

@@ -14,7 +14,7 @@ from aggregator.brokers.supervisor import Supervisor, port_fault
 from aggregator.fleet.roster import Device
 from covey.errors import InputError
 from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
-from covey.wire.logins import password_of
+from covey.wire.token import password_of
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,15 @@ from pathlib import Path
 from aggregator.fleet.roster import Device
 from covey.errors import CoveyError
 from covey.state.files import write_atomically
-from covey.wire import logins
 from covey.wire.envelope import MAX_MESSAGE_BYTES
+from covey.wire.token import (
+    ENROL_USER,
+    HASH_BYTES,
+    ITERATIONS,
+    SALT_BYTES,
+    hash_password,
+    password_of,
+)
 from covey.wire.topics import Lane, topic
 
 AGGREGATOR_USER = "aggregator"
@@ -58,7 +65,7 @@ topic read {topic(fleet, "+", Lane.UP)}
 topic write {topic(fleet, "+", Lane.WELCOME)}
 topic write {topic(fleet, "+", Lane.DOWN)}
 
-user {logins.ENROL_USER}
+user {ENROL_USER}
 topic write {topic(fleet, "+", Lane.JOIN)}
 topic read {topic(fleet, "+", Lane.WELCOME)}
 
@@ -70,16 +77,16 @@ pattern read {topic(fleet, "%u", Lane.DOWN)}
 
 
 def write_passwords(folder: Path, secret: bytes, devices: Iterable[Device]) -> None:
-    users = AGGREGATOR_USER, logins.ENROL_USER
-    hashes = {user: logins.hash_password(logins.password_of(secret, user)) for user in users}
-    hashes |= {d.address: d.login for d in devices if len(d.login) == logins.HASH_BYTES}
+    users = AGGREGATOR_USER, ENROL_USER
+    hashes = {user: hash_password(password_of(secret, user)) for user in users}
+    hashes |= {d.address: d.login for d in devices if len(d.login) == HASH_BYTES}
     lines = [
         b"%s:$7$%d$%s$%s\n"
         % (
             user.encode(),
-            logins.ITERATIONS,
-            base64.b64encode(hashed[: logins.SALT_BYTES]),
-            base64.b64encode(hashed[logins.SALT_BYTES :]),
+            ITERATIONS,
+            base64.b64encode(hashed[:SALT_BYTES]),
+            base64.b64encode(hashed[SALT_BYTES:]),
         )
         for user, hashed in hashes.items()
     ]

@@ -12,7 +12,7 @@ from aggregator.commands.token import DEFAULT_LIFETIME, parse_lifetime
 from covey.commands.options import broker_options, together
 
 if TYPE_CHECKING:
-    from aggregator.console.keeper import Keeper
+    from aggregator.console.process import ConsoleProcess
     from aggregator.hosting import FleetCore
 
 _INITS = "docker-init", "podman-init", "catatonit", "tini", "dumb-init"
@@ -48,9 +48,9 @@ hosting_options = together(
 """All but `console_address` are the fields of `BrokerFlags`."""
 
 
-def greet(state: Path, core: "FleetCore", console: "Keeper | None") -> None:
+def greet(state: Path, core: "FleetCore", console: "ConsoleProcess | None") -> None:
     """Say where the console is, and how devices join."""
-    from aggregator.console.keeper import TOKEN_FILE
+    from aggregator.console.process import TOKEN_FILE
     from aggregator.tokens import mint
     from covey.commands.log import log
     from covey.commands.text import printable

@@ -43,7 +43,7 @@ def serve(
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
-    from aggregator.console.keeper import keep_console
+    from aggregator.console.process import run_console
     from aggregator.server import JobFile, Server
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
@@ -56,7 +56,7 @@ def serve(
     FolderLock(state)
     with (
         Database(state, "aggregator", create=True) as database,
-        keep_console(state, console_address, reactor) as console,
+        run_console(state, console_address, reactor) as console,
     ):
         server = Server(source, job, BrokerFlags(**broker), database, reactor, console)
 

@@ -41,13 +41,13 @@ class _Server(uvicorn.Server):
         os._exit(128 + signal.SIGTERM)
 
 
-def _serve(folder: Path, listener: socket.socket, pulse: int) -> None:
+def _serve(folder: Path, listener: socket.socket, heartbeat: int) -> None:
     os.nice(_NICENESS)  # Rounds come first.
     gc.set_threshold(100_000)  # Or each reading of a large fleet would set off full sweeps.
     logging.basicConfig(level=logging.ERROR)
     logging.getLogger().handlers[0].addFilter(_Bounded())
     config = uvicorn.Config(
-        make_app(folder, pulse, listener.getsockname()[0]),
+        make_app(folder, heartbeat, listener.getsockname()[0]),
         loop="asyncio",
         http=_Impatient,
         ws="none",

@@ -18,8 +18,7 @@ from starlette.types import ASGIApp
 
 from aggregator.console import metrics, search
 from aggregator.console.guard import Guard, refusal
-from aggregator.console.keeper import read_token
-from aggregator.console.pulse import read_pulse
+from aggregator.console.process import read_heartbeat, read_token
 from aggregator.console.readings import Reading
 from aggregator.controls import Change, read_audit
 from aggregator.jobs.journal import RoundStatus, read_rounds
@@ -37,8 +36,8 @@ _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
 class _Api:
-    def __init__(self, folder: Path, pulse: int) -> None:
-        self._folder, self._pulse = folder, pulse
+    def __init__(self, folder: Path, heartbeat: int) -> None:
+        self._folder, self._heartbeat = folder, heartbeat
         self._status = Reading(folder, lambda records: read_status(records, running=True))
         self._lineage = Reading(folder, read_lineage)
         self._rounds = Reading(folder, read_rounds)
@@ -104,11 +103,11 @@ class _Api:
 
     def metrics(self, request: Request) -> Response:
         parts = self._status.get(), self._lineage.get(), self._rounds.get()
-        text = metrics.FleetCollector(*parts, read_pulse(self._pulse)).exposition()
+        text = metrics.FleetCollector(*parts, read_heartbeat(self._heartbeat)).exposition()
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def health(self, request: Request) -> Response:
-        health = read_pulse(self._pulse)
+        health = read_heartbeat(self._heartbeat)
         well = health.connected if request.scope["path"] == "/readyz" else health.alive
         return Response(msgspec.json.encode(health), 200 if well else 503, media_type=_JSON)
 
@@ -146,8 +145,8 @@ def routes(api: _Api) -> list[Route]:
     ]
 
 
-def make_app(folder: Path, pulse: int, bound_to: str) -> ASGIApp:
-    api, page = _Api(folder, pulse), (_STATIC / "index.html").read_bytes()
+def make_app(folder: Path, heartbeat: int, bound_to: str) -> ASGIApp:
+    api, page = _Api(folder, heartbeat), (_STATIC / "index.html").read_bytes()
     files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
 
     async def index(request: Request) -> Response:

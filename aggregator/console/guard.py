@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aggregator.console.keeper import TOKEN_FILE
+from aggregator.console.process import TOKEN_FILE
 from covey.wire.endpoint import is_loopback
 
 _FORWARDED = "forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from aggregator.console.pulse import AggregatorHealth
+from aggregator.console.process import AggregatorHealth
 from aggregator.jobs.journal import Round
 from aggregator.monitoring.device_status import OUTCOMES
 from aggregator.monitoring.lineage import Lineage

@@ -219,7 +219,7 @@ class Participants:
         """`round` is None for a cohort's."""
         for each in participants:
             record = self._changed(each.address)
-            record.merged, record.last_round = record.merged + 1, round or record.last_round
+            record.merged, record.last_merged = record.merged + 1, round or record.last_merged
 
     def count_doubts(self, doubts: Iterable[Doubt]) -> None:
         for doubt in doubts:

@@ -103,7 +103,7 @@ class Participation(msgspec.Struct, omit_defaults=True):
     reported: Reported = Reported()
     fault: str = ""
     """What went wrong with its last instruction."""
-    last_round: int = 0
+    last_merged: int = 0
     last_chance: int = 0
     """The last turn at which it answered, or was waited for until the deadline."""
     merged: int = 0

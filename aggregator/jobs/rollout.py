@@ -162,7 +162,7 @@ class Rollout:
         contributors = sorted(
             each.name
             for each in self._participants.members(cohort)
-            if (each.record.merged if cohort else each.record.last_round > state.last_round)
+            if (each.record.merged if cohort else each.record.last_merged > state.last_round)
         )
         if newest is None or newest.round != round:
             state.retries = 0

@@ -7,7 +7,7 @@ from covey.data.labels import path_label
 from covey.drafting.fleet import FleetColumn, FleetSurvey
 from covey.logs.files import is_log_name, list_files
 from covey.logs.names import fold, without_unit, words
-from covey.logs.time_names import is_time_name
+from covey.logs.time_units import is_time_name
 
 _LABEL_WORDS = {"label", "labels", "class", "activity", "target", "gesture", "exercise", "fault"}
 _STATE_WORDS = {"state", "status", "mode", "condition", "occupancy", "failure", "category", "y"}

@@ -5,7 +5,6 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from covey.job.aggregate import Aggregate, CohortSettings
-from covey.job.augment import Augment
 from covey.job.data import Data
 from covey.job.model import ModelSettings, Optimiser
 from covey.job.privacy import Privacy
@@ -13,7 +12,7 @@ from covey.job.release import Personal, ReleaseSettings, Upload
 from covey.job.section import Section
 from covey.job.tasks import Anomaly, Cluster
 from covey.job.traffic import Compression, LinkSettings
-from covey.job.train import TrainSettings
+from covey.job.train import Augment, TrainSettings
 
 
 class Job(Section, frozen=True, kw_only=True):

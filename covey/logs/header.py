@@ -9,7 +9,7 @@ from covey.errors import InputError
 from covey.logs.cells import holds_value, is_comment, is_text, split, trimmed
 from covey.logs.names import distinct, excerpt, fold
 from covey.logs.numbers import read_number
-from covey.logs.time_names import is_time_name
+from covey.logs.time_units import is_time_name
 from covey.logs.timestamps import is_timestamp
 
 _UNIT = re.compile(

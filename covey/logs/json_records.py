@@ -25,7 +25,7 @@ from covey.logs.limits import (
 )
 from covey.logs.numbers import decimal_mark, number_text
 from covey.logs.text import BLOCK_BYTES, open_bytes, peek, read_bytes, to_utf8
-from covey.logs.time_names import is_time_name
+from covey.logs.time_units import is_time_name
 
 _FRAME_CELLS = 1 << 17
 _MAX_TABLE_DEPTH = 3

@@ -9,13 +9,15 @@ from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
 from covey.logs.names import excerpt, find_column, fold, no_column, without_unit
-from covey.logs.time_names import PART_WORDS, is_time_name, named_parts
 from covey.logs.time_units import (
     EPOCH_RANGE,
+    PART_WORDS,
     SECONDS_IN,
     check_unit,
     counts_minutes_and_seconds,
     find_unit,
+    is_time_name,
+    named_parts,
 )
 from covey.logs.timestamps import is_timestamp, read_timestamps
 

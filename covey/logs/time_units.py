@@ -1,4 +1,7 @@
-"""Finds what a time counts: from the job, the column's name, or the numbers' size."""
+"""The names that people give to a time column and its parts, and the unit that a time counts.
+
+The unit comes from the job, the column's name, or the numbers' size.
+"""
 
 import itertools
 import re
@@ -8,7 +11,46 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.frame import Frame, median
-from covey.logs.names import excerpt, fold, words
+from covey.logs.names import excerpt, fold, without_unit, words
+
+_TIME_NAMES = (
+    "time timestamp datetime date ts epoch unix unixtime utc elapsed uptime millis micros nanos "
+    "stamp created zeit uhrzeit datum zeitstempel fecha hora heure temps tempo tijd"
+)
+_TIME_WORDS = frozenset(_TIME_NAMES.split())
+PART_WORDS = {
+    "year": "year yr yyyy yy jahr",
+    "month": "month mon mo mm monat",
+    "day": "day dd dy tag",
+    "yday": "doy dayofyear yday jday julianday",
+    "hour": "hour hr hh stunde",
+    "minute": "minute min mn mi mm mm2",
+    "second": "second sec secs seconds ss",
+    "ms": "millisecond milliseconds ms msec",
+    "us": "usec microsecond microseconds",
+    "ns": "nsec nsecs nanosec nanoseconds",
+}
+
+
+def is_time_name(name: str) -> bool:
+    parts = words(name.rpartition(".")[2] if re.search(r"\w\.[^\W\d]", name) else name)
+    bare = fold(without_unit(name))
+    short = bare in ("t", "ms", "sec", "secs", "seconds") and "/" not in name
+    return short or bool(_TIME_WORDS.intersection(parts))
+
+
+def named_parts(sample: Frame, names: list[str], roles: tuple[str, ...]) -> dict[str, str]:
+    """For each role, such as "hour", the numeric column that is named for it, if there is one."""
+    found: dict[str, str] = {}
+    for role in roles:
+        spellings = PART_WORDS[role].split()
+        for name in names:
+            known = fold(name.rpartition(".")[2]) in spellings and "/" not in name
+            if known and name not in found.values() and sample.is_numeric(name):
+                found[role] = name
+                break
+    return found
+
 
 SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0}
 SECONDS_IN |= {"day": 86400.0, "spreadsheet": 86400.0}

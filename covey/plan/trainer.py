@@ -8,8 +8,7 @@ import numpy as np
 import onnxruntime
 
 from covey.errors import CoveyError, did_you_mean
-from covey.plan.record import Plan
-from covey.plan.render import render_step
+from covey.plan.record import Plan, render_step
 
 _CPU = "CPUExecutionProvider"
 _DIVERGED = "Lower optimiser.rate or set optimiser.clip, and look for absurd values in the logs."

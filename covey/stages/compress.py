@@ -8,8 +8,8 @@ from covey.job import Job
 from covey.job.traits import Trait
 from covey.sampling import Member
 from covey.stages.allowance import Outlook, allowance, out_of_reach, private_allowance
-from covey.stages.consensus import Agreement
 from covey.stages.merge import merge
+from covey.stages.rules import Agreement
 from covey.stages.stage import (
     Answered,
     DeviceHalf,

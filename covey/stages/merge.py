@@ -13,8 +13,7 @@ from covey.codec.sums import Sum, terms_of
 from covey.errors import GarbageError
 from covey.job.aggregate import Aggregate
 from covey.profile import OUTLIER_FACTOR, cap_for, credible
-from covey.stages.consensus import Agreement
-from covey.stages.rules import Batch, find_rule
+from covey.stages.rules import Agreement, Batch, find_rule
 from covey.wire.answers import Update
 from covey.wire.chunks import INLINE_BYTES, size_of
 

@@ -19,7 +19,7 @@ from covey.privacy.projection import UpdateSum
 from covey.revision import RevisionStore
 from covey.sampling import Member
 from covey.stages.allowance import Outlook
-from covey.stages.consensus import Agreement
+from covey.stages.rules import Agreement
 from covey.state.records import Records
 from covey.wire.answers import Answer, DeviceScore, Findings, Scores
 from covey.wire.cost import Allowance

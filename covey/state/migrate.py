@@ -88,6 +88,7 @@ def _aggregator_to_2(records: Records) -> None:
         records.put("rollout", pipeline)
     for key in records.names("device/"):
         fields = _renamed(_read(records, key), astray="wants_snapshot", heads="device_count")
+        fields = _renamed(fields, last_round="last_merged")
         address = fields["address"]
         records.put(key, _split_off(fields, _FLEETS_FIELDS))
         reported = _split_off(fields, _REPORTED_FIELDS)

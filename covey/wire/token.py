@@ -1,7 +1,12 @@
-"""Join tokens: all that a new device needs, in one word that survives copy and paste."""
+"""What lets a device in: a join token, and on a supervised broker, a login.
+
+A token holds all that a new device needs, in one word that survives copy and paste. A device makes
+its own password for the broker, and sends only a hash of it.
+"""
 
 import base64
 import binascii
+import hashlib
 import hmac
 import zlib
 
@@ -63,3 +68,19 @@ def ticket_secret(aggregator_secret: bytes, ticket: Ticket) -> bytes:
 
 def join_proof(secret: bytes, key: bytes, name: str) -> bytes:
     return hmac.digest(secret, key + name.encode(), "sha256")[:16]
+
+
+ENROL_USER = "enrol"
+SALT_BYTES = 12
+HASH_BYTES = SALT_BYTES + 64
+ITERATIONS = 101  # Mosquitto's default. The passwords are random, so they need no stretching.
+
+
+def password_of(secret: bytes, purpose: str = "login") -> str:
+    return hmac.digest(secret, b"broker " + purpose.encode(), "sha256")[:16].hex()
+
+
+def hash_password(password: str) -> bytes:
+    """The salt, then PBKDF2-SHA512, as Mosquitto's password file wants them."""
+    salt = hashlib.sha256(b"salt" + password.encode()).digest()[:SALT_BYTES]
+    return salt + hashlib.pbkdf2_hmac("sha512", password.encode(), salt, ITERATIONS)

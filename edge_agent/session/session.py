@@ -23,9 +23,8 @@ from covey.wire.answers import Answer
 from covey.wire.chunks import Download, chunks_for, discard_chunks, handle_of
 from covey.wire.envelope import Signer, unseal
 from covey.wire.fields import Blob, Ref
-from covey.wire.logins import hash_password, password_of
 from covey.wire.messages import Chunk, Flag, Join, Message, Order, Report, Want, Welcome
-from covey.wire.token import join_proof
+from covey.wire.token import hash_password, join_proof, password_of
 from covey.wire.topics import Lane, address_of, topic
 from edge_agent.session.identity import Identity
 from edge_agent.session.meter import Meter

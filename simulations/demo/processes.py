@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from aggregator.console.keeper import signed_in
+from aggregator.console.process import signed_in
 from aggregator.monitoring.status import Status, read_status
 from aggregator.remote import snapshot
 from covey import children

@@ -1,4 +1,4 @@
-"""A toy algorithm: devices send only the signs of their changes, and the majority moves each weight."""
+"""A toy algorithm: devices send only the signs of their changes, and the majority wins."""
 
 import numpy as np
 

@@ -1,20 +1,25 @@
 """The aggregator's side of the console: it holds the port, and runs the process that answers.
 
 As the port is the aggregator's, a visitor never finds it closed. The process need not start until
-someone calls, so a console that nobody opens costs nothing, and the same step restarts it.
+someone calls, so a console that nobody opens costs nothing, and the same step restarts it. It knows
+that the aggregator's loop turns from a heartbeat: a few bytes in a file that they share.
 """
 
 import contextlib
 import importlib.util
+import os
 import selectors
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from aggregator.console.pulse import write_pulse
+import msgspec
+
 from covey import children
 from covey.commands.log import log_notice
 from covey.errors import InputError
@@ -22,6 +27,29 @@ from covey.events import Notice
 from covey.reactor import Reactor
 from covey.state.folder import load_secret
 from covey.wire.endpoint import WILDCARDS, parse_address
+
+_LAYOUT = struct.Struct("d?")
+_STALLED_SECONDS = 60.0
+
+
+class AggregatorHealth(msgspec.Struct):
+    """What the health check answers."""
+
+    alive: bool
+    """The loop has turned in the last minute."""
+    connected: bool
+    """To the broker."""
+
+
+def write_heartbeat(descriptor: int, *, connected: bool) -> None:
+    os.pwrite(descriptor, _LAYOUT.pack(time.clock_gettime(time.CLOCK_MONOTONIC), connected), 0)
+
+
+def read_heartbeat(descriptor: int) -> AggregatorHealth:
+    when, connected = _LAYOUT.unpack(os.pread(descriptor, _LAYOUT.size, 0))
+    alive = time.clock_gettime(time.CLOCK_MONOTONIC) - when < _STALLED_SECONDS
+    return AggregatorHealth(alive, alive and connected)
+
 
 TOKEN_FILE = "console.token"
 _LOG_FILE = "console.log"
@@ -39,7 +67,9 @@ def signed_in(url: str, folder: Path) -> str:
 
 
 @contextlib.contextmanager
-def keep_console(folder: Path, address: str | None, reactor: Reactor) -> Iterator["Keeper | None"]:
+def run_console(
+    folder: Path, address: str | None, reactor: Reactor
+) -> Iterator["ConsoleProcess | None"]:
     """`address` is as `--console` takes it."""
     if address == "off":
         yield None
@@ -47,12 +77,14 @@ def keep_console(folder: Path, address: str | None, reactor: Reactor) -> Iterato
     for name in ("starlette", "uvicorn", "prometheus_client"):
         if importlib.util.find_spec(name) is None:  # Said here, and not later in the child's log.
             raise ModuleNotFoundError(name=name)
-    with _listen(address) as listener, tempfile.TemporaryFile(dir=folder) as pulse:
-        keeper = Keeper(folder, listener, pulse.fileno(), reactor, awaited=bool(address))
+    with _listen(address) as listener, tempfile.TemporaryFile(dir=folder) as heartbeat:
+        console = ConsoleProcess(
+            folder, listener, heartbeat.fileno(), reactor, awaited=bool(address)
+        )
         try:
-            yield keeper
+            yield console
         finally:
-            keeper.stop()
+            console.stop()
 
 
 def _listen(address: str | None) -> socket.socket:
@@ -73,13 +105,24 @@ def _listen(address: str | None) -> socket.socket:
         ) from None
 
 
-class Keeper:
+class ConsoleProcess:
     """`awaited` starts the process at once: whoever names an address means to call it."""
 
     def __init__(
-        self, folder: Path, listener: socket.socket, pulse: int, reactor: Reactor, *, awaited: bool
+        self,
+        folder: Path,
+        listener: socket.socket,
+        heartbeat: int,
+        reactor: Reactor,
+        *,
+        awaited: bool,
     ) -> None:
-        self._folder, self._listener, self._pulse, self._reactor = folder, listener, pulse, reactor
+        self._folder, self._listener, self._heartbeat, self._reactor = (
+            folder,
+            listener,
+            heartbeat,
+            reactor,
+        )
         host, port = listener.getsockname()[:2]
         host = WILDCARDS.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -91,7 +134,7 @@ class Keeper:
     def tend(self, *, connected: bool) -> None:
         """Call it from the aggregator's loop. Whatever goes wrong here, training goes on."""
         with contextlib.suppress(OSError):
-            write_pulse(self._pulse, connected=connected)
+            write_heartbeat(self._heartbeat, connected=connected)
         if self._child and self._child.poll() is not None:
             self._failed(f"the console died; its log is {self._folder / _LOG_FILE}")
         if self._child or self._watching or self._reactor.now() < self._retry_at:
@@ -105,7 +148,7 @@ class Keeper:
     def _start(self) -> None:
         self._stop_watching()
         self._started_at, self._awaited = self._reactor.now(), False
-        descriptors = self._listener.fileno(), self._pulse
+        descriptors = self._listener.fileno(), self._heartbeat
         command = sys.executable, "-P", "-m", "aggregator.console", self._folder.absolute()
         try:
             self._child = children.spawn(
