@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 
-class Member(Protocol):
-    """A device, as a stage sees it."""
+class Enrolled(Protocol):
+    """Who a device is."""
 
     @property
     def address(self) -> str: ...
@@ -24,6 +24,10 @@ class Member(Protocol):
     @property
     def device_count(self) -> int:
         """More than one if it is a gateway."""
+
+
+class Member(Enrolled, Protocol):
+    """A device, as a stage sees it."""
 
     @property
     def rounds_merged(self) -> int: ...

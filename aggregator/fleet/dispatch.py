@@ -31,20 +31,18 @@ class _Told:
 _NOTHING = _Told(Pending())
 
 
+@dataclass(eq=False)
 class Dispatch:
     """Remembers what each device was last told, and sends it only what is news."""
 
-    def __init__(
-        self,
-        roster: Roster,
-        transport: Transport,
-        presence: Presence,
-        cache: ObjectCache,
-        clock: Clock,
-        changed: Callable[[Device], None],
-    ) -> None:
-        self._roster, self._transport, self._presence = roster, transport, presence
-        self._cache, self._clock, self._changed = cache, clock, changed
+    _roster: Roster
+    _transport: Transport
+    _presence: Presence
+    _cache: ObjectCache
+    _clock: Clock
+    _changed: Callable[[Device], None]
+
+    def __post_init__(self) -> None:
         self._behind: set[str] = set()
         """Reachable devices that have yet to do as they were told."""
         self._told: dict[str, _Told] = {}

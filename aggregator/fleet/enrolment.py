@@ -2,6 +2,7 @@
 
 import hmac
 import math
+from dataclasses import dataclass
 
 import msgspec
 
@@ -30,25 +31,23 @@ class _Uses(msgspec.Struct):
     cancelled: bool = False
 
 
+@dataclass(eq=False)
 class Enrolment:
     """Admits, refuses and revokes devices."""
 
-    def __init__(
-        self,
-        secret: bytes,
-        roster: Roster,
-        transport: Transport,
-        records: Records,
-        clock: Clock,
-        log: OperatorLog,
-    ) -> None:
-        self._secret, self._roster, self._transport = secret, roster, transport
-        self._records, self._clock, self._log = records, clock, log
-        self._refusals = records.get("refusals", dict[str, str]) or {}
+    _secret: bytes
+    _roster: Roster
+    _transport: Transport
+    _records: Records
+    _clock: Clock
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self._refusals = self._records.get("refusals", dict[str, str]) or {}
         self._answered: dict[str, float] = {}
         self._awaiting_login: dict[str, None] = {}
         """Devices that are welcomed once the broker has been told their logins."""
-        self._reload_at = clock.now
+        self._reload_at = self._clock.now
 
     @property
     def wake_at(self) -> float:

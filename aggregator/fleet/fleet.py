@@ -67,7 +67,7 @@ class Fleet:
         self._fetcher = AnswerFetcher(records, transport, presence, clock)
         self._dispatch = Dispatch(roster, transport, presence, cache, clock, self._changed)
         self._intake = Intake(
-            self.state,
+            self.state.dropped,
             roster,
             transport,
             self._enrolment,

@@ -1,12 +1,13 @@
 """Takes in what devices send: join requests, reports, answers, and chunks of large objects."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from aggregator.fleet.dispatch import Dispatch
 from aggregator.fleet.enrolment import Enrolment
 from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.presence import Presence
-from aggregator.fleet.roster import CLONED, Device, FleetState, Roster
+from aggregator.fleet.roster import CLONED, Device, Roster
 from aggregator.fleet.transfers import AnswerFetcher, ObjectCache
 from aggregator.fleet.transport import Transport
 from covey.errors import GarbageError
@@ -20,24 +21,19 @@ from covey.wire.messages import Chunk, Flag, Message, Receipt, Report, Want
 from covey.wire.topics import Lane
 
 
+@dataclass(eq=False)
 class Intake:
     """Checks each message, updates its device's record, and hands the rest to the job."""
 
-    def __init__(
-        self,
-        state: FleetState,
-        roster: Roster,
-        transport: Transport,
-        enrolment: Enrolment,
-        presence: Presence,
-        dispatch: Dispatch,
-        cache: ObjectCache,
-        fetcher: AnswerFetcher,
-        changed: Callable[[Device], None],
-    ) -> None:
-        self._dropped, self._roster, self._transport = state.dropped, roster, transport
-        self._enrolment, self._presence, self._dispatch = enrolment, presence, dispatch
-        self._cache, self._fetcher, self._changed = cache, fetcher, changed
+    _dropped: dict[str, int]
+    _roster: Roster
+    _transport: Transport
+    _enrolment: Enrolment
+    _presence: Presence
+    _dispatch: Dispatch
+    _cache: ObjectCache
+    _fetcher: AnswerFetcher
+    _changed: Callable[[Device], None]
 
     def receive(self, event: Received, job: HostedJob) -> None:
         address, lane = topics.parse(event.topic)

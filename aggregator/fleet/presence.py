@@ -58,20 +58,18 @@ class _Conversation:
     credited_at: float = 0.0
 
 
+@dataclass(eq=False)
 class Presence:
     """Numbers and sends orders, pings devices that are overdue, and limits what each may send."""
 
-    def __init__(
-        self,
-        roster: Roster,
-        transport: Transport,
-        clock: Clock,
-        log: OperatorLog,
-        timing: Callable[[], Timing],
-        changed: Callable[[Device], None],
-    ) -> None:
-        self._roster, self._transport, self._clock, self._log = roster, transport, clock, log
-        self._timing, self._changed = timing, changed
+    _roster: Roster
+    _transport: Transport
+    _clock: Clock
+    _log: OperatorLog
+    _timing: Callable[[], Timing]
+    _changed: Callable[[Device], None]
+
+    def __post_init__(self) -> None:
         self._conversations: dict[str, _Conversation] = defaultdict(_Conversation)
         self._timers: list[tuple[float, str]] = []
         self.orders_out = Throttle(_ORDERS_OUT, _ORDER_SECONDS)

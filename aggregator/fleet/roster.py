@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from covey.sampling import Enrolled
 from covey.state.records import Records
 from covey.wire.messages import Receipt, Usage
 
@@ -87,26 +88,11 @@ class Device(msgspec.Struct, omit_defaults=True):
         return self.needs_bytes > (math.inf if self.usage.spare is None else self.usage.spare)
 
 
-class DeviceView(Protocol):
+class DeviceView(Enrolled, Protocol):
     """What a job may know of a device."""
 
     @property
-    def address(self) -> str: ...
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def key(self) -> bytes: ...
-
-    @property
-    def tags(self) -> Mapping[str, str]: ...
-
-    @property
     def gateway(self) -> bool: ...
-
-    @property
-    def device_count(self) -> int: ...
 
     @property
     def may_upload(self) -> bool: ...

@@ -5,6 +5,7 @@ own data. A job with an end does this once, after its last round.
 """
 
 import math
+from dataclasses import dataclass
 
 import msgspec
 
@@ -25,29 +26,21 @@ class _Turns(msgspec.Struct):
     queue: list[str] = []
 
 
+@dataclass(eq=False)
 class CohortTraining:
     """Gives each cohort its turn with `rounds`, while the fleet's own rounds wait."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        rounds: Rounds,
-        fleet_rounds: Rounds,
-        releases: ReleaseStore,
-        rollout: Rollout,
-        records: Records,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants = settings, participants
-        self.rounds, self._fleet, self._releases, self._rollout = (
-            rounds,
-            fleet_rounds,
-            releases,
-            rollout,
-        )
-        self._records, self._log = records, log
-        self._turns = records.get("cohorts", _Turns) or _Turns()
+    _settings: JobSettings
+    _participants: Participants
+    rounds: Rounds
+    _fleet: Rounds
+    _releases: ReleaseStore
+    _rollout: Rollout
+    _records: Records
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self._turns = self._records.get("cohorts", _Turns) or _Turns()
         self._hold()
 
     @property

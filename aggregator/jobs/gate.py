@@ -33,21 +33,19 @@ _LUCK = 2.5
 _LONGEST_LEAD = 0.4
 
 
+@dataclass(eq=False)
 class Evaluation:
     """Puts a candidate to devices that have held-out windows, and judges it by their scores."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        polls: Polls,
-        revisions: RevisionStore,
-        releases: ReleaseStore,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants, self._polls = settings, participants, polls
-        self._revisions, self._releases, self._log = revisions, releases, log
-        self.poll = polls.resume("score")
+    _settings: JobSettings
+    _participants: Participants
+    _polls: Polls
+    _revisions: RevisionStore
+    _releases: ReleaseStore
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self.poll = self._polls.resume("score")
 
     def ask(self, entry: ReleaseRecord, chosen: list[str]) -> None:
         """Each of the candidate and the live release is scored with its own revision."""

@@ -95,25 +95,23 @@ class Wait:
     until: float = math.inf
 
 
+@dataclass(eq=False)
 class Profiling:
     """Finds the fleet's profile from the devices' summaries, or if those are hidden, from sums."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        polls: Polls,
-        records: Records,
-        clock: Clock,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants, self._polls = settings, participants, polls
-        self._records, self._clock, self._log = records, clock, log
-        self._gathered, self._last_arrival = 0, clock.now
+    _settings: JobSettings
+    _participants: Participants
+    _polls: Polls
+    _records: Records
+    _clock: Clock
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self._gathered, self._last_arrival = 0, self._clock.now
         self._failures, self._wait = 0, Wait(until=0.0)
         self._effects: list[Compile] = []
         self.compiling = False
-        self.poll = polls.resume("survey")
+        self.poll = self._polls.resume("survey")
 
     def drain(self) -> list[Compile]:
         effects, self._effects = self._effects, []

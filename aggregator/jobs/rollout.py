@@ -8,6 +8,7 @@ scoring → rejected
 """
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -33,32 +34,38 @@ _RETRIES = 3
 _LOOK_SECONDS = 0.05
 
 
+@dataclass(eq=False)
 class Rollout:
     """The state machine of the candidate that is on its way."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        polls: Polls,
-        revisions: RevisionStore,
-        history: History,
-        releases: ReleaseStore,
-        reviews: Reviews,
-        records: Records,
-        clock: Clock,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants, self._polls = settings, participants, polls
-        self._revisions, self._history, self._releases = revisions, history, releases
-        self._reviews, self._records, self._clock, self._log = reviews, records, clock, log
-        self.state = records.get("rollout", RolloutState) or RolloutState()
-        self._gate = Evaluation(settings, participants, polls, revisions, releases, log)
+    _settings: JobSettings
+    _participants: Participants
+    _polls: Polls
+    _revisions: RevisionStore
+    _history: History
+    _releases: ReleaseStore
+    _reviews: Reviews
+    _records: Records
+    _clock: Clock
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self.state = self._records.get("rollout", RolloutState) or RolloutState()
+        self._gate = Evaluation(
+            self._settings,
+            self._participants,
+            self._polls,
+            self._revisions,
+            self._releases,
+            self._log,
+        )
         self._canaries = set(self.state.canaries)
-        self._missed = {each for each in self.state.missed if not participants[each].device.revoked}
+        self._missed = {
+            each for each in self.state.missed if not self._participants[each].device.revoked
+        }
         self._watched: CanaryWatch | None = None
         self._saved: tuple[object, ...] = ()
-        self._look_at = clock.now
+        self._look_at = self._clock.now
         self.restart_clock()
 
     @property

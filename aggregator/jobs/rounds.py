@@ -6,6 +6,7 @@ buffer is full it is merged, and a new poll puts as many devices back to work on
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -73,31 +74,27 @@ def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
     )
 
 
+@dataclass(eq=False)
 class Rounds:
     """Trains the fleet's model, or with no `profiling`, one cohort's at a time."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        polls: Polls,
-        revisions: RevisionStore,
-        history: History,
-        journal: Journal,
-        run: RunState,
-        profiling: Profiling | None,
-        records: Records,
-        clock: Clock,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants, self._polls = settings, participants, polls
-        self._revisions, self._history, self._journal = revisions, history, journal
-        self._run, self._profiling = run, profiling
-        self._records, self._clock, self._log = records, clock, log
-        self._prefix = "" if profiling else "cohort/"
-        self.progress = records.get(f"{self._prefix}progress", Progress) or Progress()
-        self.open = polls.resume_all(f"{self._prefix}round")
-        self._look_at = clock.now
+    _settings: JobSettings
+    _participants: Participants
+    _polls: Polls
+    _revisions: RevisionStore
+    _history: History
+    _journal: Journal
+    _run: RunState
+    _profiling: Profiling | None
+    _records: Records
+    _clock: Clock
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self._prefix = "" if self._profiling else "cohort/"
+        self.progress = self._records.get(f"{self._prefix}progress", Progress) or Progress()
+        self.open = self._polls.resume_all(f"{self._prefix}round")
+        self._look_at = self._clock.now
         self._held = False
         self._open_soon()  # The clock may have been set back while the aggregator was down.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -33,21 +34,19 @@ class StatsResult(msgspec.Struct, frozen=True):
     spread: histogram.ChannelSummary | None
 
 
+@dataclass(eq=False)
 class StatsQueries:
     """The open questions of `covey stats`."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        revisions: RevisionStore,
-        polls: Polls,
-        records: Records,
-        clock: Clock,
-    ) -> None:
-        self._settings, self._participants, self._revisions = settings, participants, revisions
-        self._polls, self._records, self._clock = polls, records, clock
-        self._open = polls.resume_all("stats")
+    _settings: JobSettings
+    _participants: Participants
+    _revisions: RevisionStore
+    _polls: Polls
+    _records: Records
+    _clock: Clock
+
+    def __post_init__(self) -> None:
+        self._open = self._polls.resume_all("stats")
 
     @property
     def wake_at(self) -> float:

@@ -35,24 +35,22 @@ class UploadsArrived:
     """An effect: uploaded windows are in the records, and wait to be written out as logs."""
 
 
+@dataclass(eq=False)
 class UploadQueries:
     """The open query for windows, if the job has `[upload]`."""
 
-    def __init__(
-        self,
-        settings: JobSettings,
-        participants: Participants,
-        revisions: RevisionStore,
-        polls: Polls,
-        records: Records,
-        clock: Clock,
-        log: OperatorLog,
-    ) -> None:
-        self._settings, self._participants, self._revisions = settings, participants, revisions
-        self._polls, self._records, self._clock, self._log = polls, records, clock, log
-        self._asked_for = records.get("collected", int) or 0
+    _settings: JobSettings
+    _participants: Participants
+    _revisions: RevisionStore
+    _polls: Polls
+    _records: Records
+    _clock: Clock
+    _log: OperatorLog
+
+    def __post_init__(self) -> None:
+        self._asked_for = self._records.get("collected", int) or 0
         self._arrived = False
-        self.poll = polls.resume("picks")
+        self.poll = self._polls.resume("picks")
 
     @property
     def wake_at(self) -> float:
