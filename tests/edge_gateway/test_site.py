@@ -3,7 +3,6 @@ import random
 
 import numpy as np
 import pytest
-from edge_agent.learning import installing
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.gateways import GatewayHost
@@ -16,6 +15,7 @@ from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError
 from edge_agent.core import Leave
+from edge_agent.jobs import installer
 
 LOSSLESS = "compression.ratio=1"
 
@@ -80,7 +80,7 @@ def test_in_an_outage_a_site_keeps_its_round_and_serves_a_newcomer_from_its_cach
     job = make_job("release.every=2", "train.interval=20", devices=6, rounds=0)
     fleet, depot, _ = with_sites(job, logs)
     fleet.until(lambda: fleet.round == 3)
-    fleet.until(lambda: depot.core.context.polls)
+    fleet.until(lambda: depot.core.site.polls.by_address)
     depot.cut_uplink(True)
     fleet.wait(30)
     depot.start()
@@ -121,12 +121,13 @@ def test_a_rollback_passes_down_and_cannot_be_made_at_a_gateway(logs):
 
 def test_a_release_that_a_gateway_made_up_is_not_installed(logs):
     fleet, depot, _ = with_sites(make_job(devices=6), logs)
-    before, context = fleet.finish().devices["pump-0"].model, depot.core.context
-    entry = replace(depot.core.run.releases.live, serial=9)
-    model = context.revision.render(context.history.weights(entry.weights), 9, {"made": "up"})
+    before, site = fleet.finish().devices["pump-0"].model, depot.core.site
+    entry = replace(site.releases.live, serial=9)
+    model = site.revisions.first.render(site.history.weights(entry.weights), 9, {"made": "up"})
     changes = {"number": 9, "digest": hashlib.sha256(model).digest(), "metadata": {"made": "up"}}
     entry.release = replace(entry.release, **changes)
-    depot.core.run.rollout.go_live(entry)
+    site.releases.add(entry)
+    site._serve(entry, "")
     fleet.wait(5000)
     assert {host.model for host in fleet.devices.values()} == {before}
     assert "did not sign it" in read_status(depot.records, running=True).devices[0].reason
@@ -141,7 +142,7 @@ def test_a_release_that_a_site_cannot_run_goes_back(logs, monkeypatch):
     def fail(model, revision):
         raise CoveyError("no such operator")
 
-    monkeypatch.setattr(installing, "_smoke_test", fail)
+    monkeypatch.setattr(installer, "_smoke_test", fail)
     entry = fleet.finish().lineage[-1]
     assert entry.state == "rolled back" and "pump-0 says: no such operator" in entry.reason
 

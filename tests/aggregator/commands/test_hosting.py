@@ -13,5 +13,5 @@ def test_a_containers_own_command_prints_no_token(terminal, monkeypatch, capsys,
     monkeypatch.setattr(os, "getpid", lambda: 1)
     monkeypatch.setattr(hosting, "_is_pipe", lambda: not terminal)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
-    hosting.greet(tmp_path, Fleet(make_job()).core.context, None)
+    hosting.greet(tmp_path, Fleet(make_job()).core, None)
     assert capsys.readouterr().out == ""

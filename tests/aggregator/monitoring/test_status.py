@@ -8,7 +8,7 @@ from support.logs import make_job
 
 from aggregator.commands.status import _text
 from aggregator.console import metrics
-from edge_agent.serving.scorer import Health
+from aggregator.console.pulse import AggregatorHealth
 
 
 def test_it_follows_a_rollout_and_a_cohorts_turn(pump_logs):
@@ -50,7 +50,9 @@ def test_the_budget_that_is_spent_reaches_the_text_and_the_metrics(pump_logs):
     status = fleet.status
     assert 0 < status.privacy.spent < 8
     assert f"epsilon {status.privacy.spent:.3g} of 8 spent" in _text(status, 9)
-    served = metrics.Fleet(status, [], [], Health(True, True)).exposition().decode()
+    served = (
+        metrics.FleetCollector(status, [], [], AggregatorHealth(True, True)).exposition().decode()
+    )
     assert f"covey_privacy_epsilon_spent {status.privacy.spent}\n" in served
     assert "covey_privacy_epsilon_budget 8.0\n" in served
 

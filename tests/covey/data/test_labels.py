@@ -3,7 +3,8 @@ import time
 import pytest
 from log_samples import append, first_values, job_for, ramp, write
 
-from covey.data import Dataset, open_dataset, scan_windows
+from covey.data import Dataset, scan_windows
+from covey.datasets import example_spec, open_dataset
 from covey.errors import InputError
 
 
@@ -34,7 +35,9 @@ def test_labels_in_paths(tmp_path, rule, name):
 
 def test_a_side_file_labels_rows_that_were_stored_before_it_came(tmp_path):
     log = write(tmp_path / "logs/log.csv", "time,x", *ramp(0, 30))
-    dataset = Dataset(log.parent, example_spec(job)_for("classify", labels="labels.csv"), tmp_path / "store")
+    dataset = Dataset(
+        log.parent, example_spec(job_for("classify", labels="labels.csv")), tmp_path / "store"
+    )
     dataset.refresh()
     with pytest.raises(InputError, match="no labelled rows"):
         dataset.check()

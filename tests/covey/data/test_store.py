@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from log_samples import append, everything, first_values, job_for, ramp, write
 
-from covey.data import Dataset, Payload, intake, open_dataset, open_store
+from covey.data import Dataset, Payload, intake, open_store
 from covey.data import dataset as dataset_module
+from covey.datasets import example_spec, open_dataset
 from covey.errors import InputError
 from covey.logs import reader
 
@@ -136,7 +137,8 @@ KILLED = """
 import os, sys
 from pathlib import Path
 from log_samples import job_for
-from covey.data import cache, intake, open_dataset, store
+from covey.data import cache, intake, store
+from covey.datasets import open_dataset
 steps = {"cache": (cache.RowCache, "append"), "store": (store.ReadingStore, "write")}
 owner, name = steps[sys.argv[3]]
 intake._COMMIT_BYTES, append, calls = 0, getattr(owner, name), []
@@ -192,7 +194,7 @@ def payloads(rows, **more):
 
 
 def view(store, path=None, task="anomaly", **data):
-    dataset = Dataset(path, example_spec(job)_for(task, **data), store)
+    dataset = Dataset(path, example_spec(job_for(task, **data)), store)
     dataset.refresh()
     return dataset
 

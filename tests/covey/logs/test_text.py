@@ -49,7 +49,7 @@ def test_a_stated_encoding_is_for_logs_that_do_not_show_theirs(tmp_path, encodin
 
 def test_an_ascii_log_does_not_load_the_library(tmp_path):
     script = (
-        "import pathlib, sys; from covey.job.loader import reading_settings;"
+        "import pathlib, sys; from covey.job_file import reading_settings;"
         "from covey.logs.survey import survey;"
         "found = survey(pathlib.Path(sys.argv[1]), reading_settings());"
         "print(found.rows, 'charset_normalizer' in sys.modules)"

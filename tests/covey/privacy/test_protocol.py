@@ -29,11 +29,11 @@ class Group:
         keys = self.keys[place]
         return Neighbour(SIGNERS[place].public, keys.sealing, keys.masking, keys.signature)
 
-    def share(self, place, alter=lambda task: task):
+    def share(self, place, alter=lambda instruction: instruction):
         cards = tuple(map(self.card, self.graph.neighbours(place)))
-        task = alter(Share(8, 7, self.graph.threshold, cards))
+        instruction = alter(Share(8, 7, self.graph.threshold, cards))
         self.boxes[place] = protocol.share(
-            self.parties[place], task, SIGNERS[place].public, "fleet"
+            self.parties[place], instruction, SIGNERS[place], "fleet"
         )
 
     def mask(self, place, numbers, values):

@@ -4,15 +4,20 @@ import math
 
 import numpy as np
 import pytest
-from covey.privacy.clipping import encode_within
 from scipy.stats import hypergeom
+from support.logs import make_job
 
+from covey.algorithms.algorithm import Change
 from covey.codec import Codec
 from covey.privacy import names
 from covey.privacy.graph import graph_for
 from covey.privacy.log_histogram import LOG_BINS, log_histogram, typical_size
 from covey.privacy.masks import MaskedVector
 from covey.privacy.projection import Projection
+from covey.revision import RevisionStore
+from covey.stages import DeviceStages
+from covey.state.records import MemoryStore, Records
+from covey.wire.envelope import Signer
 from covey.wire.instructions import Mask, Train
 
 
@@ -100,6 +105,16 @@ def test_updates_add_up_to_their_weighted_mean_and_nothing_is_lost():
     assert summed.loss / summed.weight == pytest.approx(2)
 
 
+def encode_within(codec, total, bound, budget):
+    records = Records(MemoryStore())
+    revisions = RevisionStore(records)
+    revisions.codec = codec
+    stages = DeviceStages(records, revisions, Signer(bytes(32)), "fleet", 0)
+    round, job = Train(1, 1, b"", 0.1, budget, bound=bound), make_job("compression.values=levels")
+    encoded = stages.encode(round, Change(total, 10, 1.0), job)
+    return encoded.payload, encoded.residual
+
+
 @pytest.mark.parametrize("budget", [40, 600, 2500, 8000])
 def test_what_is_finally_sent_is_within_the_bound_and_the_residual_does_not_grow(budget):
     random, codec = np.random.default_rng(budget), Codec(2000)
@@ -107,7 +122,7 @@ def test_what_is_finally_sent_is_within_the_bound_and_the_residual_does_not_grow
     sparse = masked = np.zeros(2000, np.float32)
     for round in range(1, 30):
         change = drift * np.float32(10.0 ** random.integers(-4, 3))
-        payload, sparse, _ = encode_within(codec, change + sparse, 0.5, budget, "levels")
+        payload, sparse = encode_within(codec, change + sparse, 0.5, budget)
         rotation = projection(codec, budget + 32, 50, 0.5, 0.5, round)
         tallies, _, masked = rotation.encode(change + masked, 10, 1.0)
         assert np.linalg.norm(codec.decode(payload).astype(float)) <= 0.5 + 1e-7

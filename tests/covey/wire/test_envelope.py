@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from covey import revision
 from covey.errors import GarbageError, InputError
-from covey.wire import setup
 from covey.wire.answers import Update
 from covey.wire.endpoint import parse_address, parse_url
 from covey.wire.envelope import Signer, peek, unseal
@@ -68,12 +68,12 @@ def test_every_mistyped_token_is_noticed():
 
 
 @pytest.mark.parametrize("claimed", [1000, 2**31])
-def test_a_kit_that_is_a_compression_bomb_is_refused(claimed):
+def test_a_revision_that_is_a_compression_bomb_is_refused(claimed):
     bomb = lzma.compress(
-        bytes(20 << 20), lzma.FORMAT_RAW, filters=[{**setup._FILTERS[0], "preset": 0}]
+        bytes(20 << 20), lzma.FORMAT_RAW, filters=[{**revision._FILTERS[0], "preset": 0}]
     )
     with pytest.raises(GarbageError):
-        setup.unpack_kit(claimed.to_bytes(4) + bomb)
+        revision.unpack_revision(claimed.to_bytes(4) + bomb)
 
 
 def test_a_url_keeps_its_password_out_of_sight():

@@ -3,88 +3,20 @@ import itertools
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import STATES, make_job, write_fleet, write_log
 
 from aggregator.controls import Approve, Pin, Rollback, Unpin
-from aggregator.jobs import gate
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.monitoring.lineage import read_model
 from covey.datasets import open_dataset
 from covey.errors import CoveyError
 from covey.events import Received
-from covey.profile import Profile
 from covey.state.records import MemoryStore, Records
 from covey.wire.answers import Scores, Tally
-from covey.wire.instructions import Score, Train
+from covey.wire.instructions import Train
 from covey.wire.messages import Order
 from edge_agent.core import Leave
-
-TWO_CLASSES = Profile((0,), (1,), ("ok", "fault"), (1, 1))
-
-
-def ballot(new, old, losses=(10, 20), tags=None, windows=(100, 100)):
-    """`new` and `old` are each class's hits; a miss is taken for the other class."""
-
-    def tally(hits, loss):
-        said = hits[0] + windows[1] - hits[1], hits[1] + windows[0] - hits[0]
-        return Tally(loss, hits, said)
-
-    rival = old and tally(old, losses[1])
-    return gate.DeviceScore(tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival))
-
-
-@pytest.mark.parametrize(
-    ("ballots", "rule", "objection"),
-    [
-        ([ballot((90, 90), None)], "loss", ""),
-        ([ballot((55, 55), None, losses=(95,))], "loss", "does not clearly beat guessing"),
-        ([ballot((90, 90), (85, 85))], "loss", ""),
-        ([ballot((90, 90), (85, 85), losses=(20, 20))], "loss", "its loss is"),
-        ([ballot((90, 90), (85, 85), losses=(30, 20))], "accuracy", ""),
-        ([ballot((84, 84), (85, 85))], "accuracy", "its accuracy is 0.84"),
-        ([ballot((900, 30), (880, 90), windows=(900, 100))], "loss", 'harms the class "fault"'),
-        # Learning a class that the live release never predicts is no harm to the other.
-        ([ballot((85, 85), (100, 0))], "loss", ""),
-        (
-            [*[ballot((99, 99), (80, 80))] * 3, ballot((60, 60), (90, 90), tags={"city": "oslo"})],
-            "loss",
-            "harms the cohort city=oslo",
-        ),
-    ],
-)
-def test_the_gate(ballots, rule, objection):
-    found = gate.judge(ballots, make_job(f"release.rule={rule}"), TWO_CLASSES)
-    assert objection in found and bool(found) == bool(objection)
-
-
-@pytest.mark.parametrize(
-    "scores",
-    [
-        Scores(1, (10, 10), 5, Tally(float("nan"), (1, 1), (10, 10))),
-        Scores(1, (10, 10), 5, Tally(1, (11, 1), (10, 10))),
-        Scores(1, (10, 10), 1e12, Tally(1, (1, 1), (10, 10))),
-        Scores(1, (10, 10), 5, Tally(1, (10, 10), (0, 20))),
-        Scores(1, (10, 10), 90, Tally(1, (1, 1), (10, 10))),
-        Scores(1, (10,), 5, Tally(1, (1,), (10,))),
-        Scores(1, (0, 0), 0, Tally(0, (0, 0), (0, 0))),
-    ],
-)
-def test_scores_that_do_not_add_up_are_refused(scores):
-    assert gate.fault_in(scores, Score(1, b"w"), TWO_CLASSES)
-    assert not gate.fault_in(ballot((90, 90), None)[1], Score(1, b"w"), TWO_CLASSES)
-
-
-def test_luck_on_held_out_windows_is_not_enough_for_a_first_release():
-    tags, scores, _ = ballot((90, 90), None)
-    job = make_job()
-    assert not gate.judge(
-        [gate.DeviceScore(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES
-    )
-    assert "Check the labels" in gate.judge(
-        [gate.DeviceScore(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
-    )
 
 
 def shuffle_training_labels(fleet, logs, random):
@@ -95,7 +27,7 @@ def shuffle_training_labels(fleet, logs, random):
             random.shuffle(dataset.train.targets)
             return dataset
 
-        host.worker._open_data = shuffled
+        host.worker._datasets._open_data = shuffled
 
 
 @pytest.mark.parametrize(
@@ -154,7 +86,7 @@ def do_worse(fleet, host):
         done = run(work)
         if isinstance(done, Scores):
             return Scores(
-                done.task,
+                done.id,
                 done.windows,
                 done.baseline,
                 Tally(20, (0, 0, 0), done.windows),
@@ -267,11 +199,15 @@ def test_a_rollback_needs_no_download_and_cannot_be_undone_by_replay(three_relea
 
 def test_a_rollback_can_reset_training(three_releases):
     fleet = three_releases
+    assert fleet.aggregator.store.names("algorithm/") == [
+        "algorithm/residual",
+        "algorithm/velocity",
+    ]
     fleet.control(Rollback(1, reset_training=True))
-    assert not {"velocity", "residual"} & fleet.aggregator.store.rows.keys()
+    assert not fleet.aggregator.store.names("algorithm/")
     fleet.until(lambda: fleet.round == 4)
-    task = [order.task for order in fleet.sent(Order) if isinstance(order.task, Train)][-1]
-    assert task.weights == fleet.core.run.releases.numbered(1).weights and task.restart
+    train = [o.instruction for o in fleet.sent(Order) if isinstance(o.instruction, Train)][-1]
+    assert train.weights == fleet.core.run.releases.numbered(1).weights and train.restart
 
 
 def test_a_pin_holds_until_it_is_cleared(three_releases):
@@ -301,11 +237,11 @@ def test_a_fleet_with_nothing_held_out_is_told_so(tmp_path):
 
 
 def test_failed_releases_never_push_out_the_one_to_go_back_to():
-    catalogue = ReleaseStore(Records(MemoryStore()))
+    releases = ReleaseStore(Records(MemoryStore()))
     for serial, state in enumerate(["superseded", "live", *["rolled back"] * 5], 1):
-        catalogue.save(ReleaseRecord(serial, serial, b"", "", [], 0.0, state))
-    catalogue.prune(2)
-    assert list(catalogue.entries) == [1, 2, 6, 7]
+        releases.add(ReleaseRecord(serial, serial, b"", "", [], 0.0, state=state))
+    releases.prune(2)
+    assert list(releases.entries) == [1, 2, 6, 7]
 
 
 def test_a_candidate_that_was_dropped_between_marks_is_due_again_at_once(pump_logs):
@@ -313,13 +249,7 @@ def test_a_candidate_that_was_dropped_between_marks_is_due_again_at_once(pump_lo
     fleet.until(lambda: fleet.round == 13)
     rollout = fleet.core.run.rollout
     rollout.withdraw("")
-    rollout.propose(13, fleet.core.run.rounds.progress.head)
+    rollout.propose(13, fleet.core.run.rounds.progress)
     assert not rollout.is_due(14)
     rollout.reopen()
     assert rollout.is_due(13)
-
-
-def test_a_gateway_counts_in_the_gate_for_all_the_devices_behind_it():
-    alone, site = ballot((9, 9), None, windows=(10, 10)), ballot((0, 0), None, windows=(500, 500))
-    assert gate.standing([alone, alone, site]).windows.sum() == 40 + 200
-    assert gate.standing([alone, alone, site._replace(heads=50)]).windows.sum() == 40 + 1000

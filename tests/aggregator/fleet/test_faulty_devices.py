@@ -23,7 +23,7 @@ ODD = {
 def warped(value, chance):
     """The same record with one part, at any depth, made odd."""
     if isinstance(value, msgspec.Struct):
-        names = [n for n in value.__struct_fields__ if n not in ("seq", "boot", "task")]
+        names = [n for n in value.__struct_fields__ if n not in ("seq", "boot", "id")]
         deep = [n for n in ("answer", "summary") if getattr(value, n, None)]
         name = chance.choice(names + deep * 15)
         return replace(value, **{name: warped(getattr(value, name), chance)})
@@ -39,14 +39,14 @@ def warped(value, chance):
 def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
     job = make_job("release.every=1", "train.steps=2", "train.min_devices=2", "train.deadline=30")
     fleet, chance = Fleet(job, pump_logs), random.Random(seed)
-    voice = fleet.devices["pump-0"].core.voice
-    say = voice.say
+    session = fleet.devices["pump-0"].core.session
+    say = session._say
 
     def lie(message, now, **options):
         odd = isinstance(message, Report) and chance.random() < 0.7
         say(warped(message, chance) if odd else message, now, **options)
 
-    voice.say, fleet.world.delays = lie, lambda message: [0.05]
+    session._say, fleet.world.delays = lie, lambda message: [0.05]
     assert fleet.finish(seconds=20_000).status.round == 4
     assert fleet.device("pump-1").updates["merged"] == 4
 
@@ -54,9 +54,9 @@ def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
 def shout(fleet, count, make):
     host = fleet.devices["pump-0"]
     for _ in range(count):
-        host.core.session.say(make(host.core.session.next_seq()), fleet.world.now)
-    for message in host.core.session.outgoing:
-        fleet.world.publish(message)
+        host.core.session._say(make(host.core.session._next_seq()), fleet.world.now)
+    for effect in host.core.session.drain():
+        host.apply(effect)
     host.feed = lambda event: None
     fleet.wait(0.2)
 

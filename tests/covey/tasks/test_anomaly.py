@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from aggregator.releases.threshold import release_metadata, shortfall
 from support.logs import make_job
 
 from covey.sketch import sketch_of
+from covey.tasks import TASKS
+from covey.wire.answers import DeviceScore, Scores, Tally
 
 SCORES = np.random.default_rng(0).exponential(1, (8, 500))
 SKETCHES = [sketch_of(scores) for scores in SCORES]
@@ -11,6 +12,18 @@ SKETCHES = [sketch_of(scores) for scores in SCORES]
 
 def job(rate):
     return make_job('model.task="anomaly"', f"anomaly.false_alarm_rate={rate}")
+
+
+def scores_of(sketches):
+    return [DeviceScore({}, Scores(1, (500,), 1.0, Tally(1.0), sketch=each)) for each in sketches]
+
+
+def release_metadata(sketches, job):
+    return TASKS["anomaly"].release_metadata(scores_of(sketches), job)
+
+
+def warning(sketches, job):
+    return TASKS["anomaly"].release_warning(scores_of(sketches), job)
 
 
 def threshold(sketches):
@@ -32,9 +45,9 @@ def test_one_device_claiming_countless_low_scores_does_not_set_it():
 
 
 def test_a_task_with_no_scores_gets_no_threshold_and_no_warning():
-    assert (release_metadata([{}, {}], job(0.01)), shortfall([{}, {}], job(0.01))) == ({}, "")
+    assert (release_metadata([{}, {}], job(0.01)), warning([{}, {}], job(0.01))) == ({}, "")
 
 
 def test_a_rate_that_the_windows_cannot_back_is_said_so():
-    assert "2,500 separate held-out windows, and there are 2,000" in shortfall(SKETCHES, job(4e-4))
-    assert not shortfall(SKETCHES, job(0.001))
+    assert "2,500 separate held-out windows, and there are 2,000" in warning(SKETCHES, job(4e-4))
+    assert not warning(SKETCHES, job(0.001))

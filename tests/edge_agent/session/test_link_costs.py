@@ -8,11 +8,11 @@ from aggregator.controls import Rollback
 from aggregator.monitoring.lineage import read_model
 from covey.errors import InputError
 from covey.events import Overhead
+from covey.job.traffic import LinkSettings
 from covey.state.records import MemoryStore, Records
 from covey.wire import chunks, cost
-from covey.wire.link import Link
 from covey.wire.messages import Chunk, Order, Want
-from edge_agent.core import holdings
+from edge_agent.jobs import models
 from edge_agent.session.meter import Meter
 
 DAY = 86400
@@ -55,7 +55,7 @@ def test_only_a_believable_clock_ages_the_count(stopped, started, still_counted)
     records = Records(store)
     Meter(records, stopped).overhead(Overhead(1, 1, 5000), stopped)
     store.apply(*records.drain())
-    usage = Meter(Records(store), started).usage(Link(budget_period="day"), started)
+    usage = Meter(Records(store), started).usage(LinkSettings(budget_period="day"), started)
     assert usage.billed == (5000 if still_counted else 0)
 
 
@@ -86,7 +86,7 @@ def test_a_transfer_resumes_after_a_restart_of_either_side(way, pump_logs, monke
             if each.topic.endswith(topic) and len(each.payload) > 1024
         ]
 
-    fleet.until(lambda: fleet.round == (way == "down") and fleet.core.run.rounds.poll)
+    fleet.until(lambda: fleet.round == (way == "down") and fleet.core.run.rounds.open)
     mark = len(moved())
     count = -(-fleet.core.run.revisions.codec.lossless_bytes // 1024)
     assert count > 3 * chunks.WINDOW
@@ -95,7 +95,7 @@ def test_a_transfer_resumes_after_a_restart_of_either_side(way, pump_logs, monke
     fleet.aggregator.start()
     fleet.until(
         lambda: (
-            fleet.core.run.rounds.poll.answered >= {fleet.address("pump-0")}
+            fleet.core.run.rounds.open[-1].answered >= {fleet.address("pump-0")}
             or fleet.round > (way == "down")
         )
     )
@@ -105,8 +105,8 @@ def test_a_transfer_resumes_after_a_restart_of_either_side(way, pump_logs, monke
 
 
 def test_wrong_first_weights_fall_back_to_a_snapshot(pump_logs, monkeypatch):
-    seeded = holdings.seeded_weights
-    monkeypatch.setattr(holdings, "seeded_weights", lambda plan: seeded(plan) + 1)
+    seeded = models.seeded_weights
+    monkeypatch.setattr(models, "seeded_weights", lambda plan: seeded(plan) + 1)
     fleet = Fleet(make_job(), pump_logs).finish(seconds=60)
     bases = [path.base for order in fleet.sent(Order, "pump-0") for path in order.paths]
     assert bases[:2] == [b"", None] and fleet.device("pump-0").updates["merged"] == 4

@@ -1,20 +1,29 @@
 import numpy as np
 import pytest
-from aggregator.rounds.broadcast import Motion, next_step
 from support.logs import make_job
 
+from covey.algorithms.algorithm import MeanUpdate, ServerState
+from covey.algorithms.fedavg import FedAvg
 from covey.codec import Codec
+
+
+class Answers:
+    def __init__(self, mean):
+        self._mean = np.float32(mean)
+
+    def mean(self):
+        return MeanUpdate(self._mean, 1.0)
 
 
 def broadcast(job, codec, mean_at, rounds, step_bytes):
     """The broadcast copy after each round, from zero, and the last residual."""
-    copies = [np.zeros(codec.size, np.float32)]
-    motion = Motion(*copies * 3)
+    copies, memory = [np.zeros(codec.size, np.float32)], {}
     for _ in range(rounds):
-        mean = np.float32(mean_at(copies[-1]))
-        step, motion = next_step(job, codec, mean, motion, step_bytes)
-        copies.append(copies[-1] + codec.decode(step))
-    return np.array(copies[1:]), motion.residual
+        state = ServerState(job, None, codec, copies[-1], step_bytes, memory)
+        step = FedAvg().apply(state, Answers(mean_at(copies[-1])))
+        memory = memory | step.memory
+        copies.append(copies[-1] + codec.decode(step.payload))
+    return np.array(copies[1:]), memory["residual"]
 
 
 def test_momentum_is_nesterovs_and_leaves_statistics_alone():

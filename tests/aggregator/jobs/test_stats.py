@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,7 @@ from support.logs import make_job, write_log
 from aggregator.controls import Stats
 from aggregator.jobs.stats import StatsResult
 from covey.errors import GarbageError
-from covey.queries import KINDS
+from covey.queries import QUERIES
 from covey.wire.instructions import Query
 
 
@@ -58,9 +60,7 @@ def test_a_wrong_channel_or_tag_is_refused(fleet):
 
 
 def test_sums_that_are_misshapen_or_a_bomb_are_refused(fleet):
-    import zlib
-
-    context, query = fleet.core.context, Query(1, "histogram", 10**6, b"", (0.0,))
+    revision, query = fleet.core.run.revisions.first, Query(1, "histogram", 10**6, b"", (0.0,))
     for payload in (b"", b"junk", zlib.compress(bytes(10**7)), zlib.compress(b"\xff" * 8 * 4099)):
         with pytest.raises(GarbageError):
-            KINDS["histogram"].read(payload, query, context.job, context.revision)
+            QUERIES["histogram"].read(payload, query, revision)

@@ -31,7 +31,7 @@ def test_async_waits_for_nobody_yet_merges_the_slow_device(six):
     assert sum(merged(fleet)) == 40 * 2
     assert 1 <= merged(fleet)[5] < merged(fleet)[0] / 4
     assert fleet.finish().status.release == 1
-    assert not fleet.core.context.polls and not fleet.aggregator.records.names("answer/")
+    assert not fleet.core.run.polls.by_address and not fleet.aggregator.records.names("answer/")
 
 
 def test_async_keeps_to_its_concurrency(six):
@@ -56,7 +56,8 @@ def test_async_goes_on_when_a_device_vanishes_and_takes_it_back(six):
     assert round > 10
 
     fleet.cut_off()
-    fleet.until(lambda: fleet.core.fleet.roster.by_name["pump-0"].merged > before)
+    address = fleet.address("pump-0")
+    fleet.until(lambda: fleet.core.run.participants[address].record.merged > before)
 
 
 def test_over_selection_leaves_slow_devices_out_unless_selection_is_fair(six):

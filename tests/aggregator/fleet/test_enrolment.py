@@ -61,7 +61,7 @@ def test_a_second_key_cannot_take_an_id_until_the_first_is_revoked(fleet):
 
 def test_revoking_voids_an_update_that_was_already_accepted(fleet):
     fleet.devices["pump-2"].work_seconds = 10
-    fleet.until(lambda: (poll := fleet.core.run.rounds.poll) and poll.useful == 2)
+    fleet.until(lambda: [poll.useful for poll in fleet.core.run.rounds.open] == [2])
     fleet.control(Revoke("pump-0"))
     stolen = fleet.add("thief", fleet.logs)  # With the token that was on the revoked device.
     fleet.devices["pump-0"].start()

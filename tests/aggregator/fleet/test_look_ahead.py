@@ -1,9 +1,9 @@
 import numpy as np
-from aggregator.devices import screening
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
 
+from aggregator.fleet import transport
 from covey.codec import to_bytes
 from covey.events import Received
 from covey.wire.answers import Update
@@ -15,7 +15,7 @@ def is_update(message):
     return isinstance(message, Report) and isinstance(message.answer, Update)
 
 
-def test_a_screened_batch_is_checked_once_and_as_strictly(pump_logs, monkeypatch):
+def test_a_batch_that_was_shown_ahead_is_checked_once_and_as_strictly(pump_logs, monkeypatch):
     fleet = Fleet(make_job(), pump_logs)
     fleet.world.lose = lambda address, message: is_update(message)
     fleet.until(lambda: sum(map(is_update, fleet.sent(Report))) == 3)
@@ -35,12 +35,12 @@ def test_a_screened_batch_is_checked_once_and_as_strictly(pump_logs, monkeypatch
         Received(forged.topic, Signer(bytes(32)).seal(forged.topic, peek(forged.payload))),
     ]
 
-    fleet.core.look_ahead(batch)
-    checked, unseal = [], screening.unseal
-    monkeypatch.setattr(screening, "unseal", lambda *m: checked.append(m[0]) or unseal(*m))
+    fleet.core.fleet.look_ahead(batch)
+    checked, unseal = [], transport.unseal
+    monkeypatch.setattr(transport, "unseal", lambda *m: checked.append(m[0]) or unseal(*m))
     for event in batch:
         fleet.aggregator.feed(event)
 
     assert checked == [forged.topic]
-    assert fleet.core.run.rounds.poll.useful == 1
+    assert [poll.useful for poll in fleet.core.run.rounds.open] == [1]
     assert fleet.device("pump-1").updates["rejected"] == fleet.status.dropped["garbage"] == 1

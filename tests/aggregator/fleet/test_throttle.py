@@ -1,10 +1,10 @@
 from collections import Counter
 
 import pytest
-from aggregator.devices import lines
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
+from aggregator.fleet import presence
 from aggregator.fleet.throttle import Backlog
 from covey.events import Connected, Received, Tick
 from covey.wire.envelope import peek
@@ -18,8 +18,8 @@ def twelve(tmp_path_factory):
 
 @pytest.fixture
 def two_at_a_time(monkeypatch):
-    monkeypatch.setattr(lines, "_ORDERS_OUT", 2)
-    monkeypatch.setattr(lines, "_PINGS_OUT", 2)
+    monkeypatch.setattr(presence, "_ORDERS_OUT", 2)
+    monkeypatch.setattr(presence, "_PINGS_OUT", 2)
 
 
 def bursts(fleet, wanted):
@@ -39,7 +39,7 @@ def test_orders_go_out_a_few_at_a_time_and_the_wait_counts_against_nobody(twelve
     # Telling all twelve takes longer than the deadline.
     job = make_job("train.deadline=2", "release.stages=[0.9]", "release.rule=always", devices=12)
     fleet = Fleet(job, twelve)
-    sent = bursts(fleet, lambda order: order.task or order.release)
+    sent = bursts(fleet, lambda order: order.instruction or order.release)
     fleet.finish()
 
     assert max(sent.values()) == 2
@@ -57,8 +57,8 @@ def test_a_roll_call_pings_everyone_but_a_few_at_a_time(twelve, two_at_a_time):
 
 def test_an_aggregator_that_is_behind_sends_no_more_until_its_shell_ticks(twelve, two_at_a_time):
     fleet = Fleet(make_job(rounds=1, devices=12), twelve)
-    fleet.until(lambda: fleet.core.run.rounds.poll)
-    sent = bursts(fleet, lambda order: order.task)
+    fleet.until(lambda: fleet.core.run.rounds.open)
+    sent = bursts(fleet, lambda order: order.instruction)
     fleet.world.now += 3
     fleet.aggregator.feed(Received("garbage", b""))
     assert sent.total() == 0

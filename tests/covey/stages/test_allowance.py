@@ -59,7 +59,7 @@ def test_the_forecast_of_an_exchange_matches_the_wire(usual):
     for each in usual.world.wire:
         size = cost.publish_bytes(each.topic, len(each.payload)) + cost.PUBACK_BYTES
         match peek(each.payload):
-            case Order(task=Train(), paths=[path], revision=None, release=None):
+            case Order(instruction=Train(), paths=[path], revision=None, release=None):
                 overheads[Order].append(size - len(path.data))
             case Report(answer=Update() as update):
                 overheads[Report].append(size - len(update.payload))
@@ -136,6 +136,6 @@ def test_a_goal_that_the_idle_link_rules_out_is_announced(logs):
     fleet = Fleet(
         make_job(WIDE, "compression.ratio=30", "train.interval=864000", architecture="mlp"), logs
     )
-    fleet.until(lambda: fleet.core.run.rounds.poll)
+    fleet.until(lambda: fleet.core.run.rounds.open)
 
     assert "out of reach" in fleet.status.notes[0]

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from aggregator.rounds.merge import fault_in
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
@@ -8,49 +7,11 @@ from support.logs import make_job, write_fleet, write_log
 from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
 from covey.algorithms.algorithm import Change
-from covey.codec import Codec, to_bytes
-from covey.stages.merge import merge
 from covey.wire.answers import Update
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report, Verdict
 from edge_agent.core import Leave
 from edge_agent.jobs.work import Hold
-
-
-def update(values, examples=10, loss=1.0):
-    return Update(1, examples, loss, to_bytes(np.array(values, np.float32)))
-
-
-def test_the_mean_is_weighted_by_examples():
-    merged = merge(lambda: [update([1, 0], 30, loss=2), update([0, 1], 10, loss=6)], Codec(2))
-    assert (merged.mean.tolist(), merged.loss, merged.capped) == ([0.75, 0.25], 3, [False, False])
-
-
-def test_an_absurd_example_count_is_capped_at_ten_times_the_usual():
-    merged = merge(lambda: [update([1, 0]), update([1, 0]), update([0, 1], 10**15)], Codec(2))
-    assert merged.mean.tolist() == pytest.approx([2 / 12, 10 / 12])
-    assert merged.capped == [False, False, True]
-
-
-def test_an_outsized_update_is_shrunk_to_ten_times_the_usual():
-    merged = merge(lambda: [update([1, 0]), update([1, 0]), update([0, 900])], Codec(2))
-    assert merged.mean.tolist() == pytest.approx([2 / 3, 10 / 3])
-
-
-@pytest.mark.parametrize(
-    "bad",
-    [
-        update([np.nan, 0]),
-        update([np.inf, 0]),
-        update([1, 2, 3]),
-        update([1e30, 0]),
-        update([1, 0], examples=0),
-        update([1, 0], loss=float("nan")),
-    ],
-)
-def test_an_unsound_update_has_a_fault(bad):
-    assert fault_in(bad, Codec(2))
-    assert not fault_in(update([1, 0]), Codec(2))
 
 
 def test_a_fleet_ends_with_every_device_serving_the_exported_file(pump_logs):
@@ -76,7 +37,7 @@ def test_selection_takes_a_different_few_each_round(pump_logs):
 
 def test_a_round_closes_at_its_deadline_and_the_late_update_goes_back(pump_logs):
     fleet = Fleet(make_job("train.deadline=60", rounds=2), pump_logs)
-    fleet.until(lambda: fleet.core.run.rounds.poll)
+    fleet.until(lambda: fleet.core.run.rounds.open)
     opened, slow = fleet.world.now, fleet.devices["pump-2"]
     slow.work_seconds = 100
     fleet.until(lambda: fleet.round == 1)
@@ -93,7 +54,7 @@ def test_a_round_closes_at_its_deadline_and_the_late_update_goes_back(pump_logs)
 
 def test_a_round_closes_on_its_quorum(pump_logs):
     fleet = Fleet(make_job("train.quorum=0.6"), pump_logs)
-    fleet.until(lambda: fleet.core.run.rounds.poll)
+    fleet.until(lambda: fleet.core.run.rounds.open)
     fleet.devices["pump-2"].work_seconds = 100
     fleet.until(lambda: fleet.round == 1, seconds=5)
     assert [each.updates["merged"] for each in fleet.status.devices] == [1, 1, 0]
@@ -101,11 +62,11 @@ def test_a_round_closes_on_its_quorum(pump_logs):
 
 def test_training_that_is_slow_costs_pings_and_no_resent_weights(pump_logs):
     fleet = Fleet(make_job(rounds=1), pump_logs)
-    fleet.until(lambda: fleet.core.run.rounds.poll)
+    fleet.until(lambda: fleet.core.run.rounds.open)
     fleet.devices["pump-0"].work_seconds = 100
     fleet.finish()
     orders = fleet.sent(Order, "pump-0")
-    assert sum(isinstance(order.task, Train) for order in orders) == 1
+    assert sum(isinstance(order.instruction, Train) for order in orders) == 1
     assert any(order.ask for order in orders) and fleet.device("pump-0").updates["merged"] == 1
 
 
@@ -170,7 +131,7 @@ def test_a_wild_update_is_attributed(scale, outcome, pump_logs):
 
     def inflated(work):
         done = run(work)
-        return Change(done.task, done.change * scale, 1, 1.0) if isinstance(done, Change) else done
+        return Change(done.delta * scale, 1, 1.0) if isinstance(done, Change) else done
 
     worker.run = inflated
     fleet.finish()
@@ -189,7 +150,7 @@ def test_a_restart_in_any_round_gives_the_same_model(pump_logs):
     fleet = Fleet(make_job(), pump_logs)
     for round in range(4):
         fleet.until(
-            lambda r=round: fleet.round == r and (p := fleet.core.run.rounds.poll) and p.useful
+            lambda r=round: fleet.round == r and any(p.useful for p in fleet.core.run.rounds.open)
         )
         fleet.aggregator.start()
     assert read_model(fleet.finish().aggregator.records) == calm
@@ -201,8 +162,8 @@ def test_an_edit_applies_what_is_safe_and_explains_the_rest(pump_logs):
     fleet.aggregator.feed(Edited(edited))
     assert fleet.finish().round == 6
     assert "data.window, model.architecture was not applied" in fleet.status.notes[0]
-    brief = fleet.devices["pump-0"].core.run.models.job
-    assert (brief.train.steps, brief.data.window) == (3, 8)
+    settings = fleet.devices["pump-0"].core.run.models.job
+    assert (settings.train.steps, settings.data.window) == (3, 8)
 
 
 def test_a_wrong_column_can_be_mended_before_round_one(pump_logs):

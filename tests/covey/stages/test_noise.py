@@ -23,7 +23,8 @@ def test_noise_is_standard_normal_and_independent():
 
 
 def test_a_real_aggregator_draws_from_the_operating_system():
-    assert Aggregator(make_job(NOISE), b"k" * 32, MemoryStore(), 0).context.entropy is os.urandom
+    core = Aggregator(make_job(NOISE), b"k" * 32, MemoryStore(), 0)
+    assert core.run.polls.stages._setup.entropy is os.urandom
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from covey.codec import Codec, to_bytes
+from covey.stages.merge import fault_in_update, merge
+from covey.wire.answers import Update
+
+
+def update(values, examples=10, loss=1.0):
+    return Update(1, examples, loss, to_bytes(np.array(values, np.float32)))
+
+
+def test_the_mean_is_weighted_by_examples():
+    merged = merge(lambda: [update([1, 0], 30, loss=2), update([0, 1], 10, loss=6)], Codec(2))
+    assert (merged.mean.tolist(), merged.loss, merged.capped) == ([0.75, 0.25], 3, [False, False])
+
+
+def test_an_absurd_example_count_is_capped_at_ten_times_the_usual():
+    merged = merge(lambda: [update([1, 0]), update([1, 0]), update([0, 1], 10**15)], Codec(2))
+    assert merged.mean.tolist() == pytest.approx([2 / 12, 10 / 12])
+    assert merged.capped == [False, False, True]
+
+
+def test_an_outsized_update_is_shrunk_to_ten_times_the_usual():
+    merged = merge(lambda: [update([1, 0]), update([1, 0]), update([0, 900])], Codec(2))
+    assert merged.mean.tolist() == pytest.approx([2 / 3, 10 / 3])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        update([np.nan, 0]),
+        update([np.inf, 0]),
+        update([1, 2, 3]),
+        update([1e30, 0]),
+        update([1, 0], examples=0),
+        update([1, 0], loss=float("nan")),
+    ],
+)
+def test_an_unsound_update_has_a_fault(bad):
+    assert fault_in_update(bad, Codec(2))
+    assert not fault_in_update(update([1, 0]), Codec(2))
