@@ -1,13 +1,12 @@
 """Writes fleets that were killed in the middle of their work, for `test_stored_state.py`.
 
-It runs against the release that writes the format, not against today's code. For format 1 that is
-commit db7bba9. With that release checked out at RELEASE:
+Run it when a release brings a new format, to write that format's folder beside this file:
 
-    PYTHONPATH=RELEASE:RELEASE/tests python tests/stored/make.py
+    PYTHONPATH=.:tests python tests/stored/make.py
 
-For a new format, port it to the release that brings that format, and leave the earlier folders as
-they are. The cores run in virtual time, to stop at an exact moment, over real state folders. The
-keys are made for the purpose, and protect nothing.
+Leave the earlier folders as they are: each was written by its own release's version of this script.
+The cores run in virtual time, to stop at an exact moment, over real state folders. The keys are
+made for the purpose, and protect nothing.
 """
 
 import hashlib
@@ -21,11 +20,11 @@ import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
-from edge_agent.learning.worker import Trainers
 from msgspec.structs import replace
 from support.fleet import TappedWorld
 from support.gateways import GatewayHost
@@ -33,9 +32,10 @@ from support.live import reading
 from support.logs import job_text, write_log
 from support.processes import covey, covey_json
 
-from aggregator.brokers.choice import Doorway
+from aggregator.brokers.choice import BrokerLocation
 from aggregator.controls import Request, Rollback
 from aggregator.monitoring.tensorboard import EventLog
+from covey.data.store import Payload
 from covey.datasets import open_dataset
 from covey.events import Tick
 from covey.job_file import load_job
@@ -43,12 +43,13 @@ from covey.state.folder import FORMAT_VERSION, Database, load_secret
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
 from edge_agent.jobs.installer import swap_file
+from edge_agent.jobs.runtime import Runtime
 from edge_agent.serving.recording import Recording
 from edge_agent.settings import load_identity
 from simulations.virtual import AggregatorHost, DeviceHost
 
 LONG_AGO = 1_750_000_000
-DOORWAY = Doorway("mqtt://127.0.0.1:20001", port=20001)
+BROKER = BrokerLocation("mqtt://127.0.0.1:20001", port=20001)
 SMALL = "steps = 3\n[model.options]\nwidth = 8\ndepth = 1\n"
 
 
@@ -61,19 +62,19 @@ class Server:
         self.secret = load_secret(self.folder / "aggregator.key")
         self.store = Database(self.folder, "aggregator", create=True)
         super().start()
-        self.core.context.entropy = os.urandom
-        self.core.context.records.put("doorway", DOORWAY)
-        self.core.context.records.put("console", "")
+        self.core.records.put("broker", BROKER)
+        self.core.records.put("console", "")
         self.feed(Tick())
 
     def token(self, gateway=False):
         """It expired long ago, so it can't bring back a device that an upgrade forgot."""
         token = super().token(os.urandom(8), LONG_AGO + 86400, gateway=gateway)
-        return replace(token, broker=DOORWAY.url)
+        return replace(token, broker=BROKER.url)
 
 
 class Aggregator(Server, AggregatorHost):
     def start(self):
+        self._chance = SimpleNamespace(randbytes=os.urandom)  # Seeded noise marks a rehearsal.
         self.boot("aggregator")
 
 
@@ -98,8 +99,8 @@ class Fleet:
         if sensors:
             random = np.random.default_rng(number)
             rows = [json.dumps(reading(row, random)).encode() for row in range(240)]
-            recording = Recording(None, folder / "logs", lambda windows: None)
-            recording.inbox.put([("plant/pump", row) for row in rows], self.world.now)
+            recording = Recording(None, folder / "logs", lambda data, windows: None)
+            recording.inbox.put([Payload("plant/pump", row, self.world.now) for row in rows])
             open_data = recording.open
         else:
             log = write_log(Path("logs", folder, "log.csv"), number, rows=64)
@@ -111,7 +112,7 @@ class Fleet:
                 super().swap(model)
                 swap_file(folder / "model.onnx", model)
 
-        host = Device(self.world, identity, open_data, Trainers())
+        host = Device(self.world, identity, open_data, Runtime())
         host.store = Database(folder, "agent", create=True)
         host.start()
         self.hosts.append(host)
@@ -128,14 +129,15 @@ class Fleet:
 
     def run_on(self, unheard, deaf):
         """For a few seconds, lose the answers of `unheard`, and what orders `deaf` picks."""
-        addresses = {host.core.voice.address for host in unheard}
+        addresses = {host.core.session.address for host in unheard}
         self.world.lose = lambda address, message: (
             (isinstance(message, Report) and message.answer and address in addresses)
             or (isinstance(message, Order) and deaf(address))
         )
         self.world.run(lambda: False, 3)
         assert all(
-            host.core.outbox.answer and host.core.outbox.residual().any() for host in unheard
+            host.core.run.outbox.answer and host.core.run.outbox.residual().any()
+            for host in unheard
         )
 
 
@@ -145,22 +147,29 @@ def mid_round():
     site = Gateway(fleet.aggregator, "depot")
     fleet.hosts.append(site)
     fleet.add(0, cache=True)
-    sensors, astray = fleet.add(1, sensors=True, source="topic"), fleet.add(2)
+    sensors, corrupted = fleet.add(1, sensors=True, source="topic"), fleet.add(2)
     fleet.add(3, site)
     behind = fleet.add(4, site)
-    training = fleet.core.training
-    fleet.until(lambda: (live := fleet.core.rollout.live) and live.number == 2)
-    fleet.until(lambda: not training.poll.answered)  # So that the reset discards no update.
+    rounds = fleet.core.run.rounds
+    fleet.until(lambda: (live := fleet.core.run.releases.live) and live.number == 2)
+    fleet.until(lambda: not rounds.open[-1].answered)  # So that the reset discards no update.
     fleet.aggregator.feed(Request("1", Rollback(1, True), "operator, on the command line"))
-    fleet.core.context.records.delete("reply/1")
-    fleet.until(lambda: training.progress.round == 7)
+    fleet.core.records.delete("reply/1")
+    fleet.until(lambda: rounds.progress.round == 7)
     fleet.settle()
     # A fault in its memory makes the next weights fail their hash.
-    identity, weights = astray.core.holdings._newest
-    astray.core.holdings._newest = identity, bytes(len(weights))
-    known = fleet.core.context.roster.by_name["pump-2"]
-    fleet.run_on([sensors, behind], lambda address: address == known.address and known.astray)
-    assert known.astray and training.progress.era and len(training.poll.answered) == 1
+    identity, weights = corrupted.core.run.models._newest
+    corrupted.core.run.models._newest = identity, bytes(len(weights))
+    known = fleet.core.run.participants[corrupted.core.session.address]
+    fleet.run_on(
+        [sensors, behind],
+        lambda address: address == known.address and known.reported.wants_snapshot,
+    )
+    assert (
+        known.reported.wants_snapshot
+        and rounds.progress.restart
+        and len(rounds.open[-1].answered) == 1
+    )
     return fleet
 
 
@@ -171,17 +180,17 @@ def masked_sum():
     privacy += "normalisation = { flow = [12, 2], heat = [307, 14] }\n"
     fleet = Fleet(3, 4, privacy + '[release]\nevery = 2\nstages = []\nrule = "always"\n')
     _, unheard, deaf = map(fleet.add, range(3))
-    training = fleet.core.training
+    rounds = fleet.core.run.rounds
     fleet.world.lose = lambda address, message: (
-        address == deaf.core.voice.address
-        and isinstance(getattr(message, "task", None), Train)
-        and message.task.round == 3
+        address == deaf.core.session.address
+        and isinstance(getattr(message, "instruction", None), Train)
+        and message.instruction.round == 3
     )
-    fleet.until(lambda: training.progress.round == 2 and training.poll)
-    fleet.until(lambda: isinstance(training.poll.task, Train))
+    fleet.until(lambda: rounds.progress.round == 2 and rounds.open)
+    fleet.until(lambda: isinstance(rounds.open[-1].exchange.instruction, Train))
     fleet.settle()
-    fleet.run_on([unheard], lambda address: address == deaf.core.voice.address)
-    assert fleet.core.rollout.live and len(training.poll.answered) == 1
+    fleet.run_on([unheard], lambda address: address == deaf.core.session.address)
+    assert fleet.core.run.releases.live and len(rounds.open[-1].answered) == 1
     return fleet
 
 
@@ -190,10 +199,10 @@ def canaries():
     fleet = Fleet(4, 4, release + '[cohorts]\ntag = "city"\nrounds = 2\n')
     for number, city in enumerate(["lima", "lima", "oslo", "oslo"]):
         fleet.add(number, city=city)
-    pipeline = fleet.core.rollout.pipeline
-    fleet.until(lambda: pipeline.cohorts)
+    catalogue, rollout = fleet.core.run.releases.catalogue, fleet.core.run.rollout.state
+    fleet.until(lambda: catalogue.cohorts)
     fleet.settle()
-    fleet.until(lambda: pipeline.canaries and pipeline.phase == "soak")
+    fleet.until(lambda: rollout.canaries and rollout.phase == "soak")
     return fleet
 
 
@@ -226,9 +235,9 @@ for story in (mid_round, masked_sum, canaries):
     child.start()
     child.join()
     assert child.exitcode == -signal.SIGKILL
-    for path in folder.glob("*/logs/rows.db"):
+    for path in folder.glob("*/logs/**/*.db"):  # A store and its views name the folder of the logs.
         with closing(sqlite3.connect(path, isolation_level=None)) as rows:
-            rows.execute("UPDATE settings SET text = replace(text, ?, '/FLEET')", [str(folder)])
+            rows.execute("UPDATE sources SET record = replace(record, ?, '/FLEET')", [str(folder)])
             rows.execute("VACUUM")
     for path in folder.rglob("*-shm"):  # SQLite rebuilds it from the log.
         path.unlink()

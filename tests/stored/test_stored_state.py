@@ -1,4 +1,4 @@
-"""What users stored with any format version opens whole, and its fleet goes on with no new token.
+"""What users stored with any released format opens whole, and its fleet goes on with no new token.
 
 `make.py` wrote the fleets. Beside each, `shown.json` has what its own release printed of it.
 
@@ -31,10 +31,11 @@ from support.processes import COVEY, covey, covey_json, free_port, listening
 from covey.state.folder import FORMAT_VERSION
 
 HERE = Path(__file__).parent
-every_format = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+RELEASED = sorted(int(each.name.removeprefix("format-")) for each in HERE.glob("format-*"))
+every_format = pytest.mark.parametrize("version", RELEASED)
 
 # What today's code calls two stored keys. They have defaults, which would hide their loss.
-RESTART_KEY, SNAPSHOT_KEY = "era", "astray"
+RESTART_KEY, SNAPSHOT_KEY = "restart", "wants_snapshot"
 
 
 class StoredFleet:
@@ -52,9 +53,10 @@ class StoredFleet:
             if not device["gateway"]
         }
         # A device's store names the folder of its logs, which an upgrade does not move.
-        for path in self.folder.glob("*/logs/rows.db"):
+        for path in self.folder.glob("*/logs/**/*.db"):
+            table, column = ("settings", "text") if version == 1 else ("sources", "record")
             with closing(sqlite3.connect(path)) as rows, rows:
-                move = "UPDATE settings SET text = replace(text, '/FLEET', ?)"
+                move = f"UPDATE {table} SET {column} = replace({column}, '/FLEET', ?)"
                 rows.execute(move, [str(self.folder)])
 
     def ask(self, *words, server="aggregator"):
@@ -201,6 +203,10 @@ def stored_values(state, key):
             if msgspec.msgpack.encode(key) in value:
                 found += within(msgspec.msgpack.decode(value))
     return found
+
+
+def test_only_the_newest_format_may_have_no_stored_folder_yet():
+    assert RELEASED in (list(range(1, FORMAT_VERSION)), list(range(1, FORMAT_VERSION + 1)))
 
 
 @every_format
