@@ -4,8 +4,12 @@ A migration works on plain values, not on today's record types, which will chang
 one transaction with the change of the folder's version, so it happens once, or not at all.
 """
 
+import hashlib
+import lzma
 from collections.abc import Iterable
 from typing import Any, cast
+
+import msgspec
 
 from covey.state.records import Records
 
@@ -20,6 +24,9 @@ _REPORTED_FIELDS = (
     *("drift", "refused"),
 )
 _NO_JOB = "a gateway that has no job yet"
+_KIT_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]
+_TRAIN_AND_QUERY = 1, 3
+"""Their tags. Each is an array, to which format 2 appends the name of a revision."""
 
 
 def migrate(records: Records, owner: str, version: int) -> None:
@@ -98,3 +105,29 @@ def _aggregator_to_2(records: Records) -> None:
         question["subject"] = masked["subject"] if masked else question["instruction"]
         question["asked"] = masked["asked"] if masked else len(question["chosen"])
         records.put(key, question)
+    _keep_data_edit(records)
+
+
+def _keep_data_edit(records: Records) -> None:
+    """In format 1 an edit to `[data]` reached open rounds and queries with no revision to name it.
+
+    Left as they are, they would go on with the settings from before the edit.
+    """
+    job, kit, polls = _read(records, "job"), records.get_bytes("revision"), records.names("poll/")
+    if not (job and kit and polls):
+        return
+    plain = kit[4:]
+    if int.from_bytes(kit[:4]):
+        plain = lzma.decompress(plain, lzma.FORMAT_RAW, filters=_KIT_FILTERS)
+    (*_, metadata), _ = msgspec.msgpack.decode(plain)  # The plan, and the profile.
+    if job["data"] == msgspec.json.decode(metadata["covey.data"]):
+        return
+    settings = msgspec.json.encode(job["data"])
+    name = hashlib.sha256(hashlib.sha256(kit).digest()[:4] + settings).digest()[:4]
+    records.put("revisions", [settings.decode()])
+    for key in (*polls, *records.names("sum/")):
+        record = _read(records, key)
+        for field in record.keys() & {"subject", "instruction"}:
+            if record[field][0] in _TRAIN_AND_QUERY:
+                record[field].append(name)
+        records.put(key, record)

@@ -30,6 +30,7 @@ from covey.privacy.graph import Graph
 from covey.privacy.ledger import Ledger
 from covey.privacy.protocol import Party
 from covey.profile import Summary
+from covey.revision import RevisionStore
 from covey.stages import masked_sum
 from covey.state.folder import FORMAT_VERSION, Database, StorageError
 from covey.state.records import Records
@@ -273,6 +274,27 @@ def test_a_gateway_that_had_no_job_yet_still_has_none(tmp_path):
     job = msgspec.msgpack.decode(contents(folder)[1]["job"])
     put_as_format_1(folder, {"job": job | {"name": "a gateway that has no job yet"}})
     assert "job" not in migrated(folder)[1]
+
+
+@pytest.mark.parametrize("edit", [{}, {"missing": [-999.0]}])
+@pytest.mark.parametrize(
+    "name", ["mid-round/aggregator", "mid-round/depot", "masked-sum/aggregator"]
+)
+def test_an_open_round_goes_on_with_the_data_settings_that_it_had(name, edit, tmp_path):
+    folder = copy_of(name, tmp_path / "state")
+    job = msgspec.msgpack.decode(contents(folder)[1]["job"])
+    put_as_format_1(folder, {"job": job | {"data": job["data"] | edit}})
+
+    with Database(folder, "aggregator") as database:
+        records = Records(database)
+        revisions = RevisionStore(records)
+        revisions.load()
+        (question,), data = records.each("poll/", Question), records.need("job", Job).data
+        sums = [each.subject for each in records.each("sum/", masked_sum._State)]
+
+    assert len(revisions.later) == len(edit)
+    for instruction in (question.subject, question.instruction, *sums):
+        assert revisions[instruction.revision].data == data
 
 
 @pytest.mark.parametrize("share_written", [0.5, 1])
