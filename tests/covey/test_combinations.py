@@ -2,6 +2,7 @@ import pytest
 from support.logs import make_job
 
 from aggregator.jobs.settings import apply_edit
+from covey.algorithms import algorithm_of
 from covey.device_settings import pack_settings, unpack_settings
 from covey.errors import InputError
 from covey.job_file import parse_job
@@ -47,9 +48,10 @@ def test_a_choice_brings_its_own_defaults_and_the_file_overrides_them():
 @pytest.mark.parametrize(
     "settings", ["train.method=gradient", "train.method=scaffold", RIDGE, "upload.bytes=999"]
 )
-def test_a_devices_brief_is_itself_a_sound_job(settings):
+def test_a_device_reads_its_settings_and_finds_the_jobs_algorithm(settings):
     job = make_job(*settings.split())
-    assert unpack_settings(pack_settings(job)).upload == job.upload
+    received = unpack_settings(pack_settings(job))
+    assert received.upload == job.upload and algorithm_of(received) is algorithm_of(job)
 
 
 def test_an_edit_that_would_leave_a_conflict_is_set_aside_whole():
