@@ -104,6 +104,7 @@ RENAMED = {
     "fleet": ["id"],
     "heads": ["device_count"],
     "landing": ["uploads"],
+    "last_round": ["last_round", "last_merged"],
     "task": ["task", "instruction", "query"],
     "tasks": ["instructions"],
     "terms": ["calibration"],

@@ -8,7 +8,7 @@ from support.logs import make_job
 
 from aggregator.commands.status import _text
 from aggregator.console import metrics
-from aggregator.console.pulse import AggregatorHealth
+from aggregator.console.process import AggregatorHealth
 
 
 def test_it_follows_a_rollout_and_a_cohorts_turn(pump_logs):

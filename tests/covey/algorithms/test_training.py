@@ -3,7 +3,7 @@ import pytest
 from support.logs import make_job
 
 from covey.algorithms.training import augmented, balanced
-from covey.job.augment import Augment
+from covey.job.train import Augment
 from covey.profile import Profile
 
 CHANNELS = "data.channels=['ax', 'gx', 'ay', 'gy', 'az', 'gz', 'heat']"

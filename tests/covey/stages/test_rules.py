@@ -7,9 +7,8 @@ from support.logs import make_job, write_fleet, write_log
 from covey.codec import Codec, to_bytes
 from covey.errors import InputError
 from covey.job.aggregate import Aggregate
-from covey.stages.consensus import Agreement, trusted
 from covey.stages.merge import merge
-from covey.stages.rules import check_rule
+from covey.stages.rules import Agreement, check_rule, trusted
 from covey.wire.answers import Update
 
 

@@ -1,17 +1,17 @@
 import socket
 from urllib.parse import urlsplit
 
-from aggregator.console import keeper
+from aggregator.console import process
 from covey.reactor import Reactor
 
 
 def test_a_taken_default_port_is_no_error(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(keeper, "_DEFAULT", taken.getsockname())
-        with keeper.keep_console(tmp_path, None, Reactor()) as console:
+        monkeypatch.setattr(process, "_DEFAULT", taken.getsockname())
+        with process.run_console(tmp_path, None, Reactor()) as console:
             address = urlsplit(console.url)
             assert address.hostname == "127.0.0.1" and address.port != taken.getsockname()[1]
-    assert (tmp_path / keeper.TOKEN_FILE).stat().st_mode & 0o077 == 0
+    assert (tmp_path / process.TOKEN_FILE).stat().st_mode & 0o077 == 0
 
 
 def test_a_console_that_cannot_start_is_tried_ever_more_slowly(tmp_path, monkeypatch):
@@ -21,11 +21,11 @@ def test_a_console_that_cannot_start_is_tried_ever_more_slowly(tmp_path, monkeyp
         tries.append(clock[0])
         raise OSError("out of memory")
 
-    monkeypatch.setattr(keeper.children, "spawn", spawn)
-    monkeypatch.setattr(keeper, "_DEFAULT", ("127.0.0.1", 0))
+    monkeypatch.setattr(process.children, "spawn", spawn)
+    monkeypatch.setattr(process, "_DEFAULT", ("127.0.0.1", 0))
     monkeypatch.setattr(reactor, "now", lambda: clock[0])
     with (
-        keeper.keep_console(tmp_path, None, reactor) as console,
+        process.run_console(tmp_path, None, reactor) as console,
         socket.create_connection(("127.0.0.1", urlsplit(console.url).port)),
     ):
         for second in range(600):
