@@ -45,7 +45,8 @@ def some(logs, job):
 
 
 def rounds_of(fleet):
-    return {o.task.round: o.task for o in fleet.sent(Order) if isinstance(o.task, Train)}
+    instructions = (order.instruction for order in fleet.sent(Order))
+    return {each.round: each for each in instructions if isinstance(each, Train)}
 
 
 @pytest.fixture(scope="module")
@@ -96,21 +97,21 @@ def test_each_release_says_what_had_been_spent(sampled):
 
 
 def test_each_device_is_chosen_by_its_own_coin_and_clips_what_it_sends(sampled):
-    codec, tasks = (
+    codec, rounds = (
         sampled.core.run.revisions.codec,
-        {t.task: t for t in rounds_of(sampled).values()},
+        {t.id: t for t in rounds_of(sampled).values()},
     )
-    sizes = dict.fromkeys(tasks, 0)
+    sizes = dict.fromkeys(rounds, 0)
     for name in sampled.devices:
         reports = sampled.sent(Report, name)
         for update in {r.answer for r in reports if isinstance(r.answer, Update)}:
-            sizes[update.task] += 1
+            sizes[update.id] += 1
             assert (
-                np.linalg.norm(codec.decode(update.payload)) <= tasks[update.task].bound * 1.000001
+                np.linalg.norm(codec.decode(update.payload)) <= rounds[update.id].bound * 1.000001
             )
     assert np.mean([*sizes.values()]) == pytest.approx(15, abs=3)
     assert 1.5 < np.std([*sizes.values()]) < 6
-    assert len({task.bound for task in tasks.values()}) > 6
+    assert len({each.bound for each in rounds.values()}) > 6
 
 
 @pytest.mark.parametrize("masks", [(), (MASKS,)])
@@ -125,10 +126,10 @@ def test_the_noise_on_every_weight_has_the_stated_scale(masks, logs):
     job = make_job(*settings, *masks, *GIVEN, *QUICK, rounds=2, devices=4, architecture="mlp")
     fleet = some(logs, job)
     fleet.until(lambda: fleet.round == 1)
-    first = from_bytes(fleet.aggregator.store.rows["velocity"])
+    first = from_bytes(fleet.aggregator.store.rows["algorithm/velocity"])
     fleet.cut_off("pump-0")  # The denominator stays as it was.
     fleet.until(lambda: fleet.round == 2)
-    second = from_bytes(fleet.aggregator.store.rows["velocity"])
+    second = from_bytes(fleet.aggregator.store.rows["algorithm/velocity"])
 
     stated = read_privacy(fleet.aggregator.records).noise_multiplier * 0.5 / 4
     for noise in (first, second):
@@ -163,7 +164,7 @@ def test_the_weights_never_move_in_a_commit_that_does_not_spend(logs):
     apply, spent = fleet.aggregator.apply, []
 
     def watching(effect):
-        if isinstance(effect, Save) and effect.writes.get("velocity"):
+        if isinstance(effect, Save) and effect.writes.get("algorithm/velocity"):
             spent.append(msgspec.msgpack.decode(effect.writes[budget.LEDGER], type=Ledger).spent)
         apply(effect)
 

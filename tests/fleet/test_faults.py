@@ -3,13 +3,13 @@
 import os
 
 import pytest
-from edge_agent.core.voice import Voice
 from support.faults import weather
 
-from aggregator.jobs.polls import Poll
+from aggregator.jobs.polls import Polls
 from covey.wire.envelope import peek
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
+from edge_agent.session import session
 
 SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
 
@@ -21,14 +21,14 @@ def test_nothing_is_lost_or_forged_and_the_fleet_finishes(first, pump_logs):
 
 
 def _answers_are_lost_in_a_restart(monkeypatch):
-    resume = Poll.resume.__func__
+    resume = Polls.resume
 
-    def forgetful(cls, context, name):
-        for key in context.records.names(f"answer/{name}/"):
-            context.records.delete(key)
-        return resume(cls, context, name)
+    def forgetful(self, name):
+        for key in self.records.names(f"answer/{name}/"):
+            self.records.delete(key)
+        return resume(self, name)
 
-    monkeypatch.setattr(Poll, "resume", classmethod(forgetful))
+    monkeypatch.setattr(Polls, "resume", forgetful)
 
 
 def _late_updates_are_dropped(monkeypatch):
@@ -36,12 +36,12 @@ def _late_updates_are_dropped(monkeypatch):
     monkeypatch.setattr(
         Outbox,
         "settle",
-        lambda self, receipt, codec: settle(self, Receipt(receipt.task, Verdict.ACCEPTED), codec),
+        lambda self, receipt, codec: settle(self, Receipt(receipt.id, Verdict.ACCEPTED), codec),
     )
 
 
 def _signatures_are_not_checked(monkeypatch):
-    monkeypatch.setattr(Voice, "hear", lambda self, payload: peek(payload))
+    monkeypatch.setattr(session, "unseal", lambda topic, payload, key, scheme: peek(payload))
 
 
 @pytest.mark.parametrize(

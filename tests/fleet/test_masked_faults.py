@@ -52,7 +52,8 @@ class Aggregator(faults.Mortal, virtual.AggregatorHost):
     def audit(self, before, after):
         old, new = (read(rows, "progress", Progress).round for rows in (before, after))
         if self.job.privacy.epsilon:
-            counts = (read(after, key, dict).get("merged", 0) for key in after if "device/" in key)
+            keys = (key for key in after if key.startswith("participant/"))
+            counts = (read(after, key, dict).get("merged", 0) for key in keys)
             assert read(after, LEDGER, Ledger).turns == max(counts, default=0), "a turn was free"
         if new == old or self.job.privacy.epsilon:
             return
@@ -64,23 +65,25 @@ class Aggregator(faults.Mortal, virtual.AggregatorHost):
         assert len(merged) >= 3, "too small a group was unmasked"
         mean = np.average(changes, 0, weights)
         np.testing.assert_allclose(
-            from_bytes(after["velocity"]), mean, atol=1e-5, err_msg="a wrong sum"
+            from_bytes(after[faults.VELOCITY]), mean, atol=1e-5, err_msg="a wrong sum"
         )
 
     def merged(self, before, after):
-        keys = [key for key in before if key.startswith("device/")]
+        keys = [key for key in before if key.startswith("participant/")]
         counts = (
             [read(rows, key, dict).get("merged", 0) for key in keys] for rows in (before, after)
         )
         return [
-            key.removeprefix("device/") for key, a, b in zip(keys, *counts, strict=True) if b > a
+            key.removeprefix("participant/")
+            for key, a, b in zip(keys, *counts, strict=True)
+            if b > a
         ]
 
 
 class Device(faults.Device):
     def audit(self, before, after):
         if "unmasked" in after and "unmasked" not in before:
-            key = self.core.session.address, self.core.run.outbox.answer.task
+            key = self.core.session.address, self.core.run.outbox.answer.id
             assert key not in self.world.updates, "a round was trained twice"
             sent = after["unmasked"]
             self.world.updates[key] = from_bytes(sent), self.world.weights[sent]
@@ -88,21 +91,23 @@ class Device(faults.Device):
 
 def check_wire(world):
     """For each sum a device masks one vector and reveals one set of shares, with fresh keys."""
-    tasks, said, keys = {}, defaultdict(set), defaultdict(set)
+    instructions, said, keys = {}, defaultdict(set), defaultdict(set)
     for each in world.wire:
         address, message = parse(each.topic)[0], peek(each.payload)
-        if isinstance(message, Order) and message.task:
-            tasks[message.task.task] = message.task
+        if isinstance(message, Order) and message.instruction:
+            instructions[message.instruction.id] = message.instruction
         if not isinstance(message, Report) or (answer := message.answer) is None:
             continue
-        task = tasks[answer.task]
+        instruction = instructions[answer.id]
         if isinstance(answer, Keys):
-            keys[answer.masking].add((address, answer.task))
-        elif isinstance(answer, Shares) and isinstance(task, Unmask):
-            said[address, task.sum, "shares"].add(answer.pieces)
+            keys[answer.masking].add((address, answer.id))
+        elif isinstance(answer, Shares) and isinstance(instruction, Unmask):
+            said[address, instruction.sum, "shares"].add(answer.pieces)
         elif isinstance(answer, PayloadAnswer):
-            assert isinstance(task, DataInstruction) and task.mask, "an answer was not masked"
-            said[address, task.mask.sum, "vector"].add(answer.payload)
+            assert isinstance(instruction, DataInstruction) and instruction.mask, (
+                "an answer was not masked"
+            )
+            said[address, instruction.mask.sum, "vector"].add(answer.payload)
     assert said and all(len(each) == 1 for each in (*said.values(), *keys.values()))
 
 

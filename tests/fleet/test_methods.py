@@ -20,15 +20,15 @@ PLAIN_STEPS = "optimiser.momentum=0", "optimiser.clip=0", "optimiser.batch_size=
 def run(job, logs):
     """The fleet's last weights, and each device's normalised windows and targets."""
     fleet = Fleet(job, logs).finish()
-    context, devices = fleet.core.context, []
+    revision, devices = fleet.core.run.revisions.first, []
     for folder in sorted(logs.iterdir()):
         train = open_dataset(folder, job).train
-        x = (np.float64(train.take(np.arange(len(train)))) - context.revision.profile.mean) / (
-            context.revision.profile.scale
+        x = (np.float64(train.take(np.arange(len(train)))) - revision.profile.mean) / (
+            revision.profile.scale
         )
         devices.append((x.reshape(len(x), -1), train.targets))
-    flat, parts = context.history.weights(fleet.core.run.rounds.progress.head), {}
-    for tensor in context.revision.plan.tensors:
+    flat, parts = fleet.weights, {}
+    for tensor in revision.plan.tensors:
         parts[tensor.name], flat = flat[: tensor.size].reshape(tensor.shape), flat[tensor.size :]
     return fleet, np.vstack([parts["head.weight"], parts["head.bias"]]), devices
 

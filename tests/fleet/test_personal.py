@@ -79,7 +79,7 @@ def test_it_is_dropped_once_it_loses_on_newer_windows(logs):
 
     # The new recording is all held out, and has the fleet's names for the states.
     write_log(logs / "odd" / "log2.csv", 8, rows=70, labels=STATES)
-    odd.core._condition.look_again(forget=False)
+    odd.core.run._readiness.survey_again(forget=False)
     odd.settle()
     fleet.wait(5)
 

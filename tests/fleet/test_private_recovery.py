@@ -5,11 +5,12 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet
 
-from aggregator.fleet.roster import Device
+from aggregator.jobs.records import Participation
 from aggregator.monitoring.lineage import read_model
 from covey.predictor import Predictor
-from covey.privacy import ballots, surveys
+from covey.privacy import surveys
 from covey.privacy.ledger import read_ledger
+from covey.stages import mask
 from covey.wire.instructions import Unmask
 from edge_agent.core import Leave
 from edge_agent.settings import standing_requirement
@@ -27,11 +28,16 @@ def six(tmp_path_factory):
 
 def test_the_turn_of_a_device_that_left_before_unmasking_is_on_disk(six):
     fleet = Fleet(make_job(MASKS, NOISE, CLASSES, SCALES, "train.interval=100", devices=6), six)
-    fleet.until(lambda: (poll := fleet.core.run.rounds.poll) and isinstance(poll.task, Unmask))
+    fleet.until(
+        lambda: any(
+            isinstance(poll.exchange.instruction, Unmask) for poll in fleet.core.run.rounds.open
+        )
+    )
     fleet.devices["pump-0"].feed(Leave())
     fleet.wait(0.07)
     fleet.until(lambda: fleet.round == 1)
-    assert fleet.aggregator.records.need(f"device/{fleet.address('pump-0')}", Device).merged == 1
+    key = f"participant/{fleet.address('pump-0')}"
+    assert fleet.aggregator.records.need(key, Participation).merged == 1
 
 
 def test_a_spent_budget_ends_training_with_a_release(six):
@@ -60,7 +66,7 @@ def test_a_quorum_never_closes_a_sum_under_its_least_size(six):
     assert Fleet(job, six).finish().round == 1
 
 
-@pytest.mark.parametrize(("module", "name"), [(ballots, "to_numbers"), (surveys, "answer")])
+@pytest.mark.parametrize(("module", "name"), [(mask, "to_numbers"), (surveys, "answer")])
 def test_a_sum_that_one_device_spoils_is_given_up(module, name, pump_logs, monkeypatch):
     honest, random = getattr(module, name), np.random.default_rng(0)
 

@@ -5,7 +5,6 @@ import json
 import msgspec
 import numpy as np
 import pytest
-from edge_agent.core.work import Drift
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
@@ -22,6 +21,7 @@ from covey.stages.mask import WITHHELD
 from covey.wire.answers import Decline, Keys, Scores, Shares, Update
 from covey.wire.instructions import MaskingStep, Train, Unmask, masking_bytes
 from covey.wire.messages import Order, Report
+from edge_agent.jobs.work import ServingNews
 from edge_agent.settings import parse_requirement
 
 MASKS = "privacy.secure_aggregation=true"
@@ -67,7 +67,7 @@ def test_lossless_masked_rounds_give_the_plain_model(logs):
 def test_no_message_says_anything_of_one_devices_data(logs, tmp_path):
     fleet = Fleet(job(MASKS, "compression.update_bytes=40"), logs)
     fleet.until(lambda: fleet.round == 1)
-    fleet.devices["pump-0"].feed(Drift('its "heat" is 3.2 deviations higher'))
+    fleet.devices["pump-0"].feed(ServingNews(drift='its "heat" is 3.2 deviations higher'))
     odd = fleet.add("odd", write_log(tmp_path / "log.csv", labels=("angina", "asthma", "gout")))
     fleet.finish()
 
@@ -95,7 +95,7 @@ def test_a_round_recovers_from_drop_outs_at_each_step(lost, logs):
     def lose(address, message):
         if address == first and isinstance(getattr(message, "answer", None), lost):
             gone.add(first)
-        if address == second and isinstance(getattr(message, "task", None), Unmask):
+        if address == second and isinstance(getattr(message, "instruction", None), Unmask):
             gone.add(second)
         return address in gone
 
@@ -121,7 +121,7 @@ def test_below_the_threshold_no_share_is_asked_for_and_the_round_is_tried_again(
     fleet.until(lambda: fleet.core.run.rounds.progress.failures)
 
     assert "fewer than 3 of its 5 neighbours" in fleet.status.waiting and fleet.round == 0
-    assert not [order for order in fleet.sent(Order) if isinstance(order.task, Unmask)]
+    assert not [order for order in fleet.sent(Order) if isinstance(order.instruction, Unmask)]
     fleet.world.lose = lambda address, message: False
     assert fleet.finish().round == 1
 
@@ -218,11 +218,11 @@ def test_an_owner_can_require_masks_and_a_least_group(settings, logs):
 
 def test_a_device_under_masks_declines_a_plain_task(logs):
     fleet = Fleet(job(MASKS), logs).finish()
-    context, device = fleet.core.context, fleet.core.fleet.roster.by_name["pump-0"]
-    task = Train(10**6, 5, fleet.core.run.rounds.progress.head, 0.1, 1000)
-    order = Order(device.sent + 1, device.boots[-1], device.heard, task=task)
+    signer, device = fleet.core.fleet.signer, fleet.core.fleet.roster.by_name["pump-0"]
+    plain = Train(10**6, 5, fleet.core.run.rounds.progress.head, 0.1, 1000)
+    order = Order(device.sent + 1, device.boots[-1], device.heard, instruction=plain)
     topic = fleet.devices["pump-0"].core.session.inbox
-    fleet.world.publish(Publish(topic, context.signer.seal(topic, order)))
+    fleet.world.publish(Publish(topic, signer.seal(topic, order)))
     fleet.wait(5)
     assert answers(fleet, "pump-0")[-1] == Decline(10**6, "it gives only masked answers")
 
@@ -237,11 +237,15 @@ def test_an_edit_cannot_switch_masks_off(logs):
 
 def test_a_byte_budget_foresees_each_step(logs):
     fleet = Fleet(job(MASKS, rounds=1), logs).finish()
-    tasks = {order.task.task: order.task for order in fleet.sent(Order, "pump-0") if order.task}
+    asked = {
+        order.instruction.id: order.instruction
+        for order in fleet.sent(Order, "pump-0")
+        if order.instruction
+    }
     for answer in answers(fleet, "pump-0"):
-        if isinstance(task := tasks[answer.task], MaskingStep):
-            size = len(msgspec.msgpack.encode([task, answer]))
-            assert abs(size - masking_bytes(task)) < 30
+        if isinstance(step := asked[answer.id], MaskingStep):
+            size = len(msgspec.msgpack.encode([step, answer]))
+            assert abs(size - masking_bytes(step)) < 30
 
 
 def test_a_requirement_is_read_or_refused():

@@ -26,12 +26,14 @@ from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Fit
 from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
 
 STORM_SECONDS = 300
 YEAR = 365 * 86400
+VELOCITY = "algorithm/velocity"  # With no momentum, it is the last round's mean update.
 _build = functools.lru_cache(maxsize=64)(lambda key: build(key.effect))
 _runtime = Runtime()
 _datasets = {}
@@ -73,7 +75,7 @@ class Storm(virtual.World):
         self.wire.append(message)
         address, said = parse(message.topic)[0], peek(message.payload)
         if isinstance(said, Order) and said.receipt:
-            first = self.verdicts.setdefault((address, said.receipt.task), said.receipt.verdict)
+            first = self.verdicts.setdefault((address, said.receipt.id), said.receipt.verdict)
             assert first == said.receipt.verdict, "one answer got two verdicts"
         if isinstance(said, Order) and said.release:
             self.signed.setdefault((address, said.release.digest), []).append(len(self.wire))
@@ -137,8 +139,8 @@ class Aggregator(Mortal, virtual.AggregatorHost):
         )
         if new != old:
             assert new == old + 1, "a round was skipped or undone"
-            self.means[new] = from_bytes(after["velocity"])  # With no momentum, it is the mean.
-        for key in [key for key in after if key.startswith("device/") and key in before]:
+            self.means[new] = from_bytes(after[VELOCITY])
+        for key in [key for key in after if key.startswith("participant/") and key in before]:
             was, now = (msgspec.msgpack.decode(rows[key]) for rows in (before, after))
             for count, fate in (("discarded", None), ("merged", new)):
                 fates = self.fates.setdefault(now["address"], [])
@@ -151,7 +153,7 @@ class Aggregator(Mortal, virtual.AggregatorHost):
 
 
 class Device(Mortal, virtual.DeviceHost):
-    change = None
+    instruction = change = None
     installed_at = 0
     was_late = False
 
@@ -163,6 +165,8 @@ class Device(Mortal, virtual.DeviceHost):
         self.feed(Tick())
 
     def finish(self, owner, work):
+        if owner is self.core and isinstance(work, Fit):
+            self.instruction = work.instruction
         if self.alive:
             with contextlib.suppress(PowerCutError):
                 super().finish(owner, work)
@@ -180,18 +184,18 @@ class Device(Mortal, virtual.DeviceHost):
         self.risk()
 
     def audit(self, before, after):
-        codec, address = self.core.run.models.codec, self.core.session.address
+        codec, address = self.core.run.models.revisions.codec, self.core.session.address
         old, new = (from_bytes(r["residual"]) if "residual" in r else 0 for r in (before, after))
         if "payload" in after and "payload" not in before:
-            fitted, sent = self.change, codec.decode(after["payload"])
+            asked, change, sent = self.instruction, self.change, codec.decode(after["payload"])
             restart = (
                 msgspec.msgpack.decode(before["outbox"])["restart"] if "outbox" in before else 0
             )
-            owed = fitted.change + (old if restart == fitted.task.restart else 0)
+            owed = change.delta + (old if restart == asked.restart else 0)
             np.testing.assert_allclose(sent + new, owed, atol=1e-5, err_msg="training was lost")
-            self.pending = address, fitted.task.task
+            self.pending = address, asked.id
             assert self.pending not in self.world.updates, "a round was trained twice"
-            self.world.updates[self.pending] = sent, fitted.examples, fitted.task.round
+            self.world.updates[self.pending] = sent, change.examples, asked.round
         elif "payload" in before and "payload" not in after:
             late = self.world.verdicts[self.pending] is Verdict.RETURNED
             owed = old + late * codec.decode(before["payload"])
@@ -228,12 +232,12 @@ def _meddle(world, aggregator, devices):
 
 def _forge(world, device):
     """An order that is right in all but its signature."""
-    holdings = device.core.run.models
-    if device.alive and holdings.revision and holdings.ids:
-        weights, metadata = holdings.ids[-1], {"forged": "yes"}
-        model = holdings.revision.render(holdings.weights(weights), 99, metadata)
+    models = device.core.run.models
+    if device.alive and models.revisions.first and models.ids:
+        weights, metadata = models.ids[-1], {"forged": "yes"}
+        model = models.revisions.first.render(models.weights(weights), 99, metadata)
         release = Release(99, weights, hashlib.sha256(model).digest(), metadata)
-        order = Order(10**6, device.core._boot, 0, release=release)
+        order = Order(10**6, device.core.session._boot, 0, release=release)
         topic = device.core.session.inbox
         world.inject(Publish(topic, Signer(b"s" * 32).seal(topic, order)))
 
@@ -315,8 +319,8 @@ def _run(world, job, logs):
 def _check_merges(world, aggregator):
     """Each accepted update has one fate, and each merge is the mean of those that it took."""
     accepted, taken = {}, {}
-    for (address, task), update in sorted(world.updates.items()):
-        if world.verdicts[address, task] is Verdict.ACCEPTED:
+    for (address, id), update in sorted(world.updates.items()):
+        if world.verdicts[address, id] is Verdict.ACCEPTED:
             accepted.setdefault(address, []).append(update)
     for address in accepted.keys() | aggregator.fates.keys():
         updates, fates = accepted.get(address, []), aggregator.fates.get(address, [])
