@@ -10,7 +10,7 @@ import numpy as np
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
 from covey.data.view import MemoryTable, Table
-from covey.datasets import open_dataset
+from covey.datasets import example_spec, open_dataset
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.logs.files import is_log_name
@@ -32,7 +32,7 @@ class Part(Dataset):
     """A simulated device's data: windows with no logs behind them, so they never change."""
 
     def __init__(self, source: Source, job: Job) -> None:
-        self._source, self._job, self.notes = source, job, source.notes
+        self._source, self._spec, self.notes = source, example_spec(job), source.notes
         if not source.sets:
             self.check()
         self.train, self.held_out = source.sets["train"], source.sets["held_out"]
