@@ -18,8 +18,8 @@ from aggregator.monitoring.privacy import read_privacy
 from covey.codec import from_bytes
 from covey.events import Save
 from covey.predictor import Predictor
-from covey.privacy import ledger as budget
-from covey.privacy.ledger import Ledger, read_ledger
+from covey.privacy.accounting import whole_precision
+from covey.privacy.ledger import LEDGER, Ledger, read_ledger
 from covey.wire.answers import Update
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
@@ -64,12 +64,13 @@ def test_epsilon_agrees_with_opacus(sampled):
         read_ledger(sampled.aggregator.records),
         read_privacy(sampled.aggregator.records),
     )
-    whole = budget.whole_precision(sampled.core.run.settings.job)
+    privacy = sampled.core.run.settings.job.privacy
+    whole = whole_precision(privacy.epsilon, privacy.delta)
     accountant = PRVAccountant()
     accountant.history = [
         ((0.04 * whole) ** -0.5, 1.0, 1),  # The class names.
         ((0.02 * whole) ** -0.5, 1.0, 5),  # The normalisation.
-        (ledger.terms.gate_precision**-0.5, 1.0, len(sampled.lineage)),
+        (ledger.calibration.gate_precision**-0.5, 1.0, len(sampled.lineage)),
         (status.noise_multiplier, 15 / 61, len(rounds_of(sampled))),
     ]
     with np.errstate(divide="ignore"):
@@ -165,7 +166,7 @@ def test_the_weights_never_move_in_a_commit_that_does_not_spend(logs):
 
     def watching(effect):
         if isinstance(effect, Save) and effect.writes.get("algorithm/velocity"):
-            spent.append(msgspec.msgpack.decode(effect.writes[budget.LEDGER], type=Ledger).spent)
+            spent.append(msgspec.msgpack.decode(effect.writes[LEDGER], type=Ledger).spent)
         apply(effect)
 
     fleet.aggregator.apply = watching
