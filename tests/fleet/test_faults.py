@@ -3,10 +3,14 @@
 import os
 
 import pytest
+from msgspec.structs import replace
 from support.faults import weather
 
 from aggregator.jobs.polls import Polls
+from aggregator.monitoring import lineage
+from covey.revision import FIRST
 from covey.wire.envelope import peek
+from covey.wire.instructions import Score
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.session import session
@@ -44,12 +48,34 @@ def _signatures_are_not_checked(monkeypatch):
     monkeypatch.setattr(session, "unseal", lambda topic, payload, key, scheme: peek(payload))
 
 
+def _a_rival_is_scored_with_the_candidates_revision(monkeypatch):
+    open_poll = Polls.open
+
+    def mistaken(self, name, subject, *rest):
+        if isinstance(subject, Score):
+            subject = replace(subject, rival_revision=subject.revision)
+        return open_poll(self, name, subject, *rest)
+
+    monkeypatch.setattr(Polls, "open", mistaken)
+
+
+def _an_export_ignores_edits(monkeypatch):
+    render = lineage.render_entry
+    monkeypatch.setattr(
+        lineage,
+        "render_entry",
+        lambda records, entry: render(records, replace(entry, revision=FIRST)),
+    )
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
         (_answers_are_lost_in_a_restart, "not merged once|trained twice"),
         (_late_updates_are_dropped, "a late update was lost"),
         (_signatures_are_not_checked, "an unsigned model ran"),
+        (_a_rival_is_scored_with_the_candidates_revision, "scored with another's settings"),
+        (_an_export_ignores_edits, "a device serves another model"),
     ],
 )
 def test_the_harness_catches_a_planted_bug(plant, symptom, pump_logs, monkeypatch):

@@ -11,22 +11,27 @@ from unittest import mock
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from aggregator.build import build
 from aggregator.controls import Request, Rollback
+from aggregator.core import Edited
 from aggregator.jobs.records import Progress
+from aggregator.jobs.releases import ReleaseRecord
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.algorithms.algorithm import Change
-from covey.codec import from_bytes
+from covey.codec import from_bytes, weights_id
 from covey.datasets import open_dataset
 from covey.events import Connected, Disconnected, Publish, Save, Tick
+from covey.job.data import Data
+from covey.predictor import metadata_of
 from covey.wire import chunks
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
-from edge_agent.jobs.work import Fit
+from edge_agent.jobs.work import Assess, Fit
 from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
@@ -34,6 +39,17 @@ from support.logs import make_job
 STORM_SECONDS = 300
 YEAR = 365 * 86400
 VELOCITY = "algorithm/velocity"  # With no momentum, it is the last round's mean update.
+# More than a device keeps revisions for. Each leaves the logs readable.
+DATA_EDITS = (
+    {"stride": 2},
+    {"stride": 8},
+    {"period": 0.2},
+    {"held_out": 0.4},
+    {"missing": (-999.0,)},
+    {"aliases": {"flow": "Flow_lpm"}},
+    {"gap": 5.0},
+    {"period": 0.3, "stride": 3},
+)
 _build = functools.lru_cache(maxsize=64)(lambda key: build(key.effect))
 _runtime = Runtime()
 _datasets = {}
@@ -67,6 +83,10 @@ class Storm(virtual.World):
         self.verdicts = {}
         self.signed = {}
         self.updates = {}
+        self.trained_with = {}
+        """The data settings of each update."""
+        self.scored = []
+        """The weights and data settings of each model that a device scored."""
 
     def maybe(self, probability):
         return self.raging and self.chance.random() < probability
@@ -130,7 +150,20 @@ class Mortal:
 class Aggregator(Mortal, virtual.AggregatorHost):
     def __init__(self, world, job):
         super().__init__(world, job)
-        self.means, self.fates = {}, {}
+        self.means, self.fates, self.made_in = {}, {}, {}
+        self.edits = []
+        """Data settings still to come, each with the round that it waits for."""
+
+    def feed(self, event):
+        super().feed(event)
+        if self.edits and self.edits[0][0] <= len(self.means):
+            edit = functools.partial(self.edit, self.edits.pop(0)[1])
+            self.world.after(self.world.chance.choice([0, 0, 1, 10]), edit)
+
+    def edit(self, data):
+        """If it is down, it reads the edited file when it starts."""
+        self.job = replace(self.job, data=data)
+        self.feed(Edited(self.job))
 
     def audit(self, before, after):
         old, new = (
@@ -140,6 +173,7 @@ class Aggregator(Mortal, virtual.AggregatorHost):
         if new != old:
             assert new == old + 1, "a round was skipped or undone"
             self.means[new] = from_bytes(after[VELOCITY])
+            self.made_in[msgspec.msgpack.decode(after["progress"], type=Progress).head] = new
         for key in [key for key in after if key.startswith("participant/") and key in before]:
             was, now = (msgspec.msgpack.decode(rows[key]) for rows in (before, after))
             for count, fate in (("discarded", None), ("merged", new)):
@@ -153,7 +187,7 @@ class Aggregator(Mortal, virtual.AggregatorHost):
 
 
 class Device(Mortal, virtual.DeviceHost):
-    instruction = change = None
+    work = change = None
     installed_at = 0
     was_late = False
 
@@ -166,7 +200,10 @@ class Device(Mortal, virtual.DeviceHost):
 
     def finish(self, owner, work):
         if owner is self.core and isinstance(work, Fit):
-            self.instruction = work.instruction
+            self.work = work
+        if isinstance(work, Assess):
+            for model in filter(None, (work.model, work.rival)):
+                self.world.scored.append((weights_id(model.weights), model.revision.data))
         if self.alive:
             with contextlib.suppress(PowerCutError):
                 super().finish(owner, work)
@@ -187,7 +224,7 @@ class Device(Mortal, virtual.DeviceHost):
         codec, address = self.core.run.models.revisions.codec, self.core.session.address
         old, new = (from_bytes(r["residual"]) if "residual" in r else 0 for r in (before, after))
         if "payload" in after and "payload" not in before:
-            asked, change, sent = self.instruction, self.change, codec.decode(after["payload"])
+            asked, change, sent = self.work.instruction, self.change, codec.decode(after["payload"])
             restart = (
                 msgspec.msgpack.decode(before["outbox"])["restart"] if "outbox" in before else 0
             )
@@ -196,6 +233,7 @@ class Device(Mortal, virtual.DeviceHost):
             self.pending = address, asked.id
             assert self.pending not in self.world.updates, "a round was trained twice"
             self.world.updates[self.pending] = sent, change.examples, asked.round
+            self.world.trained_with[self.pending] = self.work.model.revision.data
         elif "payload" in before and "payload" not in after:
             late = self.world.verdicts[self.pending] is Verdict.RETURNED
             owed = old + late * codec.decode(before["payload"])
@@ -243,9 +281,24 @@ def _forge(world, device):
 
 
 def _dataset(folder, job):
-    if folder not in _datasets:
-        _datasets[folder] = open_dataset(folder, job)
-    return _datasets[folder]
+    key = folder, repr(job.data)
+    if key not in _datasets:
+        _datasets[key] = open_dataset(folder, job)
+        _datasets[key].close = lambda: None  # Every device and seed shares it.
+    return _datasets[key]
+
+
+def _plan_edits(chance, job):
+    """None, a few, or one in nearly every round. Some go back to an earlier value."""
+    count = chance.choice([0, 2, 4, job.train.rounds + 2])
+    fresh = [replace(job.data, **each) for each in chance.sample(DATA_EDITS, len(DATA_EDITS))]
+    values = [job.data]
+    for _ in range(count):
+        earlier = [each for each in values if each != values[-1]]
+        back = earlier and (not fresh or chance.random() < 0.3)
+        values.append(chance.choice(earlier) if back else fresh.pop())
+    rounds = sorted(chance.randint(0, job.train.rounds) for _ in range(count))
+    return list(zip(rounds, values[1:], strict=True))
 
 
 def weather(seed, logs):
@@ -264,9 +317,9 @@ def weather(seed, logs):
         "train.steps=2",
         "compression.update_bytes=48",
         "compression.step_bytes=48",
-        "release.every=2",
+        f"release.every={chance.choice([1, 2])}",
         f"release.soak={chance.choice([0, 15])}",
-        rounds=6,
+        rounds=chance.choice([6, 6, 12]),
     )
     small = chance.random() < 0.25  # Then every update, step and revision travels in chunks.
     with (
@@ -281,13 +334,20 @@ def weather(seed, logs):
 
 def _run(world, job, logs):
     aggregator, world.raging = Aggregator(world, job), False
+    aggregator.edits = _plan_edits(world.chance, job)
     aggregator.start()
-    world.raging, devices = True, []
-    for folder in sorted(logs.iterdir()):
-        identity = Identity(folder.name, world.secret(folder.name), aggregator.token())
+    world.raging, devices, folders = True, [], sorted(logs.iterdir())
+
+    def join(name, folder):
+        identity = Identity(name, world.secret(name), aggregator.token())
         devices.append(Device(world, identity, functools.partial(_dataset, folder), _runtime))
         devices[-1].work_seconds = world.chance.choice([0.5, 3, 10])
         devices[-1].start()
+
+    for folder in folders:
+        join(folder.name, folder)
+    if world.chance.random() < 0.5:
+        world.after(world.chance.uniform(0, STORM_SECONDS), lambda: join("late", folders[0]))
     for _ in range(world.chance.randrange(40)):
         when = world.chance.uniform(0, STORM_SECONDS) * world.chance.random()
         world.after(when, lambda: _meddle(world, aggregator, devices))
@@ -309,26 +369,30 @@ def _run(world, job, logs):
 
     finished = world.run(settled, 6000)
     status = read_status(aggregator.records, running=True)
-    assert finished and status.round == 6, f"the fleet did not finish: {status}"
+    assert finished and status.round == job.train.rounds, f"the fleet did not finish: {status}"
     model = read_model(aggregator.records) if status.release else None
     assert all(host.model == model for host in devices), "a device serves another model"
-    _check_merges(world, aggregator)
+    _check_revisions(world, aggregator, _check_merges(world, aggregator))
     return status
 
 
 def _check_merges(world, aggregator):
-    """Each accepted update has one fate, and each merge is the mean of those that it took."""
+    """Each accepted update has one fate, and each merge is the mean of those that it took.
+
+    Returns the updates that each round took, as keys of `world.updates`.
+    """
     accepted, taken = {}, {}
-    for (address, id), update in sorted(world.updates.items()):
+    for address, id in sorted(world.updates):
         if world.verdicts[address, id] is Verdict.ACCEPTED:
-            accepted.setdefault(address, []).append(update)
+            accepted.setdefault(address, []).append((address, id))
     for address in accepted.keys() | aggregator.fates.keys():
         updates, fates = accepted.get(address, []), aggregator.fates.get(address, [])
         assert len(updates) == len(fates), "an update was not merged once"
         for update, round in zip(updates, fates, strict=True):
             taken.setdefault(round, []).append(update)
     for round, mean in aggregator.means.items():
-        changes, examples, begun = map(np.array, zip(*taken[round], strict=True))
+        merged = (world.updates[each] for each in taken[round])
+        changes, examples, begun = map(np.array, zip(*merged, strict=True))
         norms = np.linalg.norm(changes, axis=1, keepdims=True)
         capped = changes * np.minimum(1, 10 * np.quantile(norms, 0.5, method="lower") / norms)
         np.testing.assert_allclose(
@@ -337,3 +401,20 @@ def _check_merges(world, aggregator):
             atol=1e-6,
             err_msg="an update was not merged once",
         )
+    return taken
+
+
+def _check_revisions(world, aggregator, taken):
+    """Weights are scored and exported with the data settings of the newest update in them."""
+
+    def trained_with(weights):
+        newest = max(taken[aggregator.made_in[weights]], key=lambda update: update[1])
+        return world.trained_with[newest]
+
+    for weights, data in world.scored:
+        assert data == trained_with(weights), "a model was scored with another's settings"
+    for entry in aggregator.records.each("entry/", ReleaseRecord):
+        if entry.release:
+            metadata = metadata_of(read_model(aggregator.records, entry.number))
+            data = msgspec.json.decode(metadata["covey.data"], type=Data)
+            assert data == trained_with(entry.weights), "a release has another's settings"
