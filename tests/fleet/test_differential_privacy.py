@@ -18,8 +18,8 @@ from aggregator.monitoring.privacy import read_privacy
 from covey.codec import from_bytes
 from covey.events import Save
 from covey.predictor import Predictor
-from covey.privacy import ledger as budget
-from covey.privacy.ledger import Ledger, read_ledger
+from covey.privacy.accounting import whole_precision
+from covey.privacy.ledger import LEDGER, Ledger, read_ledger
 from covey.wire.answers import Update
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
@@ -45,7 +45,8 @@ def some(logs, job):
 
 
 def rounds_of(fleet):
-    return {o.task.round: o.task for o in fleet.sent(Order) if isinstance(o.task, Train)}
+    instructions = (order.instruction for order in fleet.sent(Order))
+    return {each.round: each for each in instructions if isinstance(each, Train)}
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +64,13 @@ def test_epsilon_agrees_with_opacus(sampled):
         read_ledger(sampled.aggregator.records),
         read_privacy(sampled.aggregator.records),
     )
-    whole = budget.whole_precision(sampled.core.run.settings.job)
+    privacy = sampled.core.run.settings.job.privacy
+    whole = whole_precision(privacy.epsilon, privacy.delta)
     accountant = PRVAccountant()
     accountant.history = [
         ((0.04 * whole) ** -0.5, 1.0, 1),  # The class names.
         ((0.02 * whole) ** -0.5, 1.0, 5),  # The normalisation.
-        (ledger.terms.gate_precision**-0.5, 1.0, len(sampled.lineage)),
+        (ledger.calibration.gate_precision**-0.5, 1.0, len(sampled.lineage)),
         (status.noise_multiplier, 15 / 61, len(rounds_of(sampled))),
     ]
     with np.errstate(divide="ignore"):
@@ -96,21 +98,21 @@ def test_each_release_says_what_had_been_spent(sampled):
 
 
 def test_each_device_is_chosen_by_its_own_coin_and_clips_what_it_sends(sampled):
-    codec, tasks = (
+    codec, rounds = (
         sampled.core.run.revisions.codec,
-        {t.task: t for t in rounds_of(sampled).values()},
+        {t.id: t for t in rounds_of(sampled).values()},
     )
-    sizes = dict.fromkeys(tasks, 0)
+    sizes = dict.fromkeys(rounds, 0)
     for name in sampled.devices:
         reports = sampled.sent(Report, name)
         for update in {r.answer for r in reports if isinstance(r.answer, Update)}:
-            sizes[update.task] += 1
+            sizes[update.id] += 1
             assert (
-                np.linalg.norm(codec.decode(update.payload)) <= tasks[update.task].bound * 1.000001
+                np.linalg.norm(codec.decode(update.payload)) <= rounds[update.id].bound * 1.000001
             )
     assert np.mean([*sizes.values()]) == pytest.approx(15, abs=3)
     assert 1.5 < np.std([*sizes.values()]) < 6
-    assert len({task.bound for task in tasks.values()}) > 6
+    assert len({each.bound for each in rounds.values()}) > 6
 
 
 @pytest.mark.parametrize("masks", [(), (MASKS,)])
@@ -125,10 +127,10 @@ def test_the_noise_on_every_weight_has_the_stated_scale(masks, logs):
     job = make_job(*settings, *masks, *GIVEN, *QUICK, rounds=2, devices=4, architecture="mlp")
     fleet = some(logs, job)
     fleet.until(lambda: fleet.round == 1)
-    first = from_bytes(fleet.aggregator.store.rows["velocity"])
+    first = from_bytes(fleet.aggregator.store.rows["algorithm/velocity"])
     fleet.cut_off("pump-0")  # The denominator stays as it was.
     fleet.until(lambda: fleet.round == 2)
-    second = from_bytes(fleet.aggregator.store.rows["velocity"])
+    second = from_bytes(fleet.aggregator.store.rows["algorithm/velocity"])
 
     stated = read_privacy(fleet.aggregator.records).noise_multiplier * 0.5 / 4
     for noise in (first, second):
@@ -163,8 +165,8 @@ def test_the_weights_never_move_in_a_commit_that_does_not_spend(logs):
     apply, spent = fleet.aggregator.apply, []
 
     def watching(effect):
-        if isinstance(effect, Save) and effect.writes.get("velocity"):
-            spent.append(msgspec.msgpack.decode(effect.writes[budget.LEDGER], type=Ledger).spent)
+        if isinstance(effect, Save) and effect.writes.get("algorithm/velocity"):
+            spent.append(msgspec.msgpack.decode(effect.writes[LEDGER], type=Ledger).spent)
         apply(effect)
 
     fleet.aggregator.apply = watching

@@ -3,13 +3,17 @@
 import os
 
 import pytest
-from edge_agent.core.voice import Voice
+from msgspec.structs import replace
 from support.faults import weather
 
-from aggregator.jobs.polls import Poll
+from aggregator.jobs.polls import Polls
+from aggregator.monitoring import lineage
+from covey.revision import FIRST
 from covey.wire.envelope import peek
+from covey.wire.instructions import Score
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
+from edge_agent.session import session
 
 SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
 
@@ -21,14 +25,14 @@ def test_nothing_is_lost_or_forged_and_the_fleet_finishes(first, pump_logs):
 
 
 def _answers_are_lost_in_a_restart(monkeypatch):
-    resume = Poll.resume.__func__
+    resume = Polls.resume
 
-    def forgetful(cls, context, name):
-        for key in context.records.names(f"answer/{name}/"):
-            context.records.delete(key)
-        return resume(cls, context, name)
+    def forgetful(self, name):
+        for key in self.records.names(f"answer/{name}/"):
+            self.records.delete(key)
+        return resume(self, name)
 
-    monkeypatch.setattr(Poll, "resume", classmethod(forgetful))
+    monkeypatch.setattr(Polls, "resume", forgetful)
 
 
 def _late_updates_are_dropped(monkeypatch):
@@ -36,12 +40,32 @@ def _late_updates_are_dropped(monkeypatch):
     monkeypatch.setattr(
         Outbox,
         "settle",
-        lambda self, receipt, codec: settle(self, Receipt(receipt.task, Verdict.ACCEPTED), codec),
+        lambda self, receipt, codec: settle(self, Receipt(receipt.id, Verdict.ACCEPTED), codec),
     )
 
 
 def _signatures_are_not_checked(monkeypatch):
-    monkeypatch.setattr(Voice, "hear", lambda self, payload: peek(payload))
+    monkeypatch.setattr(session, "unseal", lambda topic, payload, key, scheme: peek(payload))
+
+
+def _a_rival_is_scored_with_the_candidates_revision(monkeypatch):
+    open_poll = Polls.open
+
+    def mistaken(self, name, subject, *rest):
+        if isinstance(subject, Score):
+            subject = replace(subject, rival_revision=subject.revision)
+        return open_poll(self, name, subject, *rest)
+
+    monkeypatch.setattr(Polls, "open", mistaken)
+
+
+def _an_export_ignores_edits(monkeypatch):
+    render = lineage.render_entry
+    monkeypatch.setattr(
+        lineage,
+        "render_entry",
+        lambda records, entry: render(records, replace(entry, revision=FIRST)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,6 +74,8 @@ def _signatures_are_not_checked(monkeypatch):
         (_answers_are_lost_in_a_restart, "not merged once|trained twice"),
         (_late_updates_are_dropped, "a late update was lost"),
         (_signatures_are_not_checked, "an unsigned model ran"),
+        (_a_rival_is_scored_with_the_candidates_revision, "scored with another's settings"),
+        (_an_export_ignores_edits, "a device serves another model"),
     ],
 )
 def test_the_harness_catches_a_planted_bug(plant, symptom, pump_logs, monkeypatch):
