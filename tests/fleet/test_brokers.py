@@ -17,9 +17,8 @@ from support.processes import children_of, covey, covey_json, free_port, need_mo
 
 from covey.state.folder import load_secret
 from covey.wire.envelope import Signer, peek
-from covey.wire.logins import password_of
 from covey.wire.messages import Join, Order, Report
-from covey.wire.token import decode_token
+from covey.wire.token import decode_token, password_of
 from covey.wire.topics import address_of
 
 
