@@ -18,6 +18,8 @@ from covey.tasks.pretrain import ENCODER, Encoder, head_of
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A pre-trained release, as read from the file that `model.start` names."""
+
     path: Path
     encoder: Encoder
     tensors: dict[str, np.ndarray]

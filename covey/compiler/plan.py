@@ -40,8 +40,8 @@ def assemble(
     flat = [*chosen.trained, *chosen.statistics]
     values = _first_values([*flat, *chosen.frozen], seed)
 
-    inputs, outputs = build_step(objective.loss, chosen.trained, chosen.statistics, job.optimiser)
-    step = export_graph("step", [*objective.inputs, *inputs], outputs)
+    graph = build_step(objective.loss, chosen.trained, chosen.statistics, job.optimiser)
+    step = export_graph("step", [*objective.inputs, *graph.inputs], graph.outputs)
     release = export_graph("model", objective.inputs[:1], _for_inference(objective))
     header, oldest = export_header([objective.loss])
     shared = [numpy_helper.from_array(values[x], x.node["name"]) for x in chosen.frozen]

@@ -25,12 +25,16 @@ one more block, laid out for the steps that follow."""
 
 
 class TensorRow(msgspec.Struct, frozen=True):
+    """One of a model's weights. Its role is "trained", "statistic" or "frozen"."""
+
     name: str
     shape: tuple[int, ...]
     role: str
 
 
 class Unsupported(msgspec.Struct, frozen=True):
+    """A node that no gradient can pass through."""
+
     node: str
     operator: str
     reason: str
@@ -39,6 +43,8 @@ class Unsupported(msgspec.Struct, frozen=True):
 
 
 class CheckReport(msgspec.Struct, frozen=True):
+    """The result of `covey check`, as `--json` prints it."""
+
     trainable: bool
     unsupported: list[Unsupported]
     parameters: int = 0
@@ -53,7 +59,7 @@ class CheckReport(msgspec.Struct, frozen=True):
 
 
 def examine_file(path: Path, settings: Sequence[str]) -> tuple[CheckReport, Plan | None]:
-    """With no job, the model is taken to regress its own outputs."""
+    """Check a file that has no job. It is taken to be a regression with its own outputs."""
     try:
         file = ModelFile(path)
         rows, channels = file.likely_window()
@@ -104,7 +110,7 @@ def _unsupported(obstacle: Obstacle, blocks: bool) -> Unsupported:
 
 
 def _memory(job: Job, loss: Tensor, chosen: Selection, batch: int) -> int:
-    """From the most bytes alive at once, if each tensor is freed after its last use."""
+    """A step's memory, from the most bytes alive at once if tensors are freed after use."""
 
     def storage(x: Tensor) -> Tensor:
         return x.node.inputs[0] if x.node.op == "Reshape" else x
@@ -112,8 +118,8 @@ def _memory(job: Job, loss: Tensor, chosen: Selection, batch: int) -> int:
     def size(x: Tensor) -> int:
         return x.dtype.itemsize * (x.size if x.size % BATCH else x.size // BATCH * batch)
 
-    _, outputs = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
-    nodes = [node for node in walk(outputs.values()) if node.op != "Reshape"]
+    step = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
+    nodes = [node for node in walk(step.outputs.values()) if node.op != "Reshape"]
     uses = Counter(storage(x) for node in nodes for x in node.inputs)
     alive = peak = 0
     for node in nodes:

@@ -14,6 +14,8 @@ Network = Callable[[Tensor, int], Tensor]
 
 @dataclass(frozen=True)
 class Objective:
+    """A whole model as a task defines it: what goes in, what is released, and what is minimised."""
+
     inputs: list[Tensor]
     """The windows, then the targets or the noise that the task trains with."""
     outputs: dict[str, Tensor]

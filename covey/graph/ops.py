@@ -2,96 +2,41 @@
 
 The main saving is that a Transpose sinks below any operator that can do without it, until it meets
 its inverse. That is how a channels-first model comes to train channels-last.
+
+Those that a tensor's own arithmetic needs are defined in `tensor`, and used through this module.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from covey.graph.tensor import BATCH, Node, Shape, Tensor, apply, constant, describe, placeholder
-
-COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"}
-ELEMENTWISE = COMPARISONS | set(
-    """Abs Add And Atan Cast Ceil Celu Clip Cos Div Elu Erf Exp Floor HardSigmoid HardSwish
-    LeakyRelu Log Max Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign
-    Sin Softplus Softsign Sqrt Sub Tanh Where Xor""".split()  # noqa: SIM905
+from covey.graph.tensor import (
+    BATCH,
+    REBUILDERS,
+    Node,
+    Shape,
+    Tensor,
+    apply,
+    batch_size,
+    constant,
+    describe,
+    elementwise,
+    expand,
+    reshape,
+    shared_perm,
+    transpose,
 )
+
 REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"}
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    columns = [set(sizes) - {1} for sizes in zip(*(_padded(s, rank) for s in shapes), strict=True)]
-    if any(len(sizes) > 1 for sizes in columns):
-        raise ValueError(f"shapes {' and '.join(map(describe, shapes))} don't broadcast")
-    return tuple(max(sizes, default=1) for sizes in columns)
-
-
-def _padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
 
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def inverse(perm: Sequence[int]) -> list[int]:
-    return sorted(range(len(perm)), key=perm.__getitem__)
-
-
-def _shared_perm(tensors: Sequence[Tensor]) -> Shape | None:
-    perms = {x.node["perm"] if x.node.op == "Transpose" else None for x in tensors}
-    return perms.pop() if len(perms) == 1 else None
-
-
-def elementwise(op: str, *operands: Tensor | ArrayLike, **attributes: Any) -> Tensor:
-    """An operator that broadcasts its operands. Plain numbers take the tensors' type."""
-    values = operands[1:] if op == "Where" else operands
-    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), np.dtype(np.float32))
-    inputs = [x if isinstance(x, Tensor) else constant(x, dtype) for x in operands]
-    shape = broadcast(*(x.shape for x in inputs))
-    compact = [x.node.inputs[0] if x.node.op == "Expand" else x for x in inputs]
-    if compact != inputs:
-        return expand(elementwise(op, *compact, **attributes), shape)
-    if perm := _shared_perm([x for x in inputs if x.shape == shape]):
-        inputs = [
-            transpose(reshape(x, _padded(x.shape, len(shape))), inverse(perm)) if x.rank else x
-            for x in inputs
-        ]
-        return transpose(elementwise(op, *inputs, **attributes), perm)
-    result = np.dtype(bool) if op in COMPARISONS else attributes.get("to", dtype)
-    return apply(op, inputs, shape, result, **attributes)
-
-
 def cast(x: Tensor, dtype: DTypeLike = np.float32) -> Tensor:
     return x if x.dtype == dtype else elementwise("Cast", x, to=np.dtype(dtype))
-
-
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    known = math.prod(size for size in shape if size != -1)
-    shape = tuple(x.size // known if size == -1 else size for size in shape)
-    if math.prod(shape) != x.size:
-        raise ValueError(f"can't reshape {describe(x.shape)} to {describe(shape)}")
-    if shape == x.shape:
-        return x
-    if x.node.op == "Reshape":
-        return reshape(x.node.inputs[0], shape)
-    if x.node.op == "Constant":
-        return constant(x.node["value"].reshape(shape), x.dtype)
-    return apply("Reshape", [x], shape, shape=shape)
-
-
-def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
-    if x.node.op == "Transpose":
-        return transpose(x.node.inputs[0], [x.node["perm"][axis] for axis in perm])
-    shape = [x.shape[axis] for axis in perm]
-    moved = [axis for axis in perm if x.shape[axis] != 1]
-    if moved == sorted(moved):
-        return reshape(x, shape)
-    return apply("Transpose", [x], shape, perm=tuple(perm))
 
 
 def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
@@ -100,28 +45,8 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, perm)
 
 
-def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    shape = broadcast(x.shape, tuple(shape))
-    if math.prod(shape) == x.size:
-        return reshape(x, shape)
-    source = x.node.inputs[0] if x.node.op == "Expand" else x
-    sizes = [
-        n if n != m else 1 for n, m in zip(shape, _padded(source.shape, len(shape)), strict=True)
-    ]
-    target = constant([1 if size % BATCH == 0 else size for size in sizes], np.int64)
-    if any(size % BATCH == 0 for size in sizes):
-        multiples = [size // BATCH if size % BATCH == 0 else 0 for size in sizes]
-        target = batch_size() * multiples + [size if size % BATCH else 0 for size in sizes]
-    return apply("Expand", [source, target], shape)
-
-
 def zeros(shape: Sequence[int]) -> Tensor:
     return expand(constant(0), shape)
-
-
-def batch_size() -> Tensor:
-    """The number of windows in the batch, as int64 [1]. Every graph has the input "windows"."""
-    return apply("Shape", [placeholder("windows", [BATCH])], [1], np.int64, end=1)
 
 
 def count(size: int) -> Tensor:
@@ -139,7 +64,7 @@ def reduce(op: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor
         return reshape(reduce(op, x, axes), rest)
     if all(x.shape[axis] == 1 for axis in axes):
         return x
-    if perm := _shared_perm([x]):
+    if perm := shared_perm([x]):
         return transpose(reduce(op, x.node.inputs[0], [perm[axis] for axis in axes]), perm)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return apply(op, [x], shape, axes=tuple(axes))
@@ -155,7 +80,7 @@ def take(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
     positions = range(start, stop, step)
     if positions == range(x.shape[axis]):
         return x
-    if perm := _shared_perm([x]):
+    if perm := shared_perm([x]):
         return transpose(take(x.node.inputs[0], perm[axis], start, stop, step), perm)
     return apply("Slice", [x], _with(x.shape, axis, len(positions)), axis=axis, positions=positions)
 
@@ -171,7 +96,7 @@ def pad(x: Tensor, widths: dict[int, tuple[int, int]], fill: float = 0.0) -> Ten
     widths = {a % x.rank: (max(b, 0), max(e, 0)) for a, (b, e) in widths.items() if max(b, e) > 0}
     if not widths:
         return x
-    if perm := _shared_perm([x]):
+    if perm := shared_perm([x]):
         return transpose(pad(x.node.inputs[0], {perm[a]: w for a, w in widths.items()}, fill), perm)
     shape = [size + sum(widths.get(axis, ())) for axis, size in enumerate(x.shape)]
     return apply("Pad", [x], shape, widths=widths, fill=fill)
@@ -189,7 +114,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         raise ValueError(f"can't join {' and '.join(describe(x.shape) for x in parts)}")
     if len(parts) == 1:
         return parts[0]
-    if perm := _shared_perm(parts):
+    if perm := shared_perm(parts):
         return transpose(concat([x.node.inputs[0] for x in parts], perm[axis]), perm)
     size = sum(x.shape[axis] for x in parts)
     return apply("Concat", parts, _with(parts[0].shape, axis, size), axis=axis)
@@ -231,37 +156,18 @@ def gemm(
     return apply("Gemm", inputs, (a.shape[transA], b.shape[1 - transB]), **flags)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Products of the last two axes; the others broadcast."""
-    if a.shape[-1] != b.shape[-2]:
-        raise ValueError(f"can't multiply {describe(a.shape)} by {describe(b.shape)}")
-    return apply(
-        "MatMul", [a, b], (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    )
-
-
 def softmax(x: Tensor, axis: int = -1, op: str = "Softmax") -> Tensor:
     return apply(op, [x], x.shape, axis=axis % x.rank)
 
 
-def rebuild(node: Node, inputs: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
-    """The same operator on other inputs of the same shapes."""
-    x = inputs[0]
-    match None if "_obstacle" in node.attributes else node.op:
-        case op if op in ELEMENTWISE:
-            return elementwise(op, *inputs, **node.attributes)
-        case op if op in REDUCTIONS:
-            return reduce(op, x, node["axes"])
-        case "Reshape":
-            return reshape(x, node["shape"])
-        case "Transpose":
-            return transpose(x, node["perm"])
-        case "Slice":
-            span = node["positions"]
-            return take(x, node["axis"], span.start, span.stop, span.step)
-        case "Pad":
-            return pad(x, node["widths"], node["fill"])
-        case "Concat":
-            return concat(inputs, node["axis"])
-    results = [(y.shape, y.dtype) for y in node.outputs]
-    return Node(node.op, inputs, node.attributes, results).outputs
+def _slice_again(node: Node, x: Tensor, *_: Tensor) -> Tensor:
+    span = node["positions"]
+    return take(x, node["axis"], span.start, span.stop, span.step)
+
+
+REBUILDERS.update(
+    dict.fromkeys(REDUCTIONS, lambda node, x, *_: reduce(node.op, x, node["axes"])),
+    Slice=_slice_again,
+    Pad=lambda node, x, *_: pad(x, node["widths"], node["fill"]),
+    Concat=lambda node, *parts: concat(parts, node["axis"]),
+)

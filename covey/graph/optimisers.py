@@ -13,7 +13,7 @@ _EPSILON = 1e-8
 
 
 def optimise(settings: Optimiser, weights: Tensor, scaled: Tensor, rate: Tensor) -> Updates:
-    """`scaled` is the gradient times the rate.
+    """The next weights and optimiser state. `scaled` is the gradient times the rate.
 
     Scaling where the backward pass starts costs nothing, and saves a pass over the weights here.
     The state is in the same units, so the rate must not change while it is carried.

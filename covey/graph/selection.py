@@ -14,6 +14,8 @@ from covey.plan.patterns import matching
 
 @dataclass(frozen=True)
 class Selection:
+    """A model's weights, sorted by what training does with them."""
+
     trained: list[Tensor]
     statistics: list[Tensor]
     frozen: list[Tensor]

@@ -1,6 +1,7 @@
 """Builds one step of training from a loss: lower it, differentiate it, add the optimiser."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import covey.graph.gradients  # noqa: F401 - fills the table.
 from covey.graph import ops
@@ -12,10 +13,18 @@ from covey.graph.training_mode import for_training
 from covey.job.model import Optimiser
 
 
+@dataclass(frozen=True)
+class StepGraph:
+    """One step of training, as a graph."""
+
+    inputs: list[Tensor]
+    """Beyond the batch: the rate, the weights, the optimiser's state and any noise."""
+    outputs: dict[str, Tensor]
+
+
 def build_step(
     loss: Tensor, trained: Sequence[Tensor], statistics: Sequence[Tensor], settings: Optimiser
-) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The step's inputs beyond the batch, and its outputs."""
+) -> StepGraph:
     training = for_training(loss, statistics)
     loss, *moved = lower([training.loss, *training.statistics], trained)
     weights, rate = placeholder("weights", [sum(x.size for x in trained)]), placeholder("rate", [])
@@ -32,7 +41,7 @@ def build_step(
     results = expand([loss, *updates.values()])
     results = rewrite(results, lambda node, inputs: parts.get(node.outputs[0]))
     names = ["loss", *(f"next_{x.node['name']}" for x in updates)]
-    return [rate, *updates, *training.noise], dict(zip(names, results, strict=True))
+    return StepGraph([rate, *updates, *training.noise], dict(zip(names, results, strict=True)))
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

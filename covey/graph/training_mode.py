@@ -12,7 +12,9 @@ from covey.graph.tensor import BATCH, Node, Tensor, placeholder, rewrite, walk
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingGraph:
+    """A loss with dropout and batch normalisation switched to training."""
+
     loss: Tensor
     statistics: list[Tensor]
     """The next value of each running statistic."""
@@ -20,7 +22,7 @@ class Training:
     """Inputs that take uniform random numbers: ONNX's generators can't be seeded for each call."""
 
 
-def for_training(loss: Tensor, statistics: Sequence[Tensor]) -> Training:
+def for_training(loss: Tensor, statistics: Sequence[Tensor]) -> TrainingGraph:
     noise: list[Tensor] = []
     running = {x: x for x in statistics}
 
@@ -35,11 +37,11 @@ def for_training(loss: Tensor, statistics: Sequence[Tensor]) -> Training:
         return None
 
     [loss] = rewrite([loss], switch)
-    return Training(loss, list(running.values()), noise)
+    return TrainingGraph(loss, list(running.values()), noise)
 
 
 def require_spread(loss: Tensor, statistics: Sequence[Tensor], batch_size: int) -> None:
-    """One value, standardised, is always zero: nothing below it would learn."""
+    """Refuse a batch normalisation over one value: it gives zero, so nothing below it learns."""
     for node in walk([loss]) if batch_size == 1 else ():
         if node.op == "BatchNormalization" and set(node.inputs[3:]) <= set(statistics):
             x, mean = node.inputs[0], node.inputs[3]

@@ -6,7 +6,7 @@ import numpy as np
 
 from covey.graph import ops
 from covey.graph.autodiff import Gradients, gradient
-from covey.graph.tensor import Node, Tensor, apply
+from covey.graph.tensor import Node, Tensor, apply, inverse
 
 _SHORT = 256
 """Up to this many rows, a one-hot matrix product sums a Gather's gradient faster than a scatter."""
@@ -19,7 +19,7 @@ def _reshape(node: Node, upstream: Tensor) -> Gradients:
 
 @gradient("Transpose")
 def _transpose(node: Node, upstream: Tensor) -> Gradients:
-    return (ops.transpose(upstream, ops.inverse(node["perm"])),)
+    return (ops.transpose(upstream, inverse(node["perm"])),)
 
 
 @gradient("Expand")

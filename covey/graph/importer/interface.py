@@ -51,6 +51,8 @@ class ImportedModel:
 
 
 class ModelFile:
+    """A user's ONNX file, read and repaired, that can be fitted to a job's windows."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._model = read_model(path)

@@ -31,7 +31,7 @@ def is_batched(x: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceNode:
     """A node of the file, as a converter sees it."""
 
     proto: onnx.NodeProto
@@ -104,8 +104,8 @@ class Source:
         return self.view(index)
 
 
-Converter = TypeVar("Converter", bound=Callable[[Source], Tensor | Sequence[Tensor]])
-CONVERTERS: dict[str, Callable[[Source], Tensor | Sequence[Tensor]]] = {}
+Converter = TypeVar("Converter", bound=Callable[[SourceNode], Tensor | Sequence[Tensor]])
+CONVERTERS: dict[str, Callable[[SourceNode], Tensor | Sequence[Tensor]]] = {}
 
 
 def converter(*names: str) -> Callable[[Converter], Converter]:
@@ -147,7 +147,7 @@ def lift(probe: Probe, windows: Tensor) -> Tensor:
         given, results = (
             [examples.get(name) for name in names] for names in (node.input, node.output)
         )
-        source = Source(
+        source = SourceNode(
             node, opset_of(probe.model, node.domain), attributes_of(node), inputs, given, results
         )
         with scope(layer_of(node) or node.name):
@@ -158,7 +158,7 @@ def lift(probe: Probe, windows: Tensor) -> Tensor:
     return tensors[probe.output]
 
 
-def _convert(source: Source) -> Sequence[Tensor]:
+def _convert(source: SourceNode) -> Sequence[Tensor]:
     try:
         if source.op not in CONVERTERS or source.proto.domain not in ("", "ai.onnx.ml"):
             raise NoGradient("it has no gradient rule")
@@ -168,7 +168,7 @@ def _convert(source: Source) -> Sequence[Tensor]:
     return [result] if isinstance(result, Tensor) else result
 
 
-def _as_it_is(source: Source, reason: str) -> Sequence[Tensor]:
+def _as_it_is(source: SourceNode, reason: str) -> Sequence[Tensor]:
     """Run the node once for each example. That suits any operator, but passes no gradient."""
     proto = source.proto
     if any(attribute.HasField("g") for attribute in proto.attribute):

@@ -11,6 +11,8 @@ from covey.errors import InputError
 
 @dataclass(frozen=True)
 class Obstacle:
+    """A node of a user's file that can't be trained through, and why."""
+
     node: str
     operator: str
     reason: str

@@ -25,6 +25,8 @@ _DEFINED = """Attention Gelu GroupNormalization MeanVarianceNormalization Reduce
 
 @dataclass(frozen=True)
 class Probe:
+    """A model, with the value of every tensor in one run of it."""
+
     model: onnx.ModelProto
     """Cut down to what its one output needs."""
     input: str

@@ -36,6 +36,8 @@ _ANONYMOUS = re.compile(r"onnx::|val_\d+$|_v_\d+$|\d+$")
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A stored tensor of a file that is a weight or a running statistic, not a constant."""
+
     name: str
     slot: str
     value: np.ndarray

@@ -7,13 +7,13 @@ import numpy as np
 
 from covey.graph import ops
 from covey.graph.autodiff import FLAT, RULES
-from covey.graph.importer.lifting import NoGradient, Source, converter, is_batched
+from covey.graph.importer.lifting import NoGradient, SourceNode, converter, is_batched
 from covey.graph.ops import elementwise as op
-from covey.graph.tensor import BATCH, Tensor, apply, constant
+from covey.graph.tensor import BATCH, ELEMENTWISE, Tensor, apply, constant
 
 
-@converter(*ops.ELEMENTWISE - {"Cast", "Clip", "Max", "Min"})
-def _elementwise(source: Source) -> Tensor:
+@converter(*ELEMENTWISE - {"Cast", "Clip", "Max", "Min"})
+def _elementwise(source: SourceNode) -> Tensor:
     inputs = source.views(range(len(source.inputs)))
     y = op(source.op, *inputs, **source.attributes)
     if y.dtype.kind == "f" and source.op not in RULES and source.op not in FLAT:
@@ -25,7 +25,7 @@ def _elementwise(source: Source) -> Tensor:
 
 
 @converter("Max", "Min", "Sum", "Mean")
-def _variadic(source: Source) -> Tensor:
+def _variadic(source: SourceNode) -> Tensor:
     inputs = source.views(range(len(source.inputs)))
     y = functools.reduce(
         functools.partial(op, source.op if source.op in ("Max", "Min") else "Add"), inputs
@@ -34,7 +34,7 @@ def _variadic(source: Source) -> Tensor:
 
 
 @converter("Clip")
-def _clip(source: Source) -> Tensor:
+def _clip(source: SourceNode) -> Tensor:
     x = source.view()
     limits = np.finfo(np.float32) if x.dtype.kind == "f" else np.iinfo(x.dtype.name)
     low, high = (
@@ -45,7 +45,7 @@ def _clip(source: Source) -> Tensor:
 
 
 @converter("Cast", "CastLike")
-def _cast(source: Source) -> Tensor:
+def _cast(source: SourceNode) -> Tensor:
     dtype = np.asarray(source.results[0]).dtype
     if dtype.kind not in "biuf":
         raise NoGradient("it doesn't give numbers")
@@ -57,7 +57,7 @@ def _cast(source: Source) -> Tensor:
 
 
 @converter(*ops.REDUCTIONS, "ReduceLogSumExp")
-def _reduce(source: Source) -> Tensor:
+def _reduce(source: SourceNode) -> Tensor:
     everything = [] if source.attributes.get("noop_with_empty_axes") else range(len(source.shape()))
     axes = [source.axis(axis) for axis in source.fixed(1) or everything]
     x = source.view(0, axes)
@@ -68,19 +68,19 @@ def _reduce(source: Source) -> Tensor:
 
 
 @converter("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(source: Source) -> Tensor:
+def _global_pool(source: SourceNode) -> Tensor:
     kind = "ReduceMax" if source.op == "GlobalMaxPool" else "ReduceMean"
     return ops.reduce(kind, source.view(), range(2 - len(source.shape()), 0))
 
 
 @converter("Softmax", "LogSoftmax")
-def _softmax(source: Source) -> Tensor:
+def _softmax(source: SourceNode) -> Tensor:
     axis = source.axis(source.attributes.get("axis", -1))
     return ops.softmax(source.view(0, [axis]), axis, source.op)
 
 
 @converter("CumSum")
-def _cumulative_sum(source: Source) -> Tensor:
+def _cumulative_sum(source: SourceNode) -> Tensor:
     axis = source.axis(int(np.ravel(source.fixed(1))[0]))
     x = source.view(0, [axis])
     return apply("CumSum", [x, constant(axis, np.int64)], x.shape, **source.attributes)
@@ -92,13 +92,13 @@ def _unit_length(x: Tensor, axis: int, p: int) -> Tensor:
 
 
 @converter("LpNormalization")
-def _lp_normalisation(source: Source) -> Tensor:
+def _lp_normalisation(source: SourceNode) -> Tensor:
     axis = source.axis(source.attributes.get("axis", -1))
     return _unit_length(source.view(0, [axis]), axis, source.attributes.get("p", 2))
 
 
 @converter("MatMul")
-def _matmul(source: Source) -> Tensor:
+def _matmul(source: SourceNode) -> Tensor:
     left, right = source.shape(0), source.shape(1)
     a, b = source.inputs
     if not is_batched(b) and len(right) <= 2:
@@ -117,7 +117,7 @@ def _aligned(x: Tensor, shape: tuple[int, ...], rank: int) -> Tensor:
 
 
 @converter("Gemm")
-def _gemm(source: Source) -> Tensor:
+def _gemm(source: SourceNode) -> Tensor:
     given = source.attributes
     a, b = (_aligned(source.inputs[i], source.shape(i), 2) for i in (0, 1))
     a = ops.move_axis(a, -1, -2) if given.get("transA") else a
@@ -130,7 +130,7 @@ def _gemm(source: Source) -> Tensor:
 
 
 @converter("Einsum")
-def _einsum(source: Source) -> Tensor:
+def _einsum(source: SourceNode) -> Tensor:
     """One or two operands, as a stack of matrix products."""
     terms, arrow, result = source.attributes["equation"].replace(" ", "").partition("->")
     inputs, labels = [], []

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from covey.graph import ops
-from covey.graph.importer.lifting import NoGradient, Source, converter, is_batched
+from covey.graph.importer.lifting import NoGradient, SourceNode, converter, is_batched
 from covey.graph.importer.probe import run_node
 from covey.graph.tensor import BATCH, Tensor, constant
 
@@ -16,12 +16,12 @@ _MAX_RESIZED = 4096
 
 
 @converter("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-def _same_order(source: Source) -> Tensor:
+def _same_order(source: SourceNode) -> Tensor:
     return source.inputs[0]
 
 
 @converter("Transpose")
-def _transpose(source: Source) -> Tensor:
+def _transpose(source: SourceNode) -> Tensor:
     rank = len(source.shape())
     perm = list(source.attributes.get("perm", reversed(range(rank))))
     x = source.view(0, [] if perm[:1] == [0] else [-rank])
@@ -29,14 +29,14 @@ def _transpose(source: Source) -> Tensor:
 
 
 @converter("Expand")
-def _expand(source: Source) -> Tensor:
+def _expand(source: SourceNode) -> Tensor:
     shape = source.result_shape()
     [x] = source.views([0], [] if shape[:1] == (1,) else [-len(shape)], len(shape))
     return ops.expand(x, shape)
 
 
 @converter("Concat")
-def _concat(source: Source) -> Tensor:
+def _concat(source: SourceNode) -> Tensor:
     axis = source.axis(source.attributes["axis"])
     parts = source.views([i for i, x in enumerate(source.inputs) if x.size], [axis])
     if batched := next(filter(is_batched, parts), None):
@@ -45,14 +45,14 @@ def _concat(source: Source) -> Tensor:
 
 
 @converter("Split")
-def _split(source: Source) -> list[Tensor]:
+def _split(source: SourceNode) -> list[Tensor]:
     axis = source.axis(source.attributes.get("axis", 0))
     sizes = [source.result_shape(i)[axis] for i in range(len(source.results))]
     return list(ops.split(source.view(0, [axis]), axis, sizes))
 
 
 @converter("Slice")
-def _slice(source: Source) -> Tensor:
+def _slice(source: SourceNode) -> Tensor:
     starts, stops = source.fixed(1), source.fixed(2)
     axes = [source.axis(axis) for axis in source.fixed(3, range(len(starts)))]
     x = source.view(0, axes)
@@ -64,7 +64,7 @@ def _slice(source: Source) -> Tensor:
 
 
 @converter("Gather")
-def _gather(source: Source) -> Tensor:
+def _gather(source: SourceNode) -> Tensor:
     axis = source.axis(source.attributes.get("axis", 0))
     indices, length = source.inputs[1], source.shape()[axis]
     if indices.node.op == "Constant" and indices.size == 1:
@@ -80,7 +80,7 @@ def _gather(source: Source) -> Tensor:
 
 
 @converter("Pad")
-def _pad(source: Source) -> Tensor:
+def _pad(source: SourceNode) -> Tensor:
     pads, mode = source.fixed(1), source.attributes.get("mode", "constant")
     axes = source.fixed(3, range(len(source.shape())))
     widths = {
@@ -99,14 +99,14 @@ def _pad(source: Source) -> Tensor:
 
 
 @converter("Trilu")
-def _triangle(source: Source) -> Tensor:
+def _triangle(source: SourceNode) -> Tensor:
     keep = np.triu if source.attributes.get("upper", 1) else np.tril
     mask = keep(np.ones(source.shape()[-2:]), np.ravel(source.fixed(1, 0))[0])
     return ops.elementwise("Where", constant(mask, bool), source.view(0, [-2]), 0)
 
 
 @converter("Tile", "GatherND", "GatherElements", "DepthToSpace", "SpaceToDepth", "ReverseSequence")
-def _rearrange(source: Source) -> Tensor:
+def _rearrange(source: SourceNode) -> Tensor:
     """Let the operator itself move numbered positions about, then gather from where they went."""
     shape, names = source.shape(), [f"input{i}" for i in range(len(source.inputs))]
     feed = {names[0]: np.arange(math.prod(shape), dtype=np.float64).reshape(shape)}
@@ -123,7 +123,7 @@ def _rearrange(source: Source) -> Tensor:
 
 
 @converter("Resize")
-def _resize(source: Source) -> Tensor:
+def _resize(source: SourceNode) -> Tensor:
     """Every mode is linear along each axis, so resizing an identity matrix shows what it does."""
     given = dict(source.attributes)
     if given.get("coordinate_transformation_mode") == "tf_crop_and_resize":

@@ -4,24 +4,24 @@ import numpy as np
 
 from covey.graph import ops
 from covey.graph.export import ABSENT
-from covey.graph.importer.lifting import NoGradient, Source, converter, is_batched
+from covey.graph.importer.lifting import NoGradient, SourceNode, converter, is_batched
 from covey.graph.lowering.recurrent import ACTIVATIONS
 from covey.graph.tensor import BATCH, Node, Tensor, apply, constant
 
 
-def _only_first_output(source: Source) -> None:
+def _only_first_output(source: SourceNode) -> None:
     if any(y is not None for y in source.results[1:]):
         raise NoGradient("it has more than one output")
 
 
-def _shared_after_first(source: Source) -> list[Tensor]:
+def _shared_after_first(source: SourceNode) -> list[Tensor]:
     return [source.shared(i) for i in range(1, len(source.inputs)) if source.has(i)]
 
 
 @converter(
     "Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization", "InstanceNormalization"
 )
-def _channels_first(source: Source) -> Tensor:
+def _channels_first(source: SourceNode) -> Tensor:
     _only_first_output(source)
     x = ops.reshape(source.apart(0), [-1, *source.shape()[1:]])
     given = dict(source.attributes)
@@ -34,7 +34,7 @@ def _channels_first(source: Source) -> Tensor:
 
 
 @converter("LayerNormalization")
-def _layer_norm(source: Source) -> Tensor:
+def _layer_norm(source: SourceNode) -> Tensor:
     _only_first_output(source)
     axis = source.axis(source.attributes.get("axis", -1))
     x = source.view(0, [axis])
@@ -43,7 +43,7 @@ def _layer_norm(source: Source) -> Tensor:
 
 
 @converter("Dropout")
-def _dropout(source: Source) -> list[Tensor]:
+def _dropout(source: SourceNode) -> list[Tensor]:
     x, ratio = source.view(), source.fixed(1, 0.5)
     mask = ops.expand(constant(True, bool), source.shape())
     drops = is_batched(x) and 0 < ratio < 1
@@ -51,7 +51,7 @@ def _dropout(source: Source) -> list[Tensor]:
 
 
 @converter("LSTM", "GRU", "RNN")
-def _recurrent(source: Source) -> list[Tensor]:
+def _recurrent(source: SourceNode) -> list[Tensor]:
     given, (steps, sequences, _) = source.attributes, source.shape()
     if source.has(4) and set(source.fixed(4)) != {steps}:
         raise NoGradient("its sequences end early")
@@ -81,5 +81,5 @@ def _recurrent(source: Source) -> list[Tensor]:
 
 
 @converter("Scaler")
-def _scaler(source: Source) -> Tensor:
+def _scaler(source: SourceNode) -> Tensor:
     return (source.view() - source.attributes["offset"]) * source.attributes["scale"]
