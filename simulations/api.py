@@ -2,48 +2,47 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from covey.errors import InputError
 from simulations import rehearsal
-from simulations.commands.progress import Bars
-from simulations.engine.pools import open_pool
-from simulations.fleet.scenario import Scenario, load_scenario, part_settings
+from simulations.engine.pools import Pool, local_pool
+from simulations.fleet.scenario import Scenario, load_scenario, split_settings
 from simulations.fleet.splits import Split
-from simulations.job_source import JobSource
-from simulations.report.records import Report
+from simulations.job_source import JobSource, as_settings
+from simulations.progress import Bars
+from simulations.report.records import SimulationReport
 from simulations.studies import sweep as search
-from simulations.studies.space import as_settings, candidates, parse_space
+from simulations.studies.space import candidates, parse_space
 from simulations.studies.sweep import Ranking
 
-Place = str | os.PathLike[str]
+PathName = str | os.PathLike[str]
 Table = Mapping[str, Any]
 
 
 def simulate(
-    job: Place | Table,
-    fleet: Place,
+    job: PathName | Table,
+    fleet: PathName,
     *,
-    test: Place | None = None,
-    out: Place = "covey-simulation",
+    test: PathName | None = None,
+    out: PathName = "covey-simulation",
     settings: Table | Iterable[str] = (),
     devices: int | None = None,
     split: str = "file",
     alpha: float | None = None,
     windows: int | None = None,
-    scenario: Place | Table | None = None,
+    scenario: PathName | Table | None = None,
     compare: bool = False,
     processes: int | None = None,
     cluster: str | None = None,
     progress: bool = False,
-) -> Report:
+) -> SimulationReport:
     """Rehearse a job on a folder of logs, as `covey simulate` does. See docs/python.md."""
     source, conditions = _load(job, scenario, settings)
-    loaded, division = source.load(), Split(devices, split, alpha, windows)
-    with ExitStack() as stack:
-        pool = stack.enter_context(open_pool(processes, cluster))
-        bars = stack.enter_context(Bars(shown=progress))
+    loaded, dealing = source.load(), Split(devices, split, alpha, windows)
+    with open_pool(processes, cluster) as pool, Bars(shown=progress) as bars:
         bars.update("round", 0, loaded.train.rounds)
         return rehearsal.simulate(
             loaded,
@@ -52,7 +51,7 @@ def simulate(
             None if test is None else Path(test),
             bars.warn,
             lambda round: bars.update("round", round, loaded.train.rounds),
-            split=division,
+            split=dealing,
             scenario=conditions,
             pool=pool,
             on_compared=(lambda *count: bars.update("compare", *count)) if compare else None,
@@ -60,20 +59,20 @@ def simulate(
 
 
 def sweep(
-    job: Place | Table,
-    fleet: Place,
+    job: PathName | Table,
+    fleet: PathName,
     space: Mapping[str, str | Iterable[Any]],
     *,
     random: int | None = None,
     folds: int = 3,
     metric: str | None = None,
-    out: Place = "covey-sweep",
+    out: PathName = "covey-sweep",
     settings: Table | Iterable[str] = (),
     devices: int | None = None,
     split: str = "file",
     alpha: float | None = None,
     windows: int | None = None,
-    scenario: Place | Table | None = None,
+    scenario: PathName | Table | None = None,
     processes: int | None = None,
     cluster: str | None = None,
     progress: bool = False,
@@ -81,7 +80,7 @@ def sweep(
     """Search a job's settings, as `covey sweep` does. See docs/python.md."""
     source, conditions = _load(job, scenario, settings)
     tried = candidates(parse_space(space), random, source.load().train.seed)
-    division = Split(devices, split, alpha, windows)
+    dealing = Split(devices, split, alpha, windows)
     with open_pool(processes, cluster) as pool, Bars(shown=progress) as bars:
         return search.sweep(
             source,
@@ -91,17 +90,27 @@ def sweep(
             pool,
             folds=folds,
             metric=metric,
-            split=division,
+            split=dealing,
             scenario=conditions,
             on_trial=lambda *count: bars.update("trial", *count),
         )
 
 
+def open_pool(processes: int | None, cluster: str | None) -> AbstractContextManager[Pool]:
+    if cluster is None:
+        return local_pool(processes)
+    if processes is not None:
+        raise InputError("--processes has no effect with --cluster", "Leave one of them out.")
+    from simulations.engine.cluster import connect  # Dask is an extra.
+
+    return connect(cluster)
+
+
 def _load(
-    job: Place | Table, scenario: Place | Table | None, settings: Table | Iterable[str]
+    job: PathName | Table, scenario: PathName | Table | None, settings: Table | Iterable[str]
 ) -> tuple[JobSource, Scenario]:
     words = as_settings(settings) if isinstance(settings, Mapping) else settings
-    jobs, scenarios = part_settings([words] if isinstance(words, str) else words)
+    jobs, scenarios = split_settings([words] if isinstance(words, str) else words)
     given = scenario if scenario is None or isinstance(scenario, Mapping) else Path(scenario)
     source = JobSource(job if isinstance(job, Mapping) else Path(job), jobs)
     return source, load_scenario(given, scenarios)

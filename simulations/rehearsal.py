@@ -18,15 +18,15 @@ from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running
 from simulations.fleet.corpus import check_out, read_sources
 from simulations.fleet.scenario import Scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
 from simulations.report import measures
 from simulations.report.page import write_page
-from simulations.report.records import Report
+from simulations.report.records import SimulationReport
 from simulations.studies.compare import compare
 from simulations.studies.recipes import for_fleet_of
 
 
-def report_on(records: Records, out: Path, test: Dataset | None) -> Report:
+def report_on(records: Records, out: Path, test: Dataset | None) -> SimulationReport:
     """Writes the model into `out`, and scores that file."""
     status = read_status(records, running=False)
     path = out / ("model.onnx" if status.release else "candidate.onnx")
@@ -42,7 +42,7 @@ def report_on(records: Records, out: Path, test: Dataset | None) -> Report:
         notes.append(f"{offline:,} of {len(status.devices):,} devices were offline at the end")
     model = Predictor.from_file(path)
     metrics = evaluate(model, job_of(model), test.train) if test else {}
-    return Report(
+    return SimulationReport(
         status.round,
         str(path.resolve()),
         status.release,
@@ -68,31 +68,31 @@ def simulate(
     scenario: Scenario | None = None,
     pool: Pool | None = None,
     on_compared: Callable[[int, int], None] | None = None,
-) -> Report:
-    """Given a pool and `on_compared`, it also sets the other approaches beside this one."""
+) -> SimulationReport:
+    """Run the job and write its report. Given a pool and `on_compared`, compare approaches too."""
     split, scenario = split or Split(), scenario or Scenario()
     check_job(job, scenario)
     if on_compared and test is None and not job.data.held_out:
         raise InputError("--compare has no windows to score", "Give --test, or hold some data out.")
     check_out(out, fleet)
     job = for_fleet_of(job, split.devices) if split.devices else job
-    division = Division(read_sources(fleet, job), split, job.train.seed)
+    partition = Partition(read_sources(fleet, job), split, job.train.seed)
     test_data = open_dataset(test, job, held_out=0) if test else None
     out.mkdir(parents=True, exist_ok=True)
-    with running(job, division, scenario, pool, on_notice) as run:
-        tracker = measures.Tracker(run, test_data.train if test_data else None)
+    with running(job, partition, scenario, pool, on_notice) as run:
+        tracker = measures.CurveTracker(run, test_data.train if test_data else None)
         for round in run.rounds():
             tracker.after_round()
             on_round(round)
         report = report_on(run.aggregator.records, out, test_data)
-        report.notes[:0] = [*division.notes, *_comings_and_goings(run)]
+        report.notes[:0] = [*partition.notes, *_membership_notes(run)]
         if test and test.resolve() == fleet.resolve():
             report.notes.append("--test is the training folder, so the score flatters the model")
         report.curve, report.seconds = tracker.curve, run.seconds
         report.mb_per_month = measures.bill_of(run)
         scored = scorecard.score(run, report, test, test_data)
     if pool and on_compared:
-        report.comparison = compare(job, division, scenario, scored, pool, on_compared)
+        report.comparison = compare(job, partition, scenario, scored, pool, on_compared)
         report.notes += [f"in the comparison, {note}" for note in scorecard.own_model_notes(job)]
         failed = [each for each in report.comparison if each.note]
         report.notes += [f"{x.approach} on {x.devices:,}: {x.note}" for x in failed]
@@ -101,7 +101,7 @@ def simulate(
     return report
 
 
-def _comings_and_goings(run: Run) -> list[str]:
+def _membership_notes(run: Run) -> list[str]:
     joined, size = run.aggregator.core.fleet.roster.by_name, len(run.devices)
     absent = sum(each.name not in joined for each in run.devices)
     never = f"{absent:,} of the fleet's {size:,} devices had not joined by the end"

@@ -1,4 +1,4 @@
-"""Chooses what a rehearsal is scored on, and with which models, when that takes some choosing."""
+"""Scores a finished rehearsal: on the test logs or held-out windows, with the right models."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from covey.tasks.task import Metrics
 from simulations.engine.run import Run
 from simulations.fleet.corpus import find_devices
 from simulations.report import measures
-from simulations.report.records import Report
+from simulations.report.records import SimulationReport
 
 Models = Mapping[str, Predictor]
 """By device."""
@@ -31,13 +31,15 @@ _SET_THE_THRESHOLD = (
 )
 
 
-def score(run: Run, report: Report, test: Path | None, test_data: Dataset | None) -> list[Windows]:
+def score(
+    run: Run, report: SimulationReport, test: Path | None, test_data: Dataset | None
+) -> list[Windows]:
     """Fills in the report's scores. Returns the windows that were scored."""
     job, path = run.job, Path(report.model)
     # A device that sat out, as for absurd readings, says nothing of the model.
     declined = {each.id for each in report.devices if each.state == "declined"}
     devices = measures.scored_devices(run)
-    datasets = {each.name: each.view(honest=True).open(job) for each in devices}
+    datasets = {each.name: each.dataset(honest=True).open(job) for each in devices}
     devices = [each for each in devices if each.name not in declined] or devices
     sound = {each.name: datasets[each.name] for each in devices}
     own: Models = {}
@@ -49,11 +51,11 @@ def score(run: Run, report: Report, test: Path | None, test_data: Dataset | None
     pairs = [(fleets, part) for part in parts]
     if test is None:
         pairs = [(own[name], sound[name].held_out) for name in own] or pairs
-        report.metrics = on_held_out(own or dict.fromkeys(sound, fleets), sound, job)
+        report.metrics = _on_held_out(own or dict.fromkeys(sound, fleets), sound, job)
         report.scored_on = "the training devices' held-out windows"
         if len(run.devices) > measures.SCORED_DEVICES:
             report.scored_on = f"the held-out windows of {len(sound)} of the training devices"
-        report.notes += [_SET_THE_THRESHOLD] * (job.model.task == "anomaly")
+        report.notes += [_SET_THE_THRESHOLD] * task_of(job).has_threshold
     elif own and (tests := find_devices(test, job)).keys() <= own.keys():  # Or some are left out.
         pairs = [(own[name], open_dataset(p, job, held_out=0).train) for name, p in tests.items()]
         report.metrics = evaluate_each(job, pairs)
@@ -68,7 +70,7 @@ def score(run: Run, report: Report, test: Path | None, test_data: Dataset | None
 
 
 def _save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
-    """The names came from files and folders, so each is safe as a file's name."""
+    """Write each device's model. The names came from files, so each is safe as a file's name."""
     (out / "devices").mkdir(exist_ok=True)
     for name, model in served.items():
         (out / "devices" / f"{name}.onnx").write_bytes(model)
@@ -76,18 +78,18 @@ def _save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
 
 
 def own_model_notes(job: Job) -> list[str]:
-    """For a study, which scores one file on devices that had no part in making it."""
+    """A caveat for sweeps and comparisons, which score only the fleet's model."""
     own = task_of(job).calibrates_on_device(job) or bool(job.personal.layers)
     return ["the score is of the fleet's model, not of the one that each device makes of it"] * own
 
 
-def on_held_out(models: Models, datasets: Mapping[str, Dataset], job: Job) -> Metrics:
-    """Labelled anomalies never train, so all are scored, wherever in the logs they lie."""
+def _on_held_out(models: Models, datasets: Mapping[str, Dataset], job: Job) -> Metrics:
+    """Scores on the held-out windows, and on every labelled anomaly, as none of those trains."""
     owners = [(models[name], datasets[name]) for name in models if name in datasets]
     pairs = [(model, dataset.held_out) for model, dataset in owners]
     if not any(len(windows) for _, windows in pairs):
         return {}
-    if job.model.task != "anomaly":
+    if not task_of(job).has_threshold:
         return evaluate_each(job, pairs)
     pairs += [(model, each.train.subset(np.abs(_flags(each.train)) > 0)) for model, each in owners]
     unscored = sum(int((_flags(dataset.train) == 0).sum()) for _, dataset in owners)
@@ -103,8 +105,8 @@ def _personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]
 
 
 def _scope_advice(datasets: Mapping[str, Dataset], job: Job) -> list[str]:
-    """A fleet's normal is blind to a fault that only makes one device look like another."""
-    if job.model.task != "anomaly" or job.anomaly.scope == "device":
+    """Warns if devices differ so much that a fault would only make one look like another."""
+    if not task_of(job).has_threshold or task_of(job).calibrates_on_device(job):
         return []
     summaries = [dataset.summary() for dataset in datasets.values()]
     between = np.std([each.mean for each in summaries], 0)

@@ -1,4 +1,4 @@
-"""A fleet in virtual time: the production cores and worker, on a pretend network and disk."""
+"""A fleet in virtual time: the production cores and worker, on a simulated network and disk."""
 
 import hashlib
 import heapq
@@ -58,7 +58,7 @@ class World:
         heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action))
 
     def delays(self, message: Publish) -> list[float]:
-        """When each copy of a message arrives."""
+        """The delay of each copy of the message that arrives."""
         return [LATENCY]
 
     def publish(self, message: Publish) -> None:
@@ -132,6 +132,8 @@ class Host:
 
 
 class AggregatorHost(Host):
+    """Runs the aggregator's core, and compiles its model in place."""
+
     core: Aggregator
 
     def __init__(self, world: World, job: Job) -> None:
@@ -173,7 +175,7 @@ class AggregatorHost(Host):
 
 
 class AgentHost(Host):
-    """Connects and hangs up as the agent wishes."""
+    """Runs an agent's core, and connects and hangs up as its schedule says."""
 
     core: Agent
 

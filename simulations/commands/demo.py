@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 import signal
-from contextlib import closing
 from pathlib import Path
 
 import click
@@ -12,7 +11,7 @@ import click
 from aggregator.commands.status import traffic_line
 from covey.commands.options import json_option, print_json, set_option
 from covey.errors import InputError
-from simulations.commands.options import seed_option, with_seed
+from simulations.commands.options import out_option, seed_option, with_seed
 
 _MARK = ".covey-demo"
 _OURS = ("job.toml", "model.onnx", "candidate.onnx", "fleet", "test", "state", "output")
@@ -29,14 +28,7 @@ def _prepare(out: Path) -> None:
 
 
 @click.command()
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path, file_okay=False),
-    default="covey-demo",
-    show_default=True,
-    metavar="DIR",
-    help="Where to leave the logs, job.toml and model.onnx.",
-)
+@out_option("covey-demo", "Where to leave the logs, job.toml and model.onnx.")
 @seed_option
 @click.option("--broker", metavar="embedded|mosquitto|URL", help="As for `covey serve`.")
 @set_option
@@ -53,22 +45,21 @@ def demo(
 
     import msgspec
 
-    from aggregator.monitoring.status import Status
     from aggregator.remote import snapshot
-    from covey.commands.text import print_notes, printable, size, table
+    from covey.commands.text import print_notes, printable, table
     from covey.datasets import open_dataset
+    from covey.job.traits import Trait
     from covey.job_file import parse_job
     from covey.state.folder import FolderLock
-    from simulations.commands.progress import progress_bar
+    from covey.tasks import task_of
+    from simulations.commands.progress import show_baselines, show_fleet
     from simulations.demo import smartwatch
-    from simulations.demo.baselines import train_each
-    from simulations.demo.processes import run_fleet
     from simulations.rehearsal import report_on
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings = with_seed(settings, seed)
     job = parse_job(tomllib.loads(smartwatch.JOB), settings, "the demo's job")
-    if not job.train.rounds or job.model.task != "classify":
+    if not job.train.rounds or Trait.CLASSES not in task_of(job).gives:
         raise InputError("the demo classifies, for a set number of rounds", "Leave that --set out.")
     FolderLock(out)
     _prepare(out)
@@ -81,32 +72,10 @@ def demo(
         settings = (f"privacy.classes={classes}", f"privacy.normalisation={{{units}}}", *settings)
     click.echo(f"Starting a broker, an aggregator and {len(wearers)} agents in {out}", err=True)
 
-    with progress_bar("round", job.train.rounds) as bar:
-
-        def show(status: Status) -> None:
-            sent = size(status.traffic.up + status.traffic.down)
-            loss, release = status.train_loss or 0, status.release or "-"
-            learning = f"loss {loss:.3f}, release {release}, {sent} sent"
-            bar.update(status.round, learning if status.round else f"{len(status.devices)} joined")
-
-        run_fleet(out, broker, settings, show, lambda link: bar.say(f"Console: {link}"))
+    show_fleet(job, out, broker, settings)
     with snapshot(out / "state" / "aggregator") as records:
         report = report_on(records, out, test)
-
-    scores: dict[Path, float] = {}
-    sources = {out / "fleet": len(wearers), **dict.fromkeys(wearers, 1)}
-    with (
-        progress_bar("baseline", len(wearers) + 1) as bar,
-        closing(train_each(job, sources, test)) as results,
-    ):
-        for logs, accuracy in results:
-            scores[logs] = accuracy
-            name = f"{logs.name} alone" if logs in wearers else "all data pooled"
-            bar.update(len(scores), f"{name}: {scores[logs]:.1%}")
-    baselines = {
-        "alone": sum(scores[each] for each in wearers) / len(wearers),
-        "pooled": scores[out / "fleet"],
-    }
+    baselines = show_baselines(job, out / "fleet", wearers, test)
 
     print_notes(report.notes)
     if not broker:  # The URL of a user's own may hold a password.

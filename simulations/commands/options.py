@@ -1,15 +1,21 @@
-"""The flags that `covey simulate` and `covey sweep` share."""
+"""The flags that `covey demo`, `covey simulate` and `covey sweep` share."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
+from covey.commands.options import json_option, set_option
+
+Command = Callable[..., None]
+
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Short for --set train.seed=N."
 )
 
 _FLEET_OPTIONS = (
+    click.argument("job", type=click.Path(path_type=Path)),
+    click.argument("fleet", type=click.Path(path_type=Path)),
     click.option("--devices", type=int, metavar="N", help="Deal the logs to this many devices."),
     click.option(
         "--split",
@@ -35,11 +41,21 @@ _FLEET_OPTIONS = (
         "--processes", type=int, metavar="N", help="Local processes.  [default: one for each core]"
     ),
     click.option("--cluster", metavar="ADDRESS", help="Work on this Dask scheduler's workers."),
+    seed_option,
+    set_option,
+    json_option,
 )
 
 
-def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Each arrives under the name that the Python API gives it."""
+def out_option(default: str, help: str) -> Callable[[Command], Command]:
+    folder = click.Path(path_type=Path, file_okay=False)
+    return click.option(
+        "--out", type=folder, default=default, show_default=True, metavar="DIR", help=help
+    )
+
+
+def fleet_options(command: Command) -> Command:
+    """Adds JOB, FLEET and their flags, under the names that the Python API gives them."""
     for option in reversed(_FLEET_OPTIONS):
         command = option(command)
     return command

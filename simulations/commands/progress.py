@@ -1,72 +1,40 @@
-"""A progress bar over a job's rounds, on stderr."""
+"""The two slow parts of `covey demo`, each run under a progress bar."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing
+from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-from covey.commands.text import printable
-from covey.events import Notice
-
-_MAX_WARNINGS = 10
-
-
-class Bar:
-    def __init__(self, progress: Progress, label: str, total: int) -> None:
-        self._progress, self._label, self._total = progress, label, total
-        self._task = progress.add_task(label, total=total, detail="")
-        self._tenth = self._warnings = 0
-
-    def update(self, done: int, detail: str = "") -> None:
-        self._progress.update(self._task, completed=done, detail=detail)
-        # A log file or a pipe gets a line for each tenth instead.
-        if not self._progress.console.is_terminal and 10 * done // self._total > self._tenth:
-            self._tenth = 10 * done // self._total
-            self.say(f"{self._label} {done}/{self._total}  {detail}".rstrip())
-
-    def say(self, text: str) -> None:
-        self._progress.console.print(printable(text), markup=False, highlight=False, soft_wrap=True)
-
-    def warn(self, notice: Notice) -> None:
-        self._warnings += notice.warning
-        if notice.warning and self._warnings <= _MAX_WARNINGS:
-            self.say(f"warning: {notice.text}")
-        elif notice.warning and self._warnings == _MAX_WARNINGS + 1:
-            self.say("warning: further warnings are not shown")
+from aggregator.monitoring.status import Status
+from covey.commands.text import size
+from covey.data import Dataset
+from covey.job import Job
+from simulations.demo.baselines import train_each
+from simulations.demo.processes import run_fleet
+from simulations.progress import progress_bar
 
 
-@contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Bar]:
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(30),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[detail]}", markup=False),
-    )
-    with Progress(
-        *columns, console=console, disable=not console.is_terminal, refresh_per_second=4
-    ) as progress:
-        yield Bar(progress, label, max(total, 1))
+def show_fleet(job: Job, out: Path, broker: str | None, settings: tuple[str, ...]) -> None:
+    """Runs the fleet's processes until the job is done."""
+    with progress_bar("round", job.train.rounds) as bar:
+
+        def show(status: Status) -> None:
+            sent = size(status.traffic.up + status.traffic.down)
+            loss, release = status.train_loss or 0, status.release or "-"
+            learning = f"loss {loss:.3f}, release {release}, {sent} sent"
+            bar.update(status.round, learning if status.round else f"{len(status.devices)} joined")
+
+        run_fleet(out, broker, settings, show, lambda link: bar.say(f"Console: {link}"))
 
 
-class Bars(ExitStack):
-    """One bar after another, each begun by its first update."""
-
-    def __init__(self, *, shown: bool) -> None:
-        super().__init__()
-        self._shown, self._label = shown, ""
-        self._bar: Bar | None = None
-
-    def update(self, label: str, done: int, total: int) -> None:
-        if self._shown and label != self._label:
-            self.close()
-            self._label, self._bar = label, self.enter_context(progress_bar(label, total))
-        if self._bar:
-            self._bar.update(done)
-
-    def warn(self, notice: Notice) -> None:
-        if self._bar:
-            self._bar.warn(notice)
+def show_baselines(job: Job, fleet: Path, wearers: list[Path], test: Dataset) -> dict[str, float]:
+    """The mean accuracy of the wearers alone, and the accuracy of their pooled data."""
+    scores: dict[Path, float] = {}
+    sources = {fleet: len(wearers), **dict.fromkeys(wearers, 1)}
+    with (
+        progress_bar("baseline", len(sources)) as bar,
+        closing(train_each(job, sources, test)) as results,
+    ):
+        for logs, accuracy in results:
+            scores[logs] = accuracy
+            name = f"{logs.name} alone" if logs in wearers else "all data pooled"
+            bar.update(len(scores), f"{name}: {accuracy:.1%}")
+    return {"alone": sum(scores[each] for each in wearers) / len(wearers), "pooled": scores[fleet]}

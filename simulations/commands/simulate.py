@@ -6,34 +6,22 @@ from typing import Any
 import click
 
 from aggregator.commands.status import traffic_line
-from covey.commands.options import json_option, print_json, set_option
-from simulations.commands.options import fleet_options, seed_option, with_seed
+from covey.commands.options import print_json
+from simulations.commands.options import fleet_options, out_option, with_seed
 
 
 @click.command()
-@click.argument("job", type=click.Path(path_type=Path))
-@click.argument("fleet", type=click.Path(path_type=Path))
 @click.option(
     "--test",
     type=click.Path(path_type=Path),
     metavar="DIR",
     help="Logs of devices that never train, to score the model on.",
 )
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path, file_okay=False),
-    default="covey-simulation",
-    show_default=True,
-    metavar="DIR",
-    help="Where to write model.onnx and report.html.",
-)
+@out_option("covey-simulation", "Where to write model.onnx and report.html.")
 @click.option(
     "--compare", is_flag=True, help="Also train in the cloud, on each device alone, and async."
 )
 @fleet_options
-@seed_option
-@set_option
-@json_option
 def simulate(seed: int | None, settings: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Rehearse a job on logs, in virtual time.
 

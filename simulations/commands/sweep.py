@@ -1,19 +1,16 @@
 """`covey sweep`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from covey.commands.options import json_option, print_json, set_option
-from simulations.commands.options import fleet_options, seed_option, with_seed
+from covey.commands.options import print_json
+from simulations.commands.options import fleet_options, out_option, with_seed
 
 _SHOWN = 20
 
 
 @click.command()
-@click.argument("job", type=click.Path(path_type=Path))
-@click.argument("fleet", type=click.Path(path_type=Path))
 @click.option(
     "--try",
     "tries",
@@ -26,18 +23,8 @@ _SHOWN = 20
     "--folds", default=3, show_default=True, metavar="N", help="Score on each Nth of FLEET in turn."
 )
 @click.option("--metric", metavar="NAME", help="What to rank by.  [default: accuracy, rmse or f1]")
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path, file_okay=False),
-    default="covey-sweep",
-    show_default=True,
-    metavar="DIR",
-    help="Where to write best.toml, and the finished trials.",
-)
+@out_option("covey-sweep", "Where to write best.toml, and the finished trials.")
 @fleet_options
-@seed_option
-@set_option
-@json_option
 def sweep(
     tries: tuple[str, ...],
     seed: int | None,

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Generator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 from aggregator.monitoring.lineage import read_model
@@ -13,15 +14,17 @@ from covey.evaluation import evaluate
 from covey.job import Job
 from covey.predictor import Predictor
 from simulations.engine.run import running
-from simulations.fleet.splits import Given
+from simulations.fleet.splits import OwnDatasets
 from simulations.studies.recipes import in_one_place
 
 
 def train_each(
     job: Job, sources: Mapping[Path, int], test: Dataset
 ) -> Generator[tuple[Path, float], None, None]:
-    """`sources` says how many devices' data each holds. They train side by side, as onnxruntime
-    lets go of the interpreter.
+    """Each folder of logs, with the accuracy of a model that trained on it alone.
+
+    `sources` says how many devices' data each holds. They train side by side, as onnxruntime lets
+    go of the interpreter.
     """
     abandoned = threading.Event()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -40,7 +43,7 @@ def _train(job: Job, logs: Path, abandoned: threading.Event) -> bytes:
     """The model after the job's own recipe, on one machine that has these logs."""
     if abandoned.is_set():
         raise CancelledError
-    devices = Given({logs.name: lambda brief: open_dataset(logs, brief)})
+    devices = OwnDatasets({logs.name: partial(open_dataset, logs)})
     with running(job, devices) as run:
         for _ in run.rounds():
             if abandoned.is_set():

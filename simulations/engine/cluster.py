@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class ClusterPool(Pool):
+    """The workers of a connected Dask client."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
         self.workers = max(1, sum(client.nthreads().values()))
@@ -38,13 +40,13 @@ class ClusterPool(Pool):
             return self._client.submit(function, shared, *arguments, key=key)
 
     def result(self, future: Any) -> Any:
-        return self._patiently(future.result, TimeoutError)
+        return self._wait(future.result, TimeoutError)
 
     def next_of(self, finished: "queue.SimpleQueue[tuple[int, Any]]") -> tuple[int, Any]:
-        return self._patiently(finished.get, queue.Empty)
+        return self._wait(finished.get, queue.Empty)
 
-    def _patiently(self, wait: Callable[..., T], too_soon: type[Exception]) -> T:
-        """For as long as the cluster has a worker, or gets one back within a while."""
+    def _wait(self, wait: Callable[..., T], too_soon: type[Exception]) -> T:
+        """Wait for as long as the cluster has a worker, or gets one back within a while."""
         with _explaining_loss():
             while True:
                 with suppress(too_soon):

@@ -13,50 +13,57 @@ from edge_agent import core as agent
 from edge_agent.core import Agent
 from edge_agent.jobs.work import Fit, Work
 from edge_agent.session.identity import Identity
-from simulations.engine.bench import Bench, Post, View
 from simulations.engine.network import Network
-from simulations.engine.packing import Packer
-from simulations.engine.vault import Vault, VaultStore
-from simulations.engine.workshop import Ticket, Workshop
-from simulations.fleet.distortions import spoiled
+from simulations.engine.pickling import StatePickler
+from simulations.engine.scheduler import WorkItem, WorkScheduler
+from simulations.engine.storage import BlobStore, DeviceDisk
+from simulations.engine.worker import ScenarioDataset, SimulatedWorker, WorkerResources
+from simulations.fleet.distortions import corrupted
 from simulations.fleet.scenario import Conditions
 from simulations.virtual import START, WORK_SECONDS, AgentHost
 
-AWAKE_DEVICES = 16_384
+RESIDENT_DEVICES = 16_384
 DAY = 86400.0
 _DROPOUT_SECONDS = 600.0
 
 
-class Site:
-    """What all the devices of a run have in common. It puts the longest idle to sleep."""
+class DeviceEnvironment:
+    """What all the devices of a run share. It swaps the longest idle out to disk."""
 
-    def __init__(self, world: Network, bench: Bench, workshop: Workshop, vault: Vault) -> None:
-        self.world, self.bench, self.workshop, self.vault = world, bench, workshop, vault
-        self.packer = Packer(bench.runtime.memo, bench, bench.runtime, vault)
-        self.awake: OrderedDict[Device, None] = OrderedDict()
+    def __init__(
+        self, world: Network, resources: WorkerResources, scheduler: WorkScheduler, blobs: BlobStore
+    ) -> None:
+        self.world, self.resources, self.scheduler, self.blobs = world, resources, scheduler, blobs
+        self.pickler = StatePickler(resources.runtime.memo, resources, resources.runtime, blobs)
+        self.resident: OrderedDict[SimulatedDevice, None] = OrderedDict()
 
-    def touch(self, device: "Device") -> None:
-        if device in self.awake:
-            self.awake.move_to_end(device)
+    def touch(self, device: "SimulatedDevice") -> None:
+        """Have the device in memory, as the one most recently used."""
+        if device in self.resident:
+            self.resident.move_to_end(device)
             return
-        device.wake()
-        self.awake[device] = None
-        while len(self.awake) > AWAKE_DEVICES:
-            self.awake.popitem(last=False)[0].sleep()
+        device.swap_in()
+        self.resident[device] = None
+        while len(self.resident) > RESIDENT_DEVICES:
+            self.resident.popitem(last=False)[0].swap_out()
 
 
-class Device(AgentHost):
+class SimulatedDevice(AgentHost):
+    """The production agent, with the link, speed, hours and faults of its `Conditions`."""
+
     world: Network
 
-    def __init__(self, site: Site, name: str, index: int, conditions: Conditions) -> None:
-        """`index` is that of its data."""
-        super().__init__(site.world, VaultStore(site.vault))
-        self.name, self.index, self.conditions, self._site = name, index, conditions, site
-        self.post = Post(name, self.view(honest=False))
-        self.lent: Ticket | None = None
+    def __init__(
+        self, env: DeviceEnvironment, name: str, index: int, conditions: Conditions
+    ) -> None:
+        """`index` says which of the fleet's datasets is its own."""
+        super().__init__(env.world, DeviceDisk(env.blobs))
+        self.name, self.index, self.conditions, self._env = name, index, conditions, env
+        self.worker = SimulatedWorker(name, self.dataset(honest=False), env.resources)
+        self.in_pool: WorkItem | None = None
         self.billed = 0
         self.gone = False
-        self._asleep: int | None = None
+        self._swapped: int | None = None
         self._outages = 0
         self._seconds = _drawn(conditions.work_seconds, self.world.chance)
 
@@ -64,11 +71,12 @@ class Device(AgentHost):
     def days(self) -> float:
         return (self.world.now - START) / DAY
 
-    def view(self, *, honest: bool) -> View:
+    def dataset(self, *, honest: bool) -> ScenarioDataset:
+        """Its windows as they are now. If `honest`, with true labels whatever its fault."""
         flips = self.conditions.fault == "flip_labels" and not honest
-        view = View(self._site.bench, self.index, self.conditions.drift, flips)
-        view.days = self.days
-        return view
+        dataset = ScenarioDataset(self._env.resources, self.index, self.conditions.drift, flips)
+        dataset.days = self.days
+        return dataset
 
     def start(self, identity: Identity) -> None:
         chance = random.Random(f"{self.world.seed} {self.name}")
@@ -76,15 +84,15 @@ class Device(AgentHost):
         self.core = Agent(identity, self.store, chance, self.now, scheme=scheme, memo=memo)
         self.world.attach(self.core.session.address, self.conditions.link)
         if self.conditions.hours_per_day < 24:
-            dawn = self.world.now - self.world.chance.uniform(0, DAY)
-            self._outages += dawn + 3600 * self.conditions.hours_per_day <= self.world.now
-            self._begin_day(dawn)
+            day_start = self.world.now - self.world.chance.uniform(0, DAY)
+            self._outages += day_start + 3600 * self.conditions.hours_per_day <= self.world.now
+            self._begin_day(day_start)
         self.feed(Tick())
 
     def feed(self, event: aggregator.Event | agent.Event) -> None:
         if self.gone:
             return
-        self._site.touch(self)
+        self._env.touch(self)
         if isinstance(event, Received):
             self.billed += cost.billed_publish(event.topic, len(event.payload))
         elif isinstance(event, Overhead):
@@ -100,16 +108,16 @@ class Device(AgentHost):
         super().apply(effect)
 
     def _begin(self, work: Work) -> None:
-        ticket, training = self._site.workshop.issue(self, work, self.days), isinstance(work, Fit)
+        item, training = self._env.scheduler.submit(self, work, self.days), isinstance(work, Fit)
         seconds = self._seconds if training else min(self._seconds, WORK_SECONDS)
-        self.world.after(seconds, partial(self._finish, ticket))
+        self.world.after(seconds, partial(self._finish, item))
         dropout = self.conditions.dropout
         if training and dropout and self.world.chance.random() < dropout:
             self.world.after(0, partial(self._outage, 1))
             self.world.after(_DROPOUT_SECONDS, partial(self._outage, -1))
 
-    def _finish(self, ticket: Ticket) -> None:
-        self.feed(spoiled(self._site.workshop.collect(ticket), self.conditions.fault))
+    def _finish(self, item: WorkItem) -> None:
+        self.feed(corrupted(self._env.scheduler.collect(item), self.conditions.fault))
 
     def wanted_topic(self) -> str | None:
         return None if self._outages else super().wanted_topic()
@@ -118,44 +126,44 @@ class Device(AgentHost):
         self._outages += change
         self.feed(Tick())
 
-    def _begin_day(self, dawn: float) -> None:
-        """Its link is up from its own dawn, for its hours."""
+    def _begin_day(self, day_start: float) -> None:
+        """Its link is up for `hours_per_day` from `day_start`, which differs between devices."""
         if not self.gone:
-            if (dusk := dawn + 3600 * self.conditions.hours_per_day) > self.world.now:
-                self.world.at(dusk, partial(self._outage, 1))
-            self.world.at(dawn + DAY, partial(self._outage, -1))
-            self.world.at(dawn + DAY, partial(self._begin_day, dawn + DAY))
+            if (day_end := day_start + 3600 * self.conditions.hours_per_day) > self.world.now:
+                self.world.at(day_end, partial(self._outage, 1))
+            self.world.at(day_start + DAY, partial(self._outage, -1))
+            self.world.at(day_start + DAY, partial(self._begin_day, day_start + DAY))
 
     def leave(self) -> None:
-        """For good, and with no goodbye."""
-        self._site.touch(self)
-        if self.lent:
-            self._site.workshop.collect(self.lent)
+        """Leave the fleet for good, without telling the aggregator."""
+        self._env.touch(self)
+        if self.in_pool:
+            self._env.scheduler.collect(self.in_pool)
         self.subscribe(None)
-        self.post.swap(None)
-        assert isinstance(self.store, VaultStore)
+        self.worker.swap(None)
+        assert isinstance(self.store, DeviceDisk)
         self.store.wipe()
         self.gone = True
-        del self._site.awake[self], self.core, self.post, self.store
+        del self._env.resident[self], self.core, self.worker, self.store
 
-    def sleep(self) -> None:
-        if self.lent:
-            self._site.workshop.collect(self.lent)
+    def swap_out(self) -> None:
+        if self.in_pool:
+            self._env.scheduler.collect(self.in_pool)
         try:
-            packed = self._site.packer.pack((self.core, self.post, self.store), leaving=False)
+            packed = self._env.pickler.pack((self.core, self.worker, self.store), for_pool=False)
         except (pickle.PicklingError, TypeError):
             return  # It holds what can't be pickled, such as a key in OpenSSL, so it stays.
-        self._asleep = self._site.vault.bury(packed)
-        del self.core, self.post, self.store
+        self._swapped = self._env.blobs.add_cold(packed)
+        del self.core, self.worker, self.store
 
-    def wake(self) -> None:
-        if self._asleep is not None:
-            vault = self._site.vault
-            self.core, self.post, self.store = self._site.packer.unpack(vault.fetch(self._asleep))
-            vault.drop(self._asleep)
-            self._asleep = None
+    def swap_in(self) -> None:
+        if self._swapped is not None:
+            blobs = self._env.blobs
+            self.core, self.worker, self.store = self._env.pickler.unpack(blobs.get(self._swapped))
+            blobs.release(self._swapped)
+            self._swapped = None
 
 
 def _drawn(ends: tuple[float, float], chance: random.Random) -> float:
-    """A range is spread evenly over its logarithm, as hardware generations are."""
+    """A value in the range, evenly over its logarithm, as hardware generations are spread."""
     return ends[0] if ends[0] == ends[1] else math.exp(chance.uniform(*map(math.log, ends)))

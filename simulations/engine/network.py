@@ -6,39 +6,42 @@ from covey.events import Publish
 from covey.memo import NO_MEMO, Memo
 from covey.wire import cost, topics
 from covey.wire.envelope import ED25519, Ed25519
-from simulations.fleet.scenario import Link
+from simulations.fleet.scenario import LinkProfile
 from simulations.virtual import LATENCY, World
 
 
-class _Line:
+class _Channel:
     __slots__ = "free_at", "link"
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: LinkProfile) -> None:
         self.link = link
         self.free_at = [0.0, 0.0]
         """When the downlink and the uplink will have sent all that is queued."""
 
 
 class Network(World):
+    """A `World` that delays and drops each message as its device's link would."""
+
     def __init__(self, seed: int, scheme: Ed25519 = ED25519, memo: Memo = NO_MEMO) -> None:
         super().__init__(seed, scheme, memo)
+        # This text is part of the seed: with another, every seeded scenario would run differently.
         self.chance = random.Random(f"{seed} weather")
-        self._lines: dict[str, _Line] = {}
+        self._channels: dict[str, _Channel] = {}
 
-    def attach(self, address: str, link: Link) -> None:
-        if link != Link():
-            self._lines[address] = _Line(link)
+    def attach(self, address: str, link: LinkProfile) -> None:
+        if link != LinkProfile():
+            self._channels[address] = _Channel(link)
 
     def delays(self, message: Publish) -> list[float]:
-        if not self._lines:
+        if not self._channels:
             return [LATENCY]
         address, lane = topics.parse(message.topic)
-        if (line := self._lines.get(address)) is None:
+        if (channel := self._channels.get(address)) is None:
             return [LATENCY]
-        link, upward = line.link, lane in (topics.Lane.JOIN, topics.Lane.UP)
+        link, upward = channel.link, lane in (topics.Lane.JOIN, topics.Lane.UP)
         bits = 8 * cost.billed_publish(message.topic, len(message.payload))
         sending = bits / (1000 * (link.up_kbps if upward else link.down_kbps))
-        line.free_at[upward] = max(line.free_at[upward], self.now) + sending
+        channel.free_at[upward] = max(channel.free_at[upward], self.now) + sending
         if link.loss and self.chance.random() < link.loss:
             return []
-        return [line.free_at[upward] - self.now + link.latency]
+        return [channel.free_at[upward] - self.now + link.latency]

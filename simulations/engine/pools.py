@@ -1,4 +1,4 @@
-"""Where tasks run: in processes on this machine, or on a Dask cluster.
+"""Pools of workers that run tasks, and the one on this machine. `cluster` has the other.
 
 A task is a pure function of something large that is shared, and of its own arguments. So it gives
 the same result anywhere, and one that a dying worker loses is simply run again.
@@ -29,6 +29,8 @@ _WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 
 
 class Pool:
+    """Workers that run functions of a shared value."""
+
     workers: int
     costly_start = False
     """Whether a little work is quicker done without it."""
@@ -50,7 +52,7 @@ class Pool:
     def each(
         self, function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]]
     ) -> Iterator[tuple[int, Any]]:
-        """Each task's place and result, as they finish."""
+        """Each task's index and result, as they finish."""
         finished: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         for index, task in enumerate(tasks):
             future = self.submit(function, *task)
@@ -61,7 +63,7 @@ class Pool:
 
 
 class LocalPool(Pool):
-    """Its processes start with the first task."""
+    """A pool of processes on this machine. They start with the first task."""
 
     costly_start = True
 
@@ -80,7 +82,7 @@ class LocalPool(Pool):
         # Unlike the standard library's, loky's workers don't import the user's script again.
         self._executor = self._executor or loky.ProcessPoolExecutor(
             self.workers,
-            initializer=_follow,
+            initializer=_exit_with_parent,
             initargs=(os.getpid(), self._folder.name),
             env=_WORKER_ENVIRONMENT,
         )
@@ -107,7 +109,7 @@ def _explaining_death() -> Iterator[None]:
         ) from None
 
 
-def _follow(parent: int, folder: str) -> None:
+def _exit_with_parent(parent: int, folder: str) -> None:
     """Ctrl-C is the parent's to handle. Nothing outlives it, even after `kill -9`."""
 
     def watch() -> None:
@@ -131,15 +133,8 @@ def _call(function: Callable[..., Any], shared: Path, *arguments: object) -> Any
 
 
 @contextmanager
-def open_pool(processes: int | None = None, cluster: str | None = None) -> Iterator[Pool]:
-    if cluster is not None:
-        if processes is not None:
-            raise InputError("--processes has no effect with --cluster", "Leave one of them out.")
-        from simulations.engine.cluster import connect
-
-        with connect(cluster) as remote:
-            yield remote
-        return
+def local_pool(processes: int | None = None) -> Iterator[Pool]:
+    """By default, with a process for each core."""
     if processes is not None and not 1 <= processes <= MAX_PROCESSES:
         raise InputError(f"processes is {processes}", f"Give a number from 1 to {MAX_PROCESSES}.")
     local, failed = LocalPool(processes or loky.cpu_count()), True

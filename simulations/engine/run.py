@@ -22,13 +22,13 @@ from covey.wire.envelope import ED25519
 from edge_agent import core as agent
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
-from simulations.engine.bench import Bench
-from simulations.engine.device import DAY, Device, Site
+from simulations.engine.device import DAY, DeviceEnvironment, SimulatedDevice
 from simulations.engine.network import Network
 from simulations.engine.pools import Pool
+from simulations.engine.scheduler import WorkScheduler
 from simulations.engine.shortcuts import Checksums, SharedMemo
-from simulations.engine.vault import Vault, VaultStore
-from simulations.engine.workshop import Workshop
+from simulations.engine.storage import BlobStore, DeviceDisk
+from simulations.engine.worker import WorkerResources
 from simulations.fleet.scenario import Conditions, Scenario
 from simulations.fleet.splits import FleetData
 from simulations.virtual import START, WORK_SECONDS, AggregatorHost
@@ -47,25 +47,24 @@ class _Aggregator(AggregatorHost):
         self.cpu_seconds += time.thread_time() - began
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
-        if isinstance(
-            effect, UploadsArrived
-        ):  # Their bytes count, but nobody is there to label them.
+        # Their bytes count, but nobody is there to label them.
+        if isinstance(effect, UploadsArrived):
             self.store.apply(Save(dict.fromkeys(self.store.names(UNWRITTEN))))
         super().apply(effect)
 
 
 class Run:
-    """Use it through `running`."""
+    """An aggregator and its simulated devices, on one job. `running` makes one."""
 
     def __init__(
         self,
         job: Job,
         fleet: FleetData,
         scenario: Scenario,
-        site: Site,
+        env: DeviceEnvironment,
         on_notice: Callable[[Notice], None],
     ) -> None:
-        self.job, self.site, self.world, self._scenario = job, site, site.world, scenario
+        self.job, self.env, self.world, self._scenario = job, env, env.world, scenario
         self._names = fleet.names
         self._conditions = scenario.assign(fleet.names, job.train.seed)
         self.aggregator = _Aggregator(
@@ -74,7 +73,7 @@ class Run:
         self.aggregator.on_notice = on_notice
         self.aggregator.start()
         self._token = self.aggregator.token()
-        self.devices: list[Device] = []
+        self.devices: list[SimulatedDevice] = []
         """One for each share of the data: a device that left has given way to its successor."""
         self.departed = 0
         self.billed_before: Counter[int] = Counter()
@@ -106,10 +105,10 @@ class Run:
             def moved(before: int = progress.round) -> bool:
                 return progress.round > before or progress.failures >= hopeless or core.done
 
-            tasks = core.run.polls.last_id
+            last_poll = core.run.polls.last_id
             went_on = self.world.run(moved, stalled)
             # After the fleet's last round, its cohorts may train for a long time yet.
-            went_on |= core.run.rounds.finished and core.run.polls.last_id > tasks
+            went_on |= core.run.rounds.finished and core.run.polls.last_id > last_poll
             if not went_on or progress.failures >= hopeless:
                 raise _why_stuck(read_status(self.aggregator.records, running=True))
             yield progress.round
@@ -128,28 +127,28 @@ class Run:
             core.run.history.weights(progress.head), 0, {}
         )
 
-    def served(self, device: Device) -> bytes | None:
-        return self.site.bench.models.get(device.name)
+    def served(self, device: SimulatedDevice) -> bytes | None:
+        return self.env.resources.models.get(device.name)
 
     def _switch_on(self) -> None:
-        """A large fleet joins in waves, as no broker takes all its connections in one instant."""
+        """Start the next wave of devices: no broker takes a large fleet in one instant."""
         first = len(self.devices)
         for index in range(first, min(first + _JOINS_A_SECOND, len(self._names))):
             self.devices.append(self._join(self._names[index], index, 1))
         if len(self.devices) < len(self._names):
             self.world.after(1, self._switch_on)
 
-    def _join(self, name: str, index: int, generation: int) -> Device:
+    def _join(self, name: str, index: int, generation: int) -> SimulatedDevice:
         conditions: Conditions = self._conditions[index]
-        device = Device(self.site, name, index, conditions)
+        device = SimulatedDevice(self.env, name, index, conditions)
         secret, willing = self.world.secret(name), bool(self.job.upload.bytes)
         device.start(Identity(name, secret, self._token, conditions.tags, may_upload=willing))
         if conditions.churn:
             life = self.world.chance.expovariate(-math.log1p(-conditions.churn) / DAY)
-            self.world.after(life, partial(self._succeed, index, generation + 1))
+            self.world.after(life, partial(self._replace, index, generation + 1))
         return device
 
-    def _succeed(self, index: int, generation: int) -> None:
+    def _replace(self, index: int, generation: int) -> None:
         self.devices[index].leave()
         self.departed += 1
         self.billed_before[index] += self.devices[index].billed
@@ -168,15 +167,18 @@ def running(
     runtime: Runtime | None = None,
     shortcuts: bool = True,
 ) -> Iterator[Run]:
-    """With no `shortcuts`, each device signs and computes for itself: the result is the same."""
+    """A run whose devices have begun to join.
+
+    With no `shortcuts`, each device signs and computes for itself: the result is the same.
+    """
     scenario = scenario or Scenario()
     check_job(job, scenario)
     runtime = runtime or Runtime(memo=SharedMemo() if shortcuts else NO_MEMO)
     network = Network(job.train.seed, Checksums() if shortcuts else ED25519, runtime.memo)
-    with closing(Vault()) as vault:
-        bench = Bench(fleet, job, VaultStore(vault), runtime)
-        site = Site(network, bench, Workshop(bench, fleet, pool), vault)
-        yield Run(job, fleet, scenario, site, on_notice)
+    with closing(BlobStore()) as blobs:
+        resources = WorkerResources(fleet, job, DeviceDisk(blobs), runtime)
+        env = DeviceEnvironment(network, resources, WorkScheduler(resources, fleet, pool), blobs)
+        yield Run(job, fleet, scenario, env, on_notice)
 
 
 def check_job(job: Job, scenario: Scenario) -> None:

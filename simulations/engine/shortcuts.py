@@ -8,7 +8,7 @@ checksum of the same size stands in for Ed25519, which would take more time than
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -28,7 +28,10 @@ def _checksum(key: bytes, content: bytes) -> bytes:
 
 
 class Checksums(Ed25519):
-    """Every byte count stays exact, and a message for another key or topic is still refused."""
+    """A checksum in place of each signature.
+
+    Every byte count stays exact, and a message for another key or topic is still refused.
+    """
 
     def sign(self, signer: Signer, content: bytes) -> bytes:
         return _checksum(signer.public, content)
@@ -38,19 +41,25 @@ class Checksums(Ed25519):
             raise GarbageError("wrong signature")
 
 
+class _Remembered(NamedTuple):
+    result: object
+    size: int
+    arguments: object
+    """Kept, so that no other object can take an id that the key holds."""
+
+
 class _Results:
     def __init__(self) -> None:
-        self.by_key: OrderedDict[Hashable, tuple[object, int, object]] = OrderedDict()
+        self.by_key: OrderedDict[Hashable, _Remembered] = OrderedDict()
         self.size = 0
 
     def add(self, key: tuple[Hashable, ...], result: object, arguments: object) -> None:
         size = sum(len(each) for each in (*key, result) if isinstance(each, bytes))
         size += result.nbytes if isinstance(result, np.ndarray) else 0
-        # The arguments are kept, so that no other object can take an id that the key holds.
-        self.by_key[key] = result, size, arguments
+        self.by_key[key] = _Remembered(result, size, arguments)
         self.size += size
         while len(self.by_key) > _MAX_RESULTS or (self.size > _MAX_BYTES and len(self.by_key) > 2):
-            self.size -= self.by_key.popitem(last=False)[1][1]
+            self.size -= self.by_key.popitem(last=False)[1].size
 
 
 class SharedMemo(Memo):
@@ -67,7 +76,7 @@ class SharedMemo(Memo):
         results = self._results.get(function) or self._results.setdefault(function, _Results())
         if known := results.by_key.get(key):
             results.by_key.move_to_end(key)
-            return cast(T, known[0])
+            return cast(T, known.result)
         result: Any = function(*arguments)
         if isinstance(result, np.ndarray) and result.dtype == "<f4" and result.ndim == 1:
             result = np.frombuffer(result.tobytes(), "<f4")

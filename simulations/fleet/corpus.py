@@ -10,7 +10,7 @@ import numpy as np
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
 from covey.data.view import MemoryTable, Table
-from covey.datasets import open_dataset
+from covey.datasets import example_spec, open_dataset
 from covey.errors import CoveyError, InputError
 from covey.job import Job
 from covey.logs.files import is_log_name
@@ -18,7 +18,7 @@ from covey.tasks.classify import fleet_labels
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """The windows of one sub-folder or file."""
 
     name: str
@@ -28,11 +28,11 @@ class Source:
     error: CoveyError | None = None
 
 
-class Part(Dataset):
+class FixedDataset(Dataset):
     """A simulated device's data: windows with no logs behind them, so they never change."""
 
-    def __init__(self, source: Source, job: Job) -> None:
-        self._source, self._job, self.notes = source, job, source.notes
+    def __init__(self, source: DataSource, job: Job) -> None:
+        self._source, self._spec, self.notes = source, example_spec(job), source.notes
         if not source.sets:
             self.check()
         self.train, self.held_out = source.sets["train"], source.sets["held_out"]
@@ -50,7 +50,7 @@ class Part(Dataset):
         return self._source.sets["unlabelled"]
 
     def times(self, positions: np.ndarray) -> np.ndarray:
-        """They only fill their place in an upload, which a rehearsal weighs and drops."""
+        """Zeros: they only fill their place in an upload, which a rehearsal counts and drops."""
         return np.zeros(positions.shape)
 
     def close(self) -> None:
@@ -58,7 +58,7 @@ class Part(Dataset):
 
 
 def find_devices(fleet: Path, job: Job) -> dict[str, Path]:
-    """Each sub-folder or file is a device."""
+    """The path of each device's logs, by its name. Each sub-folder or file is a device."""
     if not fleet.exists():
         raise InputError(
             f"{fleet} does not exist", "Give a folder with one sub-folder or log for each device."
@@ -77,12 +77,12 @@ def find_devices(fleet: Path, job: Job) -> dict[str, Path]:
     return {name[:100]: path for name, path in zip(names, paths, strict=True)}
 
 
-def read_sources(fleet: Path, job: Job) -> list[Source]:
-    """A source that can't be read keeps its error, as its device would."""
+def read_sources(fleet: Path, job: Job) -> list[DataSource]:
+    """A source for each device. One that can't be read keeps its error, as its device would."""
     return [_read(name, path, job) for name, path in find_devices(fleet, job).items()]
 
 
-def _read(name: str, path: Path, job: Job) -> Source:
+def _read(name: str, path: Path, job: Job) -> DataSource:
     sets = {}
     try:
         with closing(open_dataset(path, job, needs_windows=False)) as dataset:
@@ -90,23 +90,23 @@ def _read(name: str, path: Path, job: Job) -> Source:
             sets |= {"unlabelled": dataset.unlabelled()} if job.upload.bytes else {}
             dataset.check()
     except CoveyError as error:
-        return Source(name, sets, error=type(error)(error.cause, error.fix))
-    return Source(name, sets, dataset.notes)
+        return DataSource(name, sets, error=type(error)(error.cause, error.fix))
+    return DataSource(name, sets, dataset.notes)
 
 
-def readable(sources: Sequence[Source]) -> list[Source]:
+def readable(sources: Sequence[DataSource]) -> list[DataSource]:
     sound = [each for each in sources if each.error is None]
     if not sound and sources[0].error:
         raise sources[0].error
     return sound
 
 
-def classes_of(sources: Sequence[Source]) -> tuple[str, ...]:
+def classes_of(sources: Sequence[DataSource]) -> tuple[str, ...]:
     sets = (windows for each in sources for windows in each.sets.values())
     return tuple(sorted({name for windows in sets for name in windows.classes}))
 
 
-def joined(name: str, sources: Sequence[Source]) -> Source:
+def joined(name: str, sources: Sequence[DataSource]) -> DataSource:
     """One source with the windows of them all."""
     if len(sources) == 1:
         return sources[0]
@@ -122,7 +122,7 @@ def joined(name: str, sources: Sequence[Source]) -> Source:
         targets = [np.asarray(with_classes(each, classes).targets) for each in parts]
         return Windows(table, starts, parts[0].window, classes, np.concatenate(targets))
 
-    return Source(name, {key: join([s.sets[key] for s in sources]) for key in sources[0].sets})
+    return DataSource(name, {key: join([s.sets[key] for s in sources]) for key in sources[0].sets})
 
 
 def with_classes(windows: Windows, classes: tuple[str, ...]) -> Windows:

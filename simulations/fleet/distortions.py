@@ -36,7 +36,7 @@ def mislabelled(windows: Windows, classes: tuple[str, ...]) -> Windows:
     return dataclasses.replace(windows, targets=labels)
 
 
-def spoiled(outcome: Outcome, fault: str) -> Outcome:
+def corrupted(outcome: Outcome, fault: str) -> Outcome:
     if fault in _FACTORS and isinstance(outcome, Change):
         return dataclasses.replace(outcome, delta=outcome.delta * np.float32(_FACTORS[fault]))
     return outcome

@@ -17,7 +17,9 @@ from covey.errors import InputError, did_you_mean
 from covey.job import Job
 from covey.job.section import Section
 from covey.job.toml_file import read_table
+from covey.job.traits import Trait
 from covey.job_file import with_settings
+from covey.tasks import task_of
 from covey.wire.fields import Name
 from simulations.virtual import LATENCY, WORK_SECONDS
 
@@ -30,7 +32,9 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 Rate = Annotated[float, Meta(ge=0.1)]
 
 
-class Link(Section, frozen=True, kw_only=True):
+class LinkProfile(Section, frozen=True, kw_only=True):
+    """The delay, rates and share of lost messages of a device's link."""
+
     latency: Annotated[float, Meta(ge=0.001, le=3600)] = LATENCY
     """Seconds, one way."""
     up_kbps: Rate = math.inf
@@ -39,15 +43,17 @@ class Link(Section, frozen=True, kw_only=True):
 
 
 LINKS = {
-    "ideal": Link(),
-    "lte": Link(latency=0.05, up_kbps=5000, down_kbps=20_000, loss=0.001),
-    "nb-iot": Link(latency=1.5, up_kbps=20, down_kbps=25, loss=0.01),
-    "satellite": Link(latency=0.7, up_kbps=128, down_kbps=512, loss=0.02),
+    "ideal": LinkProfile(),
+    "lte": LinkProfile(latency=0.05, up_kbps=5000, down_kbps=20_000, loss=0.001),
+    "nb-iot": LinkProfile(latency=1.5, up_kbps=20, down_kbps=25, loss=0.01),
+    "satellite": LinkProfile(latency=0.7, up_kbps=128, down_kbps=512, loss=0.02),
 }
 
 
 class Conditions(Section, frozen=True, kw_only=True):
-    link: Link = Link()
+    """What a device meets: the keys of a scenario file. docs/simulating.md describes each."""
+
+    link: LinkProfile = LinkProfile()
     work_seconds: tuple[Seconds, Seconds] = (WORK_SECONDS, WORK_SECONDS)
     hours_per_day: Annotated[float, Meta(ge=0.1, le=24)] = 24
     dropout: Share = 0.0
@@ -58,30 +64,35 @@ class Conditions(Section, frozen=True, kw_only=True):
 
 
 class Group(Conditions, frozen=True, kw_only=True):
+    """The conditions of a share of the fleet, or of the devices that match some patterns."""
+
     share: Annotated[float, Meta(gt=0, le=1)] | None = None
     devices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The fleet's usual conditions, and the groups of devices that have others."""
+
     usual: Conditions = Conditions()  # noqa: RUF009 (It is frozen.)
     groups: tuple[Group, ...] = ()
     whole_fleet: bool = True
     """If not, a group may name devices that are absent."""
 
     def lenient(self) -> "Scenario":
+        """The same scenario, for only a part of the fleet."""
         return Scenario(self.usual, self.groups, whole_fleet=not self.groups)
 
     def check(self, job: Job) -> None:
         faults = {each.fault for each in (self.usual, *self.groups)}
-        if "flip_labels" in faults and job.model.task not in ("classify", "regress"):
+        if "flip_labels" in faults and Trait.LABELS not in task_of(job).gives:
             raise InputError(
                 f'the scenario flips labels, but the task "{job.model.task}" trains on none',
                 'Use fault = "flip_signs" or "scale".',
             )
 
     def assign(self, names: Sequence[str], seed: int) -> list[Conditions]:
-        """Each device is in one group at most: the first that names it, or else draws it."""
+        """Each device's conditions: of the first group that names it, or else that draws it."""
         assigned = [self.usual] * len(names)
         free = list(range(len(names)))
         random.Random(f"{seed} groups").shuffle(free)
@@ -118,7 +129,7 @@ def _check_patterns(patterns: Sequence[str], names: Sequence[str]) -> None:
             )
 
 
-def part_settings(settings: Iterable[str]) -> tuple[list[str], list[str]]:
+def split_settings(settings: Iterable[str]) -> tuple[list[str], list[str]]:
     """The `--set` words that are the job's, and those that are the scenario's."""
     words = [each.strip() for each in settings]
     own = [each.removeprefix(SETTING_PREFIX) for each in words if each.startswith(SETTING_PREFIX)]
@@ -169,7 +180,7 @@ def _parsed(given: Mapping[str, Any], kind: Any, source: str) -> Any:
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at `$.")
     if unknown := re.search(r"unknown field `(.*)`", cause, re.DOTALL):
-        keys = (Link if place else kind).__struct_fields__
+        keys = (LinkProfile if place else kind).__struct_fields__
         raise InputError(
             f'{source} has an unknown key "{unknown[1]}"',
             f"The keys there are: {', '.join(keys)}.{did_you_mean(unknown[1], keys)}",

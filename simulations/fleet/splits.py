@@ -7,14 +7,21 @@ to train on and windows held out are dealt apart, so no row is on both sides any
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from covey.data import Dataset, Windows
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from simulations.fleet.corpus import Part, Source, classes_of, joined, readable, with_classes
+from simulations.fleet.corpus import (
+    DataSource,
+    FixedDataset,
+    classes_of,
+    joined,
+    readable,
+    with_classes,
+)
 
 MAX_DEVICES = 1_000_000
 MAX_WINDOWS = 1_000_000
@@ -24,14 +31,16 @@ _DEFAULT_ALPHA = 0.5
 
 
 class FleetData(Protocol):
+    """The devices' names, and a way to open each one's dataset by its index."""
+
     names: list[str]
     classes: tuple[str, ...]
 
     def open(self, index: int, job: Job) -> Dataset: ...
 
 
-class Given:
-    """Devices that open their own data."""
+class OwnDatasets:
+    """A `FleetData` whose devices each open their own dataset."""
 
     classes: tuple[str, ...] = ()
 
@@ -44,7 +53,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Split:
-    """With no setting, each source is a device."""
+    """How to deal the sources to devices. With no setting, each source is a device."""
 
     devices: int | None = None
     by: str = "file"
@@ -69,28 +78,41 @@ class Split:
             raise InputError(f"alpha is {self.alpha}", "Give a number from 0.001 to 1,000,000.")
 
 
-class Division:
-    """The devices of a split. Each lives in one home: a source, or several that were joined."""
+class _Place(NamedTuple):
+    """A device's shard, its rank among the devices that draw from it, and their number."""
 
-    def __init__(self, sources: Sequence[Source], split: Split, seed: int) -> None:
+    shard: DataSource
+    rank: int
+    sharers: int
+
+
+class Partition:
+    """A `FleetData` whose devices are dealt their windows by a `Split`.
+
+    Each device draws from one shard: a source, or several that were joined.
+    """
+
+    def __init__(self, sources: Sequence[DataSource], split: Split, seed: int) -> None:
         self._split, self._seed = split, seed
         self.classes = classes_of(sources)
         self._whole = split == Split()
         self.notes: list[str] = []
         if self._whole:
-            self._homes, self.names = list(sources), [each.name for each in sources]
+            self._shards, self.names = list(sources), [each.name for each in sources]
             return
         self.notes += [f"{s.name} was left out: {s.error.one_line}" for s in sources if s.error]
         sound = readable(sources)
         count = split.devices or len(sound)
         if split.by == "dirichlet" and not self.classes:
             raise InputError("--split dirichlet needs classes", "Split by file or by time.")
-        homes = 1 if split.by == "dirichlet" else min(count, len(sound))
-        self._homes = [joined("device", sound[first::homes]) for first in range(homes)]
+        shards = 1 if split.by == "dirichlet" else min(count, len(sound))
+        self._shards = [joined("device", sound[first::shards]) for first in range(shards)]
         width = len(str(count))
-        self.names = [f"{self._homes[i % homes].name[:85]}-{i + 1:0{width}}" for i in range(count)]
+        self.names = [
+            f"{self._shards[i % shards].name[:85]}-{i + 1:0{width}}" for i in range(count)
+        ]
         self._cuts: dict[str, np.ndarray] = {}
-        if any(self._too_few(index) for index in range(homes)):
+        if any(self._too_few(index) for index in range(shards)):
             self.notes.append(
                 f"{count:,} devices drew their windows with replacement from the logs' "
                 f"{sum(len(each.sets['train']) for each in sound):,}, so many share data. A fleet "
@@ -98,49 +120,50 @@ class Division:
             )
 
     def open(self, index: int, job: Job) -> Dataset:
-        return Part(self.source(index), job)
+        return FixedDataset(self.source(index), job)
 
-    def source(self, index: int) -> Source:
-        home = self._homes[index % len(self._homes)]
+    def source(self, index: int) -> DataSource:
+        shard = self._shards[index % len(self._shards)]
         if self._whole:
-            return home
+            return shard
         random = np.random.default_rng([self._seed, index])
         deal = self._by_class if self._split.by == "dirichlet" else self._by_place
-        sets = {key: home.sets[key].subset(np.sort(picks)) for key, picks in deal(index, random)}
+        dealt = deal(index, random)
+        sets = {key: shard.sets[key].subset(np.sort(picks)) for key, picks in dealt.items()}
         if sets["train"].classes:  # A device knows only of the classes that it has met.
             met = _classes_in(sets["train"]) | _classes_in(sets["held_out"])
             own = tuple(sorted(sets["train"].classes[label] for label in met))
             sets = {key: with_classes(windows, own) for key, windows in sets.items()}
-        return Source(self.names[index], sets)
+        return DataSource(self.names[index], sets)
 
-    def _place(self, index: int) -> tuple[Source, int, int]:
-        """Its home, its rank there, and how many live there."""
-        rank, home = divmod(index, len(self._homes))
-        return self._homes[home], rank, len(range(home, len(self.names), len(self._homes)))
+    def _place(self, index: int) -> _Place:
+        rank, shard = divmod(index, len(self._shards))
+        sharers = len(range(shard, len(self.names), len(self._shards)))
+        return _Place(self._shards[shard], rank, sharers)
 
     def _too_few(self, index: int) -> bool:
-        home, _, sharers = self._place(index)
-        have = len(home.sets["train"])
+        place = self._place(index)
+        have = len(place.shard.sets["train"])
         if self._split.windows and self._split.by == "dirichlet":
             return True
-        return sharers * (self._split.windows or min(_LEAST_WINDOWS, have)) > have
+        return place.sharers * (self._split.windows or min(_LEAST_WINDOWS, have)) > have
 
-    def _wanted(self, home: Source, key: str) -> int:
-        """Other sets than the training one are dealt in proportion to it."""
-        have, train = len(home.sets[key]), len(home.sets["train"])
+    def _wanted(self, shard: DataSource, key: str) -> int:
+        """A device's number of windows of this set, in proportion to its training windows."""
+        have, train = len(shard.sets[key]), len(shard.sets["train"])
         windows = self._split.windows or min(_LEAST_WINDOWS, train)
         return max(min(have, 1), round(windows * have / train))
 
-    def _by_place(self, index: int, random: np.random.Generator) -> list[tuple[str, np.ndarray]]:
-        home, rank, sharers = self._place(index)
+    def _by_place(self, index: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+        shard, rank, sharers = self._place(index)
         drawn, in_time = self._too_few(index), self._split.by == "time"
         dealt: dict[str, np.ndarray] = {}
-        for key in sorted(home.sets, key="train".__ne__):
-            windows, wanted = home.sets[key], self._wanted(home, key)
+        for key in sorted(shard.sets, key="train".__ne__):
+            windows, wanted = shard.sets[key], self._wanted(shard, key)
             have = len(windows)
             if in_time and key == "held_out" and windows.classes:
                 # These are the tails of each class, so a stretch of them would hold other classes.
-                met = list(_classes_in(home.sets["train"].subset(dealt["train"])))
+                met = list(_classes_in(shard.sets["train"].subset(dealt["train"])))
                 alike = np.flatnonzero(np.isin(np.asarray(windows.targets), met))
                 dealt[key] = random.permutation(alike)[: max(wanted, have // sharers)]
             elif not drawn:
@@ -151,20 +174,20 @@ class Division:
                 dealt[key] = np.arange(wanted) + rank * (have - wanted) // max(1, sharers - 1)
             else:
                 dealt[key] = random.choice(have, wanted, replace=wanted > have)
-        return list(dealt.items())
+        return dealt
 
-    def _by_class(self, index: int, random: np.random.Generator) -> list[tuple[str, np.ndarray]]:
-        home, count = self._homes[0], len(self.names)
-        drawn, dealt = self._too_few(index), []
+    def _by_class(self, index: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+        shard, count = self._shards[0], len(self.names)
+        drawn, dealt = self._too_few(index), {}
         mix = self._mixes(random, 1)[0]
-        for key, windows in home.sets.items():
+        for key, windows in shard.sets.items():
             if windows.targets is None:
-                wanted = self._wanted(home, key) if drawn else len(windows) // count
-                dealt.append((key, random.choice(len(windows), wanted)))
+                wanted = self._wanted(shard, key) if drawn else len(windows) // count
+                dealt[key] = random.choice(len(windows), wanted)
                 continue
             members = [np.flatnonzero(windows.targets == c) for c in range(len(windows.classes))]
             if drawn:
-                counts = random.multinomial(self._wanted(home, key), mix)
+                counts = random.multinomial(self._wanted(shard, key), mix)
                 picks = [
                     random.choice(each, size, replace=size > len(each))
                     for each, size in zip(members, counts, strict=True)
@@ -176,12 +199,12 @@ class Division:
                     each[_permutation(self._seed, len(each), label)[first[label] : last[label]]]
                     for label, each in enumerate(members)
                 ]
-            dealt.append((key, np.concatenate([np.zeros(0, np.int64), *picks])))
+            dealt[key] = np.concatenate([np.zeros(0, np.int64), *picks])
         return dealt
 
     def _mixes(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Class shares that average to the pooled data's. With even classes, it is Dir(alpha)."""
-        train = self._homes[0].sets["train"]
+        train = self._shards[0].sets["train"]
         shares = np.bincount(np.asarray(train.targets), minlength=len(train.classes)) / len(train)
         alpha = self._split.alpha or _DEFAULT_ALPHA
         return random.dirichlet(alpha * len(shares) * shares + 1e-9, count)

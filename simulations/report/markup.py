@@ -1,11 +1,21 @@
-"""Builds HTML and SVG elements. MarkupSafe escapes every string that is not already `Markup`."""
+"""The report's elements: HTML tags, and line charts and histograms as SVG that needs no script.
 
-from collections.abc import Iterable
+MarkupSafe escapes every string that is not already `Markup`.
+"""
 
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 from markupsafe import Markup
 
 from covey.commands.text import printable
+from simulations.report.wording import counted, number
 
+_WIDTH, _HEIGHT = 480, 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, _WIDTH - 18, 12, _HEIGHT - 44
+Format = Callable[[float], str]
 Child = str | Iterable[str]
 
 
@@ -20,3 +30,92 @@ def tag(name: str, /, *children: Child, **attributes: str | float) -> Markup:
 def _attribute(key: str, value: str | float) -> Markup:
     text = printable(value) if isinstance(value, str) else f"{value:.5g}"
     return Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), text)
+
+
+@dataclass(frozen=True)
+class ChartPoint:
+    """One point of a line chart."""
+
+    x: float
+    y: float
+    tooltip: str
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The ticks of an axis, how they are labelled, and the pixels of the first and the last."""
+
+    ticks: list[float]
+    label: Format
+    start: float
+    end: float
+
+    def place(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return self.start + share * (self.end - self.start)
+
+
+def ticks_for(low: float, high: float, least_step: float = 0.0) -> list[float]:
+    """Round numbers from at or below `low` to at or above `high`."""
+    if high - low <= 1e-9 * abs(high):
+        low, high = (low - abs(low) / 10, high) if low else (0, 1)
+    rough = max((high - low) / 5, least_step)
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(each * power for each in (1, 2, 5, 10) if each * power >= rough * (1 - 1e-9))
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    return [index * step for index in range(first, max(last, first + 1) + 1)]
+
+
+def _chart(x: _Axis, y: _Axis, x_title: str, *marks: Markup) -> Markup:
+    frame = []
+    for value in y.ticks:
+        level = y.place(value)
+        frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=level, y2=level, class_="grid"))
+        frame.append(tag("text", y.label(value), x=_LEFT - 8, y=level + 4, text_anchor="end"))
+    for value in x.ticks:
+        label = x.label(value)
+        frame.append(tag("text", label, x=x.place(value), y=_BOTTOM + 18, text_anchor="middle"))
+    middle = (_LEFT + _RIGHT) / 2
+    frame.append(tag("text", x_title, x=middle, y=_HEIGHT - 5, text_anchor="middle"))
+    box = f"0 0 {_WIDTH} {_HEIGHT}"
+    return tag("svg", frame, marks, viewBox=box, role="img", aria_label=x_title)
+
+
+def line_chart(points: Sequence[ChartPoint], x_title: str, show: Format) -> Markup:
+    """A line through the points, over an x axis from zero. `show` labels the y axis."""
+    xs, ys = [point.x for point in points], [point.y for point in points]
+    x = _Axis(ticks_for(0, max(xs)), number, _LEFT, _RIGHT)
+    y = _Axis(ticks_for(min(ys), max(ys)), show, _BOTTOM, _TOP)
+    line = " ".join(f"{x.place(point.x):.1f},{y.place(point.y):.1f}" for point in points)
+    area = f"{x.place(xs[0]):.1f},{_BOTTOM} {line} {x.place(xs[-1]):.1f},{_BOTTOM}"
+    marks = [
+        tag("polygon", points=area, class_="area"),
+        tag("polyline", points=line, class_="line"),
+    ]
+    for point in points:
+        cx, cy = x.place(point.x), y.place(point.y)
+        marks.append(tag("circle", tag("title", point.tooltip), cx=cx, cy=cy, r=3.2, class_="dot"))
+    return _chart(x, y, x_title, *marks)
+
+
+def histogram(values: Sequence[float], x_title: str, show: Format) -> Markup:
+    """How many devices have each value. `show` labels the x axis."""
+    x = _Axis(ticks_for(min(values), max(values)), show, _LEFT, _RIGHT)
+    edges = np.linspace(x.ticks[0], x.ticks[-1], 4 * len(x.ticks) - 3)
+    counts = np.histogram(np.clip(values, edges[0], edges[-1]), edges)[0].tolist()
+    y = _Axis(ticks_for(0, max(counts), least_step=1), number, _BOTTOM, _TOP)
+    bars = [
+        tag(
+            "rect",
+            tag("title", f"{show(low)} to {show(high)}: {counted(count, 'device')}"),
+            x=x.place(low) + 1,
+            y=y.place(count),
+            width=x.place(high) - x.place(low) - 2,
+            height=_BOTTOM - y.place(count),
+            rx=2,
+            class_="bar",
+        )
+        for low, high, count in zip(edges, edges[1:], counts, strict=False)
+        if count
+    ]
+    return _chart(x, y, x_title, *bars)

@@ -15,45 +15,46 @@ from covey.errors import CoveyError
 from covey.evaluation import evaluate
 from covey.predictor import Predictor, outputs_for
 from covey.state.records import Records
+from covey.tasks import task_of
 from covey.tasks.classify import fleet_labels
 from covey.wire import cost
-from simulations.engine.device import Device
+from simulations.engine.device import SimulatedDevice
 from simulations.engine.run import Run
 from simulations.report.records import Bill, Confusion, Curve, Point, Spread, headline
 
 SCORED_DEVICES = 500
 _CURVE_POINTS = 20
 _CURVE_WINDOWS = 1500
-_HEADLINES = {"classify": "accuracy", "regress": "rmse", "forecast": "rmse"}
 
 
 def final_model(records: Records, status: Status) -> bytes:
-    catalogue = ReleaseStore(records)
-    newest = list(catalogue.entries.values())[-1]
-    return render_entry(records, catalogue.numbered(status.release) if status.release else newest)
+    """The live release, or the last candidate if nothing was released."""
+    releases = ReleaseStore(records)
+    newest = list(releases.entries.values())[-1]
+    return render_entry(records, releases.numbered(status.release) if status.release else newest)
 
 
-def scored_devices(run: Run) -> list[Device]:
-    """Those with data, or a sample of them."""
+def scored_devices(run: Run) -> list[SimulatedDevice]:
+    """The devices that have data, or a sample of them in a large fleet."""
     count = len(run.devices)
     chosen = random.Random(run.job.train.seed).sample(range(count), min(count, SCORED_DEVICES))
     return [run.devices[index] for index in sorted(chosen) if _has_data(run.devices[index])]
 
 
-def _has_data(device: Device) -> bool:
+def _has_data(device: SimulatedDevice) -> bool:
     try:
-        device.view(honest=True).check()
+        device.dataset(honest=True).check()
     except CoveyError:
         return False
     return True
 
 
-class Tracker:
+class CurveTracker:
     """Scores the fleet's newest weights now and then, on a sample of the windows."""
 
     def __init__(self, run: Run, test: Windows | None) -> None:
         self._run, self._test = run, test
-        self.curve = Curve(_HEADLINES.get(run.job.model.task, "loss"), [])
+        self.curve = Curve(task_of(run.job).curve, [])
 
     def after_round(self) -> None:
         run, points = self._run, self.curve.points
@@ -79,7 +80,7 @@ class Tracker:
 
     def _held_out(self) -> list[Windows]:
         devices = scored_devices(self._run)
-        return [each.view(honest=True).held_out for each in devices[:: 1 + len(devices) // 100]]
+        return [each.dataset(honest=True).held_out for each in devices[:: 1 + len(devices) // 100]]
 
 
 def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None:
@@ -94,11 +95,11 @@ def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None
     return Confusion(classes, counts.tolist())
 
 
-def spread_of(run: Run, devices: Sequence[Device], final: bytes) -> Spread | None:
-    """Each device's own held-out windows, truly labelled, with the model that it serves."""
+def spread_of(run: Run, devices: Sequence[SimulatedDevice], final: bytes) -> Spread | None:
+    """Each device's score with the model that it serves, on its truly labelled held-out windows."""
     load, scores = functools.lru_cache(8)(Predictor), {}
     for device in devices:
-        if len(windows := device.view(honest=True).held_out):
+        if len(windows := device.dataset(honest=True).held_out):
             scores[device.name] = evaluate(load(run.served(device) or final), run.job, windows)
     usual = next(iter(scores.values()), {})
     metric = "false_alarm_rate" if "false_alarm_rate" in usual else headline(usual)
@@ -108,7 +109,7 @@ def spread_of(run: Run, devices: Sequence[Device], final: bytes) -> Spread | Non
 
 
 def bill_of(run: Run) -> Bill:
-    """A shorter job runs once and the link then idles; a longer one is averaged."""
+    """A month's traffic. After a shorter job the link idles, and a longer job is averaged."""
     link, busy = run.job.link, run.seconds / cost.SECONDS_A_MONTH
     # The virtual link carries heartbeats, but has no need of MQTT's pings.
     quiet = cost.idle_bytes_a_month(link.heartbeat, link.heartbeat, link.disconnect)

@@ -10,11 +10,12 @@ from markupsafe import Markup
 from aggregator.monitoring.privacy import privacy_line
 from covey.commands.text import size
 from covey.job import Job
+from covey.tasks import task_of
+from covey.tasks.task import LOWER
 from simulations.fleet.scenario import LINKS, Conditions, Group, Scenario
 from simulations.fleet.splits import Split
-from simulations.report import charts
-from simulations.report.markup import Child, tag
-from simulations.report.records import Confusion, Curve, Report, Spread, headline
+from simulations.report.markup import ChartPoint, Child, Format, histogram, line_chart, tag
+from simulations.report.records import Confusion, Curve, SimulationReport, Spread, headline
 from simulations.report.wording import (
     comparison_rows,
     counted,
@@ -35,7 +36,9 @@ _HEAD = (
 _MOST_CLASSES = 24
 
 
-def write_page(path: Path, report: Report, job: Job, split: Split, scenario: Scenario) -> None:
+def write_page(
+    path: Path, report: SimulationReport, job: Job, split: Split, scenario: Scenario
+) -> None:
     style = resources.files("simulations.report").joinpath("style.css").read_text()
     release = f"release {report.release}" if report.release else "nothing released"
     summary = f"{counted(len(report.devices), 'device')} · {counted(report.rounds, 'round')}"
@@ -48,7 +51,7 @@ def write_page(path: Path, report: Report, job: Job, split: Split, scenario: Sce
     cards = [
         *_curves(report.curve),
         *_confusion(report.confusion),
-        *_spread(report.spread),
+        *_spread(report.spread, job),
         _traffic(report),
         _set_up(report, job, split, scenario),
         *_comparison(report),
@@ -65,7 +68,7 @@ def _card(title: str, about: str, *content: Child, class_: str = "") -> Markup:
     return tag("section", tag("h2", title), tag("p", about), *content, class_=class_)
 
 
-def _tiles(report: Report) -> list[Markup]:
+def _tiles(report: SimulationReport) -> list[Markup]:
     traffic, bill, tiles = report.traffic, report.mb_per_month, []
     if metric := headline(report.metrics):
         value = metric_value(metric, report.metrics[metric])
@@ -83,7 +86,7 @@ def _tile(name: str, value: str, about: str) -> Markup:
     return tag("div", tag("p", name), tag("strong", value), tag("p", about), class_="tile")
 
 
-def _axis_format(metric: str) -> charts.Format:
+def _axis_format(metric: str) -> Format:
     return (lambda value: f"{100 * value:.4g}%") if is_share(metric) else "{:.4g}".format
 
 
@@ -97,19 +100,19 @@ def _curves(curve: Curve | None) -> list[Markup]:
             f"Round {each.round}: {metric_value(curve.metric, each.value)} after "
             f"{duration(each.seconds)} and {size(each.bytes)}"
         )
-        by_time.append(charts.ChartPoint(each.seconds / unit.seconds, each.value, tooltip))
-        by_bytes.append(charts.ChartPoint(each.bytes / 1e6, each.value, tooltip))
+        by_time.append(ChartPoint(each.seconds / unit.seconds, each.value, tooltip))
+        by_bytes.append(ChartPoint(each.bytes / 1e6, each.value, tooltip))
     about = "The newest weights, released or not, on a sample of the scored windows."
     return [
         _card(
             f"{name} over time",
             "The devices' mean loss in training." if curve.metric == "loss" else about,
-            charts.line_chart(by_time, f"Virtual time, {unit.name}", show),
+            line_chart(by_time, f"Virtual time, {unit.name}", show),
         ),
         _card(
             f"{name} over bytes",
             "Every MQTT byte of the whole fleet, both ways, from enrolment on.",
-            charts.line_chart(by_bytes, "Traffic, MB", show),
+            line_chart(by_bytes, "Traffic, MB", show),
         ),
     ]
 
@@ -141,23 +144,22 @@ def _cell(count: int, total: int, right: bool) -> Markup:
     return tag("td", f"{count:,}", class_=" ".join(kinds), style=style, title=f"{share:.1%}")
 
 
-def _spread(spread: Spread | None) -> list[Markup]:
+def _spread(spread: Spread | None, job: Job) -> list[Markup]:
     if spread is None:
         return []
     metric, values = spread.metric, list(spread.devices.values())
-    worst = (min if metric in ("accuracy", "f1") else max)(
-        spread.devices, key=spread.devices.__getitem__
-    )
+    better = task_of(job).ranking.get(metric, LOWER)
+    worst = min(spread.devices, key=lambda name: better * spread.devices[name])
     about = (
         f"{counted(len(values), 'device')}, each on its own held-out windows. The median is "
         f"{metric_value(metric, statistics.median(values))}, and the worst is {worst} with "
         f"{metric_value(metric, spread.devices[worst])}."
     )
-    chart = charts.histogram(values, metric_name(metric), _axis_format(metric))
+    chart = histogram(values, metric_name(metric), _axis_format(metric))
     return [_card("Spread across devices", about, chart)]
 
 
-def _traffic(report: Report) -> Markup:
+def _traffic(report: SimulationReport) -> Markup:
     kinds = sorted(report.traffic.by_kind.items(), key=lambda each: -sum(each[1].values()))
     most = max([sum(ways.values()) for _, ways in kinds] + [1])
     keys = [tag("th", tag("span", class_=way), way.title()) for way in ("up", "down")]
@@ -171,7 +173,7 @@ def _traffic(report: Report) -> Markup:
     return _card("Where the bytes went", f"{about} MB a month.", table)
 
 
-def _set_up(report: Report, job: Job, split: Split, scenario: Scenario) -> Markup:
+def _set_up(report: SimulationReport, job: Job, split: Split, scenario: Scenario) -> Markup:
     dealt = "one for each sub-folder or file" if split == Split() else f"split by {split.by}"
     dealt += f", alpha {split.alpha:g}" if split.alpha else ""
     dealt += f", {split.windows:,} windows each" if split.windows else ""
@@ -216,7 +218,7 @@ def _plain(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _comparison(report: Report) -> list[Markup]:
+def _comparison(report: SimulationReport) -> list[Markup]:
     if not report.comparison:
         return []
     heading, *figures = comparison_rows(report)

@@ -10,6 +10,8 @@ from covey.tasks.task import Metrics
 
 
 class Point(msgspec.Struct, frozen=True):
+    """The fleet's score after one round, with the time and the traffic spent by then."""
+
     round: int
     seconds: float
     """Of virtual time."""
@@ -18,17 +20,23 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class Curve(msgspec.Struct, frozen=True):
+    """A learning curve."""
+
     metric: str
     points: list[Point]
 
 
 class Confusion(msgspec.Struct, frozen=True):
+    """A confusion matrix."""
+
     classes: list[str]
     counts: list[list[int]]
     """A row for each true class, and a column for each predicted one."""
 
 
 class Spread(msgspec.Struct, frozen=True):
+    """Each device's own score, by its name."""
+
     metric: str
     devices: dict[str, float]
 
@@ -56,7 +64,7 @@ class Comparison(msgspec.Struct, frozen=True):
     """Why it has no figures, if it has none."""
 
 
-class Report(msgspec.Struct):
+class SimulationReport(msgspec.Struct):
     """What `covey simulate` and `covey demo` print."""
 
     rounds: int

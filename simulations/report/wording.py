@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from covey.commands.text import size
-from simulations.report.records import Comparison, Report, headline
+from simulations.report.records import Comparison, SimulationReport, headline
 
 _SHARES = {"accuracy", "false_alarm_rate", "alarm_rate", "precision", "recall", "purity"}
 _NAMES = {"macro_f1": "macro F1", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "auroc": "AUROC"}
@@ -55,7 +55,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def comparison_rows(report: Report) -> list[list[str]]:
+def comparison_rows(report: SimulationReport) -> list[list[str]]:
     """The table of compared approaches: a row of headings, then a row for each approach."""
     rows, metric = report.comparison, headline(report.metrics)
     heading = ["Devices", "Approach", metric_name(metric), "CPU, a device", "CPU, cloud"]

@@ -35,10 +35,11 @@ from covey.wire.messages import Chunk
 from covey.wire.topics import Lane, address_of, fleet_of, topic
 from edge_agent.jobs.runtime import Runtime
 from simulations.engine.run import running
-from simulations.fleet.corpus import Part, Source, joined
+from simulations.fleet.corpus import DataSource, FixedDataset, joined
 from simulations.fleet.distortions import mislabelled
 from simulations.fleet.scenario import Scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
+from simulations.job_source import JobBundle
 from simulations.report.measures import final_model
 from simulations.report.records import Comparison
 from simulations.studies import recipes
@@ -48,14 +49,16 @@ _MOST_ALONE = 25
 
 
 @dataclass(frozen=True)
-class Setting:
+class ApproachInputs:
+    """The job, the devices and the test windows that every approach is given."""
+
     job: Job
-    fleet: Division
+    fleet: Partition
     scenario: Scenario
     test: list[Windows]
 
-    def sources(self) -> Iterator[Source]:
-        """A device with wrong labels has them in the cloud too."""
+    def sources(self) -> Iterator[DataSource]:
+        """Each sound device's windows. One with wrong labels has them in the cloud too."""
         conditions = self.scenario.assign(self.fleet.names, self.job.train.seed)
         for index, own in enumerate(conditions):
             source = self.fleet.source(index)
@@ -63,7 +66,17 @@ class Setting:
                 sets = {key: source.sets[key] for key in ("train", "held_out")}
                 if own.fault == "flip_labels":
                     sets = {key: mislabelled(w, self.fleet.classes) for key, w in sets.items()}
-                yield Source(source.name, sets)
+                yield DataSource(source.name, sets)
+
+
+@dataclass(frozen=True)
+class BundledInputs:
+    """`ApproachInputs`, as they are sent to another process or machine."""
+
+    bundle: JobBundle
+    fleet: Partition
+    scenario: Scenario
+    test: list[Windows]
 
 
 @dataclass
@@ -74,6 +87,11 @@ class _Costs:
     cloud_seconds: float = 0.0
     network: int = 0
     windows_per_second: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """All the CPU time of a run with one device."""
+        return self.cloud_seconds + self.device_seconds
 
 
 class _Counting(Runtime):
@@ -97,7 +115,7 @@ class _Counting(Runtime):
         return self._trainer.train(weights, counted(), *rest, **named)
 
 
-def _federate(job: Job, fleet: Division, scenario: Scenario | None = None) -> _Costs:
+def _federate(job: Job, fleet: Partition, scenario: Scenario | None = None) -> _Costs:
     began, runtime = time.thread_time(), _Counting()
     with running(job, fleet, scenario, runtime=runtime, shortcuts=False) as run:
         run.finish()
@@ -113,30 +131,28 @@ def _federate(job: Job, fleet: Division, scenario: Scenario | None = None) -> _C
     )
 
 
-def _in_one_place(job: Job, source: Source, devices: int) -> tuple[_Costs, float]:
-    """Also the CPU time, all of which is spent in that place."""
-    costs = _federate(recipes.in_one_place(job, devices), Division([source], Split(), 0))
-    return costs, costs.cloud_seconds + costs.device_seconds
+def _in_one_place(job: Job, source: DataSource, devices: int) -> _Costs:
+    return _federate(recipes.in_one_place(job, devices), Partition([source], Split(), 0))
 
 
-def _federated(mode: str, setting: Setting) -> _Costs:
-    job = recipes.federated(setting.job, mode, len(setting.fleet.names))
-    return _federate(job, setting.fleet, setting.scenario)
+def _federated(mode: str, inputs: ApproachInputs) -> _Costs:
+    job = recipes.federated(inputs.job, mode, len(inputs.fleet.names))
+    return _federate(job, inputs.fleet, inputs.scenario)
 
 
-def _alone(setting: Setting) -> _Costs:
-    sources = list(setting.sources())
+def _alone(inputs: ApproachInputs) -> _Costs:
+    sources = list(inputs.sources())
     sample = sources[:: math.ceil(len(sources) / _MOST_ALONE)]
-    runs = [_in_one_place(setting.job, each, 1) for each in sample]
+    runs = [_in_one_place(inputs.job, each, 1) for each in sample]
     return _Costs(
-        [costs.models[0] for costs, _ in runs],
-        device_seconds=statistics.mean(seconds for _, seconds in runs),
-        windows_per_second=len(sources) * statistics.mean(c.windows_per_second for c, _ in runs),
+        [costs.models[0] for costs in runs],
+        device_seconds=statistics.mean(costs.seconds for costs in runs),
+        windows_per_second=len(sources) * statistics.mean(c.windows_per_second for c in runs),
     )
 
 
 def _on_the_wire(content: bytes) -> int:
-    """Deflated, then sent as Covey sends any large object."""
+    """The bytes that it takes if deflated, then sent as Covey sends any large object."""
     signer, packed = Signer(bytes(32)), zlib.compress(content)
     name = topic(fleet_of(signer.public), address_of(signer.public), Lane.UP)
     chunks = (
@@ -147,38 +163,38 @@ def _on_the_wire(content: bytes) -> int:
     return sum(size + cost.PUBACK_BYTES for size in sizes)
 
 
-def _upload_bytes(source: Source) -> int:
-    """Each row once, however many windows it is in, and each window's target."""
+def _upload_bytes(source: DataSource) -> int:
+    """The traffic for each row once, however many windows it is in, and for each target."""
     parts = [block for each in source.sets.values() for block in each.row_blocks(1 << 16)]
     parts += [each.targets for each in source.sets.values() if each.targets is not None]
     return _on_the_wire(b"".join(each.tobytes() for each in parts))
 
 
-def _selected(job: Job, sources: list[Source]) -> Iterator[Source]:
+def _selected(job: Job, sources: list[DataSource]) -> Iterator[DataSource]:
     """Each device's most novel windows, by the agent's own choice of what to upload."""
-    profile = checked_profile(pool([Part(each, job).summary() for each in sources]), job)
+    profile = checked_profile(pool([FixedDataset(each, job).summary() for each in sources]), job)
     for index, source in enumerate(sources):
         random = np.random.default_rng([job.train.seed, index])
         share = job.upload.bytes / record_type(job.data).itemsize / len(source.sets["train"])
         sets = {}
-        for key, pool in source.sets.items():
-            count = max(1, int((share or _SELECTED_SHARE) * len(pool)))
-            picks = choose(pool, np.zeros(0), count, profile, None, random) if len(pool) else []
-            sets[key] = pool.subset(np.array(sorted(picks), np.int64))
-        yield Source(source.name, sets)
+        for key, part in source.sets.items():
+            count = max(1, int((share or _SELECTED_SHARE) * len(part)))
+            picks = choose(part, np.zeros(0), count, profile, None, random) if len(part) else []
+            sets[key] = part.subset(np.array(sorted(picks), np.int64))
+        yield DataSource(source.name, sets)
 
 
-def _in_the_cloud(selective: bool, setting: Setting) -> _Costs:
-    job, sources, began = setting.job, list(setting.sources()), time.thread_time()
+def _in_the_cloud(selective: bool, inputs: ApproachInputs) -> _Costs:
+    job, sources, began = inputs.job, list(inputs.sources()), time.thread_time()
     sources = list(_selected(job, sources)) if selective else sources
     uploaded = sum(map(_upload_bytes, sources))
     device_seconds = (time.thread_time() - began) / len(sources)
-    costs, seconds = _in_one_place(job, joined("cloud", sources), len(sources))
+    costs = _in_one_place(job, joined("cloud", sources), len(sources))
     network = uploaded + len(sources) * _on_the_wire(costs.models[0])
-    return _Costs(costs.models, device_seconds, seconds, network, costs.windows_per_second)
+    return _Costs(costs.models, device_seconds, costs.seconds, network, costs.windows_per_second)
 
 
-APPROACHES: dict[str, Callable[[Setting], _Costs]] = {
+APPROACHES: dict[str, Callable[[ApproachInputs], _Costs]] = {
     "all raw data to the cloud": partial(_in_the_cloud, False),
     "selected data to the cloud": partial(_in_the_cloud, True),
     "each device alone": _alone,
@@ -194,11 +210,11 @@ def _peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def measure(approach: str, setting: Setting) -> Comparison:
-    devices = len(setting.fleet.names)
+def measure(approach: str, inputs: ApproachInputs) -> Comparison:
+    devices = len(inputs.fleet.names)
     try:
-        costs, memory = APPROACHES[approach](setting), _peak_bytes()
-        scores = [evaluate(Predictor(each), setting.job, *setting.test) for each in costs.models]
+        costs, memory = APPROACHES[approach](inputs), _peak_bytes()
+        scores = [evaluate(Predictor(each), inputs.job, *inputs.test) for each in costs.models]
     except CoveyError as error:
         return Comparison(approach, devices, note=error.one_line)
     return Comparison(
@@ -214,7 +230,8 @@ def measure(approach: str, setting: Setting) -> Comparison:
 
 
 if __name__ == "__main__":
-    parcel = Path(sys.argv[1])
-    approach, luggage, *rest = pickle.loads(parcel.read_bytes())
-    with luggage.opened() as opened:
-        parcel.write_bytes(pickle.dumps(measure(approach, Setting(opened, *rest))))
+    approach, path = sys.argv[1], Path(sys.argv[2])  # The result replaces the inputs in this file.
+    given: BundledInputs = pickle.loads(path.read_bytes())
+    with given.bundle.opened() as job:
+        row = measure(approach, ApproachInputs(job, given.fleet, given.scenario, given.test))
+    path.write_bytes(pickle.dumps(row))

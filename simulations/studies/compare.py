@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from covey import children
@@ -12,19 +13,18 @@ from covey.data import Windows
 from covey.job import Job
 from simulations.engine.pools import Pool
 from simulations.fleet.scenario import Conditions, Group, Scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
+from simulations.job_source import JobBundle
 from simulations.report.records import Comparison
 from simulations.studies import approaches
-from simulations.studies.approaches import APPROACHES
-from simulations.studies.luggage import Luggage
+from simulations.studies.approaches import APPROACHES, BundledInputs
 
 SIZES = 1, 3, 5
-Shared = tuple[Luggage, Division, Scenario, list[Windows]]
 
 
 def compare(
     job: Job,
-    fleet: Division,
+    fleet: Partition,
     scenario: Scenario,
     test: list[Windows],
     pool: Pool,
@@ -35,7 +35,7 @@ def compare(
     sources = {index: fleet.source(index) for index in drawn}
     sound = [i for i, each in sources.items() if not each.error and len(each.sets["train"])]
     groups = [sorted(sound[:size]) for size in SIZES if size < count and size <= len(sound)]
-    shared = pool.share((Luggage.of(job), fleet, scenario, test))
+    shared = pool.share(BundledInputs(JobBundle.of(job), fleet, scenario, test))
     # The longest go first, so that no worker is left with one at the end.
     tasks = [
         (shared, name, each, job.train.seed)
@@ -50,31 +50,28 @@ def compare(
     return sorted(rows, key=lambda row: (row.devices, list(APPROACHES).index(row.approach)))
 
 
-def _narrowed(
-    fleet: Division, scenario: Scenario, members: Sequence[int], seed: int
-) -> tuple[Division, Scenario]:
+def _narrowed(inputs: BundledInputs, members: Sequence[int], seed: int) -> BundledInputs:
     """A few of the devices, each with the data and the conditions that it has in the whole."""
-    conditions, keys = scenario.assign(fleet.names, seed), Conditions.__struct_fields__
+    fleet = inputs.fleet
+    conditions, keys = inputs.scenario.assign(fleet.names, seed), Conditions.__struct_fields__
     groups = [
         Group(devices=(fleet.names[i],), **{key: getattr(conditions[i], key) for key in keys})
         for i in members
     ]
-    few = Division([fleet.source(index) for index in members], Split(), seed)
-    return few, Scenario(groups=tuple(groups))
+    few = Partition([fleet.source(index) for index in members], Split(), seed)
+    return replace(inputs, fleet=few, scenario=Scenario(groups=tuple(groups)))
 
 
 def _in_a_fresh_process(
-    shared: Shared, name: str, members: Sequence[int] | None, seed: int
+    shared: BundledInputs, name: str, members: Sequence[int] | None, seed: int
 ) -> Comparison:
-    luggage, fleet, scenario, test = shared
-    if members:
-        fleet, scenario = _narrowed(fleet, scenario, members, seed)
+    inputs = _narrowed(shared, members, seed) if members else shared
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
-        parcel, log = Path(folder, "parcel"), Path(folder, "log")
-        parcel.write_bytes(pickle.dumps((name, luggage, fleet, scenario, test)))
-        command = [sys.executable, "-P", "-m", approaches.__name__, str(parcel)]
+        path, log = Path(folder, "inputs"), Path(folder, "log")
+        path.write_bytes(pickle.dumps(inputs))
+        command = [sys.executable, "-P", "-m", approaches.__name__, name, str(path)]
         if children.spawn(command, log, {"OPENBLAS_NUM_THREADS": "1"}).wait():
             why = children.last_words(log, 1) or "it was killed, most likely for lack of memory"
-            return Comparison(name, len(fleet.names), note=why)
-        row: Comparison = pickle.loads(parcel.read_bytes())
+            return Comparison(name, len(inputs.fleet.names), note=why)
+        row: Comparison = pickle.loads(path.read_bytes())
         return row

@@ -28,7 +28,7 @@ def _table(job: Job, *dropped: str) -> dict[str, Any]:
 
 
 def in_one_place(job: Job, devices: int) -> Job:
-    """For one machine that has the data of so many devices: lossless, and with no gate."""
+    """The job for one machine with the data of so many devices: lossless, and with no gate."""
     table = {k: v for k, v in _table(job, *_MERGING).items() if k not in _ONLY_FOR_FLEETS}
     train = {k: v for k, v in table.get("train", {}).items() if k not in _PACING}
     at_work = min(devices, job.train.devices_per_round)
@@ -43,7 +43,7 @@ def in_one_place(job: Job, devices: int) -> Job:
 
 
 def for_fleet_of(job: Job, devices: int) -> Job:
-    """It does not wait for more devices than there are."""
+    """The job, changed so that it does not wait for more devices than there are."""
     if devices >= (job.train.min_devices or 0):
         return job
     return replace(job, train=replace(job.train, min_devices=devices))

@@ -1,7 +1,6 @@
 """The settings that a sweep tries: a whole grid, or random draws from it."""
 
 import itertools
-import json
 import math
 import random
 import re
@@ -21,6 +20,8 @@ Candidate = dict[str, Any]
 
 @dataclass(frozen=True)
 class Range:
+    """The ends of a range of numbers to draw from."""
+
     low: float
     high: float
 
@@ -85,7 +86,7 @@ def _many(given: object) -> bool:
 
 
 def candidates(space: Space, draws: int | None, seed: int) -> list[Candidate]:
-    """More draws begin with the same ones, so a sweep can be extended."""
+    """The whole grid, or draws from it. More draws begin alike, so a sweep can be extended."""
     lists = [each for each in space.values() if isinstance(each, list)]
     if draws is None and len(lists) < len(space):
         raise InputError("a grid can't hold a range", "Add --random N, or list the values.")
@@ -107,18 +108,3 @@ def candidates(space: Space, draws: int | None, seed: int) -> list[Candidate]:
 
 def _drawn(choices: Sequence[Any] | Range, chance: random.Random) -> Any:
     return choices.draw(chance) if isinstance(choices, Range) else chance.choice(choices)
-
-
-def as_settings(values: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """As `--set` takes them."""
-    words = []
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            words += as_settings(value, f"{prefix}{key}.")
-        else:
-            words.append(f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=_plain)}")
-    return words
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -13,30 +13,29 @@ import tomlkit
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
 from covey.state.files import write_atomically
+from covey.tasks import task_of
 from simulations.engine.pools import Pool
 from simulations.engine.run import check_job
-from simulations.fleet.corpus import Source, check_out, read_sources, readable
+from simulations.fleet.corpus import DataSource, check_out, read_sources, readable
 from simulations.fleet.scenario import Scenario
-from simulations.fleet.splits import Division, Split
-from simulations.job_source import JobSource
+from simulations.fleet.splits import Partition, Split
+from simulations.job_source import JobBundle, JobSource, as_settings
 from simulations.scorecard import own_model_notes
-from simulations.studies.folds import Result, Trial, deal_folds, run_trial
-from simulations.studies.ledger import Ledger, fingerprint, key_of
-from simulations.studies.luggage import Luggage
-from simulations.studies.space import Candidate, as_settings
-
-_HIGHER, _LOWER = 1, -1
-_METRICS = {
-    "classify": {"accuracy": _HIGHER, "macro_f1": _HIGHER},
-    "regress": {"rmse": _LOWER, "mae": _LOWER, "skill": _HIGHER},
-    "forecast": {"rmse": _LOWER, "mae": _LOWER, "skill": _HIGHER},
-    "anomaly": {"f1": _HIGHER, "auroc": _HIGHER, "mean_score": _LOWER},
-    "cluster": {"inertia": _LOWER, "nmi": _HIGHER, "purity": _HIGHER},
-    "pretrain": {"masked_mse": _LOWER},
-}
+from simulations.studies.space import Candidate
+from simulations.studies.trials import (
+    Trial,
+    TrialLog,
+    TrialResult,
+    deal_folds,
+    fingerprint,
+    key_of,
+    run_trial,
+)
 
 
-class Row(msgspec.Struct, frozen=True):
+class CandidateScore(msgspec.Struct, frozen=True):
+    """How one candidate's settings did. One that could not run has a note and no score."""
+
     settings: dict[str, Any]
     score: float | None = None
     """The mean over the folds."""
@@ -46,11 +45,13 @@ class Row(msgspec.Struct, frozen=True):
 
 
 class Ranking(msgspec.Struct, frozen=True):
+    """A sweep's result, as `--json` prints it and the Python API returns it."""
+
     metric: str
     best: dict[str, Any]
     job: str
     """The path of the best job file."""
-    candidates: list[Row]
+    candidates: list[CandidateScore]
     """The best first."""
     resumed: int
     """Trials that an earlier run had finished."""
@@ -62,6 +63,15 @@ class _Entry:
     job: Job | None = None
     refusal: InputError | None = None
     keys: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    key: str
+    candidate: Candidate
+    trial: Trial
+    sources: object
+    """The pool's handle to them."""
 
 
 def sweep(
@@ -79,17 +89,18 @@ def sweep(
 ) -> Ranking:
     check_out(out, fleet)
     base = source.load()
-    metric, sign = _objective(base, metric)
+    metric = _metric_for(base, metric)
+    sign = task_of(base).ranking[metric]
     entries = [_entry(source, each, scenario) for each in candidates]
     if all(each.refusal for each in entries) and entries[0].refusal:
         raise entries[0].refusal
     corpora = {_reading(base): readable(read_sources(fleet, base))}
-    scenario.assign(Division(corpora[_reading(base)], split, base.train.seed).names, 0)
+    scenario.assign(Partition(corpora[_reading(base)], split, base.train.seed).names, 0)
     held_back = deal_folds([each.name for each in corpora[_reading(base)]], folds, base.train.seed)
     out.mkdir(parents=True, exist_ok=True)
-    ledger = Ledger(out / "trials.jsonl")
+    log = TrialLog(out / "trials.jsonl")
 
-    tasks: dict[str, tuple[object, Trial, Candidate]] = {}
+    tasks: dict[str, _Pending] = {}
     for reading, alike in _by_reading(entries).items():
         try:
             assert alike[0].job is not None
@@ -98,17 +109,17 @@ def sweep(
             for entry in alike:
                 entry.refusal = error
         else:
-            tasks |= _tasks(alike, sources, held_back, split, scenario, ledger, pool)
+            tasks |= _tasks(alike, sources, held_back, split, scenario, log, pool)
     total = len({key for each in entries for key in each.keys})
-    keys, resumed = list(tasks), total - len(tasks)
+    pending, resumed = list(tasks.values()), total - len(tasks)
     on_trial(resumed, total)
-    finished = pool.each(run_trial, [task[:2] for task in tasks.values()])
+    finished = pool.each(run_trial, [(each.sources, each.trial) for each in pending])
     for done, (index, result) in enumerate(finished, resumed + 1):
-        _, trial, candidate = tasks[keys[index]]
-        ledger.add(keys[index], candidate, trial, result)
+        task = pending[index]
+        log.add(task.key, task.candidate, task.trial, result)
         on_trial(done, total)
 
-    rows = [_row(each, [ledger.results[key] for key in each.keys], metric) for each in entries]
+    rows = [_row(each, [log.results[key] for key in each.keys], metric) for each in entries]
     rows.sort(key=lambda row: (math.inf if row.score is None else -sign * row.score, row.bytes))
     if rows[0].score is None:
         raise InputError("no candidate could be scored", rows[0].note)
@@ -119,15 +130,15 @@ def sweep(
     return Ranking(metric, rows[0].settings, str(path.resolve()), rows, resumed)
 
 
-def _objective(job: Job, metric: str | None) -> tuple[str, int]:
-    known = _METRICS.get(job.model.task, {"loss": _LOWER})
+def _metric_for(job: Job, metric: str | None) -> str:
+    known = task_of(job).ranking
     metric = metric or next(iter(known))
     if metric not in known:
         raise InputError(
             f'the task "{job.model.task}" has no metric "{metric}" to sweep on',
             f"Choose one of: {', '.join(known)}.{did_you_mean(metric, known)}",
         )
-    return metric, known[metric]
+    return metric
 
 
 def _entry(source: JobSource, candidate: Candidate, scenario: Scenario) -> _Entry:
@@ -140,7 +151,7 @@ def _entry(source: JobSource, candidate: Candidate, scenario: Scenario) -> _Entr
 
 
 def _reading(job: Job) -> bytes:
-    """Jobs that agree in this read the logs alike."""
+    """A key that is equal for jobs that read the logs alike."""
     return msgspec.json.encode([job.data, job.model.task, job.upload.bytes > 0], order="sorted")
 
 
@@ -154,41 +165,43 @@ def _by_reading(entries: Sequence[_Entry]) -> dict[bytes, list[_Entry]]:
 
 def _tasks(
     entries: Sequence[_Entry],
-    sources: Sequence[Source],
+    sources: Sequence[DataSource],
     folds: Sequence[tuple[str, ...]],
     split: Split,
     scenario: Scenario,
-    ledger: Ledger,
+    log: TrialLog,
     pool: Pool,
-) -> dict[str, tuple[object, Trial, Candidate]]:
-    """Those that the ledger lacks."""
+) -> dict[str, _Pending]:
+    """The trials that are not in the log yet, by key."""
     data, shared, tasks = fingerprint(sources), None, {}
     for entry in entries:
         assert entry.job is not None
-        luggage = Luggage.of(entry.job)
+        bundle = JobBundle.of(entry.job)
         for held_back in folds:
-            trial = Trial(luggage, split, scenario, held_back)
+            trial = Trial(bundle, split, scenario, held_back)
             entry.keys.append(key := key_of(trial, data))
-            if key not in ledger.results:
+            if key not in log.results:
                 shared = pool.share(sources) if shared is None else shared
-                tasks[key] = shared, trial, entry.candidate
+                tasks[key] = _Pending(key, entry.candidate, trial, shared)
     return tasks
 
 
-def _row(entry: _Entry, results: Sequence[Result], metric: str) -> Row:
+def _row(entry: _Entry, results: Sequence[TrialResult], metric: str) -> CandidateScore:
     if entry.refusal:
-        return Row(entry.candidate, note=entry.refusal.one_line)
+        return CandidateScore(entry.candidate, note=entry.refusal.one_line)
     if errors := [each.error for each in results if each.error]:
-        return Row(entry.candidate, note=errors[0])
+        return CandidateScore(entry.candidate, note=errors[0])
     values = [each.metrics.get(metric) for each in results]
     scores = [each for each in values if each is not None and math.isfinite(each)]
     if len(scores) < len(values):
-        return Row(entry.candidate, note=f"a fold has no {metric}. Choose another --metric.")
+        return CandidateScore(
+            entry.candidate, note=f"a fold has no {metric}. Choose another --metric."
+        )
     unreleased = sum(not each.released for each in results)
     notes = [f"nothing passed the gate in {unreleased} of {len(results)} folds"] * (unreleased > 0)
     assert entry.job is not None
     notes += own_model_notes(entry.job)
-    return Row(
+    return CandidateScore(
         entry.candidate,
         statistics.mean(scores),
         scores,

@@ -13,11 +13,11 @@ from support.logs import job_text, make_job
 import covey
 from covey import children
 from simulations import rehearsal
+from simulations.api import open_pool
 from simulations.engine import cluster as dask_pool
-from simulations.engine.pools import open_pool
 from simulations.fleet.splits import Split
 
-BLINKERS = """
+HIDE_FOLDERS = """
 import sys
 
 def refuse(event, arguments):
@@ -41,11 +41,11 @@ def cluster(tmp_path_factory, pump_logs):
 
     def start(name, *arguments):
         (own / name).mkdir()
-        (own / name / "blinkers.py").write_text(
-            BLINKERS.format(hidden=(str(hidden), str(pump_logs)))
+        (own / name / "hide_folders.py").write_text(
+            HIDE_FOLDERS.format(hidden=(str(hidden), str(pump_logs)))
         )
         flags = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-        command = [sys.executable, "-m", "dask", *arguments, *flags, "--preload", "blinkers.py"]
+        command = [sys.executable, "-m", "dask", *arguments, *flags, "--preload", "hide_folders.py"]
         environment = {"TMPDIR": str(own / name)}
         started.append(children.spawn(command, own / f"{name}.log", environment, own / name))
 
@@ -87,7 +87,7 @@ def test_a_worker_killed_in_mid_run_changes_nothing(cluster, pump_logs):
     job, split = make_job("model.architecture=cnn", "train.steps=2", rounds=5), Split(12)
     here = rehearsal.simulate(job, pump_logs, folder / "here", split=split)
 
-    with open_pool(cluster=address) as pool:
+    with open_pool(None, address) as pool:
         with pytest.raises(FileNotFoundError):
             pool.result(pool.submit(Path.read_bytes, pump_logs / "pump-0" / "log.csv"))
         submit, futures = pool.submit, []
@@ -109,7 +109,7 @@ def test_a_worker_killed_in_mid_run_changes_nothing(cluster, pump_logs):
 def test_a_cluster_that_loses_every_worker_or_its_scheduler_says_so(cluster, monkeypatch):
     address, workers, _ = cluster
     monkeypatch.setattr(dask_pool, "_LOOK_SECONDS", 0.1)
-    with open_pool(cluster=address) as pool:
+    with open_pool(None, address) as pool:
         monkeypatch.setattr(dask_pool, "_WORKERS_SECONDS", 0.5)
         waiting = pool.submit(time.sleep, 600)
         for worker in workers:
@@ -126,5 +126,5 @@ def test_an_address_with_no_scheduler_is_explained(address, monkeypatch):
     monkeypatch.setattr(dask_pool, "CONNECT_SECONDS", 0.2)
     with socket.socket() as ours, pytest.raises(covey.InputError, match="dask scheduler"):
         ours.bind(("127.0.0.1", 0))
-        with open_pool(cluster=address.format(port=ours.getsockname()[1])):
+        with open_pool(None, address.format(port=ours.getsockname()[1])):
             pass

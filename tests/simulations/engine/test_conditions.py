@@ -12,8 +12,8 @@ from covey.wire import cost
 from simulations.engine.network import Network
 from simulations.engine.run import running
 from simulations.fleet.corpus import read_sources
-from simulations.fleet.scenario import Link, load_scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.scenario import LinkProfile, load_scenario
+from simulations.fleet.splits import Partition, Split
 from simulations.report.measures import bill_of
 
 PLAIN = "compression.ratio=1", "aggregate.momentum=0"
@@ -22,7 +22,7 @@ PLAIN = "compression.ratio=1", "aggregate.momentum=0"
 @pytest.fixture
 def rehearsed(sources):
     def rehearse(table, *settings, devices=None):
-        fleet = Division(sources, Split(devices), 0)
+        fleet = Partition(sources, Split(devices), 0)
         with running(make_job(*settings), fleet, load_scenario(table)) as run:
             run.finish()
         run.status = read_status(run.aggregator.records, running=False)
@@ -33,8 +33,8 @@ def rehearsed(sources):
 
 def test_a_link_delays_queues_and_loses_messages():
     world, up = Network(0), Publish("cv/fleet/a/u", bytes(10_000))
-    world.attach("a", Link(latency=2, up_kbps=8, down_kbps=80))
-    world.attach("b", Link(loss=0.25))
+    world.attach("a", LinkProfile(latency=2, up_kbps=8, down_kbps=80))
+    world.attach("b", LinkProfile(loss=0.25))
     seconds = cost.billed_publish(up.topic, 10_000) / 1000
 
     assert world.delays(up) + world.delays(up) == pytest.approx([2 + seconds, 2 + 2 * seconds])
@@ -67,13 +67,13 @@ def test_a_device_that_leaves_is_replaced_by_one_that_must_enrol(rehearsed):
 
 
 def test_drift_moves_each_channel_by_about_that_many_deviations_a_day(sources):
-    fleet = Division(sources, Split(100), 0)
+    fleet = Partition(sources, Split(100), 0)
     with running(make_job(), fleet, load_scenario({"drift": 0.5})) as run:
         run.world.now += 4 * 86400
         shifts = []
         for index, device in enumerate(run.devices):
             mean, std = fleet.source(index).sets["train"].row_moments()
-            shifts += list((device.view(honest=True).train.row_moments()[0] - mean) / std)
+            shifts += list((device.dataset(honest=True).train.row_moments()[0] - mean) / std)
     assert np.std(shifts) == pytest.approx(2, rel=0.15)
 
 
@@ -103,10 +103,10 @@ def test_tags_reach_the_aggregator_and_make_cohorts(rehearsed):
     assert len(read_lineage(run.aggregator.records)) == 3
 
 
-def test_uploads_are_weighed(tmp_path):
+def test_uploads_are_counted(tmp_path):
     job = make_job("upload.bytes=2000")
     logs = write_fleet(tmp_path, labels=("idle", "run", ""))
-    with running(job, Division(read_sources(logs, job), Split(), 0)) as run:
+    with running(job, Partition(read_sources(logs, job), Split(), 0)) as run:
         run.finish()
     kinds = read_status(run.aggregator.records, running=False).traffic.by_kind
     assert 3 * 2000 < kinds["query"]["up"] < 3 * 2500
@@ -115,7 +115,7 @@ def test_uploads_are_weighed(tmp_path):
 def test_a_months_bill_is_what_the_agents_own_meter_counts_plus_the_idle_link(rehearsed):
     run = rehearsed({}, "compression.ratio=1")
     agents = [each.core for each in run.devices]
-    metered = [each._meter.usage(each.link, run.world.now).billed for each in agents]
+    metered = [each.session._meter.usage(each.run.link, run.world.now).billed for each in agents]
     expected = (max(metered) + run.job.link.idle_bytes_a_month) / 1e6
     assert [each.billed for each in run.devices] == metered
     assert bill_of(run).most == pytest.approx(expected, abs=1e-4)

@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-from simulations.engine.signatures import trusted_network
 from support.fleet import Fleet
 from support.logs import make_job
 
@@ -13,12 +12,13 @@ from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError, GarbageError
 from covey.wire.envelope import Signer, unseal
 from covey.wire.messages import Welcome
-from simulations.engine import device, vault, workshop
-from simulations.engine.pools import open_pool
+from simulations.engine import device, scheduler, storage
+from simulations.engine.pools import local_pool
 from simulations.engine.run import running
+from simulations.engine.shortcuts import Checksums
 from simulations.fleet.corpus import read_sources
 from simulations.fleet.scenario import load_scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
 
 JOBS = {
     "cnn": ["model.architecture=cnn", "release.every=2", "train.steps=2"],
@@ -39,7 +39,7 @@ ROUGH = {
 
 @pytest.fixture(scope="module")
 def pool():
-    with open_pool(2) as pool:
+    with local_pool(2) as pool:
         pool.costly_start = False  # So that it gets even these tiny jobs' work.
         yield pool
 
@@ -47,8 +47,8 @@ def pool():
 @pytest.fixture
 def cramped(monkeypatch):
     def shrink():
-        monkeypatch.setattr(device, "AWAKE_DEVICES", 2)
-        monkeypatch.setattr(vault, "RESIDENT_BYTES", 0)
+        monkeypatch.setattr(device, "RESIDENT_DEVICES", 2)
+        monkeypatch.setattr(storage, "RESIDENT_BYTES", 0)
 
     return shrink
 
@@ -63,23 +63,23 @@ def outcome_of(run):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_shortcuts_processes_and_sleep_change_no_byte(name, pump_logs, pool, cramped):
+def test_shortcuts_processes_and_swapping_change_no_byte(name, pump_logs, pool, cramped):
     job = make_job(*JOBS[name])
     plain = Fleet(job, pump_logs).finish()
     plain.wait(2 * bool(job.personal.layers))
     cramped()
 
-    with running(job, Division(read_sources(pump_logs, job), Split(), 0), pool=pool) as run:
+    with running(job, Partition(read_sources(pump_logs, job), Split(), 0), pool=pool) as run:
         ours = outcome_of(run)
 
     assert ours == outcome(plain.aggregator.records, [x.model for x in plain.devices.values()])
-    assert run.site.workshop.lent > 10
+    assert run.env.scheduler.pooled > 10
     assert sum(hasattr(each, "core") for each in run.devices) == 2
 
 
 def test_nor_do_they_under_a_rough_scenario(sources, pool, cramped):
     job = make_job("train.rounds=6", "train.devices_per_round=8", "train.interval=1000")
-    fleet, scenario = Division(sources, Split(20), 0), load_scenario(ROUGH)
+    fleet, scenario = Partition(sources, Split(20), 0), load_scenario(ROUGH)
     with running(job, fleet, scenario, shortcuts=False) as run:
         expected = outcome_of(run)
     cramped()
@@ -90,35 +90,35 @@ def test_nor_do_they_under_a_rough_scenario(sources, pool, cramped):
 
 
 def test_processes_start_only_for_work_that_is_worth_them(sources, monkeypatch):
-    def lent():
+    def pooled():
         job = make_job("model.architecture=cnn", rounds=3)
-        with open_pool(2) as pool, running(job, Division(sources, Split(), 0), pool=pool) as run:
+        with local_pool(2) as pool, running(job, Partition(sources, Split(), 0), pool=pool) as run:
             run.finish()
-        return run.site.workshop.lent
+        return run.env.scheduler.pooled
 
-    monkeypatch.setattr(workshop, "WARM_UP_SECONDS", 1000)
-    assert not lent()
-    monkeypatch.setattr(workshop, "WARM_UP_SECONDS", 0)
-    assert lent()
+    monkeypatch.setattr(scheduler, "WARM_UP_SECONDS", 1000)
+    assert not pooled()
+    monkeypatch.setattr(scheduler, "WARM_UP_SECONDS", 0)
+    assert pooled()
 
 
 def test_a_process_that_dies_is_an_error_and_not_a_hang():
     def die(_):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    with open_pool(1) as pool, pytest.raises(CoveyError, match="Lower --processes"):
+    with local_pool(1) as pool, pytest.raises(CoveyError, match="Lower --processes"):
         list(pool.each(die, [(pool.share(None),)]))
 
 
 def test_the_stand_in_signature_is_worthless_outside_the_virtual_network():
-    signer, message = Signer(b"k" * 32), Welcome()
-    with trusted_network():
-        sealed = signer.seal("topic", message)
-        assert unseal("topic", sealed, signer.public) == message
-        for topic, key in ("other", signer.public), ("topic", bytes(32)):
-            with pytest.raises(GarbageError):
-                unseal(topic, sealed, key)
+    checksums, message = Checksums(), Welcome()
+    signer = Signer(b"k" * 32, checksums)
+    sealed = signer.seal("topic", message)
+    assert unseal("topic", sealed, signer.public, checksums) == message
+    for topic, key in ("other", signer.public), ("topic", bytes(32)):
+        with pytest.raises(GarbageError):
+            unseal(topic, sealed, key, checksums)
 
-    assert len(sealed) == len(signer.seal("topic", message))
+    assert len(sealed) == len(Signer(b"k" * 32).seal("topic", message))
     with pytest.raises(GarbageError):
         unseal("topic", sealed, signer.public)

@@ -5,13 +5,13 @@ import pytest
 from support.logs import STATES, make_job
 
 from covey.errors import InputError
-from simulations.fleet.corpus import Source, read_sources
-from simulations.fleet.splits import SPLITS, Division, Split
+from simulations.fleet.corpus import DataSource, read_sources
+from simulations.fleet.splits import SPLITS, Partition, Split
 
 
 def dealt(sources, key="train", seed=0, **split):
-    division = Division(sources, Split(**split), seed)
-    return [division.source(index).sets[key] for index in range(len(division.names))]
+    partition = Partition(sources, Split(**split), seed)
+    return [partition.source(index).sets[key] for index in range(len(partition.names))]
 
 
 def examples(windows):
@@ -34,7 +34,7 @@ def test_with_windows_enough_each_is_dealt_once_with_its_label(sources, by, devi
     everything = Counter(x for source in sources for x in examples(source.sets["train"]))
     assert len(parts) == devices
     assert Counter(x for part in parts for x in examples(part)) == everything
-    assert Division(sources, Split(devices, by), 0).notes == []
+    assert Partition(sources, Split(devices, by), 0).notes == []
 
 
 @pytest.mark.parametrize("by", SPLITS)
@@ -42,7 +42,7 @@ def test_too_few_windows_are_drawn_again_and_still_none_trains_on_a_held_out_row
     train, held = (dealt(sources, key, devices=60, by=by) for key in ("train", "held_out"))
 
     assert {len(each) for each in train} == {32} and min(map(len, held)) > 0
-    assert "with replacement" in Division(sources, Split(60, by), 0).notes[0]
+    assert "with replacement" in Partition(sources, Split(60, by), 0).notes[0]
     assert not set().union(*map(rows, train)) & set().union(*map(rows, held))
 
 
@@ -53,10 +53,10 @@ def test_each_device_gets_the_windows_asked_for(sources, by, windows):
 
 
 def test_by_file_a_device_has_one_source_and_is_named_for_it(sources):
-    division = Division(sources, Split(30), 0)
+    partition = Partition(sources, Split(30), 0)
     owners = {each.name: set(examples(each.sets["train"])) for each in sources}
-    for index, name in enumerate(division.names):
-        assert set(examples(division.source(index).sets["train"])) <= owners[name[:-3]]
+    for index, name in enumerate(partition.names):
+        assert set(examples(partition.source(index).sets["train"])) <= owners[name[:-3]]
 
 
 def test_by_time_a_device_has_one_stretch_and_holds_out_the_classes_that_it_met(sources):
@@ -84,18 +84,18 @@ def test_the_seed_fixes_the_deal(sources):
 
 
 def test_an_unreadable_source_is_left_out_with_a_note(sources):
-    broken = Source("todo", error=InputError("it is not a log"))
-    division = Division([broken, *sources], Split(3), 0)
-    assert division.notes == ["todo was left out: it is not a log"]
+    broken = DataSource("todo", error=InputError("it is not a log"))
+    partition = Partition([broken, *sources], Split(3), 0)
+    assert partition.notes == ["todo was left out: it is not a log"]
     with pytest.raises(InputError, match="not a log"):
-        Division([broken], Split(3), 0)
+        Partition([broken], Split(3), 0)
 
 
 def test_a_task_with_no_classes_splits_by_time_but_not_by_class(pump_logs):
     sources = read_sources(pump_logs, make_job("model.task=forecast", "data.target=flow"))
     assert all(len(each) for each in dealt(sources, "held_out", devices=40, by="time"))
     with pytest.raises(InputError, match="needs classes"):
-        Division(sources, Split(4, "dirichlet"), 0)
+        Partition(sources, Split(4, "dirichlet"), 0)
 
 
 @pytest.mark.parametrize(

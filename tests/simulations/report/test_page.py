@@ -11,7 +11,7 @@ from covey.datasets import open_dataset
 from simulations.fleet.scenario import load_scenario
 from simulations.fleet.splits import Split
 from simulations.rehearsal import simulate
-from simulations.report.charts import ticks_for
+from simulations.report.markup import ticks_for
 
 NASTY = '"><img src=x onerror=alert(1)>'
 

@@ -5,9 +5,9 @@ from support.logs import job_text, make_job
 from support.processes import covey_json
 
 from simulations.fleet.scenario import Scenario, load_scenario
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
 from simulations.studies import recipes
-from simulations.studies.approaches import APPROACHES, Setting, measure
+from simulations.studies.approaches import APPROACHES, ApproachInputs, measure
 
 
 def test_each_architecture_runs_at_each_size_and_sync_is_the_rehearsal_itself(pump_logs, tmp_path):
@@ -28,14 +28,16 @@ def test_each_architecture_runs_at_each_size_and_sync_is_the_rehearsal_itself(pu
     assert "selected data to the cloud" in (tmp_path / "report.html").read_text()
 
 
-def setting(sources, *settings, scenario=None):
+def inputs(sources, *settings, scenario=None):
     test = [each.sets["held_out"] for each in sources]
-    return Setting(make_job(*settings), Division(sources, Split(), 0), scenario or Scenario(), test)
+    return ApproachInputs(
+        make_job(*settings), Partition(sources, Split(), 0), scenario or Scenario(), test
+    )
 
 
 def test_the_cloud_is_charged_for_the_deflated_rows_and_for_less_if_they_are_selected(sources):
     raw, selected = (
-        APPROACHES[f"{which} data to the cloud"](setting(sources))
+        APPROACHES[f"{which} data to the cloud"](inputs(sources))
         for which in ("all raw", "selected")
     )
 
@@ -46,13 +48,13 @@ def test_the_cloud_is_charged_for_the_deflated_rows_and_for_less_if_they_are_sel
 
 
 def test_wrong_labels_are_wrong_in_the_cloud_too(sources):
-    flipped = setting(sources, scenario=load_scenario({"fault": "flip_labels"}))
+    flipped = inputs(sources, scenario=load_scenario({"fault": "flip_labels"}))
     assert measure("all raw data to the cloud", flipped).metrics["accuracy"] < 0.1
 
 
 def test_an_architecture_that_the_job_rules_out_says_why(sources):
     settings = "model.task=forecast", "data.target=flow", "model.architecture=linear"
-    row = measure("federated, async", setting(sources, *settings, "train.method=ridge"))
+    row = measure("federated, async", inputs(sources, *settings, "train.method=ridge"))
     assert "in one round" in row.note and not row.metrics
 
 

@@ -14,40 +14,10 @@ from support.logs import job_text, write_fleet, write_log
 from support.processes import covey as command
 
 import covey
-from simulations import api
-from simulations.engine.pools import Pool
 from simulations.studies.space import Range, candidates, parse_space
 
 RATES = {"optimiser.rate": [1e-6, 0.05]}
 JOB = tomllib.loads(job_text())
-
-
-class InPlace(Pool):
-    """Spares these tests the start of a process each."""
-
-    workers, limit = 1, None
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        pass
-
-    def share(self, value):
-        return value
-
-    def each(self, function, tasks):
-        for index, task in enumerate(tasks):
-            if index == self.limit:
-                raise KeyboardInterrupt
-            yield index, function(*task)
-
-
-@pytest.fixture
-def pool(monkeypatch):
-    pool = InPlace()
-    monkeypatch.setattr(api, "open_pool", lambda *_: pool)
-    return pool
 
 
 def test_a_folds_score_is_that_of_a_rehearsal_without_its_devices(tmp_path):
@@ -69,13 +39,13 @@ def test_a_folds_score_is_that_of_a_rehearsal_without_its_devices(tmp_path):
     assert "nothing passed the gate in 3 of 3 folds" in done.stderr
 
 
-def test_it_resumes_after_an_interruption_and_a_torn_line(pump_logs, tmp_path, pool):
+def test_it_resumes_after_an_interruption_and_a_torn_line(pump_logs, tmp_path, pool_in_place):
     whole = covey.sweep(JOB, pump_logs, RATES, out=tmp_path / "whole")
-    pool.limit = 4
+    pool_in_place.limit = 4
     with pytest.raises(KeyboardInterrupt):
         covey.sweep(JOB, pump_logs, RATES, out=tmp_path)
-    ledger = tmp_path / "trials.jsonl"
-    ledger.write_bytes(ledger.read_bytes()[:-20])
+    log = tmp_path / "trials.jsonl"
+    log.write_bytes(log.read_bytes()[:-20])
 
     resumed = covey.sweep(JOB, pump_logs, RATES, out=tmp_path)
 
@@ -83,7 +53,7 @@ def test_it_resumes_after_an_interruption_and_a_torn_line(pump_logs, tmp_path, p
     assert covey.sweep(JOB, pump_logs, RATES, out=tmp_path).resumed == 6
 
 
-def test_an_edit_to_the_job_or_the_logs_is_not_answered_from_old_trials(tmp_path, pool):
+def test_an_edit_to_the_job_or_the_logs_is_not_answered_from_old_trials(tmp_path, pool_in_place):
     logs = write_fleet(tmp_path / "logs", 2)
 
     def resumed(**options):
@@ -98,7 +68,7 @@ def test_an_edit_to_the_job_or_the_logs_is_not_answered_from_old_trials(tmp_path
 
 
 def test_a_candidate_that_cant_run_is_noted_and_a_lower_error_ranks_first(
-    pump_logs, tmp_path, pool
+    pump_logs, tmp_path, pool_in_place
 ):
     settings = {"model.task": "forecast", "data.target": "flow", "model.architecture": "linear"}
     space = {"data.window": [1, 8, 5000], "optimiser.name": ["sgd", "sdg"]}

@@ -1,7 +1,8 @@
-"""Pickles a device's parts, to sleep on disk or to work in another process.
+"""Pickles a simulated device's state, to swap it out to disk or to send its work to a pool.
 
-Neither knows what is inside, so the cores and the worker can grow without a change here. What many
-devices share, such as the revision, is not copied for each. These pickles never come from a device.
+Nothing here knows what is inside, so the cores and the worker can grow without a change here. What
+many devices share, such as the revision, is not copied for each. These pickles never come from a
+real device.
 """
 
 import copyreg
@@ -25,8 +26,8 @@ _LAMBDAS: dict[CodeType, FunctionType] = {}
 Reducer = Callable[[Any], Any]
 
 
-def _fixture(key: int) -> object:
-    raise pickle.UnpicklingError("only a Packer can unpack this")
+def _reference(key: int) -> object:
+    raise pickle.UnpicklingError("only a StatePickler can unpack this")
 
 
 def _unpickle(memo: Memo, content: bytes) -> object:
@@ -38,13 +39,13 @@ def _reduce_array(array: np.ndarray) -> Any:
     return array.__reduce_ex__(5) if content is None else (from_bytes, (content,))
 
 
-class _Sleeper(pickle.Pickler):
+class _SwapPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, by_reference: Reducer) -> None:
         super().__init__(file, 5)
         self._by_reference = by_reference
 
     def reducer_override(self, value: object) -> Any:
-        """Pickle refuses a lambda. One that holds nothing is as good as any other of its code."""
+        """Pickle refuses a lambda, so one that holds no state is kept by reference instead."""
         if type(value) is not FunctionType or "<locals>" not in value.__qualname__:
             return NotImplemented
         if value.__closure__ or value.__defaults__ or value.__kwdefaults__:
@@ -53,41 +54,45 @@ class _Sleeper(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    fixtures: dict[int, object]
+    references: dict[int, object]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == _fixture.__name__:
-            return self.fixtures.__getitem__
+        if name == _reference.__name__:
+            return self.references.__getitem__
         return super().find_class(module, name)
 
 
-class Packer:
-    """`fixtures` stay where they are. In another process, that one's own stand in for them."""
+class StatePickler:
+    """Pickles and unpickles state that refers to objects of one process.
+
+    `memo` and `others` are pickled as references. In another process, those resolve to the objects
+    that its own `StatePickler` was given, in the same order.
+    """
 
     def __init__(self, memo: Memo, *others: object) -> None:
-        fixtures = memo, *others
-        self._fixtures = dict(enumerate(fixtures))
-        self._keys = {id(each): key for key, each in self._fixtures.items()}
+        local = memo, *others
+        self._references = dict(enumerate(local))
+        self._keys = {id(each): key for key, each in self._references.items()}
         common: dict[type, Reducer] = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
-        common |= dict.fromkeys(map(type, fixtures), self._by_reference)
-        self._staying = common | dict.fromkeys(_SHARED, self._by_reference)
-        self._leaving = common | dict.fromkeys(
+        common |= dict.fromkeys(map(type, local), self._by_reference)
+        self._for_disk = common | dict.fromkeys(_SHARED, self._by_reference)
+        self._for_pool = common | dict.fromkeys(
             _SHARED, lambda x: (_unpickle, (memo, memo(pickle.dumps, x)))
         )
 
     def _by_reference(self, shared: object) -> Any:
-        key = self._keys.setdefault(id(shared), len(self._fixtures))
-        self._fixtures[key] = shared
-        return _fixture, (key,)
+        key = self._keys.setdefault(id(shared), len(self._references))
+        self._references[key] = shared
+        return _reference, (key,)
 
-    def pack(self, parts: object, *, leaving: bool) -> bytes:
+    def pack(self, parts: object, *, for_pool: bool) -> bytes:
         file = io.BytesIO()
-        pickler = pickle.Pickler(file, 5) if leaving else _Sleeper(file, self._by_reference)
-        pickler.dispatch_table = self._leaving if leaving else self._staying
+        pickler = pickle.Pickler(file, 5) if for_pool else _SwapPickler(file, self._by_reference)
+        pickler.dispatch_table = self._for_pool if for_pool else self._for_disk
         pickler.dump(parts)
         return file.getvalue()
 
     def unpack(self, content: bytes) -> Any:
         unpickler = _Unpickler(io.BytesIO(content))
-        unpickler.fixtures = self._fixtures
+        unpickler.references = self._references
         return unpickler.load()

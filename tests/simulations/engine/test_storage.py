@@ -3,15 +3,15 @@ import tracemalloc
 
 from covey.events import Save
 from covey.state.records import MemoryStore
-from simulations.engine import vault
-from simulations.engine.vault import Vault, VaultStore
+from simulations.engine import storage
+from simulations.engine.storage import BlobStore, DeviceDisk
 
 
-def test_stores_that_share_a_small_vault_behave_as_separate_dictionaries(monkeypatch):
-    monkeypatch.setattr(vault, "RESIDENT_BYTES", 20_000)
-    chance, shared = random.Random(0), Vault()
+def test_stores_that_share_a_small_blob_store_behave_as_separate_dictionaries(monkeypatch):
+    monkeypatch.setattr(storage, "RESIDENT_BYTES", 20_000)
+    chance, shared = random.Random(0), BlobStore()
     values = [None, b"", b"small", *(chance.randbytes(3000) for _ in range(30))]
-    pairs = [(VaultStore(shared), MemoryStore()) for _ in range(10)]
+    pairs = [(DeviceDisk(shared), MemoryStore()) for _ in range(10)]
     for _ in range(5000):
         ours, oracle = chance.choice(pairs)
         save = Save({chance.choice("abcd"): chance.choice(values)})
@@ -25,9 +25,9 @@ def test_stores_that_share_a_small_vault_behave_as_separate_dictionaries(monkeyp
 
 
 def test_idle_residuals_leave_memory_and_shared_weights_are_kept_once(monkeypatch):
-    monkeypatch.setattr(vault, "RESIDENT_BYTES", 1_000_000)
-    shared = Vault()
-    stores = [VaultStore(shared) for _ in range(300)]
+    monkeypatch.setattr(storage, "RESIDENT_BYTES", 1_000_000)
+    shared = BlobStore()
+    stores = [DeviceDisk(shared) for _ in range(300)]
     tracemalloc.start()
     for index, store in enumerate(stores):
         store.apply(Save({"weights": bytes(100_000), "residual": index.to_bytes(100_000)[::-1]}))

@@ -11,8 +11,8 @@ RESIDENT_BYTES = 96 << 20
 _LARGE = 2048
 
 
-class Vault:
-    """Contents by handle. Devices that store the same bytes, as weights, get the same handle."""
+class BlobStore:
+    """Byte strings by handle, in bounded memory. Equal ones, such as weights, are kept once."""
 
     def __init__(self) -> None:
         # SQLite unlinks a nameless database at once, so even `kill -9` leaves nothing behind.
@@ -28,7 +28,8 @@ class Vault:
         self._next = itertools.count()
         self.resident_bytes = 0
 
-    def keep(self, content: bytes) -> int:
+    def add(self, content: bytes) -> int:
+        """A handle to the content. Each call needs its own `release`."""
         handle = self._handles.get(content)
         if handle is None:
             handle = next(self._next)
@@ -38,14 +39,14 @@ class Vault:
         self._holders[handle] = self._holders.get(handle, 0) + 1
         return handle
 
-    def bury(self, content: bytes) -> int:
-        """As `keep`, for what will not be needed soon."""
+    def add_cold(self, content: bytes) -> int:
+        """As `add`, but straight to disk: for what will not be needed soon."""
         handle = next(self._next)
         self._holders[handle] = 1
         self._write(handle, content)
         return handle
 
-    def fetch(self, handle: int) -> bytes:
+    def get(self, handle: int) -> bytes:
         if handle in self._resident:
             self._resident.move_to_end(handle)
             return self._resident[handle]
@@ -54,7 +55,7 @@ class Vault:
             self._admit(handle, row[0])
         return bytes(row[0])
 
-    def drop(self, handle: int) -> None:
+    def release(self, handle: int) -> None:
         self._holders[handle] -= 1
         if not self._holders[handle]:
             del self._holders[handle]
@@ -96,18 +97,18 @@ class Vault:
             ) from None
 
 
-class VaultStore:
-    """One device's records."""
+class DeviceDisk:
+    """One device's records, as a `Store`. The large ones are in a shared `BlobStore`."""
 
-    __slots__ = "_rows", "_vault"
+    __slots__ = "_blobs", "_rows"
 
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
         self._rows: dict[str, bytes | int] = {}
 
     def get(self, key: str) -> bytes | None:
         row = self._rows.get(key)
-        return self._vault.fetch(row) if isinstance(row, int) else row
+        return self._blobs.get(row) if isinstance(row, int) else row
 
     def names(self, prefix: str) -> list[str]:
         return sorted(key for key in self._rows if key.startswith(prefix))
@@ -117,9 +118,9 @@ class VaultStore:
         for key, value in save.writes.items():
             old = rows.pop(key, None)
             if value is not None:
-                rows[key] = value if len(value) < _LARGE else self._vault.keep(value)
+                rows[key] = value if len(value) < _LARGE else self._blobs.add(value)
             if isinstance(old, int):
-                self._vault.drop(old)
+                self._blobs.release(old)
 
     def wipe(self) -> None:
         self.apply(Save(dict.fromkeys(self._rows)))
