@@ -18,9 +18,9 @@ from pathlib import Path
 from real_fleet import cpu_seconds, disk_mb, memory_mb, real_fleet, settings  # isort: skip
 
 from flower_runs import APP, FlowerRun
+from hapt import HAPT_JOB
 from support.processes import covey, covey_json, free_port
 from support.proxy import CountingProxy
-from traffic import HAPT_JOB
 
 from covey.job_file import parse_job
 
@@ -43,6 +43,8 @@ ROWS = {
 
 @dataclass
 class Figures:
+    """What one set-up cost, and the accuracy that it reached."""
+
     devices: int
     rounds: int
     wall: float
@@ -61,6 +63,8 @@ class Figures:
 
 
 class CoveyRun:
+    """One run of Covey's aggregator and agents, as processes."""
+
     def __init__(self, fleet, pairs, logs):
         self._fleet, self._pairs, self._logs = fleet, pairs, logs
 
@@ -94,8 +98,8 @@ def family(pid):
     return found
 
 
-class Meter:
-    """A process with all that it starts."""
+class ProcessMeter:
+    """The CPU time and peak memory of a process, with all that it starts."""
 
     def __init__(self, pid):
         self._pid, self.cpu, self.peak_mb = pid, 0.0, 0.0
@@ -113,7 +117,7 @@ class Meter:
 def watch(fleet, run, start, rounds):
     """Steady figures run from the end of the first sixth of the rounds to the end of the run."""
     began, (*sides, proxy) = time.monotonic(), start()
-    servers, clients = ([Meter(pid) for pid in side] for side in sides)
+    servers, clients = ([ProcessMeter(pid) for pid in side] for side in sides)
     warm, done = None, False
     while not done:
         time.sleep(0.3)

@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 
-import msgspec
+from msgspec.structs import replace
 from real_fleet import real_fleet
 from support.console import Console, chromium, store
 from support.fleet import Fleet
@@ -33,16 +33,19 @@ def make_state(processes, devices):
     fleet = Fleet(make_job(), write_fleet(processes.folder / "logs")).finish()
     roster = fleet.core.fleet.roster
     model, records = roster.by_name["pump-0"], fleet.aggregator.records
+    part = fleet.core.run.participants[model.address].record
     for index in range(devices - len(roster.devices)):
-        copy = msgspec.structs.replace(
+        copy = replace(
             model,
             address=f"{index * 7919 % 10**6:012}",
             name=f"truck-{index}",
             tags={"city": f"city-{index % 40}", "model": f"mk{index % 3}"},
-            reason="its battery is under 30%" * (index % 20 == 0),
             back_at=time.time() + 3600,
         )
         records.put(f"device/{copy.address}", copy)
+        reported = replace(part.reported, reason="its battery is under 30%" * (index % 20 == 0))
+        own = replace(part, address=copy.address, reported=reported)
+        records.put(f"participant/{copy.address}", own)
     for save in records.drain():
         fleet.aggregator.store.apply(save)
     store(fleet, processes.state)

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from aggregator.rounds import fleet_profile
 from pytorch_twins import Cnn, load
 from support.processes import free_port, listening
 from support.proxy import CountingProxy
 from training_speed import STEPS, pytorch_run, race
 
 from aggregator.build import build
-from aggregator.jobs.profiling import Compile
+from aggregator.jobs.profiling import Compile, checked_profile
 from covey.datasets import open_dataset
 from covey.plan import learning_rate
 from covey.predictor import Predictor
+from covey.profile import pool
+from covey.revision import unpack_revision
 from covey.tasks.classify import fleet_labels
 
 APP = Path(__file__).with_name("flower_app")
@@ -39,20 +40,23 @@ folder = "{folder}"
 
 
 class FlowerRun:
+    """One run of Flower's server and clients, as processes."""
+
     def __init__(self, fleet, venv, job, logs):
         self._fleet, self._bin, self._job, self._logs = fleet, venv / "bin", job, logs
         self._app = shutil.copytree(APP, fleet.folder / "app")
         shutil.copy(APP.with_name("pytorch_twins.py"), self._app)
         (self._app / "pyproject.toml").write_text(_PROJECT.format(folder=fleet.folder))
         datasets = [open_dataset(each, job) for each in logs]
-        self._profile = fleet_profile.combine([each.summary() for each in datasets], job)
+        self._profile = checked_profile(pool([each.summary() for each in datasets]), job)
         for folder, dataset in zip(logs, datasets, strict=True):
             x, y = self._arrays(dataset.train)
             np.savez(fleet.folder / f"{folder.name}.npz", x=x, y=y)
 
         self._model, compiled = Cnn(), build(Compile(job, self._profile))
-        load(self._model, compiled.revision.plan, compiled.weights)
-        ours = Predictor(compiled.revision.render(compiled.weights, 0, {}))
+        revision = unpack_revision(compiled.revision)
+        load(self._model, revision.plan, compiled.weights)
+        ours = Predictor(revision.render(compiled.weights, 0, {}))
         theirs = self._model(torch.from_numpy(x[:8])).softmax(1).detach()
         np.testing.assert_allclose(ours(dataset.train.take(np.arange(8))), theirs, atol=1e-5)
         np.savez(fleet.folder / "first.npz", *(p.detach() for p in self._model.parameters()))

@@ -14,21 +14,17 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.gateways import GatewayHost
 
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, hapt_job
 from benchmarks.strategies.recipe import federated
-from edge_agent.jobs.runtime import Runtime
-from edge_agent.session.identity import Identity
-from simulations.virtual import DeviceHost
 
 
-def tiered(bench: Bench, seed: int, sites: int) -> tuple[float, int]:
-    devices, runtime = bench.devices(seed), Runtime()
-    fleet = Fleet(hapt_job(seed, len(devices)), {})
+def tiered(harness: Harness, seed: int, sites: int) -> tuple[float, int]:
+    devices = harness.devices(seed)
+    fleet = VirtualFleet(hapt_job(seed, len(devices)), {})
     hosts = [GatewayHost(fleet.aggregator, f"site-{n}") for n in range(sites)]
     for index, (name, dataset) in enumerate(devices.items()):
-        identity = Identity(name, fleet.world.secret(name), hosts[index % len(hosts)].token())
-        DeviceHost(fleet.world, identity, lambda _, own=dataset: own, runtime).start()
-    return bench.accuracy(fleet.finish().released(), seed), fleet.core.fleet.roster.spent
+        fleet.join(name, dataset, hosts[index % len(hosts)].token())
+    return harness.accuracy(fleet.finish().released(), seed), fleet.core.fleet.roster.spent
 
 
 def main() -> int:
@@ -36,10 +32,15 @@ def main() -> int:
     parser.add_argument("results", type=Path)
     parser.add_argument("--hapt", type=Path, required=True, help="a folder with train/ and test/")
     args = parser.parse_args()
-    bench = Bench(args.results, args.hapt, [0, 1, 2], False)
-    flat, (ours, spent) = bench.each_seed(federated), zip(*bench.each_seed(tiered, 3), strict=True)
-    print(Row("Joined directly", "", flat))
-    print(Row("Three gateways", f"{statistics.mean(spent) / 1e6:.2f} MB on the uplinks", ours))
+    harness = Harness(args.results, args.hapt, [0, 1, 2], False)
+    flat, (ours, spent) = (
+        harness.each_seed(federated),
+        zip(*harness.each_seed(tiered, 3), strict=True),
+    )
+    print(ResultRow("Joined directly", "", flat))
+    print(
+        ResultRow("Three gateways", f"{statistics.mean(spent) / 1e6:.2f} MB on the uplinks", ours)
+    )
     return int(statistics.mean(flat) - statistics.mean(ours) >= 0.01)
 
 

@@ -12,12 +12,13 @@ import time
 from real_fleet import cpu_seconds, memory_mb, real_fleet, settings  # isort: skip
 
 from broker_rate import broker_rate
-from covey.wire.setup import unpack_kit
-from stand_ins import JOB, stand_ins
+from hapt import HAPT_JOB
+from stand_ins import stand_ins
 from support.processes import children_of, covey, covey_json
 
 from aggregator.remote import snapshot
 from aggregator.tokens import KEY_FILE
+from covey.revision import unpack_revision
 from covey.state.folder import load_secret
 from covey.wire.token import decode_token
 
@@ -51,7 +52,7 @@ def stored(fleet):
 
 
 def run(fleet, devices, processes):
-    (fleet.folder / "job.toml").write_text(JOB)
+    (fleet.folder / "job.toml").write_text(HAPT_JOB)
     sizes = f"train.min_devices={devices}", f"train.devices_per_round={devices}"
     flags = "--broker", "mosquitto", *settings(*sizes, f"release.every={ROUNDS}")
     token = fleet.serve(fleet.folder / "job.toml", *flags)
@@ -65,37 +66,37 @@ def run(fleet, devices, processes):
             assert time.monotonic() < give_up, f'timed out before "{text}"\n{fleet.logs()}'
             time.sleep(0.1)
 
-    with stand_ins(token, devices, processes, held_round=ROUNDS) as crowds:
-        watch = Stopwatch(aggregator=[server], broker=[broker], load=crowds.pids)
+    with stand_ins(token, devices, processes, held_round=ROUNDS) as load:
+        watch = Stopwatch(aggregator=[server], broker=[broker], load=load.pids)
         logged("the model has")
         watch.lap("enrol, and build the model")
         logged("round 1: merged")
         watch.lap("round 1, with the set-up")
         logged("round 2: merged")
         whole = watch.lap("round 2")
-        crowds.until(lambda counts: counts["in_training"] == devices)
+        load.until(lambda counts: counts["in_training"] == devices)
         covey("pause", "--state", fleet.state)
-        size = crowds.call("sign")[0]
+        size = load.call("sign")[0]
         watch.lap("round 3: order, and sign")
-        crowds.call("send", 1)  # Each process keeps one back, so that the round stays open.
+        load.call("send", 1)  # Each process keeps one back, so that the round stays open.
         while stored(fleet) < devices - processes:
             time.sleep(0.1)
         burst = watch.lap("round 3: take in")
-        crowds.call("send", 0)
+        load.call("send", 0)
         logged("round 3: merged")
         watch.lap("round 3: merge")
-        crowds.until(lambda counts: counts["serving"] == devices)
+        load.until(lambda counts: counts["serving"] == devices)
         watch.lap("gate, canaries and release")
         while fleet.status.serving != {1: devices}:
             time.sleep(1)
-        counts, start = crowds.count(), time.monotonic()
+        counts, start = load.count(), time.monotonic()
         covey("status", "--state", fleet.state)
         status_seconds = time.monotonic() - start
         alone = broker_rate(decode_token(token), load_secret(fleet.state / KEY_FILE), size)
 
     status = covey_json("status", "--state", fleet.state)
     with snapshot(fleet.state) as records:
-        weights = unpack_kit(records.need_bytes("revision")).plan.size
+        weights = unpack_revision(records.need_bytes("revision")).plan.size
     merged = sum(each["updates"]["merged"] for each in status["devices"])
     dropped = "dropped" in (fleet.state / "broker" / "broker.log").read_text()
     rate, peak = (devices - processes) / burst["wall"], memory_mb(server, "VmHWM")

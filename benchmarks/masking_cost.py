@@ -63,18 +63,19 @@ def covey_round(devices: int, data: Dataset) -> Costs:
         host = DeviceHost(world, identity, lambda _: data, runtime)
         host.start()
         timed(host, clock, "device")
-    context, progress = aggregator.core.context, aggregator.core.run.rounds.progress
+    run, roster = aggregator.core.run, aggregator.core.fleet.roster
+    progress = run.rounds.progress
 
     def spent() -> list[int]:
-        kinds = [ways for each in context.roster.devices.values() for ways in each.traffic.values()]
+        kinds = [ways for each in roster.devices.values() for ways in each.traffic.values()]
         return [sum(way) for way in zip(*kinds, strict=True)]
 
-    world.run(lambda: aggregator.core.run.rounds.poll is not None and not context.to_review)
+    world.run(lambda: bool(run.rounds.open) and not run.reviews)
     clock.clear()
     before = spent()
     assert world.run(lambda: progress.round == 1, 3600), progress.waiting
     up, down = (after - then for after, then in zip(spent(), before, strict=True))
-    return {"up": up, "down": down, "weights": context.codec.size, **clock}
+    return {"up": up, "down": down, "weights": run.revisions.codec.size, **clock}
 
 
 def flower_round(python: str, devices: int, weights: int, degree: int, threshold: int) -> Costs:

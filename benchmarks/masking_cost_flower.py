@@ -30,6 +30,8 @@ def context_of(node: int) -> Context:
 
 
 class InProcessGrid:
+    """Hands Flower's messages straight to its clients, and counts their time and bytes."""
+
     def __init__(self, updates: np.ndarray) -> None:
         self.updates, self.costs = updates, Counter[str]()
         self.contexts = {node: context_of(node) for node in range(2, len(updates) + 2)}

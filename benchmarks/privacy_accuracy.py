@@ -13,7 +13,7 @@ import time
 import tomllib
 from pathlib import Path
 
-from traffic import HAPT_JOB
+from hapt import HAPT_JOB
 
 import covey
 from covey.predictor import Predictor

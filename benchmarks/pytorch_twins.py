@@ -18,12 +18,16 @@ ROWS, CHANNELS, CLASSES = 128, 6, 6
 
 
 class Mlp(nn.Sequential):
+    """The zoo's `mlp`."""
+
     def __init__(self) -> None:
         hidden = nn.Linear(ROWS * CHANNELS, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
         super().__init__(nn.Flatten(), *hidden, nn.Linear(64, CLASSES))
 
 
 class Cnn(nn.Module):
+    """The zoo's `cnn`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.conv1 = nn.Conv1d(CHANNELS, 32, 12, stride=4, padding=4)
@@ -44,6 +48,8 @@ class Cnn(nn.Module):
 
 
 class Recurrent(nn.Module):
+    """The zoo's recurrent models."""
+
     def __init__(self, kind: type[nn.GRU | nn.LSTM]) -> None:
         super().__init__()
         self.conv = nn.Conv1d(CHANNELS, 32, 8, stride=4)
@@ -56,7 +62,7 @@ class Recurrent(nn.Module):
         return self.head(torch.cat([x.mean(0), x[-1]], 1))
 
 
-class Block(nn.Module):
+class EncoderBlock(nn.Module):
     """As `nn.TransformerEncoderLayer(norm_first=True)`, less its copies to sequence-first order."""
 
     def __init__(self) -> None:
@@ -71,11 +77,13 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The zoo's `transformer`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.conv = nn.Conv1d(CHANNELS, 48, 16, stride=8)
         self.positions = nn.Embedding(16, 48)
-        self.blocks = nn.Sequential(Block(), Block(), nn.LayerNorm(48))
+        self.blocks = nn.Sequential(EncoderBlock(), EncoderBlock(), nn.LayerNorm(48))
         self.head = nn.Linear(48, CLASSES)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -66,7 +66,7 @@ def measure(log, store):
     open_dataset(log, job, store).close()
     read, batches, again = np.diff([*marks, time.process_time()])
     size = log.stat().st_size / 1e6
-    stored = sum(file.stat().st_size for file in store.iterdir()) / 1e6
+    stored = sum(file.stat().st_size for file in store.rglob("*") if file.is_file()) / 1e6
     print(
         f"{size:6.0f} MB: peak {peak():.0f} MB ({before:.0f} before reading), {read:.1f} s = "
         f"{1e3 * read / size:.1f} ms/MB, store {stored:.0f} MB, batch {batches * 5:.2f} ms, "

@@ -34,9 +34,13 @@ def reads_as_expected(path, expected):
         return expected.get("ambiguous") and "data.date_order" in error.fix
     if expected.get("ambiguous"):
         return False
-    right = all(getattr(found, key) == expected[key] for key in ("rows", "start", "end"))
-    for name, wanted in expected["columns"].items():
-        column = next(column for column in found.columns if column.name.startswith(name))
+    keys = expected.keys() & {"rows", "start", "end"}
+    right = all(getattr(found, key) == expected[key] for key in keys)
+    # A survey has no groups, so it has read several series only if each is a column.
+    for name, wanted in (expected.get("columns") or expected["series"]).items():
+        column = next((each for each in found.columns if each.name.startswith(name)), None)
+        if column is None or column.mean is None:
+            return False
         right &= column.values == wanted["values"]
         right &= math.isclose(column.mean, wanted["mean"], abs_tol=1e-4)
     return right

@@ -1,4 +1,4 @@
-"""Reading speed as a ratio to `pandas.read_csv`: above 1 is faster.
+"""Reading speed as a ratio to `pandas.read_csv`: above 1 is faster. The target is 0.5.
 
     python benchmarks/read_speed.py [FILE ...]
 
@@ -8,6 +8,7 @@ Each figure is the best of several interleaved runs, in CPU time.
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -85,13 +86,16 @@ def main():
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
+    worst = np.inf
     print(f"{'log':26}{'pandas ms':>10}{'read ms':>9}{'read':>8}{'to windows':>12}")
     with tempfile.TemporaryDirectory() as folder:
         for path in [*write_samples(Path(folder), arguments.rows), *arguments.files]:
             peer, read, windows = compare(path, arguments.repeats)
+            worst = min(worst, peer / read)
             ratios = f"{peer / read:8.2f}{peer / windows:12.2f}"
             print(f"{path.name:26}{peer * 1e3:10.1f}{read * 1e3:9.1f}{ratios}")
+    return int(worst < 0.5)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

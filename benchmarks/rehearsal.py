@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from traffic import HAPT_JOB
+from hapt import HAPT_JOB
 
 from covey.job import Job
 from covey.job_file import parse_job
@@ -32,7 +32,7 @@ from covey.plan.trainer import onnxruntime
 from simulations.engine.pools import LocalPool
 from simulations.engine.run import running
 from simulations.fleet.corpus import read_sources
-from simulations.fleet.splits import Division, Split
+from simulations.fleet.splits import Partition, Split
 from simulations.rehearsal import simulate
 
 SETTINGS = ["train.rounds=100", "train.steps=10", "train.devices_per_round=100"]
@@ -64,6 +64,8 @@ def timed_task(shared: object, function: Callable[..., Any], *arguments: Any) ->
 
 
 class TimedPool(LocalPool):
+    """A pool that adds its workers' time in onnxruntime to this process's stopwatch."""
+
     def submit(self, function: Callable[..., Any], shared: object, *arguments: object) -> Any:
         from rehearsal import timed_task  # By this name, the workers can import it.
 
@@ -109,7 +111,7 @@ def whole_run(job: Job, hapt: Path, devices: int, pool: TimedPool) -> int:
 
 
 def round_cost(job: Job, hapt: Path, devices: int, pool: TimedPool) -> float:
-    fleet = Division(read_sources(hapt / "train", job), Split(devices, windows=64), job.train.seed)
+    fleet = Partition(read_sources(hapt / "train", job), Split(devices, windows=64), job.train.seed)
     marks = {0: (time.perf_counter(), cpu_seconds())}
     with running(job, fleet, pool=pool) as run:
         for round in run.rounds():

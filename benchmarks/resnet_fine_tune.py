@@ -28,7 +28,9 @@ from covey.profile import Profile
 CLASSES, BATCH, RATE = 5, 8, 0.02
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
+    """Two convolutions and a shortcut, as in ResNet."""
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         stride = width // inputs
@@ -51,7 +53,8 @@ def published_resnet() -> nn.Sequential:
     model.relu, model.pool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     for index, width in enumerate([64, 128, 256, 512], start=1):
         model.add_module(
-            f"layer{index}", nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
+            f"layer{index}",
+            nn.Sequential(ResidualBlock(max(width // 2, 64), width), ResidualBlock(width, width)),
         )
     model.mean, model.flatten, model.fc = (
         nn.AdaptiveAvgPool2d(1),

@@ -39,6 +39,8 @@ def readings(count):
 
 
 class Sensor:
+    """Publishes readings over MQTT, and times the predictions that come back."""
+
     def __init__(self, port):
         self.sent, self.heard = [], []
         self.client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)

@@ -19,9 +19,9 @@ import numpy as np
 from covey.algorithms.algorithm import Change
 from covey.codec import Codec
 from covey.events import Connected, Publish, Save, Tick
-from covey.memo import Memo
 from covey.profile import Summary
 from covey.reactor import Reactor
+from covey.revision import RevisionStore
 from covey.state.records import MemoryStore
 from covey.wire.answers import Scores, Tally, Update
 from covey.wire.chunks import as_blob
@@ -34,18 +34,10 @@ from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.work import Assess, Fit, Install, Installed, Survey, Surveyed
 from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
+from simulations.engine.shortcuts import SharedMemo
 
 CLASSES = 18
 """With these, the default `cnn` has 32,000 weights."""
-JOB = """\
-name = "load"
-[data]
-channels = ["ax", "ay", "az", "gx", "gy", "gz"]
-target = "activity"
-window = 128
-[model]
-task = "classify"
-"""
 _SUMMARY = Summary(180, 36, (0.0,) * 6, (1.0,) * 6, {f"c{each}": 10 for each in range(CLASSES)})
 _EACH = (2,) * CLASSES
 _VARIANTS = 16
@@ -58,33 +50,40 @@ def _payload(codec: Codec, size: int, variant: int) -> bytes:
 
 
 class _ReadyMade(Outbox):
-    accepted = 0
+    """Sends one of a few updates that are already coded, and counts the accepted ones."""
 
-    def put_update(self, fitted, codec, *_):
-        payload = _payload(codec, fitted.task.update_bytes, random.randrange(_VARIANTS))
+    accepted = 0
+    revisions: RevisionStore
+
+    def put_update(self, round, change, *_):
+        payload = _payload(self.revisions.codec, round.update_bytes, random.randrange(_VARIANTS))
         # A scale of its own makes each update differ, so that no cache can spare its decoding.
         scale = np.frombuffer(payload, "<f4", 1) * np.float32(random.uniform(0.5, 2))
         payload = scale.tobytes() + payload[4:]
         self._records.put_bytes("payload", payload)
-        self.put(Update(fitted.task.task, fitted.examples, fitted.loss, as_blob(payload)))
+        self.put(Update(round.id, change.examples, change.loss, as_blob(payload)))
 
     def settle(self, receipt, codec):
-        if isinstance(self.answer, Update) and self.answer.task == receipt.task:
+        if isinstance(self.answer, Update) and self.answer.id == receipt.id:
             self.accepted += receipt.verdict is Verdict.ACCEPTED
         super().settle(receipt, codec)
 
 
 class StandIn:
-    def __init__(self, name, token, crowd):
+    """One device: the agent's core on a real connection, with made-up results for its work."""
+
+    def __init__(self, name, token, process):
         self.identity, self.store = Identity(name, os.urandom(32), token), MemoryStore()
-        self.core = Agent(self.identity, self.store, random.Random(), crowd.reactor.now())
-        self.link, self.crowd, self.due = Link(crowd.reactor), crowd, 0.0
+        now = process.reactor.now()
+        self.core = Agent(self.identity, self.store, random.Random(), now, memo=process.memo)
+        self.core.run.outbox.revisions = self.core.run.models.revisions
+        self.link, self.process, self.due = Link(process.reactor), process, 0.0
         self.endpoint = parse_url(token.broker)
         self.in_training = self.unsent = None
         self.connections = 0
 
     def step(self, *events):
-        core, link, now = self.core, self.link, self.crowd.reactor.now()
+        core, link, now = self.core, self.link, self.process.reactor.now()
         events = [*events, *link.poll(), *[Tick()] * (now >= core.wake_at)]
         for event in events:
             self.connections += isinstance(event, Connected)
@@ -95,7 +94,7 @@ class StandIn:
                     (link.publish if self.unsent is None else self.unsent.append)(effect)
                 elif outcome := self._work(effect):
                     events.append(outcome)
-        endpoint = with_login(self.endpoint, self.identity, core.voice)
+        endpoint = with_login(self.endpoint, self.identity, core.session)
         link.want(Dial(endpoint, (core.session.inbox,), core.run.link.keepalive))
         if link.wake_at <= now:
             return self.step()
@@ -105,22 +104,22 @@ class StandIn:
         match work:
             case Survey():
                 return Surveyed(work.job, _SUMMARY)
-            case Fit() if work.task.round == self.crowd.held_round:
-                self.in_training = Change(work.task, work.weights, _SUMMARY.train, 1.0)
+            case Fit() if work.instruction.round == self.process.held_round:
+                self.in_training = Change(work.model.weights, _SUMMARY.train, 1.0)
             case Fit():
-                return Change(work.task, work.weights, _SUMMARY.train, 1.0)
+                return Change(work.model.weights, _SUMMARY.train, 1.0)
             case Assess():
-                rival = Tally(2.0, _EACH, _EACH) if work.task.rival else None
-                return Scores(work.task.task, _EACH, 30.0, Tally(1.0, _EACH, _EACH), rival)
+                rival = Tally(2.0, _EACH, _EACH) if work.rival else None
+                return Scores(work.instruction.id, _EACH, 30.0, Tally(1.0, _EACH, _EACH), rival)
             case Install():
                 return Installed(work.release)
 
 
-class Crowd:
-    """One load process. Its public methods can be called through `Crowds`."""
+class LoadProcess:
+    """The devices of one process. Its public methods can be called through `LoadProcesses`."""
 
     def __init__(self, names, token, held_round):
-        self.reactor, self.held_round = Reactor(), held_round
+        self.reactor, self.memo, self.held_round = Reactor(), SharedMemo(), held_round
         self._devices = [StandIn(name, token, self) for name in names]
         self._by_link = {device.link: device for device in self._devices}
         self._due, self._sweep_at = collections.deque(), 0.0
@@ -151,8 +150,8 @@ class Crowd:
     def sign(self):
         """End the held round's training, but send nothing yet. Returns an update's size."""
         for device in self._devices:
-            device.unsent, fitted, device.in_training = [], device.in_training, None
-            device.step(fitted)
+            device.unsent, change, device.in_training = [], device.in_training, None
+            device.step(change)
         return len(self._devices[0].unsent[0].payload)
 
     def send(self, keep_back):
@@ -165,16 +164,18 @@ class Crowd:
 
 
 def _serve(pipe, names, token, held_round):
-    with Memo().in_force(), mock.patch("edge_agent.core.agent.Outbox", _ReadyMade):
-        crowd = Crowd(names, decode_token(token), held_round)
+    with mock.patch("edge_agent.jobs.run.Outbox", _ReadyMade):
+        process = LoadProcess(names, decode_token(token), held_round)
         while True:
-            crowd.turn()
+            process.turn()
             if pipe.poll():
                 method, arguments = pipe.recv()
-                pipe.send(getattr(crowd, method)(*arguments))
+                pipe.send(getattr(process, method)(*arguments))
 
 
-class Crowds:
+class LoadProcesses:
+    """The parent's handle on every `LoadProcess`."""
+
     def __init__(self, pipes, pids):
         self._pipes, self.pids = pipes, pids
 
@@ -209,7 +210,7 @@ def stand_ins(token, devices, processes, held_round=0):
             children[-1].start()
             theirs.close()
             pipes.append(ours)
-        yield Crowds(pipes, [child.pid for child in children])
+        yield LoadProcesses(pipes, [child.pid for child in children])
     finally:
         for child in children:
             child.kill()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Client
-from traffic import HAPT_JOB
+from hapt import HAPT_JOB
 
 from covey import children
 

@@ -19,6 +19,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from hapt import HAPT_JOB
+
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import read_status
 from covey.data import Dataset
@@ -32,16 +34,6 @@ from edge_agent.session.identity import Identity
 from simulations.demo import smartwatch
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
-HAPT_JOB = """\
-name = "activity"
-[data]
-channels = ["ax", "ay", "az", "gx", "gy", "gz"]
-target = "activity"
-window = 128
-stride = 64
-[model]
-task = "classify"
-"""
 GOOD_ENOUGH = 0.88
 RATIO_SETTINGS = {"default": [], "max": ["compression.ratio=1e9"]}
 Run = dict[str, Any]
@@ -55,22 +47,22 @@ def run_fleet(job: Job, fleet: dict[str, Dataset], test: list[Dataset]) -> Run:
         identity = Identity(name, world.secret(name), aggregator.token())
         DeviceHost(world, identity, lambda _, own=dataset: own, runtime).start()
     core, releases = aggregator.core, []
-    rollout, devices = core.run.rollout, core.fleet.roster.devices.values()
+    store, devices = core.run.releases, core.run.participants.by_address.values()
 
     def accuracy(entry: Any) -> float:
         model = Predictor(render_entry(aggregator.records, entry))
         return evaluate(model, job, *(each.train for each in test))["accuracy"]
 
     def news() -> bool:
-        live = rollout.live
+        live = store.live
         fresh = live and (not releases or releases[-1]["round"] != live.round)
-        return bool(fresh and all(device.release >= live.number for device in devices))
+        return bool(fresh and all(each.reported.release >= live.number for each in devices))
 
     while not core.done or news():
         if not world.run(lambda: core.done or news(), 86400):
             sys.exit(f"the fleet is stuck: {core.run.rounds.progress.waiting}")
         if news():
-            live, spent = rollout.live, core.fleet.roster.spent
+            live, spent = store.live, core.fleet.roster.spent
             releases.append({"round": live.round, "bytes": spent, "accuracy": accuracy(live)})
     traffic = read_status(aggregator.records, running=False).traffic
     return {
@@ -80,7 +72,7 @@ def run_fleet(job: Job, fleet: dict[str, Dataset], test: list[Dataset]) -> Run:
         "dense": traffic.dense,
         "by_kind": traffic.by_kind,
         "releases": releases,
-        "last_round_accuracy": accuracy(list(rollout.catalogue.entries.values())[-1]),
+        "last_round_accuracy": accuracy(list(store.entries.values())[-1]),
     }
 
 

@@ -13,17 +13,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-JOB = """
-name = "activity"
-data = { channels = ["ax", "ay", "az", "gx", "gy", "gz"], target = "activity" }
-model = { task = "classify" }
-"""
+from hapt import HAPT_JOB
 
 
 def accuracy(hapt: Path, architecture: str, rounds: int, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job.toml")
-        job.write_text(JOB)
+        job.write_text(HAPT_JOB)
         command = [sys.executable, "-m", "covey", "simulate", str(job), str(hapt / "train")]
         command += ["--test", str(hapt / "test"), "--out", f"{folder}/out", "--seed", str(seed)]
         command += ["--set", f"model.architecture={architecture}", "--json"]

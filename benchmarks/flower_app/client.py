@@ -18,6 +18,8 @@ app = ClientApp()
 
 
 class Learner(NumPyClient):
+    """A Flower client that trains the PyTorch twin of the `cnn`."""
+
     def __init__(self, data):
         with np.load(data) as file:
             self.windows, self.labels = torch.from_numpy(file["x"]), torch.from_numpy(file["y"])

@@ -17,7 +17,7 @@ from flwr.serverapp.strategy import FedAvg
 app = ServerApp()
 
 
-class Course:
+class Recipe:
     """The benchmark's settings, and Nesterov momentum, which Flower's FedAvgM lacks."""
 
     def __init__(self, folder):
@@ -46,19 +46,21 @@ class Course:
 
 
 class OverGrpc(strategy.FedAvg):
-    def __init__(self, course):
-        self.course = course
+    """The strategy for Flower's gRPC server."""
+
+    def __init__(self, recipe):
+        self.recipe = recipe
         super().__init__(
             fraction_evaluate=0,
-            min_fit_clients=course.devices,
-            min_available_clients=course.devices,
-            on_fit_config_fn=course.config,
-            initial_parameters=ndarrays_to_parameters(course.weights),
+            min_fit_clients=recipe.devices,
+            min_available_clients=recipe.devices,
+            on_fit_config_fn=recipe.config,
+            initial_parameters=ndarrays_to_parameters(recipe.weights),
         )
 
     def aggregate_fit(self, round, results, failures):
         means = parameters_to_ndarrays(super().aggregate_fit(round, results, failures)[0])
-        return ndarrays_to_parameters(self.course.step(round, means, len(results))), {}
+        return ndarrays_to_parameters(self.recipe.step(round, means, len(results))), {}
 
 
 def _record(arrays):
@@ -66,26 +68,28 @@ def _record(arrays):
 
 
 class OverSuperLink(FedAvg):
-    def __init__(self, course):
-        self.course, count = course, course.devices
+    """The same strategy, for Flower's SuperLink."""
+
+    def __init__(self, recipe):
+        self.recipe, count = recipe, recipe.devices
         super().__init__(fraction_evaluate=0, min_train_nodes=count, min_available_nodes=count)
 
     def configure_train(self, round, arrays, config, grid):
-        return super().configure_train(round, arrays, ConfigRecord(self.course.config(round)), grid)
+        return super().configure_train(round, arrays, ConfigRecord(self.recipe.config(round)), grid)
 
     def aggregate_train(self, round, replies):
         replies = [each for each in replies if not each.has_error()]
         means, metrics = super().aggregate_train(round, replies)
-        return _record(self.course.step(round, means.to_numpy_ndarrays(), len(replies))), metrics
+        return _record(self.recipe.step(round, means.to_numpy_ndarrays(), len(replies))), metrics
 
 
 @app.main()
 def main(grid, context):
-    course = Course(context.run_config["folder"])
-    OverSuperLink(course).start(grid, _record(course.weights), course.rounds)
+    recipe = Recipe(context.run_config["folder"])
+    OverSuperLink(recipe).start(grid, _record(recipe.weights), recipe.rounds)
 
 
 if __name__ == "__main__":
-    course = Course(sys.argv[2])
-    config = ServerConfig(num_rounds=course.rounds)
-    start_server(server_address=sys.argv[1], config=config, strategy=OverGrpc(course))
+    recipe = Recipe(sys.argv[2])
+    config = ServerConfig(num_rounds=recipe.rounds)
+    start_server(server_address=sys.argv[1], config=config, strategy=OverGrpc(recipe))

@@ -11,7 +11,7 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-from benchmarks.strategies.bench import Bench
+from benchmarks.strategies.harness import Harness
 
 
 def main() -> None:
@@ -25,10 +25,10 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--validate", action="store_true")
     args = parser.parse_intermixed_args()
-    bench = Bench(args.results, args.hapt, args.seeds, args.validate)
+    harness = Harness(args.results, args.hapt, args.seeds, args.validate)
     print("| Fleet | Setting | Result | By seed |\n|---|---|---|---|")
     for name in args.experiments or experiments:
-        for row in experiments[name](bench):
+        for row in experiments[name](harness):
             print(row, flush=True)
 
 

@@ -9,7 +9,7 @@ import onnx
 from sklearn.cluster import KMeans
 
 from aggregator.monitoring.lineage import read_model
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, hapt_job
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.predictor import Predictor
@@ -23,19 +23,19 @@ def _every_window(logs: Path) -> Dataset:
     return open_dataset(logs, hapt_job(0, 1, "model.task=cluster"))
 
 
-def against_scikit_learn(bench: Bench, seed: int) -> list[float]:
+def against_scikit_learn(harness: Harness, seed: int) -> list[float]:
     """From one start: the largest gap between centres, and the share of windows that agree.
 
     Then, from its own start, its inertia over the mean of ten runs from k-means++.
     """
-    devices = {each.name: _every_window(each) for each in bench.logs(seed)[0]}
+    devices = {each.name: _every_window(each) for each in harness.logs(seed)[0]}
     windows = np.concatenate([d.train.take(np.arange(len(d.train))) for d in devices.values()])
     points = np.c_[windows.mean(1, float), windows.std(1, float)]
     start = points[np.random.default_rng(seed).choice(len(points), K, replace=False)]
 
     def released(setting: str) -> bytes:
         job = hapt_job(seed, len(devices), "model.task=cluster", f"train.rounds={ROUNDS}", setting)
-        return read_model(Fleet(job, devices).finish().aggregator.records)
+        return read_model(VirtualFleet(job, devices).finish().aggregator.records)
 
     model = released(f"cluster.centres={start.tolist()}")
     [stored] = [x for x in onnx.load_from_string(model).graph.initializer if x.name == "centres"]
@@ -50,9 +50,9 @@ def against_scikit_learn(bench: Bench, seed: int) -> list[float]:
     return [float(gap), float(agreed), float(inertia / np.mean(rivals))]
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
-    gaps, agreed, ratios = zip(*bench.each_seed(against_scikit_learn), strict=True)
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
+    gaps, agreed, ratios = zip(*harness.each_seed(against_scikit_learn), strict=True)
     title = "k-means, against scikit-learn"
-    yield Row(title, "one start: largest gap between centres, in deviations", gaps, "{:.0e}")
-    yield Row("", "one start: windows in the same cluster", agreed)
-    yield Row("", "its own start: inertia over that of k-means++", ratios, "{:.2f}")
+    yield ResultRow(title, "one start: largest gap between centres, in deviations", gaps, "{:.0e}")
+    yield ResultRow("", "one start: windows in the same cluster", agreed)
+    yield ResultRow("", "its own start: inertia over that of k-means++", ratios, "{:.2f}")

@@ -5,7 +5,14 @@ import math
 import random
 from collections.abc import Iterator
 
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
+from benchmarks.strategies.harness import (
+    Harness,
+    ResultRow,
+    VirtualFleet,
+    hapt_job,
+    shown,
+    with_windows,
+)
 from covey.algorithms.algorithm import Change
 from edge_agent.jobs.worker import Worker
 
@@ -25,31 +32,35 @@ def _scale(worker: Worker, factor: float) -> None:
     def run(work):
         done = honest(work)
         scaled = isinstance(done, Change)
-        return dataclasses.replace(done, change=done.change * factor) if scaled else done
+        return dataclasses.replace(done, delta=done.delta * factor) if scaled else done
 
     worker.run = run
 
 
-def with_fault(bench: Bench, seed: int, fault: str, *settings: str) -> float:
-    devices = bench.devices(seed)
+def with_fault(harness: Harness, seed: int, fault: str, *settings: str) -> float:
+    devices = harness.devices(seed)
     faulty = random.Random(seed).sample(sorted(devices), math.ceil(len(devices) / 5))
     for name in faulty if fault == "labels" else ():
         parts = devices[name].train, devices[name].held_out
         flipped = (dataclasses.replace(each, targets=5 - each.targets) for each in parts)
         devices[name] = with_windows(devices[name], *flipped)
-    fleet = Fleet(hapt_job(seed, len(devices), *settings), devices)
+    fleet = VirtualFleet(hapt_job(seed, len(devices), *settings), devices)
     for name in faulty if fault in ("signs", "scale") else ():
         _scale(fleet.hosts[name].worker, -1 if fault == "signs" else 100)
-    return bench.accuracy(fleet.finish().released(), seed)
+    return harness.accuracy(fleet.finish().released(), seed)
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
-    yield Row(
-        "No faulty device", shown([RECOMMENDED]), bench.each_seed(with_fault, "", RECOMMENDED)
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
+    yield ResultRow(
+        "No faulty device", shown([RECOMMENDED]), harness.each_seed(with_fault, "", RECOMMENDED)
     )
-    yield Row("", "`aggregate.rule=krum`", bench.each_seed(with_fault, "", "aggregate.rule=krum"))
+    yield ResultRow(
+        "", "`aggregate.rule=krum`", harness.each_seed(with_fault, "", "aggregate.rule=krum")
+    )
     for fault, title in FAULTS.items():
         for rule in (UNGUARDED, RECOMMENDED, *OTHERS.get(fault, ())):
-            figures = bench.each_seed(with_fault, fault, rule)
+            figures = harness.each_seed(with_fault, fault, rule)
             plain = rule == UNGUARDED
-            yield Row(title * plain, "the mean, uncapped" if plain else shown([rule]), figures)
+            yield ResultRow(
+                title * plain, "the mean, uncapped" if plain else shown([rule]), figures
+            )

@@ -7,20 +7,17 @@ errors on all their later windows: of the release, and of what each one's device
 from collections.abc import Iterator
 
 from aggregator.core import Edited
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, hapt_job, shown
 from covey.datasets import open_dataset
 from covey.evaluation import evaluate_each
 from covey.predictor import Predictor
-from edge_agent.jobs.runtime import Runtime
-from edge_agent.session.identity import Identity
-from simulations.virtual import DeviceHost
 
 SETTINGS = ['personal.layers=["*"]', 'personal.layers=["head"]']
 
 
-def later_errors(bench: Bench, seed: int, took_part: bool) -> list[float]:
+def later_errors(harness: Harness, seed: int, took_part: bool) -> list[float]:
     """Of the release, then for each of the settings."""
-    others, scored = bench.logs(seed)
+    others, scored = harness.logs(seed)
     job = hapt_job(seed, len(others) + took_part * len(scored))
     sessions = {each.name: sorted(each.iterdir()) for each in others + scored}
     first = {name: open_dataset(logs[0], job) for name, logs in sessions.items()}
@@ -30,11 +27,9 @@ def later_errors(bench: Bench, seed: int, took_part: bool) -> list[float]:
         for log in sessions[each.name][1:]
     ]
     late = [] if took_part else [each.name for each in scored]
-    fleet = Fleet(job, {name: d for name, d in first.items() if name not in late}).finish()
+    fleet = VirtualFleet(job, {name: d for name, d in first.items() if name not in late}).finish()
     for name in late:
-        identity = Identity(name, fleet.world.secret(name), fleet.aggregator.token())
-        fleet.hosts[name] = DeviceHost(fleet.world, identity, lambda _, n=name: first[n], Runtime())
-        fleet.hosts[name].start()
+        fleet.join(name, first[name], fleet.aggregator.token())
     for each in others:  # Their personal models would cost time, and are not scored.
         fleet.hosts[each.name].subscribe(None)
         fleet.hosts[each.name].feed = lambda event: None
@@ -47,9 +42,9 @@ def later_errors(bench: Bench, seed: int, took_part: bool) -> list[float]:
     return errors
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     for took_part, who in ((True, "wearers who trained"), (False, "wearers who joined later")):
-        release, *personal = zip(*bench.each_seed(later_errors, took_part), strict=True)
-        yield Row(f"Errors in a later session: {who}", "the release", release)
+        release, *personal = zip(*harness.each_seed(later_errors, took_part), strict=True)
+        yield ResultRow(f"Errors in a later session: {who}", "the release", release)
         for setting, errors in zip(SETTINGS, personal, strict=True):
-            yield Row("", shown([setting]), errors)
+            yield ResultRow("", shown([setting]), errors)

@@ -13,7 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from aggregator.monitoring.lineage import read_model
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown, with_windows
+from benchmarks.strategies.harness import (
+    Harness,
+    ResultRow,
+    VirtualFleet,
+    hapt_job,
+    shown,
+    with_windows,
+)
 from covey.datasets import open_dataset
 
 SHARE = 0.05
@@ -26,12 +33,12 @@ GRID = [CHOSEN, (), ("train.steps=3",), ("train.steps=3", "augment.rotation=15")
 @functools.cache
 def _pretrained(logs: tuple[Path, ...], seed: int) -> bytes:
     job = hapt_job(seed, len(logs), *PRETRAINING, "release.every=30")
-    fleet = Fleet(job, {each.name: open_dataset(each, job) for each in logs})
+    fleet = VirtualFleet(job, {each.name: open_dataset(each, job) for each in logs})
     return read_model(fleet.finish().aggregator.records)
 
 
-def few_labels(bench: Bench, seed: int, pretrained: bool, *settings: str) -> float:
-    devices, random = bench.devices(seed), np.random.default_rng(seed)
+def few_labels(harness: Harness, seed: int, pretrained: bool, *settings: str) -> float:
+    devices, random = harness.devices(seed), np.random.default_rng(seed)
     for name, dataset in devices.items():
         count = round(SHARE * (len(dataset.train) + len(dataset.held_out)))
         labelled = dataset.train.subset(np.sort(random.permutation(len(dataset.train))[:count]))
@@ -39,15 +46,15 @@ def few_labels(bench: Bench, seed: int, pretrained: bool, *settings: str) -> flo
     with tempfile.TemporaryDirectory() as folder:
         if pretrained:
             start = Path(folder, "pretrained.onnx")
-            start.write_bytes(_pretrained(tuple(bench.logs(seed)[0]), seed))
+            start.write_bytes(_pretrained(tuple(harness.logs(seed)[0]), seed))
             settings += (f"model.start={start}",)
-        return bench.trained(seed, devices, *UNGATED, *settings)
+        return harness.trained(seed, devices, *UNGATED, *settings)
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     title = f"Labels on {SHARE:.0%} of windows"
     for pretrained, name in ((False, "from scratch"), (True, "pre-trained")):
-        for settings in GRID if bench.validate else [CHOSEN]:
-            figures = bench.each_seed(few_labels, pretrained, *settings)
-            yield Row(title, f"{name}, {shown(settings)}", figures)
+        for settings in GRID if harness.validate else [CHOSEN]:
+            figures = harness.each_seed(few_labels, pretrained, *settings)
+            yield ResultRow(title, f"{name}, {shown(settings)}", figures)
             title = ""

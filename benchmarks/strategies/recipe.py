@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 
-from benchmarks.strategies.bench import Bench, Row, joined, with_windows
+from benchmarks.strategies.harness import Harness, ResultRow, joined, with_windows
 
 
-def federated(bench: Bench, seed: int, *settings: str) -> float:
-    return bench.trained(seed, bench.devices(seed), *settings)
+def federated(harness: Harness, seed: int, *settings: str) -> float:
+    return harness.trained(seed, harness.devices(seed), *settings)
 
 
-def pooled(bench: Bench, seed: int, *settings: str) -> float:
-    each = list(bench.devices(seed).values())
+def pooled(harness: Harness, seed: int, *settings: str) -> float:
+    each = list(harness.devices(seed).values())
     whole = with_windows(
         each[0], joined([d.train for d in each]), joined([d.held_out for d in each])
     )
-    return bench.trained(seed, {"all": whole}, "compression.ratio=1", *settings)
+    return harness.trained(seed, {"all": whole}, "compression.ratio=1", *settings)
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
-    yield Row("As it is", "defaults", bench.each_seed(federated))
-    yield Row("", "defaults, on pooled data, lossless", bench.each_seed(pooled))
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
+    yield ResultRow("As it is", "defaults", harness.each_seed(federated))
+    yield ResultRow("", "defaults, on pooled data, lossless", harness.each_seed(pooled))

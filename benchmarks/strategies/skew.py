@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.strategies.bench import Bench, Fleet, Row, shown, with_windows
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, shown, with_windows
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.evaluation import evaluate
@@ -33,10 +33,10 @@ def _keeping(dataset: Dataset, pair: np.ndarray) -> Dataset:
     return with_windows(dataset, *(each.subset(np.isin(each.targets, pair)) for each in parts))
 
 
-def two_classes(bench: Bench, seed: int, *settings: str) -> float:
+def two_classes(harness: Harness, seed: int, *settings: str) -> float:
     pairs = np.random.default_rng(seed).permutation(list(itertools.combinations(range(6), 2)))
-    named = zip(bench.devices(seed).items(), itertools.cycle(pairs))
-    return bench.trained(seed, {name: _keeping(d, pair) for (name, d), pair in named}, *settings)
+    named = zip(harness.devices(seed).items(), itertools.cycle(pairs))
+    return harness.trained(seed, {name: _keeping(d, pair) for (name, d), pair in named}, *settings)
 
 
 @functools.cache
@@ -48,23 +48,23 @@ def _wearers() -> tuple[list[Dataset], list[Dataset]]:
     return fleet, [open_dataset(folder / "test", job, held_out=0)]
 
 
-def two_exercises(bench: Bench, seed: int, *settings: str) -> float:
+def two_exercises(harness: Harness, seed: int, *settings: str) -> float:
     fleet, test = _wearers()
-    if bench.validate:
+    if harness.validate:
         test, fleet = fleet[seed::4], [each for each in fleet if each not in fleet[seed::4]]
     order = np.resize(np.random.default_rng(seed).permutation(7), (len(fleet), 2))
     devices = {str(n): _keeping(d, order[n]) for n, d in enumerate(fleet)}
     basics = f"train.seed={seed}", f"train.min_devices={len(fleet)}"
     job = parse_job(tomllib.loads(smartwatch.JOB), [*basics, *settings])
-    model = Fleet(job, devices).finish().released()
+    model = VirtualFleet(job, devices).finish().released()
     return evaluate(model, job, *(w for d in test for w in (d.train, d.held_out)))["accuracy"]
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     for data, run, strategies in (
         ("the demo's", two_exercises, ON_DEMO),
         ("hapt", two_classes, ON_HAPT),
     ):
         for index, settings in enumerate(strategies):
             title = "" if index else f"Two classes on each device: {data}"
-            yield Row(title, shown(settings), bench.each_seed(run, *settings))
+            yield ResultRow(title, shown(settings), harness.each_seed(run, *settings))

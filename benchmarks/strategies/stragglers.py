@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, shown
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, hapt_job, shown
 from edge_agent.jobs.work import Fit
 from simulations.virtual import DeviceHost
 
@@ -41,9 +41,9 @@ def _make_unreliable(host: DeviceHost, seconds: float, chance: random.Random) ->
     host.apply, host.feed = work, lambda event: None if off else feed(event)
 
 
-def time_to_target(bench: Bench, seed: int, *settings: str) -> float:
-    devices, chance = bench.devices(seed), random.Random(seed)
-    fleet = Fleet(hapt_job(seed, len(devices), "release.every=1000", *settings), devices)
+def time_to_target(harness: Harness, seed: int, *settings: str) -> float:
+    devices, chance = harness.devices(seed), random.Random(seed)
+    fleet = VirtualFleet(hapt_job(seed, len(devices), "release.every=1000", *settings), devices)
     speeds = chance.sample(np.geomspace(6, 60, len(devices)).tolist(), len(devices))
     for host, seconds in zip(fleet.hosts.values(), speeds, strict=True):
         _make_unreliable(host, seconds, random.Random(chance.random()))
@@ -52,12 +52,14 @@ def time_to_target(bench: Bench, seed: int, *settings: str) -> float:
     # Every setting is scored as often, so none gets more draws at a lucky crossing.
     for round in np.linspace(0, fleet.job.train.rounds, 61)[1:]:
         fleet.until(lambda round=round: progress.round >= round)
-        if bench.accuracy(fleet.newest(), seed) >= TARGET:
+        if harness.accuracy(fleet.newest(), seed) >= TARGET:
             return fleet.world.now - began
     return math.inf
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     for index, settings in enumerate(SETTINGS):
         title = "" if index else f"Slow and dropping out: time to {TARGET:.0%}"
-        yield Row(title, shown(settings), bench.each_seed(time_to_target, *settings), "{:.0f} s")
+        yield ResultRow(
+            title, shown(settings), harness.each_seed(time_to_target, *settings), "{:.0f} s"
+        )

@@ -8,10 +8,17 @@ import statistics
 from collections.abc import Iterator
 
 import numpy as np
-from aggregator.queries.collecting import Landing
 
-from aggregator.jobs.uploads import UNWRITTEN
-from benchmarks.strategies.bench import Bench, Fleet, Row, hapt_job, joined, shown, with_windows
+from aggregator.jobs.uploads import UNWRITTEN, UploadedWindows
+from benchmarks.strategies.harness import (
+    Harness,
+    ResultRow,
+    VirtualFleet,
+    hapt_job,
+    joined,
+    shown,
+    with_windows,
+)
 from covey.data import Windows
 from covey.queries.picks import record_type
 
@@ -27,8 +34,8 @@ def _apart(windows: Windows) -> Windows:
     return windows.subset(np.array(kept))
 
 
-def uploading(bench: Bench, seed: int, *settings: str) -> float:
-    devices, pools, random = bench.devices(seed), [], np.random.default_rng(seed)
+def uploading(harness: Harness, seed: int, *settings: str) -> float:
+    devices, pools, random = harness.devices(seed), [], np.random.default_rng(seed)
     for name, dataset in devices.items():
         pools.append(_apart(dataset.train))
         nothing = dataset.train.subset(np.arange(0))
@@ -49,27 +56,27 @@ def uploading(bench: Bench, seed: int, *settings: str) -> float:
     ]
     plan += [f"train.rounds={(instalments + 2) * ROUNDS_APART}", "train.interval=30"]
     job = hapt_job(seed, 1, *plan, "compression.ratio=1", *settings)
-    fleet = Fleet(job, devices | {"desk": desk}, may_upload=True)
+    fleet = VirtualFleet(job, devices | {"desk": desk}, may_upload=True)
     desk.unlabelled, records = lambda: nothing, fleet.aggregator.records
     seen: set[str] = set()
     for _ in range(instalments):
         fleet.until(lambda: set(records.names(UNWRITTEN)) - seen)
         for key in sorted(set(records.names(UNWRITTEN)) - seen):
-            windows = np.frombuffer(records.need(key, Landing).windows, record)["values"]
+            windows = np.frombuffer(records.need(key, UploadedWindows).windows, record)["values"]
             labelled += [places[window.tobytes()] for window in windows]
             seen.add(key)
         desk.train = every.subset(np.unique(labelled))
-    return bench.accuracy(fleet.finish().released(), seed)
+    return harness.accuracy(fleet.finish().released(), seed)
 
 
-def averaged(bench: Bench, seed: int, *settings: str) -> float:
+def averaged(harness: Harness, seed: int, *settings: str) -> float:
     """With under a hundred labels, one run differs from the next by five points."""
-    return statistics.mean(uploading(bench, seed + 3 * draw, *settings) for draw in range(DRAWS))
+    return statistics.mean(uploading(harness, seed + 3 * draw, *settings) for draw in range(DRAWS))
 
 
-def EXPERIMENT(bench: Bench) -> Iterator[Row]:
+def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     for choice in ("random", "novel", "uncertain"):
         setting, title = f"upload.selection={choice}", "No labels; a 39th is uploaded"
-        yield Row(
-            title * (choice == "random"), shown([setting]), bench.each_seed(averaged, setting)
+        yield ResultRow(
+            title * (choice == "random"), shown([setting]), harness.each_seed(averaged, setting)
         )

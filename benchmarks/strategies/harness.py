@@ -1,6 +1,6 @@
 """What the experiments share: hapt's subjects, a virtual fleet, and a file of finished runs.
 
-An experiment is a module whose `EXPERIMENT` takes a `Bench` and yields `Row`s.
+An experiment is a module whose `EXPERIMENT` takes a `Harness` and yields `ResultRow`s.
 """
 
 import copy
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from aggregator.monitoring.lineage import read_model
-from benchmarks.traffic import HAPT_JOB
+from benchmarks.hapt import HAPT_JOB
 from covey.data import Dataset, Windows
 from covey.data.view import MemoryTable
 from covey.datasets import open_dataset
@@ -24,13 +24,16 @@ from covey.evaluation import evaluate
 from covey.job import Job
 from covey.job_file import parse_job
 from covey.predictor import Predictor
+from covey.wire.token import Token
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
+    """One line of the table of results."""
+
     fleet: str
     setting: str
     figures: Sequence[float]
@@ -63,7 +66,7 @@ def with_windows(dataset: Dataset, train: Windows, held_out: Windows) -> Dataset
 
 
 def joined(parts: Sequence[Windows]) -> Windows:
-    """Their classes must be the same."""
+    """All of their windows as one set. Their classes must be the same."""
     values = np.concatenate([each.take(np.arange(len(each))) for each in parts])
     count, window, channels = values.shape
     table, targets = MemoryTable(values.reshape(-1, channels)), [each.targets for each in parts]
@@ -71,25 +74,29 @@ def joined(parts: Sequence[Windows]) -> Windows:
     return Windows(table, starts, window, parts[0].classes, np.concatenate(targets))
 
 
-class Fleet:
+class VirtualFleet:
+    """An aggregator and a device for each dataset, in virtual time."""
+
     def __init__(self, job: Job, datasets: Mapping[str, Dataset], **owner: Any) -> None:
-        self.job, self.world, runtime = job, World(job.train.seed), Runtime()
+        self.job, self.world, self._runtime = job, World(job.train.seed), Runtime()
         self.aggregator = AggregatorHost(self.world, job)
         self.aggregator.start()
         self.core, self.hosts = self.aggregator.core, {}
         for name, dataset in datasets.items():
-            identity = Identity(name, self.world.secret(name), self.aggregator.token(), **owner)
-            self.hosts[name] = DeviceHost(self.world, identity, lambda _, d=dataset: d, runtime)
-            self.hosts[name].start()
+            self.join(name, dataset, self.aggregator.token(), **owner)
+
+    def join(self, name: str, dataset: Dataset, token: Token, **owner: Any) -> None:
+        identity = Identity(name, self.world.secret(name), token, **owner)
+        self.hosts[name] = DeviceHost(self.world, identity, lambda _: dataset, self._runtime)
+        self.hosts[name].start()
 
     def until(self, condition: Callable[[], Any]) -> None:
         if not self.world.run(condition, 86400):
-            reasons = {each.reason or each.fault for each in self.core.context.members()}
-            raise SystemExit(
-                f"the fleet is stuck: {self.core.run.rounds.progress.waiting} {reasons}"
-            )
+            run = self.core.run
+            reasons = {x.reported.reason or x.record.fault for x in run.participants.members()}
+            raise SystemExit(f"the fleet is stuck: {run.rounds.progress.waiting} {reasons}")
 
-    def finish(self) -> "Fleet":
+    def finish(self) -> "VirtualFleet":
         self.until(lambda: self.core.done)
         return self
 
@@ -107,7 +114,9 @@ class Fleet:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Harness:
+    """The data, the seeds and the file of finished runs that an experiment is given."""
+
     results: Path
     hapt: Path
     seeds: Sequence[int]
@@ -127,11 +136,11 @@ class Bench:
         return evaluate(model, hapt_job(0, 1), *parts)["accuracy"]
 
     def trained(self, seed: int, devices: Mapping[str, Dataset], *settings: str) -> float:
-        fleet = Fleet(hapt_job(seed, len(devices), *settings), devices).finish()
+        fleet = VirtualFleet(hapt_job(seed, len(devices), *settings), devices).finish()
         return self.accuracy(fleet.released(), seed)
 
     def each_seed(self, run: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """`run(bench, seed, *arguments)`, or what it gave before. Both must fit in JSON."""
+        """`run(harness, seed, *arguments)`, or what it gave before. Both must fit in JSON."""
         found = []
         for seed in self.seeds:
             name = f"{run.__module__.rpartition('.')[2]}.{run.__name__}"
