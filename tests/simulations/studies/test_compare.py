@@ -55,7 +55,7 @@ def test_wrong_labels_are_wrong_in_the_cloud_too(sources):
 def test_an_architecture_that_the_job_rules_out_says_why(sources):
     settings = "model.task=forecast", "data.target=flow", "model.architecture=linear"
     row = measure("federated, async", inputs(sources, *settings, "train.method=ridge"))
-    assert "in one round" in row.note and not row.metrics
+    assert "ridge regression is solved from plain sums" in row.note and not row.metrics
 
 
 def test_each_recipe_trains_about_as_much():
