@@ -1,7 +1,7 @@
 """Does the devices' slow work: here if it is quick, and in a pool if it is not.
 
 Work is handed out when a core asks for it, and collected at its virtual finish. Each device's work
-runs in the order that it was asked for, so where it ran never shows in the reply.
+runs in the order that it was asked for, so where it ran never shows in the result.
 """
 
 import threading
@@ -46,13 +46,6 @@ class WorkItem:
     batch: "_Batch | None" = None
 
 
-@dataclass(eq=False, slots=True)
-class _Batch:
-    items: list[WorkItem] = field(default_factory=list)
-    seconds: float = 0.0
-    future: Any = None
-
-
 class _Request(NamedTuple):
     worker: SimulatedWorker
     work: Work
@@ -68,6 +61,14 @@ class _Reply(NamedTuple):
 class _Shared(NamedTuple):
     fleet: FleetData
     job: Job
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    items: list[WorkItem] = field(default_factory=list)
+    requests: list[_Request] = field(default_factory=list)
+    seconds: float = 0.0
+    future: Any = None
 
 
 class WorkScheduler:
@@ -98,6 +99,7 @@ class WorkScheduler:
         owner.in_pool, batch = item, self._filling
         item.batch = batch
         batch.items.append(item)
+        batch.requests.append(_Request(owner.worker, work, days))
         batch.seconds += self._costs.get(type(work), _BATCH_SECONDS)
         full = batch.seconds >= _BATCH_SECONDS or len(batch.items) >= _BATCH_MOST
         if full or len(self._sent) < self._pool.workers:
@@ -136,10 +138,7 @@ class WorkScheduler:
         if batch.items:
             if self._shared is None:
                 self._shared = pool.share(_Shared(self._fleet, self._resources.job))
-            requests = [
-                _Request(x.owner.worker, x.work, x.days) for x in batch.items if x.work is not None
-            ]
-            packed = self._resources.pickler.pack(requests, for_pool=True)
+            packed = self._resources.pickler.pack(batch.requests, for_pool=True)
             batch.future = pool.submit(do_batch, self._shared, packed)
             self._sent[batch], self._filling = None, _Batch()
 
