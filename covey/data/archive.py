@@ -21,7 +21,7 @@ from covey.data.store import (
 )
 from covey.errors import InputError
 from covey.job.data import Data
-from covey.logs.files import Fingerprint, Stamp
+from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import Log
 
 _PADDING = b"\0 \t\r\n]}"
@@ -57,10 +57,17 @@ class DeviceLogs:
         """Whether its file was in the folder at the last `track`."""
         return source.present and source.folder == self._folder
 
-    def track(self, folder: Path, files: dict[str, Stamp]) -> None:
-        """Give each file its source: the one that it continues, or else a new one."""
+    def track(self, root: Path, files: dict[str, Stamp]) -> None:
+        """Give each file of `--data` its source: the one that it continues, or else a new one."""
+        folder = folder_of(root)
         self._folder = str(folder.absolute())
         known = [source for source in self.sources() if source.name != TOPIC]
+        # A log may be empty for a moment as it is saved, which is no new version of it.
+        filled = {source.name for source in known if source.stamp and source.stamp.size}
+        files = {name: stamp for name, stamp in files.items() if stamp.size or name not in filled}
+        for source in known if folder != root else ():
+            if self.is_present(source) and source.name == root.name:
+                files |= _grown_and_renamed(source, files.get(root.name))
         found = find_changes(folder, files, known)
         for source in found.gone:
             source.present = False
@@ -108,8 +115,7 @@ class DeviceLogs:
         for source in self.sources():
             if source.present and source.stamp and source.copied != source.stamp:
                 with contextlib.suppress(OSError):
-                    path = Path(source.folder, source.name)
-                    source.fingerprint = Fingerprint.of(path, source.stamp.size)
+                    _fingerprint(source, source.stamp.size)
                     source.copied = source.stamp
 
 
@@ -131,9 +137,11 @@ class LogArchive(DeviceLogs):
 
     def on_disk(self, source: StoredSource) -> Path | None:
         path = super().on_disk(source)
+        if path is None:
+            return None
         # It may have been rotated since `track`.
-        rotated = path and self.store.chunks(source) and not source.continues_in(path)
-        return None if rotated and source.fingerprint else path
+        known = source.fingerprint and self.store.chunks(source)
+        return path if (source.continues_in(path) if known else _is_in_place(source)) else None
 
     def restore(self, source: StoredSource) -> Iterator[LogPart]:
         store, chunks = self.store, self.store.chunks(source)
@@ -158,6 +166,7 @@ class LogArchive(DeviceLogs):
             if source.kind == "log" and source.copied != source.stamp:
                 with contextlib.suppress(OSError):  # The view reports it, and it is tried again.
                     self._copy(source, classes_of)
+                store.shrink(classes_of)
         store.shrink(classes_of)
         for source in self.sources():
             if not (source.present and source.kind == "log") and not store.chunks(source):
@@ -165,7 +174,7 @@ class LogArchive(DeviceLogs):
 
     def _copy(self, source: StoredSource, classes_of: ClassesOf) -> None:
         store, path, stamp = self.store, self.on_disk(source), source.stamp
-        if path is None or stamp is None or path.stat().st_ino != stamp.inode:
+        if path is None or stamp is None or not _is_in_place(source):
             return
         at, wanted = source.resume if store.chunks(source) else CopyPoint(), True
         if not at.number:
@@ -177,18 +186,49 @@ class LogArchive(DeviceLogs):
             if solid := content.rstrip(_PADDING):
                 source.resume, source.length = at, at.offset + len(solid)
                 source.checksum = zlib.crc32(solid, at.checksum)
+            if not source.fingerprint:  # So that it is known again, even if the copy is cut short.
+                _fingerprint(source, source.length)
             store.write(source, at, lines, content)
             checksum = zlib.crc32(content, at.checksum)
             at = CopyPoint(at.number + 1, at.offset + len(content), at.line + lines, checksum)
-            store.shrink(classes_of)
+            if at.number > 1:  # Until then its header is alone, and could be the first to go.
+                store.shrink(classes_of)
             if not store.chunks(source):
                 break  # Its start had to go, and the rest is no use without it.
-        source.fingerprint = Fingerprint.of(path, source.length if wanted else stamp.size)
+        _fingerprint(source, source.length if wanted else stamp.size)
         source.copied = stamp
         store.save(source)
         old = store.source(source.replaces)
         if old and old.kind == "rows" and store.chunks(source) and old.continues_in(path):
             store.forget(old)  # The same readings are now there with all their columns.
+
+
+def _is_in_place(source: StoredSource) -> bool:
+    """Whether its name still leads to the file that `track` saw."""
+    with contextlib.suppress(OSError):
+        inode = Path(source.folder, source.name).stat().st_ino
+        return source.stamp is not None and source.stamp.inode == inode
+    return False
+
+
+def _fingerprint(source: StoredSource, length: int) -> None:
+    """Note what its file holds, unless another has taken the name in the meantime."""
+    found = Fingerprint.of(Path(source.folder, source.name), length)
+    if _is_in_place(source):
+        source.fingerprint = found
+
+
+def _grown_and_renamed(source: StoredSource, now: Stamp | None) -> dict[str, Stamp]:
+    """Where a lone log is, if it had more lines written to it and was then rotated."""
+    folder, seen = Path(source.folder), source.stamp
+    if seen is None or now is None or now.inode == seen.inode:
+        return {}
+    return {
+        name: stamp
+        for name, stamp in list_files(folder, deep=False).items()
+        if stamp.inode == seen.inode and stamp.size > seen.size
+        if source.continues_in(folder / name)
+    }
 
 
 def _format_of(path: Path) -> str | None:

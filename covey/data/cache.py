@@ -85,15 +85,20 @@ class Piece(NamedTuple):
     lines: LineRange
 
 
+def cached_row_type(channels: int) -> np.dtype:
+    """The fields of `row_type` that windows need, with no padding."""
+    fields = [("time", "f8"), ("target", "f4"), ("values", "f4", (channels,)), ("first", "?")]
+    return np.dtype(fields)
+
+
 class RowCache:
     """The rows of one view, in `folder` or else in memory. Use it from one thread at a time."""
 
     def __init__(self, folder: Path | None, settings: str, channels: int, span: int) -> None:
-        fields = [("time", "f8"), ("target", "f4"), ("values", "f4", (channels,)), ("first", "?")]
-        self.dtype = np.dtype(fields)
+        self.dtype = cached_row_type(channels)
         self._piece_rows = max(_PIECE_BYTES // self.dtype.itemsize, min(span, 1 << 13))
         self.version = 0
-        """Counts changes to the rows."""
+        """Counts changes to the rows, and to the paths of their sources."""
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         if folder is None:
             self.reload()

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from covey.data.archive import DeviceLogs, LogArchive
-from covey.data.cache import RowCache
+from covey.data.cache import RowCache, cached_row_type
 from covey.data.disk import disk_error
 from covey.data.index import WindowIndex, build_index, split
 from covey.data.intake import RowIntake
@@ -19,9 +19,9 @@ from covey.data.rows import OPTIONAL, ExampleSpec, window_ends
 from covey.data.sources import TOPIC, most_telling
 from covey.data.store import open_store
 from covey.data.view import Windows
-from covey.errors import InputError
+from covey.errors import CoveyError, InputError
 from covey.job.data import Data
-from covey.logs.files import folder_of, natural_order
+from covey.logs.files import natural_order
 from covey.profile import Summary
 
 _MEMORY_BYTES = 2 << 20
@@ -31,7 +31,7 @@ _MAX_NOTES = 100
 
 
 class Dataset:
-    """One revision's view of a device's readings, as windows. It is empty until its first `refresh`.
+    """One revision's view of a device's readings, as windows. It is empty until a `refresh`.
 
     `path` is None on a device that has only a sensor topic. Several datasets may be open on one
     `cache` folder, if one thread refreshes them all; none disturbs another's windows.
@@ -61,33 +61,29 @@ class Dataset:
             self._rows = RowCache(views, settings, len(data.channels), spec.span)
         except (sqlite3.Error, OSError) as error:
             raise disk_error(cache, error) from None
-        bound = _bound(data, spec, self._rows.dtype.itemsize) if cache else math.inf
+        bound = _bound(data, spec) if cache else math.inf
         self._intake = RowIntake(self._rows, data, spec.target, self._labels, bound)
         self._adopt(build_index(self._rows, [], self._labels, data, spec, 0))
-        self._version = -1
-        self._names: dict[int, tuple[str, str]] = {}
+        self._listed = -1, -1
+        """The versions of the rows and of the labels that the windows were listed from."""
 
     def refresh(self) -> bool:
         """Take in whatever is new. Returns whether the windows changed."""
-        rows, logs, intake, data = self._rows, self._logs, self._intake, self._spec.data
+        data, digest = self._spec.data, self._digest
         files = sort_files(self._path, data, self._cache) if self._path else DeviceFiles({}, {}, [])
-        with self._disk():
-            relabelled = self._labels.load(files.sides, intake.date_order)
-            if self._path:
-                logs.track(folder_of(self._path), files.logs | files.sides)
-            if intake.catch_up(logs):
-                relabelled |= self._labels.load(files.sides, intake.date_order)
-            # Logs are copied after they are read, so that a full store knows its rare classes.
-            logs.keep(intake.classes_of_chunks(logs))
-            self.notes = self._collect_notes(files.others)
-            names = {source.id: (source.folder, source.name) for source in rows.sources.values()}
-            if not relabelled and (rows.version, names) == (self._version, self._names):
-                return False
-            before, sources = self._digest, rows.sources.values()
-            memory = _MEMORY_BYTES if self._cache else math.inf
-            self._adopt(build_index(rows, sources, self._labels, data, self._spec, memory))
-            self._version, self._names = rows.version, names
-            return self._digest != before
+        try:
+            self._take_in(files)
+        except (sqlite3.Error, OSError, CoveyError) as error:
+            # Rows may have moved, so the windows are listed again from those that were committed.
+            with contextlib.suppress(sqlite3.Error, CoveyError):
+                self._rows.reload()
+                self._list_windows()
+            raise (
+                error if isinstance(error, CoveyError) else disk_error(self._cache, error)
+            ) from None
+        self.notes = self._collect_notes(files.others)
+        self._list_windows()
+        return self._digest != digest
 
     def check(self) -> None:
         """Raise `InputError`, with the likeliest cause, if there is nothing to train on."""
@@ -174,6 +170,23 @@ class Dataset:
         self._rows.close()
         self._logs = DeviceLogs()
 
+    def _take_in(self, files: DeviceFiles) -> None:
+        logs, intake = self._logs, self._intake
+        self._labels.load(files.sides, intake.date_order)
+        if self._path:
+            logs.track(self._path, files.logs | files.sides)
+        intake.catch_up(logs)
+        self._labels.load(files.sides, intake.date_order)  # A new log may have shown the order.
+        # Logs are copied after they are read, so that a full store knows its rare classes.
+        logs.keep(intake.classes_of_chunks(logs))
+
+    def _list_windows(self) -> None:
+        rows, labels, spec = self._rows, self._labels, self._spec
+        if self._listed != (rows.version, labels.version):
+            memory = _MEMORY_BYTES if self._cache else math.inf
+            self._adopt(build_index(rows, rows.sources.values(), labels, spec.data, spec, memory))
+            self._listed = rows.version, labels.version
+
     def _adopt(self, index: WindowIndex) -> None:
         self.train, self.held_out = split(index, self._spec, self._spec.data.step, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
@@ -189,27 +202,20 @@ class Dataset:
         notes += [f"{name} is not a log" for name in others]
         return tuple(note.encode(errors="replace").decode() for note in notes[:_MAX_NOTES])
 
-    @contextlib.contextmanager
-    def _disk(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            with contextlib.suppress(sqlite3.Error):
-                self._rows.reload()
-            raise disk_error(self._cache, error) from None
-
 
 def _settings(data: Data, spec: ExampleSpec) -> str:
     """Everything that cached rows depend on. The rest is applied when windows are listed."""
     later = ("window", "stride", "horizon", "held_out", "store_mb", "labels")
     keys = {key: getattr(data, key) for key in Data.__struct_fields__ if key not in later}
-    return msgspec.json.encode([spec.target, bool(data.labels), keys]).decode()
+    # A cache never takes back the rows that it had no room for, so its bound is a setting too.
+    return msgspec.json.encode([spec.target, bool(data.labels), keys, _bound(data, spec)]).decode()
 
 
-def _bound(data: Data, spec: ExampleSpec, row_bytes: int) -> float:
+def _bound(data: Data, spec: ExampleSpec) -> float:
     """`data.store_mb`, or less where a short stride would list too many windows for memory."""
     every_channel = spec.target == "none" and not data.target
     windows = _INDEX_BYTES // (20 + 4 * (len(data.channels) if every_channel else 1))
+    row_bytes = cached_row_type(len(data.channels)).itemsize
     return min(data.store_mb * 1e6, windows * data.step * row_bytes)
 
 

@@ -46,8 +46,8 @@ class RowIntake:
         """The order of day and month, if the logs agree on one."""
         return only_order(source.date_order for source in self._cache.sources.values())
 
-    def catch_up(self, logs: DeviceLogs) -> bool:
-        """Read what is new. Returns whether any log was."""
+    def catch_up(self, logs: DeviceLogs) -> None:
+        """Read what is new."""
         cache, read = self._cache, []
         every = {s.id: s for s in logs.sources() if not is_side_file(s.name, self._data)}
         for source in [source for source in cache.sources.values() if source.id not in every]:
@@ -71,7 +71,6 @@ class RowIntake:
             self._hide_edited(stored, every)
         self._keep_within()
         cache.commit()
-        return bool(read)
 
     def classes_of_chunks(self, logs: DeviceLogs) -> ClassesOf:
         """Tells the store which of its chunks hold which classes, and which it can best spare."""
@@ -104,6 +103,7 @@ class RowIntake:
             if present and (source.superseded or source.restored):
                 source.superseded, source.stamp = False, None
             self._cache.save(source)
+            self._cache.version += 1  # Its path may give its rows their order and their label.
         return source
 
     def _read_log(

@@ -123,11 +123,13 @@ class Labels:
         self._sides: dict[str, Ranges] = {}
         self._chosen: dict[tuple[str, bool, bool], list[Ranges]] = {}
         self.errors: dict[str, InputError] = {}
+        self.version = 0
+        """Counts changes to the side files."""
 
-    def load(self, sides: dict[str, Stamp], order: str | None) -> bool:
-        """Read the side files that changed. `order` is the logs' own. Returns whether any did."""
+    def load(self, sides: dict[str, Stamp], order: str | None) -> None:
+        """Read the side files that changed. `order` is the logs' own."""
         if sides == self._seen[0] and (order == self._seen[1] or not self.errors):
-            return False
+            return
         data = msgspec.structs.replace(self._data, date_order=self._data.date_order or order)
         # A file caught half-written keeps its last good ranges.
         self._sides = {name: ranges for name, ranges in self._sides.items() if name in sides}
@@ -142,7 +144,7 @@ class Labels:
                 except OSError as error:
                     self.errors[name] = InputError(f"can't read {name}: {error.strerror}")
         self._seen, self._chosen = (sides, order), {}
-        return True
+        self.version += 1
 
     def spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
         """The labelled ranges of time that touch a piece. A later one overrides an earlier."""

@@ -229,20 +229,15 @@ class ReadingStore:
         """All are stored, or none."""
         with self._transaction():
             self._topic = self._topic or StoredSource(new_id(), TOPIC, kind="payloads")
-            number, line, batch = 0, 0, []
+            number, line, last = 0, 0, []
             if chunks := self.chunks(self._topic):
-                number, line, batch = chunks[-1].number, chunks[-1].line, self.payloads(chunks[-1])
-            size = sum(len(payload.content) + 16 for payload in batch)
-            for at, payload in enumerate(payloads, 1):
-                batch.append(payload)
-                size += len(payload.content) + 16
-                if size >= CHUNK_BYTES or at == len(payloads):
-                    content = msgspec.msgpack.encode(batch)
-                    self._write(self._topic, number, line, len(batch), content)
-                    number, line, batch, size = number + 1, line + len(batch), [], 0
-        # A view knows which readings are of rare classes, so it gets the first chance to shrink.
-        if self.size > self.limit * _SLACK:
-            self.shrink(lambda chunk: ())
+                number, line, last = chunks[-1].number, chunks[-1].line, self.payloads(chunks[-1])
+            for batch in _in_chunks([*last, *payloads]):
+                self._write(self._topic, number, line, len(batch), msgspec.msgpack.encode(batch))
+                number, line = number + 1, line + len(batch)
+            # A view knows which readings are of rare classes, so it has the first go at shrinking.
+            if self.size > self.limit * _SLACK:
+                self.shrink(lambda chunk: ())
 
     @property
     def limit(self) -> float:
@@ -273,6 +268,11 @@ class ReadingStore:
                     self._delete([chunk] if source.by_lines else self.chunks(source))
                     if self.size <= wanted:
                         break
+            self._db.commit()
+            with contextlib.suppress(sqlite3.Error):  # The next time will do.
+                self._db.executescript(
+                    "PRAGMA incremental_vacuum"
+                )  # Gives the disk its space back.
 
     def _may_go(self, chunk: StoredChunk) -> bool:
         chunks = self._chunks[chunk.source]
@@ -339,3 +339,12 @@ class ReadingStore:
         for number, rows in enumerate(old.rows):
             self._write(source, number, line, len(rows), msgspec.msgpack.encode(rows))
             line += len(rows)
+
+
+def _in_chunks(payloads: list[Payload]) -> Iterator[list[Payload]]:
+    start = size = 0
+    for stop, payload in enumerate(payloads, 1):
+        size += len(payload.topic) + len(payload.content) + 16
+        if size >= CHUNK_BYTES or stop == len(payloads):
+            yield payloads[start:stop]
+            start, size = stop, 0
