@@ -74,24 +74,27 @@ def find_changes(
     loose = {s.id: s for s in sources if not (s.present and s.name in same)}
     changed = [name for name in files if name not in same]
     matches: dict[str, Tracked] = {}
-
-    def claim(name: str, candidates: Iterable[Tracked | None], check: bool) -> None:
-        for source in candidates if name not in matches else ():
-            if source and source.id in loose and (not check or source.continues_in(folder / name)):
-                matches[name] = loose.pop(source.id)
-                return
-
     stamped = {source.stamp: source for source in loose.values()}
     for name in changed:
-        claim(name, [stamped.get(files[name])], check=False)
-    for name in changed:
-        own = named.get(name)
+        if source := stamped.pop(files[name], None):
+            matches[name] = loose.pop(source.id)
+    unmatched = [name for name in changed if name not in matches]
+    stayed = {
+        name: own
+        for name in unmatched
+        if (own := named.get(name)) and own.id in loose and own.continues_in(folder / name)
+    }
+    moved = [s for s in loose.values() if s.present and stayed.get(s.name) is not s][-64:]
+    # Every log of one logger continues one that has only a header, so the longest match counts.
+    moved.sort(key=_known_bytes, reverse=True)
+    for name in unmatched:
+        own = stayed.get(name)
+        longer = (s for s in moved if s.id in loose and _known_bytes(s) > _known_bytes(own))
+        if source := next((s for s in longer if s.continues_in(folder / name)), None):
+            matches[name] = loose.pop(source.id)
         # A file that changed without growing was edited, perhaps where no checksum looks.
-        if own and (own.stamp is None or files[name].size > own.stamp.size):
-            claim(name, [own], check=True)
-    moved = [source for source in loose.values() if source.present][-64:]
-    for name in changed:
-        claim(name, (source for source in moved if source.name != name), check=True)
+        elif own and (own.stamp is None or files[name].size > own.stamp.size):
+            matches[name] = loose.pop(own.id)
     changes = [
         FileChange(
             name,
@@ -102,6 +105,10 @@ def find_changes(
         for name in sorted(changed, key=lambda name: (files[name].modified, natural_order(name)))
     ]
     return FolderChanges(changes, [source for source in loose.values() if source.present])
+
+
+def _known_bytes(source: TrackedFile | None) -> int:
+    return source.fingerprint.offset if source and source.fingerprint else 0
 
 
 def only_order(orders: Iterable[Order | None]) -> Order | None:

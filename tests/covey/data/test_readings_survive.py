@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -238,3 +239,35 @@ def test_closing_one_view_leaves_the_others_windows_readable(tmp_path, monkeypat
 
     assert first_values(kept.train) == [0, 2, 4]
     assert kept.refresh() and values(kept) == list(range(14))
+
+
+@pytest.mark.parametrize("change", ["saved again", "rotated over it"])
+def test_a_log_is_not_mistaken_for_one_that_had_only_the_same_header(tmp_path, change):
+    logs, store = tmp_path / "logs", tmp_path / "store"
+    quiet = write(logs / "log.csv.1", "time,x")
+    log = write(logs / "log.csv", "time,x", *ramp(0, 8))
+    dataset = view(store, logs)
+
+    quiet.unlink()
+    if change == "saved again":
+        os.utime(log, (1, 1))
+    else:
+        append(log.rename(quiet), "\n")
+    dataset.refresh()
+
+    assert values(dataset) == list(range(8))
+
+
+def test_views_see_each_payload_once_while_another_thread_records(tmp_path):
+    store, views = open_store(tmp_path), [view(tmp_path), view(tmp_path, missing=[-1])]
+    batches = [[payload(n, 500) for n in range(at, at + 5)] for at in range(0, 1000, 5)]
+
+    with ThreadPoolExecutor(1) as recording:
+        saves = [recording.submit(store.add_payloads, batch) for batch in batches]
+        while not saves[-1].done():
+            for each in views:
+                each.refresh()
+
+    for each in views:
+        each.refresh()
+        assert values(each) == list(range(1000))
