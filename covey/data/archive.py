@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.data.log_rows import BY_LINES
-from covey.data.sources import NOT_A_LOG, TOPIC, FileChange, find_changes
+from covey.data.sources import TOPIC, FileChange, find_changes
 from covey.data.store import (
     CHUNK_BYTES,
     SCRATCH,
@@ -23,7 +23,9 @@ from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import Log
+from covey.logs.text import log_encoding, open_bytes, peek
 
+_HEAD_BYTES = 1 << 13
 _PADDING = b"\0 \t\r\n]}"
 """What a logger may write over as it adds rows: reserved space, or the end of a JSON array."""
 
@@ -233,10 +235,12 @@ def _grown_and_renamed(source: StoredSource, now: Stamp | None) -> dict[str, Sta
 
 def _format_of(path: Path) -> str | None:
     """The file's format, or None if no setting could make it a log."""
-    try:
+    with contextlib.suppress(InputError):
         return Log(path, Data(channels=("-",))).place.format
-    except InputError as error:
-        return None if error.cause.endswith(NOT_A_LOG) else BY_LINES[0]
+    with contextlib.suppress(InputError):
+        log_encoding(peek(path, 0, _HEAD_BYTES), "", None)
+        return BY_LINES[0]  # It is text, so more lines or other settings may make it readable.
+    return None
 
 
 def _holds_all_of(source: StoredSource, path: Path) -> bool:
@@ -254,11 +258,8 @@ def _holds_all_of(source: StoredSource, path: Path) -> bool:
 
 def _chunks_of(path: Path, offset: int) -> Iterator[bytes]:
     """A file's unzipped bytes from `offset` on, cut at line ends where it has them."""
-    with path.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
     pending = b""
-    damaged = contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile)
-    with gzip.open(path, "rb") if zipped else path.open("rb") as file, damaged:
+    with open_bytes(path) as file, contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
         head = file.read(8)
         # In UTF-16 and UTF-32, a line end has NULs after it.
         width = 4 if b"\0\0" in head else 2 if b"\0" in head else 1

@@ -11,14 +11,14 @@ import itertools
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from covey.data.disk import connect, eviction_order
+from covey.data.disk import DAMAGE, connect, eviction_order, from_json, to_json
 from covey.errors import CoveyError
 from covey.logs.files import Stamp
 
@@ -116,12 +116,13 @@ class RowCache:
         try:
             self._db = connect(path, exclusive=True)
             self.reload()
-        except (sqlite3.DatabaseError, ValueError, msgspec.DecodeError) as error:
-            self._db.close()
-            if isinstance(error, sqlite3.OperationalError):
-                if _is_busy(error):
-                    return False
-                raise
+        except sqlite3.OperationalError as error:
+            self.close()
+            if _is_busy(error):
+                return False
+            raise
+        except DAMAGE:
+            self.close()
             _unlink(path)
             return self._open(path)
         return True
@@ -132,7 +133,7 @@ class RowCache:
         db.rollback()
         db.executescript(_SCHEMA)
         sources = db.execute("SELECT id, record FROM sources")
-        self.sources = {id: msgspec.convert(json.loads(text), CachedSource) for id, text in sources}
+        self.sources = {id: from_json(text, CachedSource) for id, text in sources}
         records = db.execute("SELECT id, record FROM pieces ORDER BY id")
         pieces = [msgspec.convert([id, *json.loads(text)], Piece) for id, text in records]
         self.pieces: dict[int, list[Piece]] = defaultdict(list)
@@ -148,9 +149,13 @@ class RowCache:
     __del__ = close
 
     def save(self, source: CachedSource) -> None:
-        # The standard library's JSON keeps a file name that is not valid Unicode.
-        record = json.dumps(msgspec.to_builtins(source))
-        self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, record))
+        self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, to_json(source)))
+
+    def move(self, source: CachedSource, name: str, folder: str, present: bool) -> None:
+        """Its path may give its rows their order and their label."""
+        source.name, source.folder, source.present = name, folder, present
+        self.save(source)
+        self.version += 1
 
     def commit(self) -> None:
         self._db.commit()
@@ -195,6 +200,15 @@ class RowCache:
                 "Windows last until the next refresh. If the disk failed, delete STATE/logs/views.",
             ) from None
         return np.frombuffer(raw, self.dtype)
+
+    def read_all(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, np.ndarray]]:
+        """Each with its rows. One that does not follow on from the last starts a new recording."""
+        follows = None
+        for piece in pieces:
+            rows = np.frombuffer(bytearray(self.read(piece)), self.dtype)
+            rows["first"][0] |= follows != (piece.source, piece.first)
+            follows = piece.source, piece.first + piece.rows
+            yield piece, rows
 
     def evict(self, size: float, classes_of: Callable[[Piece], Collection[str]]) -> None:
         """Shrink to `size` bytes, keeping rare classes and recent rows."""

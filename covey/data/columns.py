@@ -162,8 +162,6 @@ class ColumnChoice(msgspec.Struct):
         return np.array([known.get(label, np.nan) for label in names])[codes]
 
 
-def with_readings(readings: np.ndarray) -> np.ndarray:
-    """Without the records that say nothing of this job: other sensors, other kinds of message."""
-    return readings.compress(
-        np.isfinite(readings["values"]).any(1) | np.isfinite(readings["target"])
-    )
+def has_readings(readings: np.ndarray) -> np.ndarray:
+    """False for the records that say nothing of this job: other sensors, other kinds of message."""
+    return np.isfinite(readings["values"]).any(1) | np.isfinite(readings["target"])

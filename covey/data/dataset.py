@@ -61,9 +61,9 @@ class Dataset:
             self._rows = RowCache(views, settings, len(data.channels), spec.span)
         except (sqlite3.Error, OSError) as error:
             raise disk_error(cache, error) from None
-        bound = _bound(data, spec) if cache else math.inf
+        bound = _bound(spec) if cache else math.inf
         self._intake = RowIntake(self._rows, data, spec.target, self._labels, bound)
-        self._adopt(build_index(self._rows, [], self._labels, data, spec, 0))
+        self._adopt(build_index(self._rows, [], self._labels, spec, 0))
         self._listed = -1, -1
         """The versions of the rows and of the labels that the windows were listed from."""
 
@@ -138,8 +138,7 @@ class Dataset:
 
     def rows(self) -> Iterator[np.ndarray]:
         """Every row, labelled or not, in batches of records with a `time` and `values`."""
-        for piece in self._pieces:
-            yield self._rows.read(piece)
+        return map(self._rows.read, self._pieces)
 
     def times(self, positions: np.ndarray) -> np.ndarray:
         """The times of rows, by their positions in the windows' table."""
@@ -152,14 +151,10 @@ class Dataset:
     def unlabelled(self) -> Windows:
         """Windows that share no row with each other, or with any that has a target."""
         size, starts, base, run = self._spec.data.window, [np.zeros(0, np.int64)], 0, 0
-        follows = (-1, -1)
-        for piece, rows in zip(self._pieces, self.rows(), strict=True):
-            first = rows["first"].copy()
-            first[0] |= follows != (piece.source, piece.first)
-            ends, counts = window_ends(first, run, size, size)
+        for piece, rows in self._rows.read_all(self._pieces):
+            ends, counts = window_ends(rows["first"], run, size, size)
             starts.append(base + ends - (size - 1))
             base, run = base + piece.rows, int(counts[-1])
-            follows = piece.source, piece.first + piece.rows
         every = Windows(self.train.table, np.concatenate(starts), size, (), None)
         taken = np.r_[np.sort(np.r_[self.train.starts, self.held_out.starts]), np.inf]
         following = taken[np.searchsorted(taken, every.starts - size, "right")]
@@ -184,17 +179,17 @@ class Dataset:
         rows, labels, spec = self._rows, self._labels, self._spec
         if self._listed != (rows.version, labels.version):
             memory = _MEMORY_BYTES if self._cache else math.inf
-            self._adopt(build_index(rows, rows.sources.values(), labels, spec.data, spec, memory))
+            self._adopt(build_index(rows, rows.sources.values(), labels, spec, memory))
             self._listed = rows.version, labels.version
 
     def _adopt(self, index: WindowIndex) -> None:
-        self.train, self.held_out = split(index, self._spec, self._spec.data.step, self._share)
+        self.train, self.held_out = split(index, self._spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
         self._summary, self._pieces = None, index.pieces
 
     def _collect_notes(self, others: list[str]) -> tuple[str, ...]:
-        present = [s for s in self._rows.sources.values() if s.present and s.name != TOPIC]
-        present = [source for source in present if source.error or source.notes]
+        noted = (source for source in self._rows.sources.values() if source.error or source.notes)
+        present = [source for source in noted if source.present and source.name != TOPIC]
         present.sort(key=lambda source: natural_order(source.name))
         notes = [*self._logs.notes, *(error.one_line for error in self._labels.errors.values())]
         notes += [InputError(*source.error).one_line for source in present if source.error]
@@ -208,11 +203,12 @@ def _settings(data: Data, spec: ExampleSpec) -> str:
     later = ("window", "stride", "horizon", "held_out", "store_mb", "labels")
     keys = {key: getattr(data, key) for key in Data.__struct_fields__ if key not in later}
     # A cache never takes back the rows that it had no room for, so its bound is a setting too.
-    return msgspec.json.encode([spec.target, bool(data.labels), keys, _bound(data, spec)]).decode()
+    return msgspec.json.encode([spec.target, bool(data.labels), keys, _bound(spec)]).decode()
 
 
-def _bound(data: Data, spec: ExampleSpec) -> float:
+def _bound(spec: ExampleSpec) -> float:
     """`data.store_mb`, or less where a short stride would list too many windows for memory."""
+    data = spec.data
     every_channel = spec.target == "none" and not data.target
     windows = _INDEX_BYTES // (20 + 4 * (len(data.channels) if every_channel else 1))
     row_bytes = cached_row_type(len(data.channels)).itemsize

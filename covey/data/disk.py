@@ -1,14 +1,20 @@
 """What the store of readings and its caches share: their SQLite files, and what goes when full."""
 
+import json
 import sqlite3
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from covey.errors import CoveyError
 
 Item = TypeVar("Item")
+
+DAMAGE = sqlite3.DatabaseError, ValueError, msgspec.DecodeError
+"""What reading a damaged file raises. Catch `OperationalError` first: that is the disk's fault."""
 
 _PRAGMAS = (
     # Auto-vacuum keeps a page map, with which a read jumps straight to the middle of a blob.
@@ -34,6 +40,15 @@ def connect(path: Path, exclusive: bool = False) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def to_json(record: object) -> str:
+    """Unlike msgspec's JSON, the standard library's keeps a file name that is not valid Unicode."""
+    return json.dumps(msgspec.to_builtins(record))
+
+
+def from_json(text: str | bytes, kind: type[Item]) -> Item:
+    return msgspec.convert(json.loads(text), kind, str_keys=True)
 
 
 def disk_error(folder: Path | None, error: sqlite3.Error | OSError) -> CoveyError:

@@ -17,7 +17,6 @@ from covey.job.data import Data
 
 MAX_BACKLOG_BYTES = 8 << 20
 _CHECKPOINT_BYTES = 1 << 18
-_PAYLOAD_OVERHEAD = 200  # What Python takes to hold one.
 _PAYLOADS_AT_ONCE = 1000
 
 
@@ -53,6 +52,11 @@ class SensorFeed:
     def notes(self) -> tuple[str, ...]:
         """Payloads that were dropped, counted by reason."""
         return self._reader.notes
+
+    @property
+    def reasons(self) -> list[str]:
+        """The `notes` without their counts and examples."""
+        return self._reader.reasons
 
     @property
     def behind(self) -> bool:
@@ -100,7 +104,7 @@ class SensorFeed:
     def _read(self, payloads: list[Payload], now: float) -> list[WindowBatch]:
         reader = self._reader
         batches: list[WindowBatch] = []
-        size = sum(len(payload.content) + _PAYLOAD_OVERHEAD for payload in payloads)
+        size = sum(payload.memory_bytes for payload in payloads)
         before = _Checkpoint(reader.save(), copy.copy(self._cutter), payloads, size)
         for rows in reader.read(payloads):
             batches += self._cutter.cut(

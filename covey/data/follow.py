@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import msgspec
 import numpy as np
 
 from covey.data.columns import Aliases, ColumnNames
+from covey.data.disk import from_json, to_json
 from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
 from covey.data.presence import UNREADABLE_LOG, ChannelPresence, lacks
@@ -84,7 +84,7 @@ class FileFollower:
         self._state = _FollowerState(FORMAT, settings)
         # With nothing saved, or nothing usable, the files are history again.
         with contextlib.suppress(ValueError, msgspec.DecodeError):
-            state = msgspec.convert(json.loads(saved or b""), _FollowerState, str_keys=True)
+            state = from_json(saved or b"", _FollowerState)
             if (state.format, state.settings) == (FORMAT, settings):
                 self._state = state
         self._aliases = self._state.aliases
@@ -141,7 +141,7 @@ class FileFollower:
         return max(logs, key=lambda s: (s.stamp.modified if s.stamp else math.inf, s.id)).trouble
 
     def save(self) -> bytes:
-        return json.dumps(msgspec.to_builtins(self._state)).encode()
+        return to_json(self._state).encode()
 
     def _rotated_copies(self) -> dict[str, Stamp]:
         """A lone file's last lines may have been written just before it was renamed."""

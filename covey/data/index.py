@@ -12,7 +12,6 @@ from covey.data.labels import Labels
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
 from covey.data.sources import TOPIC
 from covey.data.view import MemoryTable, Windows
-from covey.job.data import Data
 from covey.logs.files import natural_order
 from covey.logs.frame import median
 from covey.logs.numbers import read_number
@@ -40,12 +39,11 @@ def build_index(
     cache: RowCache,
     among: Iterable[CachedSource],
     labels: Labels,
-    data: Data,
     spec: ExampleSpec,
     memory_bytes: float,
 ) -> WindowIndex:
     """Values are copied into memory if they come to no more than `memory_bytes`."""
-    kind, span = spec.target, spec.span
+    data, kind, span = spec.data, spec.target, spec.span
     # Where no dates say otherwise, the sensor topic has the newest rows.
     order = sorted(
         among, key=lambda s: (s.start or 0, s.name == TOPIC, natural_order(s.name), s.id)
@@ -62,13 +60,11 @@ def build_index(
     starts, sources = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
     targets = [np.zeros((0, width), np.float32)]
     base = run = longest = labelled = digest = 0
-    follows, last_class = (-1, -1), math.nan
-    for piece in pieces:
-        rows = cache.read(piece)
+    last_class = math.nan
+    for piece, rows in cache.read_all(pieces):
         if values is not None:
             values[base : base + piece.rows] = rows["values"]
-        first = rows["first"].copy()
-        first[0] |= follows != (piece.source, piece.first)
+        first = rows["first"]
         if kind == "none":
             known = rows["values"][:, predicted]
         else:
@@ -76,7 +72,7 @@ def build_index(
             known = _targets(rows, source, piece, labels, kind, codes)[:, None]
         usable = np.isfinite(known[:, 0])
         if codes is not None:
-            first |= known[:, 0] != np.r_[last_class, known[:-1, 0]]
+            first = first | (known[:, 0] != np.r_[last_class, known[:-1, 0]])
             last_class = known[-1, 0]
         ends, counts = window_ends(first, run, span, data.step)
         ends = ends if kind in OPTIONAL else ends[usable[ends]]
@@ -86,11 +82,7 @@ def build_index(
             for part in (rows[: ends[-1] + 1], ends, targets[-1]):
                 digest = zlib.crc32(part.tobytes(), digest)
         sources.append(np.full(len(ends), numbers[piece.source], np.int32))
-        base, run, follows = (
-            base + piece.rows,
-            int(counts[-1]),
-            (piece.source, piece.first + piece.rows),
-        )
+        base, run = base + piece.rows, int(counts[-1])
         longest, labelled = max(longest, int(counts.max())), labelled + int(usable.sum())
     table = CachedTable(cache, pieces) if values is None else MemoryTable(values)
     found: np.ndarray | None = np.concatenate(targets)
@@ -100,14 +92,8 @@ def build_index(
     elif kind in OPTIONAL and not (data.target or data.labels):
         found = None
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
-    return WindowIndex(
-        windows,
-        np.concatenate(sources),
-        longest,
-        labelled,
-        zlib.crc32(repr(classes).encode(), digest),
-        pieces,
-    )
+    digest = zlib.crc32(repr(classes).encode(), digest)
+    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, pieces)
 
 
 def _targets(
@@ -144,9 +130,7 @@ def _as_classes(codes: np.ndarray, names: list[str]) -> tuple[tuple[str, ...], n
     return tuple(classes), np.array([places.get(name, -1) for name in names], np.int64)[codes]
 
 
-def split(
-    index: WindowIndex, spec: ExampleSpec, stride: int, share: float
-) -> tuple[Windows, Windows]:
+def split(index: WindowIndex, spec: ExampleSpec, share: float) -> tuple[Windows, Windows]:
     """The windows to train on, and the newest `share` to hold out. They have no row in common."""
     windows, span, starts = index.windows, spec.span, index.windows.starts
     strata = np.zeros(len(starts), np.int32)
@@ -155,7 +139,7 @@ def split(
     elif spec.hold_out == "source" and len(starts):
         # Each cut loses the windows that cross it, which is too many if the files are short.
         sizes = np.unique(index.sources, return_counts=True)[1]
-        if median(sizes) * share >= max(1, span / stride):
+        if median(sizes) * share >= max(1, span / spec.data.step):
             strata = index.sources
     train, held = np.ones(len(starts), bool), np.zeros(len(starts), bool)
     order = np.argsort(strata, kind="stable")

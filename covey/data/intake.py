@@ -1,12 +1,11 @@
 """Brings one view up to date: reads each new log line, payload or migrated row into its cache."""
 
-import contextlib
 import functools
 import itertools
 import math
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Generator
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -99,11 +98,9 @@ class RowIntake:
         source = self._cache.sources.setdefault(stored.id, CachedSource(stored.id, ""))
         place = stored.name, stored.folder, present
         if place != (source.name, source.folder, source.present):
-            source.name, source.folder, source.present = place
             if present and (source.superseded or source.restored):
                 source.superseded, source.stamp = False, None
-            self._cache.save(source)
-            self._cache.version += 1  # Its path may give its rows their order and their label.
+            self._cache.move(source, *place)
         return source
 
     def _read_log(
@@ -116,26 +113,25 @@ class RowIntake:
             source.saved = None
         source.error, source.ambiguous, source.stamp, source.notes = None, False, None, []
         source.edition, stamp, reader, kept = stored.edition, stored.stamp, None, 0
-        with contextlib.closing(_parts(logs, stored, on_disk)) as parts:
-            for part in parts:
-                try:
-                    if reader is None:
-                        reader = LogRows(part.path, self._names, self._target, source.saved)
-                        reader.log.order_hint, kept = order, reader.progress.rows
-                        self._rewind(source, kept, reader.progress.selection.labels)
-                    else:
-                        reader.skip_to_line(part.line)
-                    self._add_log_rows(source, reader, part.last)
-                    source.notes = reader.notes[:10]
-                except (InputError, OSError) as error:
-                    if reader:
-                        cache.truncate(source, kept)
-                    # Mending a file's permissions does not change its stamp, so keep none.
-                    stamp = None if isinstance(error, OSError) else stamp
-                    self._refuse(source, error, part.path, path)
-                    break
-            else:
-                source.saved = reader.saved if reader and on_disk else None
+        for part in [LogPart(on_disk)] if on_disk else logs.restore(stored):
+            try:
+                if reader is None:
+                    reader = LogRows(part.path, self._names, self._target, source.saved)
+                    reader.log.order_hint, kept = order, reader.progress.rows
+                    self._rewind(source, kept, reader.progress.selection.labels)
+                else:
+                    reader.skip_to_line(part.line)
+                self._add_log_rows(source, reader, part.last)
+                source.notes = reader.notes[:10]
+            except (InputError, OSError) as error:
+                if reader:
+                    cache.truncate(source, kept)
+                # Mending a file's permissions does not change its stamp, so keep none.
+                stamp = None if isinstance(error, OSError) else stamp
+                self._refuse(source, error, part.path, path)
+                break
+        else:
+            source.saved = reader.saved if reader and on_disk else None
         source.stamp, source.restored = stamp, not on_disk
         cache.save(source)
 
@@ -169,16 +165,16 @@ class RowIntake:
     def _read_payloads(
         self, store: ReadingStore, stored: StoredSource, source: CachedSource
     ) -> None:
-        reader = None
-        for chunk in store.chunks(stored):
+        chunks = store.chunks(stored)
+        if not chunks or chunks[-1].line + chunks[-1].lines <= source.line:
+            return
+        reader = PayloadRows(self._names, self._target, source.saved)
+        if not reader.resumed:
+            source.line = source.rows = 0
+        self._rewind(source, source.rows, reader.labels)
+        for chunk in chunks:
             if chunk.line + chunk.lines <= source.line:
                 continue
-            if reader is None:
-                reader = PayloadRows(self._names, self._target, source.saved)
-                if source.line and not reader.resumed:  # Its saved progress is of no use.
-                    source.line, source.saved = 0, None
-                    return self._read_payloads(store, stored, source)
-                self._rewind(source, source.rows if source.line else 0, reader.labels)
             if chunk.line > source.line:
                 reader.interrupt()
             since = max(source.line, chunk.line)
@@ -201,8 +197,9 @@ class RowIntake:
             return
         choice, resampler, until, recordings = ColumnChoice(self._target), None, 0, 0
         self._rewind(source, 0, choice.labels)
+        chunks = store.chunks(stored)
         try:
-            for chunk in store.chunks(stored):
+            for chunk in chunks:
                 if not (content := store.read(chunk)):
                     continue
                 parsed = msgspec.msgpack.decode(content, type=ParsedRows)
@@ -215,8 +212,7 @@ class RowIntake:
                     resampler = Resampler.start(self._data, parsed.timed, by_arrival=True)
                     resampler.stated_gap = resampler.stated_gap or sys.float_info.max
                 source.zoned, source.date_order = parsed.zoned, parsed.date_order
-                last = chunk == store.chunks(stored)[-1]
-                for rows in resampler.push(readings, stored.name, final=last):
+                for rows in resampler.push(readings, stored.name, final=chunk == chunks[-1]):
                     self._add(source, rows, LineRange(chunk.line, until), parsed.dated)
         except InputError as error:
             source.error = error.cause, error.fix
@@ -275,9 +271,3 @@ class RowIntake:
             self._cache.truncate(old, 0)
             old.superseded, old.rows, old.saved = True, rows, None
             self._cache.save(old)
-
-
-def _parts(
-    logs: DeviceLogs, stored: StoredSource, on_disk: Path | None
-) -> Generator[LogPart, None, None]:
-    yield from [LogPart(on_disk)] if on_disk else logs.restore(stored)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from covey.data.columns import ColumnChoice, ColumnNames, with_readings
+from covey.data.columns import ColumnChoice, ColumnNames, has_readings
 from covey.data.resample import Resampler
 from covey.data.rows import Target, row_type
 from covey.logs.clock import LogClock
@@ -125,7 +125,7 @@ class LogRows:
                         selection.check(data, self._name)
                     group = selection.found.get(data.group or "")
                     progress.unordered = _is_unordered(frame, group, selection.long, place.clock)
-                yield with_readings(readings) if keys_vary else readings
+                yield readings.compress(has_readings(readings)) if keys_vary else readings
 
 
 def _is_unordered(

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from covey.data.columns import ColumnChoice, ColumnNames
+from covey.data.columns import ColumnChoice, ColumnNames, has_readings
 from covey.data.resample import Resampler
 from covey.data.rows import Target
 from covey.data.store import Payload
@@ -149,7 +149,7 @@ class PayloadRows:
         progress, data = self.progress, self._data
         frame.missing = data.missing
         readings = progress.choice.readings(frame, self._names, 0, _PLACE, keys_vary=True)
-        useful = np.isfinite(readings["values"]).any(1) | np.isfinite(readings["target"])
+        useful = has_readings(readings)
         if not useful.any():
             self._drop("none of the job's channels", ", ".join(frame.columns))
             return readings[:0]

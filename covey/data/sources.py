@@ -12,8 +12,6 @@ from covey.logs.files import Fingerprint, Stamp, natural_order
 
 TOPIC = "/sensor topic"
 """The name of a source of payloads. No file's relative path starts with a slash."""
-NOT_A_LOG = "is not text", "not a log"
-"""How the errors end that a file gives which no setting could make readable."""
 NOTHING_YET = "is empty", "has no rows of readings"
 """How the errors end that a file gives before its first row."""
 
@@ -95,15 +93,9 @@ def find_changes(
         # A file that changed without growing was edited, perhaps where no checksum looks.
         elif own and (own.stamp is None or files[name].size > own.stamp.size):
             matches[name] = loose.pop(own.id)
-    changes = [
-        FileChange(
-            name,
-            files[name],
-            matches.get(name),
-            loose.get(named[name].id) if name in named else None,
-        )
-        for name in sorted(changed, key=lambda name: (files[name].modified, natural_order(name)))
-    ]
+    changed.sort(key=lambda name: (files[name].modified, natural_order(name)))
+    replaced = {name: source for name, source in named.items() if source.id in loose}
+    changes = [FileChange(n, files[n], matches.get(n), replaced.get(n)) for n in changed]
     return FolderChanges(changes, [source for source in loose.values() if source.present])
 
 

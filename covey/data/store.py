@@ -7,7 +7,6 @@ of one run of the agent, and is kept in numbered chunks. Every change is one tra
 import contextlib
 import gzip
 import itertools
-import json
 import shutil
 import sqlite3
 import threading
@@ -20,7 +19,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from covey.data.disk import connect, disk_error, eviction_order
+from covey.data.disk import DAMAGE, connect, disk_error, eviction_order, from_json, to_json
 from covey.data.sources import TOPIC, TrackedFile
 from covey.errors import InputError
 from covey.job.data import Data
@@ -56,6 +55,11 @@ class Payload(msgspec.Struct, array_like=True, gc=False):
     """Seconds since 1970."""
     faulty: bool = False
     """Whether a sensor was stuck or out of range when it arrived."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """About what Python takes to hold it."""
+        return len(self.topic) + len(self.content) + 200
 
 
 class CopyPoint(msgspec.Struct, frozen=True):
@@ -129,18 +133,19 @@ class ReadingStore:
         """Damage that was found on opening it."""
         self._lock = threading.RLock()
         self._limits: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
-        self._topic: StoredSource | None = None
         try:
             self._open()
-        except (sqlite3.DatabaseError, ValueError, msgspec.DecodeError) as error:
-            if isinstance(error, sqlite3.OperationalError):
-                raise
+        except sqlite3.OperationalError:
+            raise
+        except DAMAGE:
             for damaged in folder.glob(f"{_FILE}*"):
                 damaged.replace(damaged.with_name(f"damaged-{damaged.name}"))
             self.notes.append(f"{_FILE} was damaged, and is now {folder}/damaged-{_FILE}")
             self._open()
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         self._migrate()
+        self._topic = StoredSource(new_id(), TOPIC, kind="payloads")
+        """This run's payloads. It is saved with the first of them."""
 
     def _open(self) -> None:
         self._db = db = connect(self.folder / _FILE)
@@ -156,7 +161,7 @@ class ReadingStore:
 
     def _load(self) -> None:
         records = self._db.execute("SELECT id, record FROM sources ORDER BY id")
-        sources = {id: msgspec.convert(json.loads(text), StoredSource) for id, text in records}
+        sources = {id: from_json(text, StoredSource) for id, text in records}
         chunks: dict[int, list[StoredChunk]] = {}
         for row in self._db.execute(
             f"SELECT {', '.join(StoredChunk._fields)} FROM chunks ORDER BY id"
@@ -224,11 +229,11 @@ class ReadingStore:
             self._delete(self.chunks(source))
             self._db.execute("DELETE FROM sources WHERE id = ?", (source.id,))
             self._sources.pop(source.id, None)
+            self._chunks.pop(source.id, None)
 
     def add_payloads(self, payloads: Sequence[Payload]) -> None:
         """All are stored, or none."""
         with self._transaction():
-            self._topic = self._topic or StoredSource(new_id(), TOPIC, kind="payloads")
             number, line, last = 0, 0, []
             if chunks := self.chunks(self._topic):
                 number, line, last = chunks[-1].number, chunks[-1].line, self.payloads(chunks[-1])
@@ -276,15 +281,13 @@ class ReadingStore:
 
     def _may_go(self, chunk: StoredChunk) -> bool:
         chunks = self._chunks[chunk.source]
-        if self._topic and chunk.source == self._topic.id:
+        if chunk.source == self._topic.id:
             return chunk != chunks[-1]  # The next payloads are numbered from it.
         # A log's first chunk holds its header, which the others need.
         return chunk.number > 0 or len(chunks) == 1 or self._sources[chunk.source].kind != "log"
 
     def _save(self, source: StoredSource) -> None:
-        # The standard library's JSON keeps a file name that is not valid Unicode.
-        record = json.dumps(msgspec.to_builtins(source))
-        self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, record))
+        self._db.execute("REPLACE INTO sources VALUES (?, ?)", (source.id, to_json(source)))
         self._sources[source.id] = source
 
     def _write(
@@ -305,8 +308,6 @@ class ReadingStore:
             self._db.execute("DELETE FROM chunks WHERE id = ?", (chunk.id,))
             self._chunks[chunk.source].remove(chunk)
             self.size -= chunk.cost
-            if not self._chunks[chunk.source]:
-                del self._chunks[chunk.source]
 
     def _set(self, fact: str, value: float) -> None:
         if self._facts.get(fact) != value:

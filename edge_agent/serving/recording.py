@@ -19,7 +19,6 @@ from covey.job.data import Data
 
 SAVE_SECONDS = 5.0
 MAX_WAITING_BYTES = 8 << 20
-_OVERHEAD = 200  # What Python takes to hold one payload.
 
 
 class PayloadQueue:
@@ -38,10 +37,10 @@ class PayloadQueue:
                 self._waiting.extendleft(reversed(payloads))
             else:
                 self._waiting += payloads
-            self._bytes += sum(map(_size, payloads))
+            self._bytes += sum(payload.memory_bytes for payload in payloads)
             while self._bytes > MAX_WAITING_BYTES:
-                self._bytes -= _size(self._waiting.popleft())
-            if 4 * self._bytes > MAX_WAITING_BYTES and not self.filling.is_set():
+                self._bytes -= self._waiting.popleft().memory_bytes
+            if 4 * self._bytes > MAX_WAITING_BYTES:
                 self.filling.set()
 
     def take(self) -> list[Payload]:
@@ -49,10 +48,6 @@ class PayloadQueue:
             waiting, self._waiting, self._bytes = self._waiting, deque(), 0
             self.filling.clear()
         return list(waiting)
-
-
-def _size(payload: Payload) -> int:
-    return len(payload.topic) + len(payload.content) + _OVERHEAD
 
 
 class Recording:

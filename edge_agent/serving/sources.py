@@ -93,7 +93,7 @@ class TopicSource:
             if isinstance(event, Received) and event.topic != self._own_topic
         ]
         # Without the counts, which would make each bad payload a new line in the log.
-        dropped = [note.partition(" (")[0] for note in feed.notes] if feed else []
+        dropped = feed.reasons if feed else []
         self.fault = f"some payloads were dropped: {'; '.join(dropped)}" if dropped else ""
         if link.fault and link.failures > 1:
             self.fault = link.fault.cause
