@@ -136,6 +136,12 @@ class LogArchive(DeviceLogs):
 
     def _save(self, sources: list[StoredSource]) -> None:
         self.store.save(*sources)
+        self._forget_empty()  # A log that was never copied can't be known under a new name.
+
+    def _forget_empty(self) -> None:
+        for source in self.sources():
+            if not (source.present and source.kind == "log") and not self.store.chunks(source):
+                self.store.forget(source)
 
     def on_disk(self, source: StoredSource) -> Path | None:
         path = super().on_disk(source)
@@ -170,9 +176,7 @@ class LogArchive(DeviceLogs):
                     self._copy(source, classes_of)
                 store.shrink(classes_of)
         store.shrink(classes_of)
-        for source in self.sources():
-            if not (source.present and source.kind == "log") and not store.chunks(source):
-                store.forget(source)
+        self._forget_empty()
 
     def _copy(self, source: StoredSource, classes_of: ClassesOf) -> None:
         store, path, stamp = self.store, self.on_disk(source), source.stamp

@@ -271,3 +271,16 @@ def test_views_see_each_payload_once_while_another_thread_records(tmp_path):
     for each in views:
         each.refresh()
         assert values(each) == list(range(1000))
+
+
+def test_a_log_that_was_read_but_never_copied_is_used_once_after_rotation(tmp_path, monkeypatch):
+    log = write(tmp_path / "logs/log.csv", "time,x", *ramp(0, 8))
+    dataset = Dataset(log.parent, example_spec(job_for()), tmp_path / "store")
+    before(monkeypatch, ReadingStore, "_write", disk_full)
+    with pytest.raises(CoveyError):
+        dataset.refresh()
+
+    append(log.rename(log.with_name("log.csv.1")), "8,8\n")
+    dataset.refresh()
+
+    assert values(dataset) == list(range(9))
