@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.data.log_rows import BY_LINES
-from covey.data.sources import NOT_A_LOG, TOPIC, FileChange, find_changes
+from covey.data.sources import TOPIC, FileChange, find_changes
 from covey.data.store import (
     CHUNK_BYTES,
     SCRATCH,
@@ -21,9 +21,11 @@ from covey.data.store import (
 )
 from covey.errors import InputError
 from covey.job.data import Data
-from covey.logs.files import Fingerprint, Stamp
+from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import Log
+from covey.logs.text import log_encoding, open_bytes, peek
 
+_HEAD_BYTES = 1 << 13
 _PADDING = b"\0 \t\r\n]}"
 """What a logger may write over as it adds rows: reserved space, or the end of a JSON array."""
 
@@ -57,10 +59,17 @@ class DeviceLogs:
         """Whether its file was in the folder at the last `track`."""
         return source.present and source.folder == self._folder
 
-    def track(self, folder: Path, files: dict[str, Stamp]) -> None:
-        """Give each file its source: the one that it continues, or else a new one."""
+    def track(self, root: Path, files: dict[str, Stamp]) -> None:
+        """Give each file of `--data` its source: the one that it continues, or else a new one."""
+        folder = folder_of(root)
         self._folder = str(folder.absolute())
         known = [source for source in self.sources() if source.name != TOPIC]
+        # A log may be empty for a moment as it is saved, which is no new version of it.
+        filled = {source.name for source in known if source.stamp and source.stamp.size}
+        files = {name: stamp for name, stamp in files.items() if stamp.size or name not in filled}
+        for source in known if folder != root else ():
+            if self.is_present(source) and source.name == root.name:
+                files |= _grown_and_renamed(source, files.get(root.name))
         found = find_changes(folder, files, known)
         for source in found.gone:
             source.present = False
@@ -108,8 +117,7 @@ class DeviceLogs:
         for source in self.sources():
             if source.present and source.stamp and source.copied != source.stamp:
                 with contextlib.suppress(OSError):
-                    path = Path(source.folder, source.name)
-                    source.fingerprint = Fingerprint.of(path, source.stamp.size)
+                    _fingerprint(source, source.stamp.size)
                     source.copied = source.stamp
 
 
@@ -128,12 +136,20 @@ class LogArchive(DeviceLogs):
 
     def _save(self, sources: list[StoredSource]) -> None:
         self.store.save(*sources)
+        self._forget_empty()  # A log that was never copied can't be known under a new name.
+
+    def _forget_empty(self) -> None:
+        for source in self.sources():
+            if not (source.present and source.kind == "log") and not self.store.chunks(source):
+                self.store.forget(source)
 
     def on_disk(self, source: StoredSource) -> Path | None:
         path = super().on_disk(source)
+        if path is None:
+            return None
         # It may have been rotated since `track`.
-        rotated = path and self.store.chunks(source) and not source.continues_in(path)
-        return None if rotated and source.fingerprint else path
+        known = source.fingerprint and self.store.chunks(source)
+        return path if (source.continues_in(path) if known else _is_in_place(source)) else None
 
     def restore(self, source: StoredSource) -> Iterator[LogPart]:
         store, chunks = self.store, self.store.chunks(source)
@@ -158,14 +174,13 @@ class LogArchive(DeviceLogs):
             if source.kind == "log" and source.copied != source.stamp:
                 with contextlib.suppress(OSError):  # The view reports it, and it is tried again.
                     self._copy(source, classes_of)
+                store.shrink(classes_of)
         store.shrink(classes_of)
-        for source in self.sources():
-            if not (source.present and source.kind == "log") and not store.chunks(source):
-                store.forget(source)
+        self._forget_empty()
 
     def _copy(self, source: StoredSource, classes_of: ClassesOf) -> None:
         store, path, stamp = self.store, self.on_disk(source), source.stamp
-        if path is None or stamp is None or path.stat().st_ino != stamp.inode:
+        if path is None or stamp is None or not _is_in_place(source):
             return
         at, wanted = source.resume if store.chunks(source) else CopyPoint(), True
         if not at.number:
@@ -177,13 +192,16 @@ class LogArchive(DeviceLogs):
             if solid := content.rstrip(_PADDING):
                 source.resume, source.length = at, at.offset + len(solid)
                 source.checksum = zlib.crc32(solid, at.checksum)
+            if not source.fingerprint:  # So that it is known again, even if the copy is cut short.
+                _fingerprint(source, source.length)
             store.write(source, at, lines, content)
             checksum = zlib.crc32(content, at.checksum)
             at = CopyPoint(at.number + 1, at.offset + len(content), at.line + lines, checksum)
-            store.shrink(classes_of)
+            if at.number > 1:  # Until then its header is alone, and could be the first to go.
+                store.shrink(classes_of)
             if not store.chunks(source):
                 break  # Its start had to go, and the rest is no use without it.
-        source.fingerprint = Fingerprint.of(path, source.length if wanted else stamp.size)
+        _fingerprint(source, source.length if wanted else stamp.size)
         source.copied = stamp
         store.save(source)
         old = store.source(source.replaces)
@@ -191,12 +209,42 @@ class LogArchive(DeviceLogs):
             store.forget(old)  # The same readings are now there with all their columns.
 
 
+def _is_in_place(source: StoredSource) -> bool:
+    """Whether its name still leads to the file that `track` saw."""
+    with contextlib.suppress(OSError):
+        inode = Path(source.folder, source.name).stat().st_ino
+        return source.stamp is not None and source.stamp.inode == inode
+    return False
+
+
+def _fingerprint(source: StoredSource, length: int) -> None:
+    """Note what its file holds, unless another has taken the name in the meantime."""
+    found = Fingerprint.of(Path(source.folder, source.name), length)
+    if _is_in_place(source):
+        source.fingerprint = found
+
+
+def _grown_and_renamed(source: StoredSource, now: Stamp | None) -> dict[str, Stamp]:
+    """Where a lone log is, if it had more lines written to it and was then rotated."""
+    folder, seen = Path(source.folder), source.stamp
+    if seen is None or now is None or now.inode == seen.inode:
+        return {}
+    return {
+        name: stamp
+        for name, stamp in list_files(folder, deep=False).items()
+        if stamp.inode == seen.inode and stamp.size > seen.size
+        if source.continues_in(folder / name)
+    }
+
+
 def _format_of(path: Path) -> str | None:
     """The file's format, or None if no setting could make it a log."""
-    try:
+    with contextlib.suppress(InputError):
         return Log(path, Data(channels=("-",))).place.format
-    except InputError as error:
-        return None if error.cause.endswith(NOT_A_LOG) else BY_LINES[0]
+    with contextlib.suppress(InputError):
+        log_encoding(peek(path, 0, _HEAD_BYTES), "", None)
+        return BY_LINES[0]  # It is text, so more lines or other settings may make it readable.
+    return None
 
 
 def _holds_all_of(source: StoredSource, path: Path) -> bool:
@@ -214,11 +262,8 @@ def _holds_all_of(source: StoredSource, path: Path) -> bool:
 
 def _chunks_of(path: Path, offset: int) -> Iterator[bytes]:
     """A file's unzipped bytes from `offset` on, cut at line ends where it has them."""
-    with path.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
     pending = b""
-    damaged = contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile)
-    with gzip.open(path, "rb") if zipped else path.open("rb") as file, damaged:
+    with open_bytes(path) as file, contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
         head = file.read(8)
         # In UTF-16 and UTF-32, a line end has NULs after it.
         width = 4 if b"\0\0" in head else 2 if b"\0" in head else 1
