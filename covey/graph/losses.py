@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from covey.graph import ops
+from covey.graph.ops import elementwise as op
 from covey.graph.tensor import BATCH, Tensor, constant
-from covey.graph.tensor import elementwise as op
 
 
 def _mean(x: Tensor) -> Tensor:

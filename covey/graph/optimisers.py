@@ -1,8 +1,8 @@
 """Optimisers, as graphs over the flat weights. They follow PyTorch's definitions."""
 
 from covey.graph import ops
+from covey.graph.ops import elementwise as op
 from covey.graph.tensor import Tensor, placeholder
-from covey.graph.tensor import elementwise as op
 from covey.job.model import Optimiser
 
 Updates = dict[Tensor, Tensor]

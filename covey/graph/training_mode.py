@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from covey.errors import InputError
 from covey.graph import ops
 from covey.graph.lowering.normalisation import epsilon_of, per_channel
+from covey.graph.ops import elementwise as op
 from covey.graph.standardise import standardise
 from covey.graph.tensor import BATCH, Node, Tensor, placeholder, rewrite, walk
-from covey.graph.tensor import elementwise as op
 
 
 @dataclass(frozen=True)

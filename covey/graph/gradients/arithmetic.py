@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from covey.graph import ops
 from covey.graph.autodiff import Gradients, gradient
+from covey.graph.ops import elementwise as op
 from covey.graph.tensor import Node, Tensor
-from covey.graph.tensor import elementwise as op
 
 
 def _is(comparison: str, a: Tensor, b: Tensor | float) -> Tensor:

@@ -8,8 +8,8 @@ import numpy as np
 from covey.graph import ops
 from covey.graph.autodiff import FLAT, RULES
 from covey.graph.importer.lifting import NoGradient, SourceNode, converter, is_batched
+from covey.graph.ops import elementwise as op
 from covey.graph.tensor import BATCH, ELEMENTWISE, Tensor, apply, constant
-from covey.graph.tensor import elementwise as op
 
 
 @converter(*ELEMENTWISE - {"Cast", "Clip", "Max", "Min"})
