@@ -10,13 +10,14 @@ import json
 import lzma
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from covey.codec import Codec, Vector
 from covey.errors import CoveyError, GarbageError
-from covey.job.data import Data
+from covey.job.data import Data, merged_aliases
 from covey.job.section import in_full
 from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan, render_model
@@ -52,12 +53,26 @@ class Revision:
 
     @classmethod
     def of(cls, plan: Plan, profile: Profile, id: bytes = b"") -> "Revision":
-        data = msgspec.json.decode(plan.metadata[_DATA], type=Data)
-        return cls(id, plan.metadata[_TASK], data, profile, plan)
+        return cls(id, plan.metadata[_TASK], _decode_data(plan.metadata[_DATA]), profile, plan)
 
     @property
     def data_settings(self) -> str:
         return self.plan.metadata[_DATA]
+
+    def data_under(self, current: Data) -> Data:
+        """Its data settings, with those of the job's that change no input of the model.
+
+        So a live release is judged by today's labels, and finds a column that has been renamed.
+        """
+        aliases = merged_aliases(self.data.aliases, current.aliases)
+        only_added = aliases == merged_aliases(current.aliases, {})
+        return replace(
+            self.data,
+            aliases=current.aliases if only_added else aliases,
+            labels=current.labels,
+            held_out=current.held_out,
+            store_mb=current.store_mb,
+        )
 
     def with_data(self, settings: str) -> "Revision":
         """The revision that has this one's graph, and other data settings."""
@@ -75,6 +90,13 @@ class Revision:
 def encode_data(data: Data) -> str:
     """With every default written out, so that a better one changes no revision and no release."""
     return msgspec.json.encode(in_full(data)).decode()
+
+
+def _decode_data(settings: str) -> Data:
+    fields = msgspec.json.decode(settings, type=dict[str, Any])
+    if isinstance(missing := fields.get("missing"), list):  # Format 1 stored a NaN as null.
+        fields["missing"] = [value for value in missing if value is not None]
+    return msgspec.convert(fields, Data)
 
 
 def pack_revision(plan: Plan, profile: Profile) -> bytes:

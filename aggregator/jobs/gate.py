@@ -95,7 +95,9 @@ class Evaluation:
         if (verdict := self._polls.stages.verdict(scores, entry.round)) is None:
             task, gated = task_of(job), job.release.rule != "always"
             self._log.note("threshold", task.release_warning(scores, job))
-            objection = judge(scores, job, revision.profile) if gated else ""
+            live = self._releases.live
+            edited = live is not None and live.revision != entry.revision
+            objection = judge(scores, job, revision.profile, wins_ties=edited) if gated else ""
             verdict = GateVerdict(objection, task.release_metadata(scores, job))
         self._releases.score(entry, totals(scores).metrics(), verdict.metadata)
         return verdict.objection
@@ -143,13 +145,17 @@ def totals(scored: Sequence[DeviceScore], *, rival: bool = False) -> Totals:
     )
 
 
-def judge(scored: Sequence[DeviceScore], job: Job, profile: Profile) -> str:
+def judge(
+    scored: Sequence[DeviceScore], job: Job, profile: Profile, *, wins_ties: bool = False
+) -> str:
+    """A candidate that carries an edit wins a tie, or an exact method could never ship one."""
     new = totals(scored)
     if scored[0].scores.rival is None:
         return _against_baseline(scored, new, task_of(job))
     old, rule, margin = totals(scored, rival=True), job.release.rule, job.release.margin
     ours, theirs = new.metrics()[rule], old.metrics()[rule]
     ahead = ours < theirs if rule == "loss" else (ours, -new.loss) > (theirs, -old.loss)
+    ahead |= wins_ties and (ours, new.loss) == (theirs, old.loss)
     if not ahead and ours == theirs:
         return f"its {rule} is {ours:.4g}, no better than the live release's"
     if not ahead:

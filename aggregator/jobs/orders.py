@@ -53,7 +53,9 @@ def write_order(
         release=pending.release,
         settings=offer(settings.id, lambda: settings.packed, "setup") if pending.settings else None,
         revision=revision,
-        revisions=tuple(revisions[name].data_settings for name in lacked),
+        revisions=tuple(
+            offer(name, revisions[name].data_settings.encode, "setup") for name in lacked
+        ),
     )
 
 

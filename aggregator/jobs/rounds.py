@@ -215,6 +215,8 @@ class Rounds:
 
     def _open_round(self) -> None:
         job, progress, stages = self._settings.job, self.progress, self._polls.stages
+        if self.open and self._revisions[self.open[0].subject.revision].data != job.data:
+            self.abandon()  # Or a slow async update could take the model back to its revision.
         trainers = self._participants.trainers(progress.cohort)
         needed = 1 if progress.cohort else math.ceil((job.train.min_devices or 1) / 2)
         needed = max(needed, self._least, stages.least_devices)
@@ -314,8 +316,7 @@ class Rounds:
     def _apply(self) -> None:
         """Raises `CoveyError`, with the weights as they were, if the answers lead nowhere."""
         job, progress, codec = self._settings.job, self.progress, self._revisions.codec
-        newest = next((poll for poll in reversed(self.open) if poll.useful), self.open[-1])
-        revision, prefix = newest.subject.revision, f"{self._prefix}algorithm/"
+        revision, prefix = self.open[-1].subject.revision, f"{self._prefix}algorithm/"
         memory = {
             key.removeprefix(prefix): from_bytes(self._records.need_bytes(key))
             for key in self._records.names(prefix)

@@ -6,6 +6,8 @@ candidate to release, and the fleet then tells each device whatever has changed 
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from aggregator.controls import AnyControl, Approve, Pause, Pin, Resume, Rollback, Unpin
 from aggregator.fleet.hosted import Pending
 from aggregator.fleet.roster import FleetView
@@ -33,8 +35,6 @@ from covey.wire.envelope import Ed25519
 from covey.wire.messages import Release
 
 _LEAST_REST = 10
-_APPLY_AT_ONCE = "aliases", "held_out", "store_mb"
-"""The keys of `[data]` whose edits need no new release."""
 
 
 class JobRun(JobHost):
@@ -199,16 +199,22 @@ class JobRun(JobHost):
 
     def _earlier_release_note(self) -> str:
         live, data = self.releases.live, self.settings.job.data
-        if live is None or (served := self.revisions[live.revision].data) == data:
+        if live is None or (revision := self.revisions[live.revision]).data == data:
             return ""
+        served = replace(revision.data_under(data), labels=revision.data.labels)
         edited = [k for k in Data.__struct_fields__ if getattr(served, k) != getattr(data, k)]
-        if not (keys := [f"data.{key}" for key in edited if key not in _APPLY_AT_ONCE]):
+        if not edited:
             return ""
-        return (
-            f"release {live.number} is served with the {', '.join(keys)} that it was trained with. "
-            "The edit ships with the next release that wins"
-            + (": raise train.rounds to train one." if self.rounds.finished else ".")
+        way, most = (
+            "The edit ships with the next release that wins",
+            self.polls.stages.most_rounds(),
         )
+        if most is not None and self.rounds.progress.round >= most:
+            way = "The privacy budget is spent, so the edit needs a new fleet"
+        elif self.rounds.finished:
+            way += ": raise train.rounds to train one"
+        keys = ", ".join(f"data.{key}" for key in edited)
+        return f"release {live.number} is served with the {keys} that it was trained with. {way}."
 
     def save(self) -> None:
         if self._heads != self._kept_heads:

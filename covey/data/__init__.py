@@ -8,7 +8,6 @@ rows in the `cache` and `index` lists their windows. For prediction, `follow`, `
 cut the same rows into windows as they pass.
 """
 
-from covey.data.columns import Aliases
 from covey.data.dataset import Dataset
 from covey.data.feed import SensorFeed
 from covey.data.follow import FileFollower
@@ -17,7 +16,6 @@ from covey.data.store import Payload, ReadingStore, open_store
 from covey.data.view import WindowBatch, Windows
 
 __all__ = [
-    "Aliases",
     "Dataset",
     "FileFollower",
     "Payload",

@@ -2,21 +2,19 @@
 
 import contextlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
 from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
-from covey.job.data import Data
+from covey.job.data import Aliases, Data, aliases_of, merged_aliases
 from covey.logs.frame import Frame
 from covey.logs.limits import MAX_CLASSES
 from covey.logs.long_form import LongForm, find_long_form
 from covey.logs.names import find_column, no_column
 from covey.logs.numbers import class_name
-
-Aliases = Mapping[str, str | tuple[str, ...]]
 
 
 class ColumnNames:
@@ -37,22 +35,10 @@ class ColumnNames:
     def others(self, wanted: str, free: Sequence[str]) -> list[str]:
         """Each of the `free` names that the column may have been renamed to, in order."""
         found: list[str | None] = [wanted if wanted in free else None]
-        for alias in _listed(self.data.aliases, wanted):
+        for alias in aliases_of(self.data.aliases, wanted):
             with contextlib.suppress(InputError):  # An alias that fits several names fits none.
                 found.append(find_column(alias, free, self._own, ""))
         return [name for name in found if name]
-
-
-def merged_aliases(first: Aliases, then: Aliases) -> dict[str, str | tuple[str, ...]]:
-    return {
-        name: tuple(dict.fromkeys(_listed(first, name) + _listed(then, name)))
-        for name in (*first, *then)
-    }
-
-
-def _listed(aliases: Aliases, name: str) -> tuple[str, ...]:
-    found = aliases.get(name, ())
-    return (found,) if isinstance(found, str) else tuple(found)
 
 
 class ColumnChoice(msgspec.Struct):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.data.columns import Aliases, ColumnNames
+from covey.data.columns import ColumnNames
 from covey.data.payload_rows import PayloadRows
 from covey.data.presence import UNREADABLE_TIME, ChannelPresence, lacks
 from covey.data.store import Payload
 from covey.data.view import WindowBatch, WindowCutter
-from covey.job.data import Data
+from covey.job.data import Aliases, Data
 
 MAX_BACKLOG_BYTES = 8 << 20
 _CHECKPOINT_BYTES = 1 << 18

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from covey.data.columns import Aliases, ColumnNames
+from covey.data.columns import ColumnNames
 from covey.data.disk import from_json, to_json
 from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
@@ -25,7 +25,7 @@ from covey.data.sources import (
 )
 from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
-from covey.job.data import Data
+from covey.job.data import Aliases, Data
 from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import SAMPLE_ROWS
 

@@ -2,9 +2,11 @@
 
 import codecs
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from covey.errors import InputError
 from covey.job.section import Section
@@ -12,6 +14,7 @@ from covey.job.section import Section
 TimeUnit = Literal["ns", "us", "ms", "s", "min", "h", "day", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 Seconds = Annotated[float, Meta(gt=0)]
+Aliases = Mapping[str, str | tuple[str, ...]]
 
 
 class Data(Section, frozen=True, kw_only=True):
@@ -101,6 +104,8 @@ class Data(Section, frozen=True, kw_only=True):
                 ) from None
         if any(isinstance(value, float) and math.isinf(value) for value in self.missing):
             raise InputError("data.missing lists infinity", "Remove it: it is always missing.")
+        # So is NaN, which JSON can't hold and which would make the settings differ from themselves.
+        force_setattr(self, "missing", tuple(value for value in self.missing if value == value))
 
     @property
     def step(self) -> int:
@@ -116,3 +121,15 @@ class Data(Section, frozen=True, kw_only=True):
     def can_persist(self) -> bool:
         """Whether a forecast's windows hold its target's last value."""
         return self.target is None or self.target in self.channels
+
+
+def merged_aliases(first: Aliases, then: Aliases) -> dict[str, str | tuple[str, ...]]:
+    return {
+        name: tuple(dict.fromkeys(aliases_of(first, name) + aliases_of(then, name)))
+        for name in (*first, *then)
+    }
+
+
+def aliases_of(aliases: Aliases, name: str) -> tuple[str, ...]:
+    found = aliases.get(name, ())
+    return (found,) if isinstance(found, str) else tuple(found)

@@ -183,12 +183,12 @@ class Order(Record, frozen=True, tag=4):
     """The job's first revision."""
     dismissal: Text = ""
     """Why the aggregator will have nothing to do with the device."""
-    revisions: Annotated[tuple[str, ...], Meta(max_length=8)] = ()
+    revisions: Annotated[tuple[Blob, ...], Meta(max_length=8)] = ()
     """The data settings of each later revision that the device lacks."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:
-        return self.settings, self.revision, *(path.data for path in self.paths)
+        return self.settings, self.revision, *self.revisions, *(path.data for path in self.paths)
 
 
 class Want(Record, frozen=True, tag=5):

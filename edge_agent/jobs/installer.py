@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from covey.errors import CoveyError
+from covey.job import Job
 from covey.memo import Memo
 from covey.predictor import PERSONAL, Predictor, metadata_of
 from covey.revision import Revision
@@ -63,9 +65,9 @@ class Installer:
                 self._swap(model)
         return current
 
-    def on_survey(self) -> None:
+    def on_survey(self, job: Job) -> None:
         if self._uncalibrated:
-            self._calibrate(self._uncalibrated)
+            self._calibrate(replace(self._uncalibrated, job=job))
 
     def _calibrate(self, work: Install) -> bool:
         """False if the logs are not yet enough. Each survey then tries again."""

@@ -70,6 +70,7 @@ class ModelStore:
         if new := self._memo(id_of, content) != self._settings_id:
             self._records.put_bytes("settings", content)
             self._read_settings(content)
+            self._faults.pop("data", None)  # The job may have left that revision behind.
         return new
 
     def _read_settings(self, content: bytes) -> None:
@@ -85,12 +86,12 @@ class ModelStore:
                 self.revisions.begin(content)
         return new
 
-    def take_later_revisions(self, settings: Sequence[str], in_use: Iterable[bytes]) -> None:
+    def take_later_revisions(self, settings: Sequence[bytes], in_use: Iterable[bytes]) -> None:
         if settings and self.revisions.first:
             self.revisions.keep_only({*in_use, *list(self.revisions.later)[-_REVISIONS_KEPT:]})
             with self._noting_fault("data"):
                 for each in settings:
-                    self.revisions.add(each)
+                    self.revisions.add(each.decode(errors="replace"))
 
     def version(self, revision: bytes, weights: bytes) -> ModelVersion:
         return ModelVersion(self.revisions[revision], self.weights(weights))

@@ -117,7 +117,7 @@ class DeviceJobRun:
                 self._readiness.survey_again(forget=True)
             if order.revision is not None and models.take_first_revision(content(order.revision)):
                 self._readiness.survey_again(forget=False)
-            models.take_later_revisions(order.revisions, revisions)
+            models.take_later_revisions([*map(content, order.revisions)], revisions)
             for path in order.paths:
                 if models.can_follow(path):
                     self._effects.append(models.follow(path, content(path.data)))

@@ -7,7 +7,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Dataset, Windows
-from covey.data.columns import merged_aliases
 from covey.data.rows import ExampleSpec
 from covey.data.view import thinned
 from covey.datasets import example_spec
@@ -71,13 +70,9 @@ class Datasets:
         return known[1]
 
     def view(self, job: Job, revision: Revision) -> RevisionView:
-        """A column that the job has since been told another name for is found by that too."""
-        if revision.data == job.data:
+        if (data := revision.data_under(job.data)) == job.data:
             return RevisionView(job, revision, self.of(job))
-        aliases = merged_aliases(revision.data.aliases, job.data.aliases)
-        earlier = replace(
-            job, data=replace(revision.data, aliases=aliases, store_mb=job.data.store_mb)
-        )
+        earlier = replace(job, data=data)
         dataset = self.of(earlier)
         dataset.refresh()  # Surveys keep only the job's own up to date.
         return RevisionView(earlier, revision, dataset)

@@ -108,7 +108,7 @@ class Worker:
             if not task.calibrates_on_device(job):
                 reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
             notes = (*_unknown_classes(dataset.train, revision.profile), *notes)
-        self.installer.on_survey()
+        self.installer.on_survey(job)
         return Surveyed(job, summary, reason, tuple(notes))
 
     def _training(

@@ -14,11 +14,10 @@ from pathlib import Path
 import msgspec
 
 from covey.commands.log import log_notice
-from covey.data import Aliases, Payload, Windows
-from covey.data.columns import merged_aliases
+from covey.data import Payload, Windows
 from covey.errors import CoveyError
 from covey.events import Notice
-from covey.job.data import Data
+from covey.job.data import Aliases, Data, merged_aliases
 from covey.reactor import Reactor
 from covey.state.files import write_atomically
 from edge_agent.serving.drift import Usual, usual_in

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from covey.data import Aliases, FileFollower, SensorFeed, WindowBatch
+from covey.data import FileFollower, SensorFeed, WindowBatch
 from covey.data.presence import UNREADABLE_LOG
 from covey.errors import CoveyError
 from covey.events import Received
-from covey.job.data import Data
+from covey.job.data import Aliases, Data
 from covey.reactor import Reactor
 from covey.wire.link import Dial, Link
 from edge_agent.serving.places import Topic

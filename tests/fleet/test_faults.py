@@ -1,4 +1,4 @@
-"""The promises that must survive any fault. FAULT_SEEDS=0:2000 runs more than the usual seeds."""
+"""The promises that must survive any fault. FAULT_SEEDS=0:500 runs more than the usual seeds."""
 
 import os
 

@@ -405,11 +405,12 @@ def _check_merges(world, aggregator):
 
 
 def _check_revisions(world, aggregator, taken):
-    """Weights are scored and exported with the data settings of the newest update in them."""
+    """Weights are scored and exported with the data settings of the last updates in them."""
 
     def trained_with(weights):
-        newest = max(taken[aggregator.made_in[weights]], key=lambda update: update[1])
-        return world.trained_with[newest]
+        first, *others = (world.trained_with[each] for each in taken[aggregator.made_in[weights]])
+        assert all(each == first for each in others), "a round mixed two revisions"
+        return first
 
     for weights, data in world.scored:
         assert data == trained_with(weights), "a model was scored with another's settings"
