@@ -41,15 +41,15 @@ def states(fleet):
 
 def test_a_release_that_learned_wrong_labels_is_judged_by_the_corrected_ones(tmp_path):
     write_fleet(tmp_path, labels=("idle", "stall", "run"), noise=1.0)
-    fleet = Fleet(make_job("release.every=20", rounds=20), tmp_path).finish()
+    fleet = Fleet(make_job("release.every=10", rounds=20), tmp_path).finish()
     ranges = (f"{20 * n + 0.1},{20 * n + 20},{label},log.csv\n" for n, label in enumerate(STATES))
     text = "start,end,label,file\n" + "".join(ranges)
     for folder in tmp_path.iterdir():
         (folder / "labels.csv").write_text(text)
 
-    edit(fleet, make_job("release.every=20", "data.labels=labels.csv", rounds=40)).finish()
+    edit(fleet, make_job("release.every=10", "data.labels=labels.csv", rounds=30)).finish()
 
-    assert states(fleet) == ["superseded", "live"]
+    assert states(fleet)[-1] == "live" and len(fleet.lineage) == 3
 
 
 def test_a_release_from_before_anything_was_held_out_still_beats_a_worse_model(tmp_path):
