@@ -26,7 +26,7 @@ def snapshot(folder: Path) -> Iterator[Records]:
     give_up = time.monotonic() + _STARTING_SECONDS
     while in_use(folder) and not _started(folder) and time.monotonic() < give_up:
         time.sleep(0.1)
-    with Database(folder, "aggregator") as database:
+    with Database(folder, "aggregator", to_read=True) as database:
         database.freeze()
         if database.get("broker") is None:
             raise InputError(f"{folder} holds no fleet yet", "Start one with `covey serve`.")
@@ -37,7 +37,7 @@ def _started(folder: Path) -> bool:
     if (folder / DEVICE_KEY).exists():
         return True  # It is an agent's, which `Database` will say.
     try:
-        with Database(folder, "aggregator") as database:
+        with Database(folder, "aggregator", to_read=True) as database:
             return database.get("broker") is not None
     except InputError:
         return False

@@ -57,7 +57,7 @@ class Setup:
     serving: "Service | None" = None
 
 
-class _Lane:
+class _WorkThread:
     """A thread that does one job at a time. A job's event, or its exception, goes to `results`."""
 
     def __init__(
@@ -132,8 +132,10 @@ class _Daemon:
         self._link = Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         # The owner's policy must not wait for training. Nor does a rollback, unless it needs logs.
-        self._training = _Lane(reactor, self._results, _TRAINING_NICENESS if setup.serving else 0)
-        self._errands = _Lane(reactor, self._results)
+        self._training = _WorkThread(
+            reactor, self._results, _TRAINING_NICENESS if setup.serving else 0
+        )
+        self._quick_work = _WorkThread(reactor, self._results)
         self._policy_at = 0.0
         self._health: object = None
 
@@ -166,8 +168,8 @@ class _Daemon:
         finally:
             self._worker.cancelled = True
             link.close()
-            for lane in (self._errands, self._training):
-                lane.finish(2.0 if reactor.stopping else None)
+            for thread in (self._quick_work, self._training):
+                thread.finish(2.0 if reactor.stopping else None)
 
     def _steer_link(self) -> None:
         steer_link(self._link, self._core, self._setup.endpoint, self._setup.identity)
@@ -176,7 +178,7 @@ class _Daemon:
         now = self._reactor.now()
         if now >= self._policy_at and self._setup.policy != Policy():
             self._policy_at = float("inf")
-            self._errands.submit(self._ask_policy)
+            self._quick_work.submit(self._ask_policy)
         events: list[Event] = [Tick()] if now >= self._core.wake_at else []
         if self._setup.serving and (job := self._core.run.models.job):
             self._setup.serving.use_aliases(job.data.aliases)
@@ -202,7 +204,7 @@ class _Daemon:
             elif isinstance(effect, Notice):
                 log_notice(effect)
             elif isinstance(effect, Work):
-                lane = self._training if needs_logs(effect) else self._errands
-                lane.submit(partial(self._worker.run, effect))
+                thread = self._training if needs_logs(effect) else self._quick_work
+                thread.submit(partial(self._worker.run, effect))
         if events:
             self._steer_link()

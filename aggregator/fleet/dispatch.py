@@ -46,8 +46,11 @@ class Dispatch:
         self._behind: set[str] = set()
         """Reachable devices that have yet to do as they were told."""
         self._told: dict[str, _Told] = {}
+        """The last order of each."""
         self._owed: set[str] = set()
+        """Those that wait for an order, even one with no news."""
         self._repeating: set[str] = set()
+        """Those whose last order was lost, so that the next gains them no more time."""
         self._backlog = Backlog()
 
     @property
@@ -97,6 +100,10 @@ class Dispatch:
         )
 
     def _review(self, device: Device, job: HostedJob, *, its_turn: bool = False) -> None:
+        """Send the device an order, if there is news for it or it has asked for one.
+
+        While many orders are out, news waits in the backlog, until `advance` says `its_turn`.
+        """
         address = device.address
         self._behind.discard(address)
         if not device.boots or device.back_at is not None or not device.reachable(self._clock.now):

@@ -28,12 +28,12 @@ from covey.memo import NO_MEMO, Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
 from covey.privacy.scores import fault_in_scores
-from covey.revision import RevisionStore
+from covey.revision import FIRST, RevisionStore, split_setup
 from covey.stages.merge import fault_in_update
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline, Findings, PayloadAnswer, Scores, Update
 from covey.wire.envelope import ED25519, Ed25519
-from covey.wire.instructions import Instruction, Query, Score, Train, room_for
+from covey.wire.instructions import Instruction, Query, Score, Train, revisions_of, room_for
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
 
 
@@ -203,6 +203,11 @@ class JobHost(HostedJob):
         return verdict
 
     def _fault_in(self, participant: Participant, answer: Answer, poll: Poll) -> str:
+        held = {FIRST, *split_setup(participant.reported.setup).later}
+        if not (
+            isinstance(answer, Decline) or held >= set(revisions_of(poll.exchange.instruction))
+        ):
+            return "it does not hold the edited [data] settings. Upgrade the agent"
         if poll.exchange.has_steps:
             return poll.exchange.fault_in(participant, answer)
         subject, revision = poll.subject, self.revisions[poll.subject.revision]

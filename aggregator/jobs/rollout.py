@@ -176,10 +176,17 @@ class Rollout:
         state.current, state.missed = self._releases.catalogue.serials + 1, ()
         if not cohort:
             self.skip_to(round)
-        lineage = job_hash(self._settings.job), contributors, self._clock.now, trained.revision
-        self._releases.add(
-            ReleaseRecord(state.current, round, trained.head, *lineage, cohort=cohort)
+        entry = ReleaseRecord(
+            serial=state.current,
+            round=round,
+            weights=trained.head,
+            job_hash=job_hash(self._settings.job),
+            contributors=contributors,
+            created=self._clock.now,
+            revision=trained.revision,
+            cohort=cohort,
         )
+        self._releases.add(entry)
         self._enter("gate")
 
     def advance(self) -> None:

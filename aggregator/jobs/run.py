@@ -184,7 +184,7 @@ class JobRun(JobHost):
         free = rollout.current is None and not self.cohorts.busy
         if free and rollout.is_due(rounds.progress.round):
             rollout.propose(rounds.progress.round, rounds.progress)
-        rollout.advance()
+        rollout.advance()  # A new candidate, a cohort's too, goes to the gate at once.
         self.stats.advance()
         self._uploads.advance(self.releases.live)
         return before != (self.releases.catalogue.serials, rollout.state.current)

@@ -92,9 +92,10 @@ class Dataset:
         spec, data, place = self._spec, self._spec.data, self._path or "the sensor topic"
         sources = self._rows.sources.values()
         dropped = next((s.notes for s in reversed(sources) if s.name == TOPIC), [])
-        if dropped and self._path is None:
+        if self._path is None and (dropped or not self._longest):
+            why = dropped[0] if dropped else "it has not yet had readings for every channel"
             raise InputError(
-                f"the sensor topic gives no window: {dropped[0]}",
+                f"the sensor topic gives no window: {why}",
                 "Publish JSON objects whose keys are the job's channels.",
             )
         # A log that has gone is still in the store, and may be all that the device has.

@@ -6,7 +6,7 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
@@ -95,9 +95,14 @@ def load_secret(path: Path) -> bytes:
 
 
 class Database:
-    """Writes gather in one transaction until `commit`, which waits for the disk."""
+    """Writes gather in one transaction until `commit`, which waits for the disk.
 
-    def __init__(self, folder: Path, owner: Owner, *, create: bool = False) -> None:
+    A folder of an older format is migrated, unless it is opened `to_read`: then only a copy is.
+    """
+
+    def __init__(
+        self, folder: Path, owner: Owner, *, create: bool = False, to_read: bool = False
+    ) -> None:
         self.path = folder / DATABASE
         if not self.path.exists():
             if not create:
@@ -112,12 +117,12 @@ class Database:
                 self._db.execute("PRAGMA synchronous = FULL")
                 self._db.execute("PRAGMA journal_size_limit = 8000000")
                 self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB[owner]}")
-                self._check_format(owner, create)
+                self._check_format(owner, create, to_read)
             except BaseException:
                 self._db.close()
                 raise
 
-    def _check_format(self, owner: Owner, create: bool) -> None:
+    def _check_format(self, owner: Owner, create: bool, to_read: bool) -> None:
         version = self._version()
         (application,) = self._db.execute("PRAGMA application_id").fetchone()
         if version == 0 and create:
@@ -139,7 +144,12 @@ class Database:
                 "Upgrade Covey. The folder has not been changed.",
             )
         elif version < FORMAT_VERSION:
-            self._migrate(owner, owned=create)
+            if to_read:
+                # With no name, SQLite makes a private file and deletes it on closing.
+                with closing(self._db) as original:
+                    self._db = sqlite3.connect("", isolation_level=None)
+                    original.backup(self._db)
+            self._migrate(owner, owned=create or to_read)
 
     def _migrate(self, owner: Owner, *, owned: bool) -> None:
         """Never under an older Covey that is still running on the folder."""

@@ -4,9 +4,14 @@ the sensors' topic.
 
 import math
 from dataclasses import dataclass
+from itertools import compress
 
+from covey.data import Payload
+from covey.data.columns import ColumnNames
+from covey.data.payload_rows import PayloadRows
 from covey.errors import CoveyError, GarbageError
 from covey.events import Publish, Received
+from covey.job.data import Data
 from covey.reactor import Reactor
 from covey.wire.endpoint import Endpoint
 from covey.wire.envelope import Signer, unseal
@@ -71,18 +76,25 @@ def _welcome(inbox: str, payload: bytes, token: Token) -> Welcome | None:
     return message if isinstance(message, Welcome) else None
 
 
-def hears(sensors: Topic) -> bool:
-    """Whether any payload comes in time."""
-    reactor = Reactor()
+def unheard(sensors: Topic, data: Data | None) -> list[str] | None:
+    """The job's channels that no payload brings in time. None if no payload comes at all."""
+    reactor, lacking = Reactor(), None
     link, give_up = Link(reactor), reactor.now() + ANSWER_SECONDS
     link.want(Dial(sensors.endpoint, (sensors.name,), _KEEPALIVE))
+    reader = PayloadRows(ColumnNames(data), "none") if data else None
     try:
-        while reactor.now() < give_up:
-            if any(isinstance(event, Received) for event in link.poll()):
-                return True
-            if link.fault and link.failures > (not link.check_dates):
+        while lacking != [] and (now := reactor.now()) < give_up:
+            received = (event for event in link.poll() if isinstance(event, Received))
+            if payloads := [Payload(each.topic, each.payload, now) for each in received]:
+                if not (data and reader):
+                    return []
+                list(reader.read(payloads))
+                heard = set(compress(data.channels, reader.reported))
+                lacking = [name for name in lacking or data.channels if name not in heard]
+            elif link.fault and link.failures > (not link.check_dates):
                 raise link.fault
-            reactor.wait(min(link.wake_at, give_up))
+            else:
+                reactor.wait(min(link.wake_at, give_up))
     finally:
         link.close()
-    return False
+    return lacking

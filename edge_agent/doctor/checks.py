@@ -125,7 +125,7 @@ class _Examination:
         if not (folder / DATABASE).exists():
             yield Finding("state", "ok", f"{folder} is new: no agent has run with it")
             return
-        with Database(folder, "agent") as database:
+        with Database(folder, "agent", to_read=True) as database:
             held = ModelStore(Records(database), NO_MEMO)
         if held.fault:
             raise CoveyError(held.fault)
@@ -141,10 +141,8 @@ class _Examination:
         found = f"{onnxruntime.__version__} on {platform.machine()}"
         found += f", with {find_provider(self._flags.provider)}"
         if self._revision:
-            revision, self._revision = (
-                self._revision,
-                None,
-            )  # If it does not load, the data can still be checked.
+            # If it does not load, the data can still be checked.
+            revision, self._revision = self._revision, None
             self._runtime.trainer(revision.plan)
             self._revision, found = revision, f"{found}; it loads the fleet's plan"
         yield Finding("onnxruntime", "ok", found)
@@ -211,16 +209,21 @@ class _Examination:
             yield Finding("requirement", "ok", "the job has the secure aggregation that it asks")
 
     def sensors(self) -> Iterator[Finding]:
+        from covey.data.presence import lacks
         from edge_agent.doctor import call
         from edge_agent.serving.places import parse_places
 
         if (topic := parse_places(None, self._flags.sensors, None).sensors) is None:
             return
-        if call.hears(topic):
-            yield Finding("sensors", "ok", f"readings arrive on {topic.name}")
-        else:
+        unheard = call.unheard(topic, self._job.data if self._job else None)
+        if unheard is None:
             detail = f"nothing came on {topic.name} in {call.ANSWER_SECONDS:g} s"
             yield Finding("sensors", "warning", detail, "Check the topic, and its publisher.")
+        elif unheard:  # It may only be slow.
+            why = lacks(f"{call.ANSWER_SECONDS:g} s of payloads", unheard)
+            yield Finding("sensors", "warning", f"there can be no predictions while {why}")
+        else:
+            yield Finding("sensors", "ok", f"readings arrive on {topic.name}")
 
     def disk(self) -> Iterator[Finding]:
         folder = self._nearest_folder()

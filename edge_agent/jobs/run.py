@@ -123,7 +123,7 @@ class DeviceJobRun:
                     self._effects.append(models.follow(path, content(path.data)))
                     self._wants_snapshot = False
                 else:
-                    complete = bool(models.fault)
+                    complete = bool(models.fault)  # Asking again would not mend that.
         except GarbageError as error:
             self._effects.append(Notice(f"{error}; asking for a snapshot", True))
             self._wants_snapshot, complete = True, False

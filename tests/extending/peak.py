@@ -16,7 +16,7 @@ class Peak(Task):
     architecture, baseline_name, ranking = "mlp", "the mean", {"rmse": LOWER}
 
     def example_spec(self, data):
-        return ExampleSpec(data, "tag")
+        return ExampleSpec(data, "tag")  # The logs need no target column, but may have one.
 
     def examples(self, windows, profile):
         every = np.arange(len(windows))

@@ -7,6 +7,7 @@ import sys
 import msgspec
 import pytest
 from click.testing import CliRunner
+from paho.mqtt.publish import single
 from support.logs import job_text
 from support.processes import Processes, covey, free_port, need_mosquitto
 
@@ -112,7 +113,12 @@ def test_it_sees_what_would_keep_a_sound_device_from_work(
     (tmp_path / "agent").mkdir()
     (tmp_path / "agent" / "require").write_text("secure-aggregation\n")
     assert result("requirement") == "failed"
-    broker = f"mqtt://127.0.0.1:{processes.mosquitto()}"
-    assert result("sensors", "--sensors", f"{broker}/$SYS/broker/version") == "ok"
-    monkeypatch.setattr(call, "ANSWER_SECONDS", 0.3)
+    broker = f"mqtt://127.0.0.1:{(port := processes.mosquitto())}"
+    for topic, name in (("sound", "flow"), ("renamed", "Durchfluss")):
+        payload = json.dumps({name: 1.0, "heat": 2.0})
+        single(topic, payload, qos=1, retain=True, hostname="127.0.0.1", port=port)
+    assert result("sensors", "--sensors", f"{broker}/sound") == "ok"
+    monkeypatch.setattr(call, "ANSWER_SECONDS", 1.5)
     assert result("sensors", "--sensors", f"{broker}/readings") == "warning"
+    last = examine("--join", fleet.token, "--sensors", f"{broker}/renamed")[-1]
+    assert last["result"] == "warning" and '"flow" can\'t be found' in last["detail"]

@@ -24,6 +24,7 @@ from aggregator.jobs.journal import Round
 from aggregator.jobs.records import Participation, Progress, Question, RolloutState, RunState
 from aggregator.jobs.releases import Catalogue, ReleaseRecord
 from aggregator.jobs.uploads import UploadedWindows
+from covey.errors import InputError
 from covey.job import Job
 from covey.privacy import profiling
 from covey.privacy.graph import Graph
@@ -32,7 +33,7 @@ from covey.privacy.protocol import Party
 from covey.profile import Summary
 from covey.revision import RevisionStore
 from covey.stages import masked_sum
-from covey.state.folder import FORMAT_VERSION, Database, StorageError
+from covey.state.folder import FORMAT_VERSION, Database, FolderLock, StorageError
 from covey.state.records import Records
 from edge_agent.jobs import outbox, releases
 from edge_agent.session import meter, session
@@ -326,3 +327,30 @@ def test_a_migration_that_cannot_commit_changes_nothing_and_frees_the_folder(tmp
 
     assert contents(failed) == contents(calm)
     assert migrated(failed) == migrated(calm)
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "said"),
+    [("aggregator", "status", "round"), ("pump-1", "doctor", "is sound")],
+)
+def test_a_command_that_only_reads_leaves_the_format_as_it_is(name, command, said, tmp_path):
+    folder = copy_of(f"mid-round/{name}", tmp_path / "state")
+    (folder / "token").unlink(missing_ok=True)  # So that the doctor calls no broker.
+    before = contents(folder)
+
+    words = [sys.executable, "-m", "covey", command, "--state", folder]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=60)
+
+    assert said in done.stdout and contents(folder) == before and before[0] == 1
+
+
+def test_a_folder_that_an_older_covey_is_running_on_can_be_read_but_is_not_migrated(tmp_path):
+    folder = copy_of("mid-round/aggregator", tmp_path / "state")
+
+    with closing(FolderLock(folder)):
+        with Database(folder, "aggregator", to_read=True) as database:
+            assert database.get("fleet")
+        with pytest.raises(InputError, match="an older Covey is running"):
+            Database(folder, "aggregator")
+
+    assert contents(folder)[0] == 1
