@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from covey.commands.options import broker_options, join_option, log_option, state_option
-from edge_agent.options import policy_options, source_options
+from covey.commands.options import join_option, log_option, state_option
+from edge_agent.options import link_options, policy_options, source_options, tag_option
 
 
 @click.command()
@@ -21,15 +21,8 @@ from edge_agent.options import policy_options, source_options
 @join_option("A token from `covey token`, or a file that holds one. Needed only the first time.")
 @state_option("covey-agent", "Where the agent keeps its key, its work and model.onnx.")
 @click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the host name]")
-@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in.")
-@click.option(
-    "--broker",
-    envvar="COVEY_BROKER",
-    show_envvar=True,
-    metavar="URL",
-    help="Use this broker, not the token's: mqtt, mqtts, ws or wss://[USER:PASSWORD@]HOST:PORT.",
-)
-@broker_options
+@tag_option
+@link_options
 @click.option("--provider", metavar="NAME", help="Train on this execution provider, such as cuda.")
 @click.option(
     "--threads",

@@ -1,10 +1,10 @@
-"""The flags that `covey agent` and `covey doctor` share."""
+"""The flags that `covey agent` shares with `covey doctor` and `covey gateway`."""
 
 from pathlib import Path
 
 import click
 
-from covey.commands.options import together
+from covey.commands.options import broker_options, together
 
 source_options = together(
     click.option(
@@ -19,6 +19,21 @@ source_options = together(
         metavar="URL",
         help="A topic of live JSON readings, such as mqtt://localhost:1883/sensors/#.",
     ),
+)
+
+tag_option = click.option(
+    "--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in."
+)
+
+link_options = together(
+    click.option(
+        "--broker",
+        envvar="COVEY_BROKER",
+        show_envvar=True,
+        metavar="URL",
+        help="Use this broker, not the token's: mqtt, mqtts, ws or wss://[USER:PASSWORD@]HOST:PORT.",
+    ),
+    broker_options,
 )
 
 policy_options = together(

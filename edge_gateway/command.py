@@ -7,6 +7,7 @@ import click
 
 from aggregator.commands.hosting import greet, hosting_options
 from covey.commands.options import join_option, log_option, state_option
+from edge_agent.options import tag_option
 
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -15,7 +16,7 @@ _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 @join_option("A token from `covey token --gateway`, or a file that holds one. Needed only once.")
 @state_option("covey-state", "The gateway's state folder.")
 @click.option("--id", "name", metavar="NAME", help="The site's name.  [default: the host name]")
-@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A cohort that it is in.")
+@tag_option
 @click.option(
     "--uplink",
     envvar="COVEY_UPLINK",

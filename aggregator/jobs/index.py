@@ -11,20 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
+from covey.sampling import Enrolled
+
 L = TypeVar("L", bound=Hashable)
 
 _Place = tuple[int, str, str]
 """Rank, name, address: an order that depends on neither keys nor arrival."""
 
 
-class Indexed(Protocol):
+class Indexed(Enrolled, Protocol):
     """What the index needs of a device."""
-
-    @property
-    def address(self) -> str: ...
-
-    @property
-    def name(self) -> str: ...
 
     @property
     def back_at(self) -> float | None: ...

@@ -6,13 +6,12 @@ from typing import Any
 import click
 
 from covey.commands.options import (
-    broker_options,
     join_option,
     json_option,
     print_json,
     state_option,
 )
-from edge_agent.options import policy_options, source_options
+from edge_agent.options import link_options, policy_options, source_options
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
@@ -22,14 +21,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 @join_option("A token, or a file that holds one.  [default: the one in the state folder]")
 @state_option("covey-agent", "The agent's state folder.")
 @click.option("--id", "name", metavar="NAME", help="The device's name.  [default: the agent's]")
-@click.option(
-    "--broker",
-    envvar="COVEY_BROKER",
-    show_envvar=True,
-    metavar="URL",
-    help="Use this broker, not the token's.",
-)
-@broker_options
+@link_options
 @click.option("--provider", metavar="NAME", help="Check this execution provider, such as cuda.")
 @policy_options
 @json_option
