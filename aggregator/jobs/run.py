@@ -211,7 +211,7 @@ class JobRun(JobHost):
         )
         if most is not None and self.rounds.progress.round >= most:
             way = "The privacy budget is spent, so the edit needs a new fleet"
-        elif self.rounds.finished:
+        elif self.state.done:
             way += ": raise train.rounds to train one"
         keys = ", ".join(f"data.{key}" for key in edited)
         return f"release {live.number} is served with the {keys} that it was trained with. {way}."
