@@ -71,12 +71,10 @@ class FleetShell:
         return [*self._link.poll()]
 
     def run(self, on_ready: Callable[[], None], until: Callable[[], bool] = bool) -> None:
-        core, reactor, link, supervisor = (
-            self._core,
-            self._reactor,
-            self._link,
-            self.broker.supervisor,
-        )
+        core = self._core
+        reactor = self._reactor
+        link = self._link
+        supervisor = self.broker.supervisor
         link_log, chores_at, ready = LinkLog(link), 0.0, False
         try:
             core.records.put("console", self._console.url if self._console else "")

@@ -8,7 +8,7 @@ data settings are sent and stored.
 import hashlib
 import json
 import lzma
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -204,6 +204,10 @@ class HeldSetup:
     settings: bytes
     first: bytes
     later: list[bytes]
+
+    def lacks(self, names: Iterable[bytes]) -> list[bytes]:
+        """The later revisions among these that the device does not hold, each once."""
+        return [name for name in dict.fromkeys(names) if name != FIRST and name not in self.later]
 
 
 def split_setup(setup: bytes) -> HeldSetup:

@@ -183,11 +183,9 @@ class SiteJob(JobHost):
         return outcome
 
     def _open(self, instruction: DataInstruction) -> Poll | None:
-        participants, most, seconds = (
-            self.participants,
-            self.settings.job.train.devices_per_round,
-            None,
-        )
+        participants = self.participants
+        most = self.settings.job.train.devices_per_round
+        seconds = None
         if isinstance(instruction, Train):
             chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
         elif isinstance(instruction, Score):
@@ -220,13 +218,14 @@ class SiteJob(JobHost):
         release, now = work.release, self._clock.now
         before, entry = self.releases.live, self.releases.entries.get(release.number)
         if release.number and (entry is None or entry.release != release):
-            lineage = self._progress.round, release.weights, job_hash(self.settings.job)
             entry = ReleaseRecord(
-                release.number,
-                *lineage,
-                [],
-                now,
-                release.revision,
+                serial=release.number,
+                round=self._progress.round,
+                weights=release.weights,
+                job_hash=job_hash(self.settings.job),
+                contributors=[],
+                created=now,
+                revision=release.revision,
                 release=release,
                 metadata=release.metadata,
             )

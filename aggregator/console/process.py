@@ -117,12 +117,10 @@ class ConsoleProcess:
         *,
         awaited: bool,
     ) -> None:
-        self._folder, self._listener, self._heartbeat, self._reactor = (
-            folder,
-            listener,
-            heartbeat,
-            reactor,
-        )
+        self._folder = folder
+        self._listener = listener
+        self._heartbeat = heartbeat
+        self._reactor = reactor
         host, port = listener.getsockname()[:2]
         host = WILDCARDS.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -28,7 +28,7 @@ from covey.memo import NO_MEMO, Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
 from covey.privacy.scores import fault_in_scores
-from covey.revision import FIRST, RevisionStore, split_setup
+from covey.revision import RevisionStore, split_setup
 from covey.stages.merge import fault_in_update
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline, Findings, PayloadAnswer, Scores, Update
@@ -203,10 +203,8 @@ class JobHost(HostedJob):
         return verdict
 
     def _fault_in(self, participant: Participant, answer: Answer, poll: Poll) -> str:
-        held = {FIRST, *split_setup(participant.reported.setup).later}
-        if not (
-            isinstance(answer, Decline) or held >= set(revisions_of(poll.exchange.instruction))
-        ):
+        held = split_setup(participant.reported.setup)
+        if held.lacks(revisions_of(poll.exchange.instruction)) and not isinstance(answer, Decline):
             return "it does not hold the edited [data] settings. Upgrade the agent"
         if poll.exchange.has_steps:
             return poll.exchange.fault_in(participant, answer)

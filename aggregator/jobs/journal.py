@@ -71,12 +71,10 @@ class Journal:
     def __init__(
         self, participants: "Participants", records: Records, clock: Clock, log: OperatorLog
     ) -> None:
-        self._participants, self._records, self._clock, self._log = (
-            participants,
-            records,
-            clock,
-            log,
-        )
+        self._participants = participants
+        self._records = records
+        self._clock = clock
+        self._log = log
 
     def count(
         self,

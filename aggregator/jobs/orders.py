@@ -36,7 +36,6 @@ def write_order(
         *revisions_of(pending.instruction),
         pending.release.revision if pending.release else FIRST,
     ]
-    lacked = [name for name in dict.fromkeys(named) if name != FIRST and name not in held.later]
     routes = _routes(reported, weights, keep, history, revisions.codec.lossless_bytes)
     return Order(
         0,
@@ -54,7 +53,7 @@ def write_order(
         settings=offer(settings.id, lambda: settings.packed, "setup") if pending.settings else None,
         revision=revision,
         revisions=tuple(
-            offer(name, revisions[name].data_settings.encode, "setup") for name in lacked
+            offer(name, revisions[name].data_settings.encode, "setup") for name in held.lacks(named)
         ),
     )
 

@@ -210,10 +210,8 @@ class Polls:
     ) -> Poll:
         exchange = self.stages.open(name, subject)
         if not self.stages.can_ask(len(chosen)):
-            among, most = (
-                [self.participants[each] for each in chosen],
-                self._settings.job.train.devices_per_round,
-            )
+            among = [self.participants[each] for each in chosen]
+            most = self._settings.job.train.devices_per_round
             chosen = self.participants.sample(among, most, f"sum {subject.id}")
         poll = Poll(
             self,

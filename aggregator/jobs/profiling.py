@@ -14,12 +14,12 @@ from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job import Job
 from covey.job.traits import Trait
+from covey.logs.limits import MAX_CLASSES
 from covey.operator_log import OperatorLog
 from covey.privacy.profiling import SURVEY_RECORD
 from covey.profile import Profile, Summary, pool, profile_of
 from covey.state.records import Records
 from covey.tasks import task_of
-from covey.tasks.classify import MAX_CLASSES
 from covey.wire.instructions import Query
 
 _GATHER_SECONDS = 10.0

@@ -205,10 +205,8 @@ class JobRun(JobHost):
         edited = [k for k in Data.__struct_fields__ if getattr(served, k) != getattr(data, k)]
         if not edited:
             return ""
-        way, most = (
-            "The edit ships with the next release that wins",
-            self.polls.stages.most_rounds(),
-        )
+        way = "The edit ships with the next release that wins"
+        most = self.polls.stages.most_rounds()
         if most is not None and self.rounds.progress.round >= most:
             way = "The privacy budget is spent, so the edit needs a new fleet"
         elif self.state.done:

@@ -69,10 +69,8 @@ class StatsQueries:
             raise InputError("the fleet has not begun", "`covey status` says what it waits for.")
         if len(self._open) >= _MOST_AT_ONCE:
             raise InputError(f"{_MOST_AT_ONCE} questions are open already", "Wait for one to end.")
-        members, by = (
-            self._participants.members(stats.cohort or ""),
-            self._clock.now + stats.seconds,
-        )
+        members = self._participants.members(stats.cohort or "")
+        by = self._clock.now + stats.seconds
         chosen = sorted(each.address for each in members if each.can_answer(by))
         if not chosen:
             raise InputError(
@@ -86,10 +84,8 @@ class StatsQueries:
                 "Ask a larger cohort, or when more devices are in reach.",
             )
         edges = np.linspace(*stats.range, stats.bins + 1).tolist() if stats.range else []
-        numbers, revision = (
-            (float(data.channels.index(stats.channel)), *edges),
-            self._revisions.name_for(data),
-        )
+        numbers = (float(data.channels.index(stats.channel)), *edges)
+        revision = self._revisions.name_for(data)
         query = Query(
             self._polls.new_id(), "histogram", 0, b"", numbers, None, stats.seconds, revision
         )
@@ -107,10 +103,8 @@ class StatsQueries:
     def _conclude(self, poll: Poll) -> None:
         records, query = self._records, poll.subject
         assert isinstance(query, Query)
-        stats, profile = (
-            records.need(f"asked/{query.id}", Stats),
-            self._revisions[query.revision].profile,
-        )
+        stats = records.need(f"asked/{query.id}", Stats)
+        profile = self._revisions[query.revision].profile
         total, spread = sum(self._polls.stages.sums(poll)), None
         if isinstance(total, np.ndarray):
             with contextlib.suppress(CoveyError):

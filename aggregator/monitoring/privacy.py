@@ -46,10 +46,8 @@ def read_privacy(records: Records) -> PrivacyStatus | None:
         ledger = read_ledger(records)
         status.epsilon, status.spent, status.delta = settings.epsilon, ledger.spent, settings.delta
         if ledger.calibration:
-            status.noise_multiplier, status.sampling = (
-                ledger.calibration.multiplier,
-                ledger.calibration.sampling,
-            )
+            status.noise_multiplier = ledger.calibration.multiplier
+            status.sampling = ledger.calibration.sampling
             status.clip, status.noise_to_signal = ledger.bound, ledger.noise_to_signal
             status.devices_needed = ledger.devices_needed
     return status

@@ -75,10 +75,8 @@ def conv(
         before = padding if causal else padding // 2
         given = {"strides": [stride], "dilations": [dilation], "group": groups}
         settings = {key: value for key, value in given.items() if value not in (1, [1])}
-        inputs, shape = (
-            [ops.move_axis(x, 2, 1), ops.move_axis(taps, 2, 1), bias],
-            [BATCH, width, steps],
-        )
+        inputs = [ops.move_axis(x, 2, 1), ops.move_axis(taps, 2, 1), bias]
+        shape = [BATCH, width, steps]
         y = apply("Conv", inputs, shape, pads=[before, padding - before], **settings)
         return ops.move_axis(y, 1, 2)
 

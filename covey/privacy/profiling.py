@@ -16,6 +16,7 @@ import numpy as np
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Trait
+from covey.logs.limits import MAX_CLASSES
 from covey.operator_log import OperatorLog
 from covey.privacy import names, surveys
 from covey.privacy.budget import PrivacyBudget
@@ -24,7 +25,6 @@ from covey.privacy.surveys import NAMES, OFFSETS, SIZES
 from covey.profile import Summary
 from covey.state.records import Records
 from covey.tasks import task_of
-from covey.tasks.classify import MAX_CLASSES
 from covey.wire.instructions import Query
 
 MOST_SURVEYED = 300
@@ -150,10 +150,8 @@ class ProfileSurvey:
         if self._budget is None:
             self._found.classes = {name: round(values[name]) for name in ordered}
         else:
-            total, slip = (
-                np.array([values[n] for n in ordered]),
-                _SLIP_SHARE * self._job.privacy.delta,
-            )
+            total = np.array([values[n] for n in ordered])
+            slip = _SLIP_SHARE * self._job.privacy.delta
             noisy, _ = self._budget.spend_on_profile(total, 1.0, _NAMES_SHARE, slip)
             least = self._name_threshold(self._budget)
             self._found.classes = {n: 1 for n, v in zip(ordered, noisy, strict=True) if v > least}

@@ -27,8 +27,6 @@ from covey.tasks.task import (
     short,
 )
 
-MAX_CLASSES = 1000
-
 
 class Classify(Task):
     """Its outputs are class probabilities, and the gate compares Brier scores."""

@@ -14,9 +14,9 @@ from covey.job import Job
 from covey.job.data import Data
 from covey.job.model import ModelSettings
 from covey.job.traits import Conflict
+from covey.logs.limits import MAX_CLASSES
 from covey.predictor import Predictor
 from covey.profile import Profile
-from covey.tasks.classify import MAX_CLASSES
 from covey.tasks.task import (
     HIGHER,
     LOWER,

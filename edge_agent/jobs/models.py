@@ -44,10 +44,12 @@ class ModelStore:
         self._faults: dict[str, str] = {}
         if (settings := records.get_bytes("settings")) is not None:
             self._read_settings(settings)
-        if (packed := self.revisions.packed()) is not None:
-            self._first_id = memo(id_of, packed)
-            with self._noting_fault("revision"):
-                self.revisions.load()
+        with self._noting_fault("revision"):
+            self.revisions.load()
+        if self.revisions.first:
+            self._first_id = self.revisions.first.id
+        elif (unreadable := self.revisions.packed()) is not None:
+            self._first_id = id_of(unreadable)
 
     @property
     def setup(self) -> bytes:
@@ -80,8 +82,8 @@ class ModelStore:
 
     def take_first_revision(self, content: bytes) -> bool:
         """True if it is new."""
-        if new := self._memo(id_of, content) != self._first_id:
-            self._first_id = self._memo(id_of, content)
+        before, self._first_id = self._first_id, self._memo(id_of, content)
+        if new := self._first_id != before:
             with self._noting_fault("revision"):
                 self.revisions.begin(content)
         return new

@@ -25,10 +25,8 @@ def better_of(
     release = work.release
     if len(view.dataset.held_out) < _LEAST_HELD_OUT:
         raise CoveyError(f"judging one takes {_LEAST_HELD_OUT} held-out windows")
-    held_out, metadata = (
-        view.to_score(view.dataset.held_out),
-        release.metadata | {PERSONAL: release.digest.hex()},
-    )
+    held_out = view.to_score(view.dataset.held_out)
+    metadata = release.metadata | {PERSONAL: release.digest.hex()}
     own = view.revision.render(_tuned(training, view.revision.plan), release.number, metadata)
     ours, theirs = (mark(Predictor(each), view, held_out).losses.mean() for each in (own, plain))
     figures = f"its held-out loss is {ours:.3g}, and release {release.number}'s is {theirs:.3g}"

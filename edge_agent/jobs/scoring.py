@@ -107,8 +107,6 @@ def _mark_earlier(
         if len(places):
             picks = theirs[np.arange(len(places)) * len(theirs) // len(places)]
             scale = baseline.losses[places].sum() / max(own_baseline.losses[picks].sum(), 1e-30)
-            losses[places], said[places] = (
-                (own.losses[picks] * scale).clip(0, MAX_LOSS),
-                own.said[picks],
-            )
+            losses[places] = (own.losses[picks] * scale).clip(0, MAX_LOSS)
+            said[places] = own.said[picks]
     return _Marks(losses, said, baseline.truth)
