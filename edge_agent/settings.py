@@ -128,9 +128,9 @@ def _check_same_fleet(folder: Path, token: Token) -> None:
 
 
 def with_login(endpoint: Endpoint, identity: Identity, session: Session | None = None) -> Endpoint:
-    """On a supervised broker, the token's login is good only for asking to join."""
+    """On a broker that Covey runs, the token's login is good only for asking to join."""
     token = identity.token
-    if not token.pin or not endpoint.secure:
+    if not token.password or (not endpoint.secure if token.pin else endpoint.username):
         return endpoint
     if session and session.enrolled:
         return replace(

@@ -1,5 +1,6 @@
 """When to give a device an order: when it says hello, or when what it should do has changed."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Dispatch:
         self._repeating: set[str] = set()
         """Those whose last order was lost, so that the next gains them no more time."""
         self._backlog = Backlog()
+        self._sign = functools.lru_cache(maxsize=64)(self._transport.signer.sign)
 
     @property
     def wake_at(self) -> float:
@@ -149,7 +151,7 @@ class Dispatch:
     ) -> None:
         address, was_short = device.address, device.short_of_bytes
         order = job.supply(address, pending, self._cache.offer)
-        release = self._signed(order.release) if device.gateway else order.release
+        release = self._signed(order.release)
         order = replace(order, receipt=device.unsettled, release=release, rest=rest)
         affordable = self._transport.can_afford(device, order)
         if was_short != device.short_of_bytes or not affordable:
@@ -166,10 +168,10 @@ class Dispatch:
         self._presence.expect_reply(device, job.asked_count)
 
     def _signed(self, release: Release | None) -> Release | None:
-        """An order's signature ends at the gateway, so the release gets one of its own."""
+        """A seal is good for one hop only, so a release carries the aggregator's signature."""
         if release is None or release.signature or not release.number:
             return release
-        return replace(release, signature=self._transport.signer.sign(release.signed))
+        return replace(release, signature=self._sign(release.signed))
 
 
 def _kind_of(order: Order) -> str:

@@ -11,6 +11,10 @@ from covey.state.records import Records
 from covey.wire.messages import Receipt, Usage
 
 REVOKED = "this device was revoked. To enrol it anew, empty its state folder."
+OUTDATED = (
+    "its agent needs upgrading, as it speaks an older protocol. It goes on serving its model, "
+    "and once upgraded it needs no new token."
+)
 CLONED = (
     "two running agents share this device's key, as from one SD card image. "
     "Empty the state folder on one, and join it with its own --id."
@@ -54,6 +58,10 @@ class Device(msgspec.Struct, omit_defaults=True):
     cloned_until: float = 0.0
 
     # intake.py
+    exchange_key: bytes = b""
+    """Its X25519 key, from its join request."""
+    outdated: bool = False
+    """Its agent is not known to speak this protocol."""
     tags: dict[str, str] = {}
     version: str = ""
     device_count: int = 1

@@ -10,9 +10,9 @@ from covey.events import Publish, Received
 from covey.wire import cost, topics
 from covey.wire.answers import Answer
 from covey.wire.chunks import size_of
-from covey.wire.envelope import Signer, unseal
+from covey.wire.envelope import Signer, peek, unseal
 from covey.wire.instructions import masking_bytes, room_for
-from covey.wire.messages import Message, Order, Report, Usage, Welcome
+from covey.wire.messages import Join, Message, Order, Report, Usage, Welcome
 from covey.wire.topics import Lane, topic
 
 _MOST_FOR_CONNECTING = 1000
@@ -52,6 +52,17 @@ class Transport:
         """Raises `GarbageError` unless that key signed it."""
         opened = self._opened.pop(event, None) if self._opened else None
         return opened or unseal(event.topic, event.payload, key, self.signer.scheme)
+
+    def open_join(self, event: Received) -> Join:
+        """Raises `GarbageError` unless it is a join request from the key that it names."""
+        join = peek(event.payload)
+        if (
+            not isinstance(join, Join)
+            or topics.address_of(join.key) != topics.parse(event.topic)[0]
+        ):
+            raise GarbageError("not a join request")
+        self.open(event, join.key)
+        return join
 
     def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Answer]]:
         """Check a batch's signatures ahead of `open`. Returns its answers, with their addresses.

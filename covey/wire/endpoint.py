@@ -31,6 +31,18 @@ class Endpoint:
     certificate: Path | None = None
     key: Path | None = None
 
+    def __post_init__(self) -> None:
+        if not self.secure and (file := self.ca or self.certificate or self.key):
+            raise InputError(
+                f"{file} is for TLS, but {self.url} has none, so nothing would be checked",
+                f"Write {self.scheme}s:// with the broker's TLS port, or leave the file out.",
+            )
+        if self.key and not self.certificate:
+            raise InputError(
+                f"the TLS key {self.key} has no certificate, so it would not be used",
+                "Give --broker-cert with --broker-key, and --uplink-cert with --uplink-key.",
+            )
+
     @property
     def url(self) -> str:
         """With no credentials, so it is safe in a log or a token."""

@@ -256,7 +256,7 @@ class Session:
             self._report(now, hello=True)
             return
         me, key = self._identity, self._signer.public
-        login = hash_password(password_of(me.secret)) if me.token.pin else b""
+        login = hash_password(password_of(me.secret)) if me.token.password else b""
         self._say(
             Join(me.name, key, me.token.ticket, join_proof(me.token.secret, key, me.name), login),
             now,

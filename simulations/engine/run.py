@@ -91,7 +91,7 @@ class Run:
     def rounds(self) -> Iterator[int]:
         """Runs the job, and pauses after each round and at the end."""
         core, job = self.aggregator.core, self.job
-        stalled = 10 * (job.train.deadline + job.train.interval + job.release.soak)
+        stalled = 10 * (job.train.deadline + job.train.interval + (job.release.soak or 600))
         stalled += len(self._names) / _JOINS_A_SECOND
         if job.link.budget_mb is not None:
             stalled += 2 * job.link.period_seconds
