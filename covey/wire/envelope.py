@@ -57,6 +57,10 @@ class Signer:
         return body + self.sign(_signed(topic, body))
 
 
+def sealed_size(message: Message) -> int:
+    return len(VERSION + _encoder.encode(_trimmed(message))) + SIGNATURE_BYTES
+
+
 def unseal(topic: str, payload: bytes, key: bytes, scheme: Ed25519 = ED25519) -> Message:
     """The message, if `key` signed it for this topic."""
     scheme.verify(key, payload[-SIGNATURE_BYTES:], _signed(topic, _body(payload)))
