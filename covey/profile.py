@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from covey.classes import merged_classes
+
 OUTLIER_FACTOR = 10
 _ABSURD = 50  # How many times the usual spread a device's values may lie from the rest.
 
@@ -82,10 +84,11 @@ def pool(summaries: Sequence[Summary], device_counts: Sequence[int] | int = 1) -
 
 
 def profile_of(whole: Summary) -> Profile:
+    classes = merged_classes(whole.classes)
     return Profile(
         *_normalisation(whole.mean, whole.std),
-        tuple(whole.classes),
-        tuple(whole.classes.values()),
+        tuple(classes),
+        tuple(classes.values()),
         *_normalisation(whole.target_mean, whole.target_std),
         whole.stillest,
     )

@@ -73,13 +73,14 @@ def forget_summaries(records: Records) -> None:
 
 
 def checked_profile(whole: Summary, job: Job) -> Profile:
-    if Trait.CLASSES in task_of(job).gives and not 2 <= len(whole.classes) <= MAX_CLASSES:
+    profile = profile_of(whole)
+    if Trait.CLASSES in task_of(job).gives and not 2 <= len(profile.classes) <= MAX_CLASSES:
         raise CoveyError(
-            f"the devices have {len(whole.classes)} class(es) between them; classifying needs 2 "
+            f"the devices have {len(profile.classes)} class(es) between them; classifying needs 2 "
             f"to {MAX_CLASSES}",
             f'Check that "{job.data.target}" is the label column, or wait for more data.',
         )
-    return profile_of(whole)
+    return profile
 
 
 def _is_reading(participant: Participant, by: float) -> bool:

@@ -1,4 +1,4 @@
-"""Learns from a log's first readings how often each channel reports."""
+"""Learns from a log's readings how often each channel reports, and which pauses are routine."""
 
 import math
 
@@ -9,6 +9,8 @@ _STEPS = 128
 _READINGS = 1024
 PATIENCE = 5
 """A silence of more than this many usual steps is a gap."""
+_SLOW_STEP = 60.0
+_LONG_WEEKEND = 4.5 * 86400
 
 
 class Pace(msgspec.Struct):
@@ -89,3 +91,26 @@ class Pace(msgspec.Struct):
         self.ties += int(np.count_nonzero(tied & differs))
         self.readings += len(readings)
         self.previous = readings[-1:].tobytes()
+
+
+class RoutinePauses(msgspec.Struct):
+    """Lets a slow log's windows span nights and weekends, if it would otherwise have none."""
+
+    window: int
+    readings: int = 0
+    """In the current recording."""
+    cut_short: int = 0
+    """How many recordings in a row such a pause has ended before their first window."""
+
+    def bridge(self, first: np.ndarray, steps: np.ndarray, pace: Pace) -> np.ndarray:
+        """The readings that still start a recording."""
+        if pace.usual[pace.lead] < _SLOW_STEP:
+            return first
+        routine, began = (steps > 0) & (steps <= _LONG_WEEKEND), -self.readings
+        for at in np.flatnonzero(first).tolist():
+            if self.cut_short < 2:
+                short = routine[at] and at - began < self.window
+                self.cut_short, began = self.cut_short + 1 if short else 0, at
+            first[at] = not (self.cut_short >= 2 and routine[at])
+        self.readings = len(first) - began
+        return first

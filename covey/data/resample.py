@@ -8,6 +8,7 @@ whether it is read whole or as it is written.
 3. With `data.period`, readings are averaged over each period.
 4. A channel with no reading keeps its last one, until that is too old.
 5. A row that still lacks a channel is dropped, and ends the recording.
+6. Without `data.period`, rows at another rate than `data.sampling_period` are resampled to it.
 """
 
 import math
@@ -16,7 +17,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from covey.data.pace import PATIENCE, Pace
+from covey.data.pace import PATIENCE, Pace, RoutinePauses
+from covey.data.rate import RateMatcher
 from covey.data.rows import join, latest
 from covey.errors import InputError
 from covey.job.data import Data
@@ -26,6 +28,10 @@ _SLOWEST_CHANNEL = 1000
 _NETWORK_SECONDS = 10.0
 _MAX_REPEATS = 100_000
 _BATCH_BYTES = 1 << 20
+_TOO_SLOW = (
+    "logged far more slowly than data.sampling_period (set it to 0 to take rows as they are, or "
+    "set data.period to repeat them)"
+)
 
 
 class Grid(msgspec.Struct):
@@ -111,13 +117,25 @@ class Resampler(msgspec.Struct):
     target: float = math.nan
     broken: bool = True
     dropped: dict[str, int] = {}
+    rate: RateMatcher | None = None
+    """None where times say nothing of the rate, or `grid` sets it."""
+    pauses: RoutinePauses | None = None
 
     @classmethod
     def start(cls, data: Data, timed: bool, by_arrival: bool = False) -> "Resampler":
         unknown = [math.nan] * len(data.channels)
         grid = Grid(data.period) if timed and data.period else None
         gap = data.gap if timed else None
-        return cls(Pace.of(len(unknown)), unknown, list(unknown), grid, gap, by_arrival)
+        resampler = cls(Pace.of(len(unknown)), unknown, list(unknown), grid, gap, by_arrival)
+        if timed and not grid:
+            resampler.rate = None if by_arrival else RateMatcher(data.sampling_period or 0.0)
+            resampler.pauses = None if gap else RoutinePauses(data.window)
+        return resampler
+
+    @property
+    def sampling_period(self) -> float:
+        """The source's own, or 0 if its times do not show it."""
+        return self.rate.measured if self.rate else 0.0
 
     @property
     def gap(self) -> float:
@@ -142,7 +160,13 @@ class Resampler(msgspec.Struct):
         rows = self._merge(readings, final)
         if self.grid:
             rows = self.grid.average(rows, self.pace.usual[self.pace.lead], final)
-        if len(rows) and len(rows := self._complete(rows)):
+        if not (len(rows) and len(rows := self._complete(rows))):
+            return
+        if self.rate:
+            matched = list(self.rate.match(rows, self.gap))
+            self.dropped |= {_TOO_SLOW: self.rate.too_slow} if self.rate.too_slow else {}
+            yield from matched
+        else:
             yield from self.grid.fill(rows, place) if self.grid else (rows,)
 
     def interrupt(self) -> None:
@@ -152,7 +176,10 @@ class Resampler(msgspec.Struct):
     def _mark_recordings(self, readings: np.ndarray) -> None:
         times, groups = readings["time"], readings["group"]
         steps = times - np.r_[self.time, times[:-1]]
-        first = ~(np.abs(steps) <= self.gap) | (groups != np.r_[self.group, groups[:-1]])
+        regrouped = groups != np.r_[self.group, groups[:-1]]
+        first = ~(np.abs(steps) <= self.gap) | regrouped
+        if self.pauses:
+            first = self.pauses.bridge(first, np.where(regrouped, np.nan, steps), self.pace)
         if ((steps < 0) & ~first).any():
             # A reading that is only a little late counts as a repeat of the latest time.
             if not first[0]:

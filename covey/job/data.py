@@ -51,9 +51,19 @@ class Data(Section, frozen=True, kw_only=True):
         float,
         Meta(ge=0, lt=1, description="The share of each device's rows kept to score releases."),
     ] = 0.15
+    sampling_period: Annotated[
+        Annotated[float, Meta(ge=0)] | None,
+        Meta(
+            description="Seconds between the model's rows. Logs at another rate are resampled. "
+            "Measured on the devices if omitted; 0 takes any log's rows as they are."
+        ),
+    ] = None
     period: Annotated[
         Seconds | None,
-        Meta(description="Resample to one row every so many seconds. Omit to keep the log's rows."),
+        Meta(
+            description="Average or repeat readings to one row every so many seconds, as irregular "
+            "logs need. It takes the place of sampling_period."
+        ),
     ] = None
     gap: Annotated[
         Seconds | None,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from covey.classes import class_numbers, other_classes
 from covey.data import Windows
 from covey.data.rows import ExampleSpec
 from covey.errors import CoveyError, InputError, did_you_mean
@@ -81,8 +82,8 @@ class Classify(Task):
     def metrics(self, test: ScoredSet, outputs: Array) -> Metrics:
         # A class that the model never saw is still a class, and each of its windows is a miss.
         parts = [part for _, part in test.pairs]
-        present = [name for part in parts for name in part.classes]
-        classes = list(dict.fromkeys([*test.pairs[0][0].classes, *present]))
+        known = test.pairs[0][0].classes
+        classes = [*known, *other_classes((name for p in parts for name in p.classes), known)]
         truth = np.concatenate(
             [fleet_labels(p.targets, p.classes, classes) for p in parts if p.targets is not None]
         )
@@ -110,8 +111,7 @@ def f1_by_class(windows: Sequence[float], hits: Sequence[float], said: Sequence[
 
 def fleet_labels(labels: Array, own: Sequence[str], fleet: Sequence[str]) -> Array:
     """A device's class numbers as the fleet's; -1 for a class that the model does not have."""
-    numbers = {name: number for number, name in enumerate(fleet)}
-    return np.array([numbers.get(name, -1) for name in own], np.int64)[labels]
+    return np.array(class_numbers(own, fleet), np.int64)[labels]
 
 
 def _logits(y: Tensor) -> tuple[Tensor, str]:
@@ -139,11 +139,13 @@ def _class_weights(job: Job, profile: Profile) -> np.ndarray:
         counts = np.maximum(profile.class_counts, 1)
         return counts.sum() / (len(counts) * counts)
     named = setting if isinstance(setting, dict) else {}
-    for name in named:
-        if name not in profile.classes:
+    weights = np.ones(len(profile.classes))
+    for name, number in zip(named, class_numbers(named, profile.classes), strict=True):
+        if number < 0:
             raise InputError(
                 f'model.class_weights names "{name}", which no device has reported',
                 f"The classes are: {', '.join(profile.classes)}."
                 + did_you_mean(name, profile.classes),
             )
-    return np.array([named.get(name, 1.0) for name in profile.classes])
+        weights[number] = named[name]
+    return weights

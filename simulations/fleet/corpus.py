@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.classes import other_classes
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
 from covey.data.view import MemoryTable, Table
@@ -103,7 +104,7 @@ def readable(sources: Sequence[DataSource]) -> list[DataSource]:
 
 def classes_of(sources: Sequence[DataSource]) -> tuple[str, ...]:
     sets = (windows for each in sources for windows in each.sets.values())
-    return tuple(sorted({name for windows in sets for name in windows.classes}))
+    return tuple(other_classes((name for windows in sets for name in windows.classes), ()))
 
 
 def joined(name: str, sources: Sequence[DataSource]) -> DataSource:

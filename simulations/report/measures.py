@@ -10,6 +10,7 @@ import numpy as np
 from aggregator.jobs.releases import ReleaseStore
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import Status
+from covey.classes import other_classes
 from covey.data import Windows
 from covey.errors import CoveyError
 from covey.evaluation import evaluate
@@ -87,7 +88,7 @@ def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None
     pairs = [(model, part) for model, part in pairs if len(part) and part.classes]
     if not pairs or not (known := pairs[0][0].classes):
         return None
-    classes = list(dict.fromkeys([*known, *(c for _, part in pairs for c in part.classes)]))
+    classes = [*known, *other_classes((c for _, part in pairs for c in part.classes), known)]
     counts = np.zeros((len(classes), len(classes)), np.int64)
     for model, part in pairs:
         said = outputs_for(model, part, np.arange(len(part))).argmax(1)
