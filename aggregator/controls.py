@@ -3,6 +3,8 @@
 An entry of that log commits with the change that it records.
 """
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -18,7 +20,7 @@ class Control(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=
 
 
 class Rollback(Control, frozen=True):
-    """Make an earlier release live, or undo the newest."""
+    """Make an earlier release live, or undo the newest, and pin what is then live."""
 
     to: _Release | None = msgspec.field(default=None, name="release")
     reset_training: bool = False
@@ -44,6 +46,31 @@ class Revoke(Control, frozen=True):
     device: str
 
 
+class Issue(Control, frozen=True, tag="token"):
+    """Put a new join token on record. A limit of 0 is none."""
+
+    token: str
+    """Its id, which is no secret."""
+    expires: int
+    uses: int
+    gateway: bool
+
+
+ALL_TOKENS = "all"
+
+
+class Cancel(Control, frozen=True):
+    """Let no more devices in with a join token."""
+
+    token: str
+    """Its id, or `ALL_TOKENS`."""
+
+    def __post_init__(self) -> None:
+        # Or a whole token, given by mistake, would be copied into the audit log.
+        if not re.fullmatch(f"{ALL_TOKENS}|[0-9a-f]{{1,32}}", self.token):
+            raise ValueError(f'`token` is neither an id nor "{ALL_TOKENS}"')
+
+
 class Pause(Control, frozen=True):
     """Open no new round."""
 
@@ -65,9 +92,9 @@ class Stats(Control, frozen=True):
     seconds: float
 
 
-Change = Rollback | Pin | Unpin | Approve | Revoke | Pause | Resume
+Change = Rollback | Pin | Unpin | Approve | Revoke | Cancel | Pause | Resume
 """Each is also an operation of the API: its tag is the name, and its fields are the body."""
-AnyControl = Change | Stats
+AnyControl = Change | Issue | Stats
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -92,7 +119,7 @@ _LONGEST_TEXT = 300
 
 
 class AuditEntry(msgspec.Struct, frozen=True):
-    """One request in the audit log."""
+    """One request, or one change of settings, in the audit log."""
 
     time: str
     by: str
@@ -112,9 +139,35 @@ def write_audit(records: Records, request: Request, reply: Reply, now: float) ->
         reply.fix is not None,
         reply.text[:_LONGEST_TEXT],
     )
-    # Kept apart, so that no run of refusals or questions pushes a real change out of the log.
     changed = isinstance(request.control, Change) and not entry.refused
-    prefix = "audit/change/" if changed else "audit/other/"
+    kind = "token" if isinstance(request.control, Issue) else "change" if changed else "other"
+    _append(records, kind, entry)
+
+
+def audit_settings(
+    records: Records, old: Mapping[str, Any], new: Mapping[str, Any], by: str, now: float
+) -> str:
+    """Record each key whose value has changed, and return that in words; empty if none has."""
+    changes = {
+        key: {"old": old.get(key), "new": new.get(key)}
+        for key in sorted({*old, *new})
+        if old.get(key) != new.get(key)
+    }
+    text = ", ".join(
+        f"{key}: {_shown(each['old'])} -> {_shown(each['new'])}" for key, each in changes.items()
+    )
+    if changes:
+        _append(records, "change", AuditEntry(moment(now), by, "edit", changes, False, text))
+    return text
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else msgspec.json.encode(value).decode()[:_LONGEST_TEXT]
+
+
+def _append(records: Records, kind: str, entry: AuditEntry) -> None:
+    """Kinds are kept apart, so that no run of refusals, questions or tokens pushes out a change."""
+    prefix = f"audit/{kind}/"
     serial = (records.get("audit", int) or 0) + 1
     records.put("audit", serial)
     records.put(f"{prefix}{serial:012}", entry)

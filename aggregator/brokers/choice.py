@@ -66,7 +66,8 @@ def choose(
                 f"this fleet uses the broker at {last.url}",
                 "Give --broker again, or --broker embedded to leave that one.",
             )
-        flags = BrokerFlags(*last.flags[:2], flags.advertise or last.flags[2])
+        broker, listen, advertise = last.flags
+        flags = replace(flags, broker=broker, listen=listen, advertise=flags.advertise or advertise)
     given = flags.broker, flags.listen, flags.advertise
     advertised = parse_address(flags.advertise, "--advertise") if flags.advertise else None
     if flags.broker not in (None, "embedded", "mosquitto"):
@@ -77,6 +78,11 @@ def choose(
         endpoint = parse_url(flags.broker or "")
         endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
         return Broker(endpoint, BrokerLocation(_public(endpoint, advertised).url))
+    if flags.ca or flags.certificate or flags.key:
+        raise InputError(
+            "--broker-ca, --broker-cert and --broker-key are for a broker of your own",
+            "Give its URL with --broker, or leave them out.",
+        )
     port = last.port if last and last.port else None
     host, port = (
         parse_address(flags.listen, "--listen")

@@ -4,31 +4,22 @@ import hmac
 import math
 from dataclasses import dataclass
 
-import msgspec
-
 from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.roster import REVOKED, Device, Roster
 from aggregator.fleet.transport import Transport
+from aggregator.tickets import Tickets
 from covey.errors import GarbageError, InputError, did_you_mean
 from covey.events import Clock, Received
 from covey.operator_log import OperatorLog
 from covey.state.records import Records
-from covey.wire.envelope import peek
-from covey.wire.messages import Join, Ticket, Welcome
+from covey.wire.messages import Join, Welcome
 from covey.wire.token import join_proof, ticket_secret
-from covey.wire.topics import address_of
 
-_NEW_TOKEN = "Get a new one with `covey token`."
 _MAX_REFUSALS = 100
 _ANSWER_EVERY = 1.0
 # To learn one login, Mosquitto reads them all and checks every client's password again.
 _RELOAD_SECONDS_A_DEVICE = 0.002
-_CONFLICT_SECONDS = 3600.0  # A refused device asks again more often than this.
-
-
-class _Uses(msgspec.Struct):
-    count: int = 0
-    cancelled: bool = False
+_CONFLICT_SECONDS = 86400.0  # A refused device asks again more often than this.
 
 
 @dataclass(eq=False)
@@ -43,6 +34,7 @@ class Enrolment:
     _log: OperatorLog
 
     def __post_init__(self) -> None:
+        self.tickets = Tickets(self._secret, self._records)
         self._refusals = self._records.get("refusals", dict[str, str]) or {}
         self._answered: dict[str, float] = {}
         self._awaiting_login: dict[str, None] = {}
@@ -64,13 +56,10 @@ class Enrolment:
 
     def read_join(self, address: str, event: Received) -> Join:
         """Raises `GarbageError` unless it is a request with a real token."""
-        join = peek(event.payload)
-        if not isinstance(join, Join) or address_of(join.key) != address:
-            raise GarbageError("not a join request")
+        join = self._transport.open_join(event)
         proof = join_proof(ticket_secret(self._secret, join.ticket), join.key, join.name)
         if not hmac.compare_digest(proof, join.proof):
             raise GarbageError("not this fleet's token")
-        self._transport.open(event, join.key)
         return join
 
     def may_answer(self, address: str) -> bool:
@@ -91,7 +80,7 @@ class Enrolment:
             self._transport.send(address, welcome, "enrol")
             return None
         if refusal:
-            self._remember(join.name, refusal)
+            self.remember(join.name, refusal)
         elif device is None:
             job.on_joined(device := self._admit(address, join))
         if device and not refusal and join.login and join.login != device.login:
@@ -104,9 +93,6 @@ class Enrolment:
         if self._clock.now > device.conflict_at + _CONFLICT_SECONDS:
             device.conflict = ""
 
-    def _uses(self, serial: bytes) -> _Uses:
-        return self._records.get(f"ticket/{serial.hex()}", _Uses) or _Uses()
-
     def _objection(self, join: Join, known: Device | None, job: HostedJob) -> str:
         if known is not None and (known.revoked or known.name == join.name):
             return REVOKED * known.revoked  # Its welcome was lost, or it has a new token.
@@ -115,7 +101,8 @@ class Enrolment:
                 f'its key is that of "{known.name}". Use that --id, or if this is a copy of that '
                 "device's SD card, empty its state folder."
             )
-        if objection := self._spent(join.ticket) or job.gateway_objection * join.ticket.gateway:
+        spent = self.tickets.objection(join.ticket, self._clock.now)
+        if objection := spent or job.gateway_objection * join.ticket.gateway:
             return objection
         if not join.name.isprintable():
             return "the id has characters that can't be printed. Choose another with --id."
@@ -133,27 +120,17 @@ class Enrolment:
             )
         return ""
 
-    def _spent(self, ticket: Ticket) -> str:
-        uses = self._uses(ticket.serial)
-        if uses.cancelled:
-            return f"the token was cancelled when a device that used it was revoked. {_NEW_TOKEN}"
-        if 0 < ticket.expires < self._clock.now:
-            return f"the token has expired. {_NEW_TOKEN}"
-        if 0 < ticket.uses <= uses.count:
-            return f"the token is used up ({ticket.uses} allowed). {_NEW_TOKEN}"
-        return ""
-
     def _admit(self, address: str, join: Join) -> Device:
-        serial = join.ticket.serial
-        self._records.put(f"ticket/{serial.hex()}", _Uses(self._uses(serial).count + 1))
-        device = Device(address, join.name, join.key, serial, join.ticket.gateway)
+        self.tickets.use(join.ticket)
+        device = Device(address, join.name, join.key, join.ticket.serial, join.ticket.gateway)
         self._roster.add(device)
         self._log.notice(f"{join.name} joined")
         if self._refusals.pop(join.name, None):
             self._records.put("refusals", self._refusals)
         return device
 
-    def _remember(self, name: str, refusal: str) -> None:
+    def remember(self, name: str, refusal: str) -> None:
+        """For `covey status`, which lists the last devices that were refused."""
         name = name if name.isprintable() else repr(name)
         if self._refusals.get(name) != refusal:
             self._log.notice(f"refused {name}: {refusal}", warning=True)
@@ -169,6 +146,6 @@ class Enrolment:
             )
         device = self._roster.free_name(name)
         device.revoked, device.conflict = True, ""
-        self._records.put(f"ticket/{device.ticket.hex()}", _Uses(cancelled=True))
+        self.tickets.cancel(device.ticket.hex())
         self._transport.reload_logins()
         return device

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from aggregator.fleet.roster import CLONED, REVOKED, Device
+from aggregator.fleet.roster import CLONED, OUTDATED, REVOKED, Device
 from aggregator.jobs.records import Participation
 from aggregator.moments import moment
 
@@ -19,6 +19,7 @@ STATES = (
     "declined",
     "failing",
     "offline",
+    "outdated",
     "cloned",
     "revoked",
 )
@@ -83,6 +84,8 @@ def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[st
     said = part.reported
     if device.revoked:
         return "revoked", REVOKED
+    if device.outdated:
+        return "outdated", OUTDATED
     if device.cloned_until:
         return "cloned", CLONED
     if device.silent:

@@ -25,7 +25,7 @@ groups:
 
       - alert: CoveyDevicesNotContributing
         expr: >
-          sum without (state) (covey_devices{state=~"declined|failing|offline|cloned"})
+          sum without (state) (covey_devices{state=~"declined|failing|offline|outdated|cloned"})
           / sum without (state) (covey_devices{state!="revoked"}) > 0.25
         for: 30m
         labels: {severity: warning}

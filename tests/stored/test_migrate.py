@@ -17,13 +17,13 @@ import pytest
 
 from aggregator.brokers.choice import BrokerLocation
 from aggregator.controls import AuditEntry, Reply
-from aggregator.fleet import enrolment
 from aggregator.fleet.roster import Device, FleetState
 from aggregator.jobs import cohorts, history, polls
 from aggregator.jobs.journal import Round
 from aggregator.jobs.records import Participation, Progress, Question, RolloutState, RunState
 from aggregator.jobs.releases import Catalogue, ReleaseRecord
 from aggregator.jobs.uploads import UploadedWindows
+from aggregator.tickets import TicketRecord
 from covey.errors import InputError
 from covey.job import Job
 from covey.privacy import profiling
@@ -76,7 +76,7 @@ TYPES = {
     r"session": session._Enrolment,
     r"sum/.*": masked_sum._State,
     r"summary/.*": Summary,
-    r"ticket/.*": enrolment._Uses,
+    r"ticket/.*": TicketRecord,
     r"upload/.*": UploadedWindows,
 }
 

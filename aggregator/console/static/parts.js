@@ -6,7 +6,7 @@ import { link } from "./route.js";
 
 const TONES = {
   training: "info", ready: "good", asleep: "calm", joining: "calm", declined: "warn",
-  failing: "bad", offline: "bad", cloned: "bad", revoked: "muted",
+  failing: "bad", offline: "bad", outdated: "bad", cloned: "bad", revoked: "muted",
   live: "good", canary: "info", scoring: "info", held: "warn", "rolled back": "bad",
 };
 

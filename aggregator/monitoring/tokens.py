@@ -1,0 +1,46 @@
+"""The join tokens as an operator sees them: their limits, and who joined with each."""
+
+from collections import defaultdict
+from typing import Literal
+
+import msgspec
+
+from aggregator.fleet.roster import Device
+from aggregator.moments import moment
+from aggregator.tickets import State, read_tickets
+from covey.state.records import Records
+from covey.wire.messages import Ticket
+
+
+class TokenStatus(msgspec.Struct):
+    """One token, as `covey token --list --json` gives it."""
+
+    id: str
+    state: State | Literal["unknown"]
+    used: int
+    uses: int | None
+    expires: str | None
+    gateway: bool
+    devices: list[str]
+
+
+def read_tokens(records: Records, now: float) -> list[TokenStatus]:
+    """Those that may still let a device in come first."""
+    joined: dict[str, list[str]] = defaultdict(list)
+    for device in records.each("device/", Device):
+        joined[device.ticket.hex()].append(device.name)
+    tokens = []
+    for name, record in read_tickets(records).items():
+        ticket = record.ticket or Ticket(b"", 0, 0)
+        tokens.append(
+            TokenStatus(
+                name,
+                record.state(now) if record.ticket or record.cancelled else "unknown",
+                record.count,
+                ticket.uses or None,
+                moment(ticket.expires) if ticket.expires else None,
+                ticket.gateway,
+                sorted(joined[name]),
+            )
+        )
+    return sorted(tokens, key=lambda t: (t.state not in ("live", "unknown"), t.expires or ""))
