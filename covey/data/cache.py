@@ -18,6 +18,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from covey.conventions import Conventions
 from covey.data.disk import DAMAGE, connect, eviction_order, from_json, to_json
 from covey.errors import CoveyError
 from covey.logs.files import Stamp
@@ -58,6 +59,7 @@ class CachedSource(msgspec.Struct, eq=False):
     end: float | None = None
     """With `start`, the span of a source with dates."""
     zoned: bool = False
+    conventions: Conventions = Conventions()
     date_order: str | None = None
     notes: list[str] = []
     error: tuple[str, str] | None = None

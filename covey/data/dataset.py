@@ -3,12 +3,14 @@
 import contextlib
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from covey.conventions import Conventions, agree
 from covey.data.archive import DeviceLogs, LogArchive
 from covey.data.cache import RowCache, cached_row_type
 from covey.data.disk import disk_error
@@ -22,6 +24,7 @@ from covey.data.view import Windows
 from covey.errors import CoveyError, InputError
 from covey.job.data import Data
 from covey.logs.files import natural_order
+from covey.logs.names import listed
 from covey.profile import Summary
 
 _MEMORY_BYTES = 2 << 20
@@ -41,6 +44,9 @@ class Dataset:
     held_out: Windows
     notes: tuple[str, ...] = ()
     """Files and lines that were left out, and why."""
+    events: Mapping[str, Counter[int]] = {}
+    """For each class in the logs, how many of its events have each number of rows."""
+    conventions = Conventions()
     _summary: Summary | None = None
 
     def __init__(
@@ -81,8 +87,10 @@ class Dataset:
             raise (
                 error if isinstance(error, CoveyError) else disk_error(self._cache, error)
             ) from None
-        self.notes = self._collect_notes(files.others)
         self._list_windows()
+        self.notes = self._collect_notes(files.others)
+        sources = [source for source in self._rows.sources.values() if source.rows]
+        self.conventions = agree([s.conventions for s in sources], [s.rows for s in sources])
         return self._digest != digest
 
     def check(self) -> None:
@@ -126,11 +134,18 @@ class Dataset:
         ends = "a gap in time, a missing channel, or a change of " + (
             "label or group" if spec.target == "class" else "group"
         )
+        lost = [note for s in sources for note in s.notes if note.startswith("dropped")]
         raise InputError(
             f"{place} has no usable window: its longest recording has {self._longest:,} rows, "
             f"and a window needs {spec.span:,}",
-            f"A recording ends at {ends}. Lower data.window, or raise data.gap.",
+            f"A recording ends at {ends}. Lower data.window, or raise data.gap."
+            + "".join(f" It {note}." for note in lost[:1]),
         )
+
+    @property
+    def windowless(self) -> list[str]:
+        """The classes whose events are all shorter than a window."""
+        return sorted(set(self.events) - set(self.train.classes))
 
     def summary(self) -> Summary:
         if self._summary is None:
@@ -186,13 +201,21 @@ class Dataset:
     def _adopt(self, index: WindowIndex) -> None:
         self.train, self.held_out = split(index, self._spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
-        self._summary, self._pieces = None, index.pieces
+        self._summary, self._pieces, self.events = None, index.pieces, index.events
+
+    def _windowless_note(self) -> str:
+        longest = max(max(self.events[name]) for name in self.windowless)
+        return (
+            f"no window is labelled {listed(self.windowless)}, so that is neither learned nor "
+            f"scored: it lasts {longest:,} row(s) at most, and data.window is {self._spec.span:,}"
+        )
 
     def _collect_notes(self, others: list[str]) -> tuple[str, ...]:
         noted = (source for source in self._rows.sources.values() if source.error or source.notes)
         present = [source for source in noted if source.present and source.name != TOPIC]
         present.sort(key=lambda source: natural_order(source.name))
-        notes = [*self._logs.notes, *(error.one_line for error in self._labels.errors.values())]
+        notes = [self._windowless_note()] if self.windowless else []
+        notes += [*self._logs.notes, *(error.one_line for error in self._labels.errors.values())]
         notes += [InputError(*source.error).one_line for source in present if source.error]
         notes += [f"{source.name}: {note}" for source in present for note in source.notes]
         notes += [f"{name} is not a log" for name in others]

@@ -2,12 +2,14 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from covey.data.cache import CachedSource, CachedTable, Piece, RowCache
+from covey.data.events import ClassEvents
 from covey.data.labels import Labels
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
 from covey.data.sources import TOPIC
@@ -33,6 +35,8 @@ class WindowIndex(NamedTuple):
     """A checksum that changes when the windows do."""
     pieces: list[Piece]
     """The windows' table, in order."""
+    events: dict[str, Counter[int]]
+    """For each class, with a window or not: how many of its events have each number of rows."""
 
 
 def build_index(
@@ -56,11 +60,10 @@ def build_index(
         [data.channels.index(data.target)] if kind == "none" and data.target else slice(None)
     )
     width = len(data.channels) if kind == "none" and not data.target else 1
-    codes: dict[str, float] | None = {} if kind == "class" else None
+    codes = ClassEvents() if kind == "class" else None
     starts, sources = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
     targets = [np.zeros((0, width), np.float32)]
     base = run = longest = labelled = digest = 0
-    last_class = math.nan
     for piece, rows in cache.read_all(pieces):
         if values is not None:
             values[base : base + piece.rows] = rows["values"]
@@ -72,8 +75,7 @@ def build_index(
             known = _targets(rows, source, piece, labels, kind, codes)[:, None]
         usable = np.isfinite(known[:, 0])
         if codes is not None:
-            first = first | (known[:, 0] != np.r_[last_class, known[:-1, 0]])
-            last_class = known[-1, 0]
+            first = codes.starts(known[:, 0], first)
         ends, counts = window_ends(first, run, span, data.step)
         ends = ends if kind in OPTIONAL else ends[usable[ends]]
         starts.append(base + ends - (span - 1))
@@ -88,12 +90,13 @@ def build_index(
     found: np.ndarray | None = np.concatenate(targets)
     classes: tuple[str, ...] = ()
     if codes is not None:
-        classes, found = _as_classes(np.concatenate(targets)[:, 0].astype(np.intp), list(codes))
+        classes, found = _as_classes(np.concatenate(targets)[:, 0].astype(np.intp), codes.names)
     elif kind in OPTIONAL and not (data.target or data.labels):
         found = None
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
-    digest = zlib.crc32(repr(classes).encode(), digest)
-    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, pieces)
+    events = codes.lengths() if codes else {}
+    digest = zlib.crc32(repr((classes, sorted(events))).encode(), digest)
+    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, pieces, events)
 
 
 def _targets(
@@ -102,13 +105,13 @@ def _targets(
     piece: Piece,
     labels: Labels,
     kind: Target,
-    codes: dict[str, float] | None,
+    codes: ClassEvents | None,
 ) -> np.ndarray:
     """Each row's number, or its class as a value of `codes`. A side file overrides a column."""
 
     def value_of(label: str) -> float:
         if codes is not None:
-            return codes.setdefault(label, len(codes)) if label else math.nan
+            return codes.code_of(label) if label else math.nan
         if kind == "tag":
             return tag_number(label)
         number = read_number(label)

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from covey.conventions import TOLERANCE
 from covey.data.rows import join, latest
 
-TOLERANCE = 1.08
-"""Periods that differ by less than this factor are the same."""
 SLOWEST = 4.5
 """A log that is this many times slower than the model lacks too much to be filled in."""
 _PARTS = 240  # Positions are whole parts of a row, so that they add up exactly.
