@@ -10,6 +10,7 @@ import numpy as np
 from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
 from covey.job.data import Aliases, Data, aliases_of, merged_aliases
+from covey.logs.converting import Series, read_series
 from covey.logs.frame import Frame
 from covey.logs.limits import MAX_CLASSES
 from covey.logs.long_form import LongForm, find_long_form
@@ -52,6 +53,8 @@ class ColumnChoice(msgspec.Struct):
     """Some of the source's names, for the message if one is lacking."""
     labels: list[str] = []
     """A row holds its class as an index into this list."""
+    units: dict[str, str] = {}
+    """The unit of each channel and numeric target so far: the job's, else the source's, or ""."""
 
     def choose_form(
         self, sample: Frame, names: ColumnNames, time: Sequence[str], place: str
@@ -102,7 +105,11 @@ class ColumnChoice(msgspec.Struct):
             for at, name in enumerate(spellings):
                 rows, column = sensors.get(name, (slice(None), name))
                 part = frame.select(rows) if name in sensors else frame
-                values = self._read(part, column, role, wanted, place)
+                if role == "channel" or (role == "target" and self.target not in ("class", "tag")):
+                    series, sensor = Series.of(wanted, data), name if name in sensors else ""
+                    values = read_series(part, column, series, self.units, place, sensor)
+                else:
+                    values = self._codes(part, column, role, place)
                 into[rows] = np.where(np.isnan(into[rows]), values, into[rows]) if at else values
 
         out = np.zeros(len(frame), row_type(len(data.channels)))
@@ -120,12 +127,8 @@ class ColumnChoice(msgspec.Struct):
             out["group"] = np.nan_to_num(groups)
         return out
 
-    def _read(self, frame: Frame, column: str, role: str, wanted: str, place: str) -> np.ndarray:
-        """A column as numbers, with NaN where a row has none."""
-        if role == "channel":
-            return frame.numbers(column, wanted)
-        if role == "target" and self.target not in ("class", "tag"):
-            return frame.numbers(column, column)
+    def _codes(self, frame: Frame, column: str, role: str, place: str) -> np.ndarray:
+        """A column of groups, tags or classes as numbers, with NaN where a row has none."""
         texts, codes = frame.categories(column)
         if role == "group":
             return np.array([zlib.crc32(class_name(g).encode()) or np.nan for g in texts])[codes]

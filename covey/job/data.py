@@ -76,6 +76,13 @@ class Data(Section, frozen=True, kw_only=True):
         dict[str, str | tuple[str, ...]],
         Meta(description='Other names that a column goes by: { temp = ["Temp_C", "T1"] }.'),
     ] = {}
+    units: Annotated[
+        dict[str, str],
+        Meta(
+            description='The unit of a channel or numeric target: { temp = "°C" }. '
+            'A log that states another is converted; with "", it is taken as it is.'
+        ),
+    ] = {}
     missing: Annotated[
         tuple[float | str, ...], Meta(description="Values that mean no reading, such as [-200].")
     ] = ()

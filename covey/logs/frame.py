@@ -20,6 +20,7 @@ from covey.logs.numbers import (
     read_number,
     unit_of,
 )
+from covey.logs.units import is_unit
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _HEMISPHERES = {"N": 1, "E": 1, "S": -1, "W": -1}
@@ -60,6 +61,14 @@ class Categories(NamedTuple):
     codes: np.ndarray
 
 
+@dataclass(frozen=True)
+class Measurements:
+    """A column's numbers as they are written, and the rows whose cells name each unit."""
+
+    values: np.ndarray
+    units: dict[str, list[int]]
+
+
 @dataclass
 class Frame:
     """Consecutive rows of a log, as named columns."""
@@ -76,7 +85,9 @@ class Frame:
     times: np.ndarray | None = None
     """Each row's time in seconds; None if the log has no time."""
     units: dict[str, str] = field(default_factory=dict)
-    """The first unit that each series' cells gave, shared by all the frames of a log."""
+    """The first letters that followed each series' numbers, shared by all the frames of a log."""
+    unit_row: dict[str, str] = field(default_factory=dict)
+    """The unit that a row under the header gives each column."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -93,20 +104,23 @@ class Frame:
         return sample
 
     def numbers(self, name: str, series: str = "") -> np.ndarray:
-        """The column as float64, with NaN wherever there is no finite reading.
+        """The column as float64, with NaN wherever there is no finite reading."""
+        return self.measurements(name, series).values
 
-        If `series` is given, cells in another unit than that series' first are missing too.
-        """
+    def measurements(self, name: str, series: str) -> Measurements:
+        """Letters that are no known unit must be the `series`' first, or their cell is missing."""
         cells = self.columns.get(name)
         if cells is None:
-            return np.full(len(self), np.nan)
-        values = self._parse(name, cells, series) if cells.dtype.kind == "S" else cells
+            return Measurements(np.full(len(self), np.nan), {})
+        read = self._parse(name, cells, series) if cells.dtype.kind == "S" else None
+        values = read.values if read else cells
         absent = np.abs(values) > FLOAT32_MAX
         for sentinel in self.missing:
             number = read_number(sentinel) if isinstance(sentinel, str) else sentinel
             if number is not None:
                 absent |= values == number
-        return np.where(absent, np.nan, values) if absent.any() else values
+        values = np.where(absent, np.nan, values) if absent.any() else values
+        return Measurements(values, read.units if read else {})
 
     def text(self, name: str) -> np.ndarray:
         cells = self.columns.get(name)
@@ -141,12 +155,14 @@ class Frame:
         votes = np.array([-1 if value is None else int(value == value) for value in read])
         return bool(len(codes) and votes[codes].sum() > 0)
 
-    def _parse(self, name: str, cells: np.ndarray, series: str) -> np.ndarray:
+    def _parse(self, name: str, cells: np.ndarray, series: str) -> Measurements:
         comma = name in self.commas
         values = []
         known: dict[bytes, float | None] = {str(word).encode(): math.nan for word in self.missing}
         reasons: dict[bytes, str] = {}
-        letters: dict[str, float | str] = {}
+        letters: dict[str, float | str | None] = {}
+        units: dict[bytes, str] = {}
+        rows: dict[str, list[int]] = {}
         for row, cell in enumerate(cells.tolist()):
             try:
                 if b"_" in cell or (comma and b"." in cell):
@@ -159,19 +175,23 @@ class Frame:
                     if number is not None and (unit := unit_of(text)):
                         if unit not in letters:
                             letters[unit] = self._unit_factor(unit, name, series)
-                        if isinstance(factor := letters[unit], str):
+                        if (factor := letters[unit]) is None:
+                            units[cell] = unit
+                        elif isinstance(factor, str):
                             known[cell], reasons[cell] = None, factor
                         else:
                             known[cell] = number * factor if factor != -1 else -abs(number)
                 value = known[cell]
+                if cell in units:
+                    rows.setdefault(units[cell], []).append(row)
                 if value is None:
                     reason = reasons.get(cell) or f'not a number in "{excerpt(name)}"'
                     self.tally.add(reason, self.lines[row], cell.decode(errors="ignore"))
                 values.append(math.nan if value is None else value)
-        return np.array(values, np.float64)
+        return Measurements(np.array(values, np.float64), rows)
 
-    def _unit_factor(self, unit: str, name: str, series: str) -> float | str:
-        """What the letters after a number multiply it by, or why it can't be read."""
+    def _unit_factor(self, unit: str, name: str, series: str) -> float | str | None:
+        """What the letters after a number multiply it by, why it can't be read, or None: a unit."""
         point = unit.removeprefix("°")
         if point in _HEMISPHERES and (point != unit or self._is_coordinate(name, series)):
             return _HEMISPHERES[point]
@@ -183,6 +203,8 @@ class Frame:
             if any(PLAIN.fullmatch(text) and float(text) for text in texts):
                 return f'"{unit}" could be a unit or a multiple in "{excerpt(series or name)}"'
         began = self.units.setdefault(series, unit) if series else unit
+        if unit not in MULTIPLES and is_unit(unit):
+            return None
         if began == unit or (began in MULTIPLES and unit in MULTIPLES):
             return 1
         return f'not in {began}, as "{excerpt(series)}" began'

@@ -11,6 +11,7 @@ from covey.logs.names import distinct, excerpt, fold
 from covey.logs.numbers import read_number
 from covey.logs.time_units import is_time_name
 from covey.logs.timestamps import is_timestamp
+from covey.logs.units import is_unit
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[°%²³µ].*|\w{1,3}/\w{1,3}(\^?\d)?|-+|units?|deg.?|k?hz|rpm|m?bar|[hk]?pa|psi"
@@ -89,6 +90,22 @@ def find_header(
         first -= 1
     names = [" ".join(name.split()) for name in names] + [""] * (width - len(names))
     return Header(distinct(names), written, line, first)
+
+
+def find_units(lines: list[str], separator: str, header: Header) -> dict[str, str]:
+    """Each column's unit, from the row of units between the header and the data."""
+    width = len(header.names)
+    # Where the header lacks the index column's name, so does the row of units.
+    lacks_first = len(header.written) < width and header.names[0] == "column1"
+    for line in lines[header.line + 1 : header.body] if header.written else ():
+        cells = [cell.strip("()[] ") for cell in _header_cells(line, separator, width)]
+        # Blanks can't show which of the columns a short row leaves out.
+        if separator == " " and len(cells) != len(header.written):
+            continue
+        names = header.names[lacks_first and len(cells) < width :]
+        if units := {n: cell for n, cell in zip(names, cells, strict=False) if is_unit(cell)}:
+            return units
+    return {}
 
 
 def _best_line(

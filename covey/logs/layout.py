@@ -11,7 +11,7 @@ import msgspec
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.cells import SEPARATORS, holds_value, is_comment, is_total, split, trimmed
-from covey.logs.header import find_header, unquoted_commas
+from covey.logs.header import find_header, find_units, unquoted_commas
 from covey.logs.limits import MAX_COLUMNS, MAX_TEXT_BYTES, too_many_columns
 from covey.logs.names import distinct, excerpt
 from covey.logs.numbers import PLAIN, decimal_mark
@@ -49,6 +49,8 @@ class Layout(msgspec.Struct):
     """Digits after the point in every line's last cell, if that never varies."""
     moved: list[int] | None = None
     """Each column's position (or -1) since a repeated header changed their order."""
+    units: dict[str, str] = {}
+    """The unit that a row under the header gives each column."""
 
 
 class _Sample(NamedTuple):
@@ -113,6 +115,7 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
         commas=commas,
         terminator=sample.terminator,
         last_decimals=decimals.pop() if len(decimals) == 1 and len(body) > 12 else 0,
+        units=find_units(lines, separator, header),
     )
 
 

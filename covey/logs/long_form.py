@@ -28,10 +28,11 @@ _SENSOR_NAMES = [
     "sensortype",
     "measurement",
 ]
-_VALUE_NAMES = (
+VALUE_NAMES = (
     "value", "state", "reading", "val", "measurement", "wert", "valor", "payload", "varvalue",
     "tagvalue", "sensorvalue",
 )  # fmt: skip
+UNIT_NAMES = ("unit", "units", "uom", "unitofmeasurement", "einheit")
 
 
 class SensorRows(NamedTuple):
@@ -74,7 +75,7 @@ def find_long_form(sample: Frame, taken: Iterable[str], sure: bool) -> LongForm 
     names = [name for name in sample.columns if name not in taken]
     numeric = [name for name in names if sample.is_numeric(name)]
     keys = [name for word in _SENSOR_NAMES for name in names if fold(name) == word]
-    named = [name for word in _VALUE_NAMES for name in names if fold(name) == word]
+    named = [name for word in VALUE_NAMES for name in names if fold(name) == word]
     keys = [key for key in keys if key not in named[:1]]
     if keys and named and named[0] in numeric:
         return LongForm(keys[0], (named[0],))
@@ -106,9 +107,10 @@ def find_long_form(sample: Frame, taken: Iterable[str], sure: bool) -> LongForm 
 def as_wide(record: dict[str, Any], default: str) -> dict[str, Any]:
     """One record of long form, with its value also under its sensor's name, or else `default`."""
     keys = {fold(key): key for key in record}
-    value = next((keys[word] for word in _VALUE_NAMES if word in keys), None)
+    value = next((keys[word] for word in VALUE_NAMES if word in keys), None)
     if value is None:
         return record
     sensors = (keys[word] for word in (*_SENSOR_NAMES, "name") if word in keys)
     sensor = next((str(record[key]) for key in sensors if key != value), default)
-    return {sensor: record[value], **record}
+    units = {f"{sensor}.unit": record[keys[word]] for word in UNIT_NAMES if word in keys}
+    return {sensor: record[value], **units, **record}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from covey.errors import InputError, did_you_mean
 from covey.job.data import Data
+from covey.logs.units import conversion, split_unit
 
 _UNIT = re.compile(r"\s*(?:[(\[{]|,\s).*", re.DOTALL)
 
@@ -34,16 +35,27 @@ def _endings(name: str) -> list[str]:
     return [fold(".".join(parts[at:])) for at in range(1, len(parts))]
 
 
+def _in_another_unit(wanted: str, name: str) -> bool:
+    ours, theirs = split_unit(wanted), split_unit(name)
+    return bool(ours.unit and theirs.unit) and fold(ours.stem) == fold(theirs.stem)
+
+
+def _converts(wanted: str, name: str) -> bool:
+    units = split_unit(name).unit, split_unit(wanted).unit
+    return _in_another_unit(wanted, name) and conversion(*units) is not None
+
+
 _MATCH_RULES: tuple[Callable[[str, str], bool], ...] = (
     lambda wanted, name: wanted == name,
     lambda wanted, name: wanted.strip().casefold() == name.casefold(),
     lambda wanted, name: fold(wanted) == fold(name),
     lambda wanted, name: fold(wanted) == fold(without_unit(name)),
-    # A unit in the job matches a column with none, but never a column with another.
     lambda wanted, name: fold(without_unit(wanted)) == fold(name),
     lambda wanted, name: fold(wanted) in _endings(name),
 )
 """From the strictest to the loosest."""
+_UNIT_RULES = (_converts, _in_another_unit)
+"""For a name with a unit in it. The column is then converted, or refused for its unit."""
 
 
 def find_column(wanted: str, names: Sequence[str], data: Data, place: str) -> str | None:
@@ -55,7 +67,8 @@ def find_column(wanted: str, names: Sequence[str], data: Data, place: str) -> st
     # A column that the job names exactly is not a loose match for another channel.
     if wanted in data.channels:
         names = [name for name in names if name in spellings or name not in data.channels]
-    for matches in _MATCH_RULES:
+    measured = wanted in (*data.channels, data.target) and split_unit(wanted, names).unit
+    for matches in (*_MATCH_RULES, *(_UNIT_RULES if measured else ())):
         for spelling in spellings:
             found = [name for name in names if matches(spelling, name)]
             if len(found) > 1:

@@ -160,6 +160,7 @@ class Log:
                 place.tally.add("no readable time", frame.lines[row], cell, int(untimed.sum()))
                 frame = frame.select(~untimed)
         frame.missing, frame.units = self._data.missing, place.units
+        frame.unit_row = place.layout.units if place.layout else {}
         place.rows += len(frame)
         return frame
 

@@ -10,9 +10,11 @@ import numpy as np
 
 from covey.errors import InputError
 from covey.job.data import Data
+from covey.logs.converting import Series, read_series
 from covey.logs.frame import Categories, Frame, Skip, median
 from covey.logs.limits import MAX_COLUMNS, too_many_columns
 from covey.logs.long_form import find_long_form
+from covey.logs.names import find_column
 from covey.logs.numbers import class_name
 from covey.logs.reader import Log, Place
 from covey.logs.sorting import DistinctTimes
@@ -36,6 +38,8 @@ class Column(msgspec.Struct):
     rises: int = 0
     whole: bool = True
     """Whether every number is a whole one."""
+    unit: str = ""
+    """That of its numbers: the job's, else the first that the log states, or ""."""
 
     def add_numbers(self, values: np.ndarray) -> None:
         if math.isnan(total := float(values.sum())):
@@ -105,6 +109,7 @@ def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
     long = find_long_form(first.head(2000), time_names, sure=False) if clock else None
     columns: dict[str, Column] = {}
     numeric: dict[str, bool] = {}
+    units: dict[str, str] = {}
     times, low, high = DistinctTimes(), math.inf, -math.inf
 
     def add(key: str, frame: Frame, source: str) -> None:
@@ -112,7 +117,9 @@ def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
         if not column.values:
             numeric[key] = frame.columns[source].dtype.kind != "S" or frame.is_numeric(source)
         if numeric[key]:
-            column.add_numbers(frame.numbers(source, key))
+            sensor = key if long else ""
+            column.add_numbers(read_series(frame, source, _series(key, data), units, name, sensor))
+            column.unit = units.get(key, "")
         else:
             column.add_texts(frame.categories(source))
 
@@ -142,6 +149,12 @@ def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
         columns=list(columns.values()),
         skipped=sorted(place.tally.skips.values(), key=lambda skip: skip.line),
     )
+
+
+def _series(column: str, data: Data) -> Series:
+    """The column, with the unit that `data.units` gives it under any of its names."""
+    own = (name for name in data.units if find_column(name, [column], data, ""))
+    return Series(column, data.units.get(column, next(map(data.units.get, own), None)))
 
 
 def no_rows(log: Log) -> InputError:

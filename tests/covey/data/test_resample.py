@@ -120,7 +120,7 @@ def test_a_stated_gap_replaces_the_usual_one(tmp_path):
 def test_a_channel_keeps_to_its_first_unit(tmp_path):
     lines = ["time,x", "0,980 mA", "1,1.02 A", "2,990.0mA", "3,995"]
 
-    assert rows_of(tmp_path, *lines) == [[980], [980], [990], [995]]
+    assert rows_of(tmp_path, *lines) == [[980], [1020], [990], [995]]
 
 
 def test_in_long_form_each_sensor_has_its_own_unit(tmp_path):
