@@ -11,7 +11,7 @@ class CoveyError(Exception):
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(cause, fix)
-        self.cause = cause
+        self.cause = str(cause)
         self.fix = fix
 
     def __str__(self) -> str:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.errors import InputError
+from covey.faults import Code, Fault
 
 _COMMAND_SECONDS = 10
 
@@ -28,10 +29,18 @@ class Policy:
     command: tuple[str, ...] = ()
     sensors: Path = Path("/sys/class")
 
-    def objection(self) -> str:
-        """Why the device may not work now. The text has no readings, as each change is reported."""
-        reason = self._hours() or self._load() or self._heat() or self._battery() or self._command()
-        return f"by its owner's policy, {reason}" if reason else ""
+    def objection(self) -> Fault | None:
+        """Why the device may not work now. Its limits and its command's words stay in its log."""
+        for code, rule in (
+            (Code.HOURS, self._hours),
+            (Code.LOAD, self._load),
+            (Code.HEAT, self._heat),
+            (Code.BATTERY, self._battery),
+            (Code.ONLY_IF, self._command),
+        ):
+            if reason := rule():
+                return Fault(code, detail=f"by its owner's policy, {reason}")
+        return None
 
     def _hours(self) -> str:
         if self.hours is None:

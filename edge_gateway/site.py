@@ -23,6 +23,7 @@ from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
 from covey.codec import apply_steps, weights_id
 from covey.events import Clock
+from covey.faults import Code, Fault
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.operator_log import OperatorLog
@@ -32,10 +33,11 @@ from covey.queries.kind import QueryAnswer, Sums
 from covey.revision import RevisionStore
 from covey.sketch import merged
 from covey.state.records import Records
-from covey.wire.answers import Decline, Scores, Tally
+from covey.wire.answers import Scores, Tally
 from covey.wire.instructions import DataInstruction, Query, Score, Train
 from edge_agent.jobs.models import FollowedPath
 from edge_agent.jobs.work import (
+    Failed,
     Install,
     Installed,
     Outcome,
@@ -48,7 +50,7 @@ from edge_agent.jobs.work import (
 
 DEADLINE_SHARE = 0.8  # So that the site's answer is upstream before the poll closes there.
 _LOOK_SECONDS = 0.25
-_NOBODY = "no device at its site is ready. `covey status` on the gateway says why."
+_NOBODY = Fault(Code.EMPTY_SITE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +165,7 @@ class SiteJob(JobHost):
             windows = [each.reported.windows or (0, 0) for each in ready]
             summary = Summary(sum(w[0] for w in windows), sum(w[1] for w in windows), (), ())
         behind = sum(each.device_count for each in ready)
-        return Surveyed(work.job, summary, "" if summary else _NOBODY, behind=behind)
+        return Surveyed(work.job, summary, None if summary else _NOBODY, behind=behind)
 
     def _relay(self) -> Outcome | None:
         if (instruction := self._instruction) is None:
@@ -172,7 +174,7 @@ class SiteJob(JobHost):
         trains = isinstance(instruction, Train)
         if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
             return None
-        outcome = self._sum(poll) if poll and poll.useful else Decline(instruction.id, _NOBODY)
+        outcome = self._sum(poll) if poll and poll.useful else Failed(_NOBODY)
         if poll and trains:
             self.participants.had_turn(poll.answered, poll.id)
             if self._clock.now >= poll.deadline:
@@ -259,7 +261,7 @@ class SiteJob(JobHost):
             return Installed(release)
         fault = "most of its site refused it; {} says: {}".format(*min(refusals))
         self._serve(installing.before, fault)
-        return Installed(release, fault)
+        return Installed(release, Fault(Code.SITE_REFUSED, detail=fault))
 
 
 def _added(scores: list[Scores]) -> Scores:

@@ -28,10 +28,11 @@ from covey.memo import NO_MEMO, Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
 from covey.privacy.scores import fault_in_scores
+from covey.reporting import describe_fault
 from covey.revision import RevisionStore, split_setup
 from covey.stages.merge import fault_in_update
 from covey.state.records import Records
-from covey.wire.answers import Answer, Decline, Findings, PayloadAnswer, Scores, Update
+from covey.wire.answers import Answer, Decline, FaultCode, Findings, PayloadAnswer, Scores, Update
 from covey.wire.envelope import ED25519, Ed25519
 from covey.wire.instructions import Instruction, Query, Score, Train, revisions_of, room_for
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
@@ -150,7 +151,8 @@ class JobHost(HostedJob):
     def on_report(self, address: str, report: Report) -> None:
         participant, compiled = self.participants[address], self.revisions.first is not None
         gateway, current = participant.device.gateway, report.setup.startswith(self.settings.id)
-        reason, windows = (gateway and self.gateway_objection) or report.reason, report.windows
+        reason = (gateway and self.gateway_objection) or self._describe(report.reason)
+        windows = report.windows
         if not compiled:
             windows = windows if current else None
         elif not (windows or report.reason):  # It is reading its logs again.
@@ -166,11 +168,15 @@ class JobHost(HostedJob):
             wants_snapshot=bool(report.flags & Flag.WANTS_SNAPSHOT),
             queries_only=bool(report.flags & Flag.QUERIES_ONLY) and not gateway,
             reason=reason,
-            drift=report.drift,
-            stopped=report.stopped,
-            refused=report.refused,
+            drift=self._describe(report.drift),
+            stopped=self._describe(report.stopped),
+            refused=report.refused and (report.refused[0], self._describe(report.refused[1])),
+            notices=tuple(map(self._describe, report.notices)),
         )
         self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
+
+    def _describe(self, fault: FaultCode | None) -> str:
+        return describe_fault(fault, self.settings.job, self.revisions.first)
 
     def preview(self, address: str, answer: Answer) -> None:
         inline = isinstance(answer, Update) and isinstance(answer.payload, bytes)
@@ -187,18 +193,17 @@ class JobHost(HostedJob):
             if isinstance(answer, Update):
                 participants.count_returned(address)
             return Verdict.RETURNED
+        blame = self._describe(answer.reason) if isinstance(answer, Decline) else ""
         if fault := self._fault_in(participants[address], answer, poll):
-            verdict, answer = (
-                Verdict.REJECTED,
-                Decline(answer.id, f"its answer was rejected: {fault}"),
-            )
+            verdict, answer = Verdict.REJECTED, Decline(answer.id)
+            blame = f"its answer was rejected: {fault}"
             participants.count_rejected(address)
             name = participants[address].name
             self._log.notice(f"rejected an answer from {name}: {fault}", warning=True)
         elif isinstance(answer, Update):
             participants.count_dense(address, self.revisions.codec.lossless_bytes)
         if isinstance(answer, Decline) or isinstance(poll.exchange.instruction, Train):
-            participants.blame(address, answer.reason if isinstance(answer, Decline) else "")
+            participants.blame(address, blame)
         poll.record(address, answer)
         return verdict
 

@@ -88,7 +88,7 @@ class Poll:
         if self._useful(address) is None:
             return False
         self.useful -= 1
-        self.record(address, Decline(self.id, "struck"))
+        self.record(address, Decline(self.id))
         return True
 
     def over(self, quorum: float = 1.0) -> bool:

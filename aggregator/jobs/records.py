@@ -66,6 +66,10 @@ class RolloutState(msgspec.Struct):
     missed: tuple[str, ...] = ()
     """The canaries whose silence sent the newest release back."""
     retries: int = 0
+    since: float = 0.0
+    """When this run of training made its first candidate; 0 if it has made none."""
+    stopped_before: tuple[str, ...] = ()
+    """The canaries whose predictions had stopped before they got the release."""
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -82,7 +86,7 @@ class Question(msgspec.Struct, frozen=True):
 
 
 class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a device last said of the job."""
+    """What a device last said of the job. Each text is the aggregator's own, for a code."""
 
     setup: bytes = b""
     weights: bytes = b""
@@ -94,6 +98,7 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     drift: str = ""
     stopped: str = ""
     refused: tuple[int, str] | None = None
+    notices: tuple[str, ...] = ()
 
 
 class Participation(msgspec.Struct, omit_defaults=True):

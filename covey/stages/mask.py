@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change, MeanUpdate
 from covey.errors import CoveyError, GarbageError
+from covey.faults import Code, Fault
 from covey.job import Job
 from covey.job.traits import Conflict, Trait
 from covey.privacy import protocol, surveys
@@ -34,7 +35,7 @@ from covey.stages.stage import (
     Stage,
     StageSetup,
 )
-from covey.wire.answers import Answer, Decline, DeviceScore, Keys, Scores, Shares
+from covey.wire.answers import Answer, DeviceScore, FaultCode, Keys, Scores, Shares
 from covey.wire.fields import MAX_DEGREE
 from covey.wire.instructions import (
     Advertise,
@@ -48,22 +49,13 @@ from covey.wire.instructions import (
 )
 from covey.wire.messages import Report
 
-WITHHELD = (
-    "it can't use its data, and under secure aggregation only its own log says why. "
-    "Read that, or run `covey doctor` on it."
-)
-_DRIFTED = "its readings differ from the fleet's; its own log says how"
 _MOST_OPEN = 8  # A round, a gate and a few questions. Older ones were abandoned.
 _WILDEST_LOG = 1000
 
 
-def unmet_by(job: Job, least: int) -> str:
-    if not least or (job.privacy.secure_aggregation and job.privacy.min_group >= least):
-        return ""
-    return (
-        f"its owner requires secure aggregation among at least {least} devices. The job needs "
-        f"privacy.secure_aggregation = true and privacy.min_group = {least}."
-    )
+def unmet_by(job: Job, least: int) -> Fault | None:
+    met = not least or (job.privacy.secure_aggregation and job.privacy.min_group >= least)
+    return None if met else Fault(Code.REQUIRES_MASKS, count=least)
 
 
 class MaskDevice(DeviceHalf):
@@ -73,30 +65,31 @@ class MaskDevice(DeviceHalf):
         """Whether the device says nothing of its data in the clear: its job or its owner asks."""
         return bool(self._least_group or (job and job.privacy.secure_aggregation))
 
-    def unmet(self, job: Job | None) -> str:
+    def unmet(self, job: Job | None) -> Fault | None:
         """Why the owner's requirement keeps the device out of this job, if it does."""
-        return unmet_by(job, self._least_group) if job else ""
+        return unmet_by(job, self._least_group) if job else None
 
-    def objection(self, instruction: Instruction, job: Job) -> str:
+    def objection(self, instruction: Instruction, job: Job) -> Fault | None:
         unmasked = isinstance(instruction, DataInstruction) and instruction.mask is None
-        return self.unmet(job) or "it gives only masked answers" * (
-            unmasked and self.withholds(job)
-        )
+        exposed = unmasked and self.withholds(job)
+        return self.unmet(job) or (Fault(Code.ONLY_MASKED) if exposed else None)
 
     def redact(self, report: Report, job: Job | None, *, blames_data: bool) -> Report:
-        """A reason that comes from the logs may quote them."""
+        """Even a code, a name or a count says something of the device's own data."""
         if not self.withholds(job):
             return report
         return replace(
             report,
             windows=report.windows and (min(report.windows[0], 1), min(report.windows[1], 1)),
-            reason=WITHHELD if blames_data else report.reason,
+            reason=FaultCode(Code.WITHHELD) if blames_data else report.reason,
             summary=None,
-            drift=report.drift and _DRIFTED,
+            drift=report.drift and FaultCode(Code.DRIFTED),
+            notices=tuple(FaultCode(each.code) for each in report.notices),
         )
 
-    def decline(self, decline: Decline, job: Job) -> Decline:
-        return replace(decline, reason=WITHHELD) if self.withholds(job) else decline
+    def redact_failure(self, fault: Fault, job: Job) -> Fault:
+        """For work on the device's data."""
+        return Fault(Code.WITHHELD, detail=str(fault)) if self.withholds(job) else fault
 
     def answers_at_once(self, instruction: Instruction) -> bool:
         """A step of the protocol, or a question of the profile's survey, takes no worker."""

@@ -16,7 +16,7 @@ from covey.state.files import DATABASE, write_atomically
 from covey.state.migrate import migrate
 from covey.state.records import DamagedStateError, Records
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 E = TypeVar("E")
 
 Owner = Literal["aggregator", "agent"]
@@ -168,6 +168,9 @@ class Database:
             migrate(records, owner, self._version())
             self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             self.commit_saves(records.drain())
+            with suppress(sqlite3.OperationalError):  # It needs room, and can wait for no reader.
+                # What a migration drops must not linger in free pages or in the journal.
+                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
         finally:
             if lock:
                 lock.close()

@@ -6,6 +6,7 @@ one transaction with the change of the folder's version, so it happens once, or 
 
 import hashlib
 import lzma
+import re
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -27,11 +28,22 @@ _NO_JOB = "a gateway that has no job yet"
 _KIT_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]
 _TRAIN_AND_QUERY = 1, 3
 """Their tags. Each is an array, to which format 2 appends the name of a revision."""
+_DECLINE = 3
+_UNSAID = "it reported a fault before the upgrade. Its own log says which."
+_AGGREGATORS_OWN = (
+    "it missed the round's",
+    "its update or its",
+    "its updates go",
+    "its answer was",
+)
+_QUOTED_REFUSAL = re.compile(r"(refused it)[:;] .*", re.DOTALL)
 
 
 def migrate(records: Records, owner: str, version: int) -> None:
     if version < 2:
         (_aggregator_to_2 if owner == "aggregator" else _agent_to_2)(records)
+    if version < 3:
+        _drop_device_texts(records)
 
 
 def _read(records: Records, key: str) -> Any:
@@ -132,3 +144,27 @@ def _keep_data_edit(records: Records) -> None:
             if record[field][0] in _TRAIN_AND_QUERY:
                 record[field].append(name)
         records.put(key, record)
+
+
+def _drop_device_texts(records: Records) -> None:
+    """Before format 3 a device said what was wrong in words, which could quote its logs."""
+    for key in ("outbox", "uplink/outbox"):
+        if (held := _read(records, key)) and (answer := held["answer"]) and answer[0] == _DECLINE:
+            records.put(key, held | {"answer": answer[:2]})
+    for key in records.names("answer/"):
+        if (answer := _read(records, key)[0])[0] == _DECLINE:
+            records.put(key, [answer[:2]])
+    for key in records.names("participant/"):
+        fields = _read(records, key)
+        said = fields.get("reported", {})
+        if said.get("reason"):
+            said["reason"] = _UNSAID
+        if said.get("refused"):
+            said["refused"][1] = _UNSAID
+        if fields.get("fault") and not fields["fault"].startswith(_AGGREGATORS_OWN):
+            fields["fault"] = _UNSAID
+        records.put(key, fields)
+    for key in records.names("entry/"):
+        entry = _read(records, key)
+        if _QUOTED_REFUSAL.search(reason := entry.get("reason", "")):
+            records.put(key, entry | {"reason": _QUOTED_REFUSAL.sub(r"\1", reason)})

@@ -2,9 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from covey.sketch import Sketch
-from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short, Text
+from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short
+
+MOST_NAMES = 8
 
 
 class Update(Record, frozen=True, tag=1):
@@ -45,11 +50,21 @@ class Scores(Record, frozen=True, tag=2):
     """For a first release: its summed loss on the device's training windows, and the baseline's."""
 
 
+class FaultCode(Record, frozen=True):
+    """What is wrong with a device. It has no field that could hold a reading or a file's name."""
+
+    code: Number = 0
+    """A row of `covey.faults.Code`."""
+    names: Annotated[tuple[Number, ...], Meta(max_length=MOST_NAMES)] = ()
+    """The CRC-32 of each of the job's own columns, classes and keys that it concerns."""
+    count: Number = 0
+
+
 class Decline(Record, frozen=True, tag=3):
     """The device does not do what it was told."""
 
     id: Number
-    reason: Text
+    reason: FaultCode = FaultCode()
 
 
 class Findings(Record, frozen=True, tag=4):

@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from covey.profile import Summary
-from covey.wire.answers import Answer
+from covey.wire.answers import Answer, FaultCode
 from covey.wire.fields import WEIGHTS_ID_BYTES, Blob, Key, Name, Number, Record, Short, Text
 from covey.wire.instructions import Instruction
 
@@ -83,7 +83,7 @@ class Release(Record, frozen=True):
     """SHA-256 of the ONNX file, which the device rebuilds."""
     metadata: dict[str, str] = {}
     signature: Short = b""
-    """The aggregator's, of `signed`. Only a release that passes through a gateway needs one."""
+    """The aggregator's, of `signed`."""
     revision: Short = b""
     """The id of the revision that it was trained and judged with; empty for the job's first."""
 
@@ -140,22 +140,24 @@ class Report(Record, frozen=True, tag=3):
     answer: Answer | None = None
     flags: Number = 0
     usage: Usage | None = None
-    reason: Text = ""
+    reason: FaultCode | None = None
     """Why the device takes no work now."""
     summary: Summary | None = None
     tags: Annotated[dict[Name, Name], Meta(max_length=16)] | None = None
-    refused: tuple[Number, Text] | None = None
+    refused: tuple[Number, FaultCode] | None = None
     """A release that would not install, and why."""
     away: Number | None = None
     """The device hangs up now, for this many seconds; 0 is until further notice."""
-    drift: Text = ""
+    drift: FaultCode | None = None
     """How its live readings differ from those that its release learned."""
     behind: Number = 0
     """From a gateway: how many of its site's devices are ready."""
     version: Annotated[str, Meta(max_length=40)] = ""
     """The agent's, with each hello."""
-    stopped: Text = ""
+    stopped: FaultCode | None = None
     """Why it makes no predictions, though it has a model and readings."""
+    notices: Annotated[tuple[FaultCode, ...], Meta(max_length=16)] = ()
+    """What else is amiss, though it keeps the device from no work."""
 
 
 class Order(Record, frozen=True, tag=4):
@@ -182,7 +184,7 @@ class Order(Record, frozen=True, tag=4):
     revision: Blob | None = None
     """The job's first revision."""
     dismissal: Text = ""
-    """Why the aggregator will have nothing to do with the device."""
+    """Why the aggregator will have nothing to do with the device. With a `rest`, for good."""
     revisions: Annotated[tuple[Blob, ...], Meta(max_length=8)] = ()
     """The data settings of each later revision that the device lacks."""
 

@@ -9,6 +9,7 @@ import msgspec
 from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
 from covey.device_settings import unpack_settings
 from covey.errors import CoveyError, GarbageError
+from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.memo import Memo
 from covey.plan import seeded_weights
@@ -41,7 +42,7 @@ class ModelStore:
         self._newest: tuple[bytes, bytes] | None = None
         """The next round trains on these, and the one after steps on from them."""
         self._settings_id = self._first_id = _NONE
-        self._faults: dict[str, str] = {}
+        self._faults: dict[str, Fault] = {}
         if (settings := records.get_bytes("settings")) is not None:
             self._read_settings(settings)
         with self._noting_fault("revision"):
@@ -56,8 +57,8 @@ class ModelStore:
         return b"".join([self._settings_id, self._first_id, *self.revisions.later])
 
     @property
-    def fault(self) -> str:
-        return next(iter(self._faults.values()), "")
+    def fault(self) -> Fault | None:
+        return next(iter(self._faults.values()), None)
 
     @contextmanager
     def _noting_fault(self, part: str) -> Iterator[None]:
@@ -65,7 +66,7 @@ class ModelStore:
         try:
             yield
         except (CoveyError, GarbageError) as error:
-            self._faults[part] = error.one_line if isinstance(error, CoveyError) else str(error)
+            self._faults[part] = fault_of(error, Code.TOO_NEW)
 
     def take_settings(self, content: bytes) -> bool:
         """True if they are new."""

@@ -5,7 +5,7 @@ import numpy as np
 
 from covey.algorithms.algorithm import Change
 from covey.codec import Codec, Vector, from_bytes, to_bytes
-from covey.errors import CoveyError
+from covey.faults import Code, Fault, FaultError
 from covey.job import Job
 from covey.stages import DeviceStages
 from covey.state.records import Records
@@ -49,7 +49,7 @@ class Outbox:
             total = change.delta if residual is None else change.delta + residual
         if not np.isfinite(total).all():
             self._records.delete("residual")
-            raise CoveyError("its update overflowed", "Lower optimiser.rate.")
+            raise FaultError(Fault(Code.DIVERGED))
         update = stages.encode(round, Change(total, change.examples, change.loss), job)
         # The residual and the outbox commit together: after a power cut, what was
         # subtracted from the residual is exactly what will be sent.

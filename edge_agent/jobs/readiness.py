@@ -3,6 +3,7 @@
 import math
 
 from covey.events import Notice
+from covey.faults import Fault, as_fault
 from covey.job import Job
 from covey.profile import Summary
 from edge_agent.jobs.work import Hold, Surveyed
@@ -15,7 +16,7 @@ class Readiness:
         self._every, self._survey_at = survey_every, 0.0
         self._surveyed: Surveyed | None = None
         self.surveying = False
-        self._holds: dict[str, str] = {}
+        self._holds: dict[str, Fault | None] = {}
 
     @property
     def known(self) -> bool:
@@ -30,14 +31,18 @@ class Readiness:
         return self._surveyed.behind if self._surveyed else 0
 
     @property
-    def data_fault(self) -> str:
+    def data_fault(self) -> Fault | None:
         """Why its logs give it nothing to train on."""
-        return self._surveyed.reason if self._surveyed else ""
+        return self._surveyed.reason if self._surveyed else None
 
     @property
-    def hold(self) -> str:
+    def notices(self) -> tuple[Fault, ...]:
+        return self._surveyed.notices if self._surveyed else ()
+
+    @property
+    def hold(self) -> Fault | None:
         """Why it is kept from all work, and not only from training."""
-        return next(filter(None, self._holds.values()), "")
+        return next(filter(None, self._holds.values()), None)
 
     @property
     def survey_at(self) -> float:
@@ -57,11 +62,17 @@ class Readiness:
         if event.job != job:
             return []
         before, self._surveyed = self._surveyed or Surveyed(event.job, None), event
-        said = ("", before.reason, *before.notes)
-        return [Notice(text, True) for text in (event.reason, *event.notes) if text not in said]
+        said = _lines_for(before)
+        return [Notice(text, True) for text in _lines_for(event) if text not in said]
 
     def on_hold(self, event: Hold) -> list[Notice]:
-        before, self._holds[event.source] = self._holds.get(event.source, ""), event.reason
-        if event.reason == before:
+        before, self._holds[event.source] = self._holds.get(event.source), as_fault(event.reason)
+        if self._holds[event.source] == before:
             return []
         return [Notice(f"resting: {event.reason}" if event.reason else "free to work again")]
+
+
+def _lines_for(survey: Surveyed) -> list[str]:
+    """For the device's log. A notice with no detail of its own only sums up the notes."""
+    faults = filter(None, (survey.reason, *(each for each in survey.notices if each.detail)))
+    return [*map(str, faults), *survey.notes]

@@ -10,6 +10,7 @@ import msgspec
 
 from covey.errors import GarbageError
 from covey.events import Notice
+from covey.faults import Code, Fault
 from covey.job.release import Personal
 from covey.memo import Memo
 from covey.profile import Summary
@@ -40,14 +41,14 @@ class ServedRelease:
     def __init__(
         self, records: Records, models: ModelStore, authority: bytes, scheme: Ed25519, memo: Memo
     ) -> None:
-        """`authority` is the aggregator's key, if the device is behind a gateway."""
+        """`authority` is the key of the aggregator, which alone can sign a release."""
         self._records, self._models, self._memo = records, models, memo
         self._authority, self._scheme = authority, scheme
         self._served = records.get("releases", _Served) or _Served()
         # Installing it again at each start mends a model file that was lost or damaged.
         self.wanted = self._served.live if self._served.live.number else None
         self.installing: Release | None = None
-        self.refused: tuple[int, str] | None = None
+        self.refused: tuple[int, Fault] | None = None
         self.retry_at = math.inf
 
     @property
@@ -74,16 +75,16 @@ class ServedRelease:
         self.wanted, install = None, Install(release)
         if release.number:
             try:
-                if self._authority:
+                if release != self.live:  # That was checked when it came.
                     self._scheme.verify(self._authority, release.signature, release.signed)
             except GarbageError:
-                return Installed(release, "the aggregator did not sign it; check the gateway")
+                return Installed(release, Fault(Code.UNSIGNED))
             model = models.version(release.revision, release.weights)
             file = self._memo(
                 Revision.render, model.revision, model.weights, release.number, release.metadata
             )
             if self._memo(_digest, file) != release.digest:
-                return Installed(release, "the rebuilt file is not the one that was signed")
+                return Installed(release, Fault(Code.NOT_AS_SIGNED))
             install = Install(release, models.job, model, file)
         self.installing = release
         return install
@@ -91,7 +92,7 @@ class ServedRelease:
     def on_installed(self, event: Installed, now: float) -> Notice:
         release, self.installing = event.release, None
         if event.fault:
-            self.refused, self.retry_at = (release.number, event.fault[:1000]), now + _RETRY_SECONDS
+            self.refused, self.retry_at = (release.number, event.fault), now + _RETRY_SECONDS
             return Notice(f"release {release.number} was not installed: {event.fault}", True)
         self.forget_refusal()
         if release != self.live:

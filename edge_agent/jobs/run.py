@@ -12,13 +12,15 @@ from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
 from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
+from covey.faults import Code, Fault, FaultError, as_fault, fault_of
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.memo import Memo
 from covey.queries.kind import QueryAnswer
+from covey.reporting import encode_fault
 from covey.stages import DeviceStages
 from covey.state.records import Records
-from covey.wire.answers import Answer, Decline, Scores
+from covey.wire.answers import Answer, Decline, FaultCode, Scores
 from covey.wire.envelope import Signer
 from covey.wire.fields import Blob
 from covey.wire.instructions import (
@@ -37,6 +39,7 @@ from edge_agent.jobs.readiness import Readiness
 from edge_agent.jobs.releases import PersonalSchedule, ServedRelease
 from edge_agent.jobs.work import (
     Assess,
+    Failed,
     Fit,
     Hold,
     Installed,
@@ -60,7 +63,9 @@ class DeviceJobRun:
         token, self._may_upload = identity.token, identity.may_upload
         self.models = models = ModelStore(records, memo)
         self.outbox = Outbox(records)
-        self.release = ServedRelease(records, models, token.authority, signer.scheme, memo)
+        self.release = ServedRelease(
+            records, models, token.authority or token.key, signer.scheme, memo
+        )
         self._personal = PersonalSchedule(models, self.release)
         self._readiness = Readiness(survey_every)
         self._stages = DeviceStages(
@@ -142,6 +147,7 @@ class DeviceJobRun:
         flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
             self._reason and not self._held
         )
+        drift, stopped = as_fault(self._serving.drift), as_fault(self._serving.stopped)
         report = Report(
             0,
             b"",
@@ -151,18 +157,33 @@ class DeviceJobRun:
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer,
             flags=flags,
-            reason=self._reason,
+            reason=self._reason and self._encode(self._reason),
             summary=summary if models.revisions.first is None else None,
-            refused=self.release.refused,
-            drift=self._serving.drift[:1000],
+            refused=self._refused,
+            drift=drift and self._encode(drift),
             behind=readiness.behind,
-            stopped=self._serving.stopped[:1000],
+            stopped=stopped and self._encode(stopped),
+            notices=self._notices,
         )
         blames_data = bool(readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)
 
+    def _encode(self, fault: Fault) -> FaultCode:
+        """The one way by which anything that is wrong leaves the device."""
+        return encode_fault(fault, self.models.job, self.models.revisions.first)
+
     @property
-    def _barred(self) -> str:
+    def _refused(self) -> tuple[int, FaultCode] | None:
+        refused = self.release.refused
+        return refused and (refused[0], self._encode(refused[1]))
+
+    @property
+    def _notices(self) -> tuple[FaultCode, ...]:
+        by_code = {each.code: each for each in (*self._serving.notices, *self._readiness.notices)}
+        return tuple(map(self._encode, by_code.values()))
+
+    @property
+    def _barred(self) -> Fault | None:
         return self.models.fault or self._stages.unmet(self.models.job)
 
     @property
@@ -170,17 +191,22 @@ class DeviceJobRun:
         return bool(self._barred or self._readiness.hold)
 
     @property
-    def _reason(self) -> str:
+    def _reason(self) -> Fault | None:
         """Why it does not train."""
-        return (self._barred or self._readiness.data_fault or self._readiness.hold)[:1000]
+        return self._barred or self._readiness.data_fault or self._readiness.hold
 
     def _news(self) -> tuple[object, ...]:
         """What the aggregator should hear at once when it changes."""
         summary, release = self._readiness.summary, self.release
         has_data = summary and (summary.train > 0, summary.held_out > 0)
         classes = summary and self.models.revisions.first is None and tuple(summary.classes)
-        fitness = self._reason, self._held, has_data, classes, self._readiness.behind
-        return self.models.setup, release.live, release.refused, self._serving, *fitness
+        fitness = self._held, has_data, classes, self._readiness.behind
+        serving = self._serving
+        faults = self._reason, as_fault(serving.drift), as_fault(serving.stopped)
+        faults += (*serving.notices, *self._readiness.notices)
+        # A count that grows rides with other reports, and is news only with each further digit.
+        amiss = [each and (each.code, each.names, len(str(each.count))) for each in faults]
+        return self.models.setup, release.live, release.refused, amiss, *fitness
 
     # As the core runs it.
 
@@ -247,7 +273,7 @@ class DeviceJobRun:
                 self._effects.append(self._work_for(instruction, job))
                 self._working, self._instruction = instruction, None
             except CoveyError as error:
-                self._decline(instruction, error.one_line)
+                self._decline(instruction, fault_of(error))
 
     def _work_for(self, instruction: DataInstruction, job: Job) -> Work:
         models, revision, weights = self.models, instruction.revision, instruction.weights
@@ -261,14 +287,14 @@ class DeviceJobRun:
             )
             return Assess(instruction, job, models.version(revision, weights), rival)
         if kind_of(instruction).sends_readings and not self._may_upload:
-            raise CoveyError("its owner has not given it --allow-upload")
+            raise FaultError(Fault(Code.NO_UPLOADS))
         held = models.weights(weights) if weights else None
         return Measure(
             instruction, job, models.revisions[revision], held, self.outbox.memory(instruction.kind)
         )
 
     def _put_outcome(
-        self, asked: DataInstruction, outcome: Change | QueryAnswer | Scores | Decline
+        self, asked: DataInstruction, outcome: Change | QueryAnswer | Scores | Failed
     ) -> None:
         job, stages = self.models.job, self._stages
         assert job is not None
@@ -283,9 +309,8 @@ class DeviceJobRun:
                 self.outbox.put_findings(asked.id, payload, asked.kind, outcome.memory)
             case Scores(), Score():
                 self._put(asked, stages.encode_scores(asked, outcome, job))
-            case Decline(), _:
-                self.outbox.put(stages.decline(outcome, job))
-                self._effects.append(Notice(f"declined: {outcome.reason}", True))
+            case Failed(), _:
+                self._decline(asked, stages.redact_failure(outcome.fault, job))
 
     def _put(self, asked: Instruction, answer: Answer | bytes) -> None:
         if isinstance(answer, bytes):
@@ -300,11 +325,10 @@ class DeviceJobRun:
             yield
             self._answered(instruction)
         except CoveyError as error:
-            self._decline(instruction, error.one_line)
+            self._decline(instruction, fault_of(error))
 
-    def _decline(self, instruction: Instruction, reason: str) -> None:
-        """For a reason that says nothing of the device's data."""
-        self.outbox.put(Decline(instruction.id, reason))
+    def _decline(self, instruction: Instruction, reason: Fault) -> None:
+        self.outbox.put(Decline(instruction.id, self._encode(reason)))
         self._effects.append(Notice(f"declined: {reason}", True))
         self._answered(instruction)
 

@@ -4,11 +4,12 @@ import msgspec
 
 from covey.algorithms.algorithm import Change
 from covey.codec import Vector
+from covey.faults import Fault
 from covey.job import Job
 from covey.profile import Summary
 from covey.queries.kind import QueryAnswer
 from covey.revision import Revision
-from covey.wire.answers import Decline, Scores
+from covey.wire.answers import Scores
 from covey.wire.instructions import Query, Score, Train
 from covey.wire.messages import Release
 
@@ -36,9 +37,12 @@ class Surveyed(_Record, frozen=True):
 
     job: Job
     summary: Summary | None
-    reason: str = ""
+    reason: Fault | None = None
     """Why the device can't train."""
     notes: tuple[str, ...] = ()
+    """For the device's own log."""
+    notices: tuple[Fault, ...] = ()
+    """What is amiss, though it can train."""
     behind: int = 0
     """For a gateway: how many devices the summary is of."""
 
@@ -72,6 +76,12 @@ class Assess(_Record, frozen=True):
     rival: ModelVersion | None
 
 
+class Failed(_Record, frozen=True):
+    """The outcome of a `Fit`, a `Measure` or an `Assess` that could not be done."""
+
+    fault: Fault
+
+
 class Install(_Record, frozen=True):
     """Serve a release, or with no model, none."""
 
@@ -85,7 +95,7 @@ class Installed(_Record, frozen=True):
     """The release is served, unless there is a fault."""
 
     release: Release
-    fault: str = ""
+    fault: Fault | None = None
 
 
 class Personalise(_Record, frozen=True):
@@ -107,19 +117,20 @@ class Hold(_Record, frozen=True):
     """Something on the device, such as its owner's policy, keeps it from work."""
 
     source: str
-    reason: str
-    """Empty once it no longer does."""
+    reason: Fault | str | None
+    """None once it no longer does."""
 
 
 class ServingNews(_Record, frozen=True):
-    """What is amiss with live predictions; empty once it no longer is. Training goes on."""
+    """What is amiss with live predictions; None once it no longer is. Training goes on."""
 
-    drift: str = ""
+    drift: Fault | str | None = None
     """How the live readings differ from those that the release learned."""
-    stopped: str = ""
+    stopped: Fault | str | None = None
     """Why none is made, though there are readings."""
+    notices: tuple[Fault, ...] = ()
 
 
 Work = Survey | Fit | Measure | Assess | Install | Personalise
-Outcome = Surveyed | Change | QueryAnswer | Scores | Decline | Installed | Personalised
+Outcome = Surveyed | Change | QueryAnswer | Scores | Failed | Installed | Personalised
 JobEvent = Outcome | Hold | ServingNews

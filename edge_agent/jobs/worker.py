@@ -13,6 +13,7 @@ from covey.algorithms.training import LocalTraining
 from covey.codec import Vector
 from covey.data import Dataset, Windows
 from covey.errors import CoveyError
+from covey.faults import Code, Fault, as_fault, fault_of
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.names import listed
@@ -20,7 +21,6 @@ from covey.profile import Profile, Summary
 from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
 from covey.tasks import task_of
-from covey.wire.answers import Decline
 from covey.wire.instructions import Train
 from edge_agent.jobs.installer import Installer, is_calibrated_here
 from edge_agent.jobs.personal import better_of
@@ -29,6 +29,7 @@ from edge_agent.jobs.scoring import assess
 from edge_agent.jobs.views import Datasets, RevisionView
 from edge_agent.jobs.work import (
     Assess,
+    Failed,
     Fit,
     Install,
     Installed,
@@ -75,12 +76,8 @@ class Worker:
                     return self.installer.install(work)
                 case Personalise():
                     return self._personalise(work)
-        except CoveyError as error:
-            reason = error.one_line
-        except OSError as error:
-            reason = f"{error.filename or 'the disk'}: {error.strerror}. Check the device's disk."
-        except MemoryError:
-            reason = "out of memory. Lower optimiser.batch_size, or use a smaller model."
+        except (CoveyError, OSError, MemoryError) as error:
+            reason = fault_of(error, Code.UNUSABLE_LOGS if isinstance(work, Survey) else Code.OTHER)
         match work:
             case Survey():
                 return Surveyed(work.job, None, reason)
@@ -88,7 +85,7 @@ class Worker:
                 return Installed(work.release, reason)
             case Personalise():
                 return Personalised(f"the served model stays as it is: {reason}")
-        return Decline(work.instruction.id, reason[:1000])
+        return Failed(reason)
 
     def _survey(self, work: Survey) -> Surveyed:
         job, revision, task = work.job, work.revision, task_of(work.job)
@@ -101,15 +98,17 @@ class Worker:
                 summary = task.summarise(still, dataset.train, job.data)
         else:
             summary = last[1]
-        self._surveyed, reason, notes = (job.data, summary), "", dataset.notes
+        self._surveyed, reason, notes = (job.data, summary), None, dataset.notes
+        notices: tuple[Fault, ...] = getattr(dataset, "notices", ())
         if revision is not None:
             self._runtime.trainer(revision.plan)
             RevisionView(job, revision, dataset).examples(dataset.train)
             if not task.calibrates_on_device(job):
                 reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
-            notes = (*_unknown_classes(dataset.train, revision.profile), *notes)
+                reason = as_fault(reason)
+            notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
-        return Surveyed(job, summary, reason, tuple(notes))
+        return Surveyed(job, summary, reason, notes, notices)
 
     def _training(
         self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""
@@ -163,14 +162,16 @@ class Worker:
         return Personalised(text if served else "")
 
 
-def _unknown_classes(windows: Windows, profile: Profile) -> list[str]:
-    """A note, if some labels are of no use. It may quote them, so it stays on the device."""
+def _unknown_labels(windows: Windows, profile: Profile) -> tuple[Fault, ...]:
     if not (others := [name for name in windows.classes if name not in profile.classes]):
-        return []
-    return [
+        return ()
+    assert windows.targets is not None
+    count = np.isin(windows.targets, [windows.classes.index(name) for name in others]).sum()
+    detail = (
         f"its windows of {listed(others)} are left out: the model's classes are "
         f"{listed(profile.classes)}"
-    ]
+    )
+    return (Fault(Code.UNKNOWN_LABELS, count=int(count), detail=detail),)
 
 
 def needs_logs(work: Work) -> bool:

@@ -20,7 +20,7 @@ from edge_agent.policy import Policy, parse_hours
 )
 def test_hours_may_span_midnight(hours, hour, works, monkeypatch):
     monkeypatch.setattr(time, "localtime", lambda: time.gmtime(hour * 3600))
-    assert (Policy(parse_hours(hours)).objection() == "") == works
+    assert (Policy(parse_hours(hours)).objection() is None) == works
 
 
 @pytest.mark.parametrize("hours", ["night", "25-3", "9:75-10"])
@@ -39,14 +39,14 @@ def test_sensors_are_read_as_linux_gives_them(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("os.getloadavg", lambda: (3.0, 0, 0))
-    assert Policy(None, 4, 72, 15, sensors=tmp_path).objection() == ""
-    assert "over 71 °C" in Policy(max_temperature=71, sensors=tmp_path).objection()
-    assert "under 16%" in Policy(min_battery=16, sensors=tmp_path).objection()
-    assert "load is over 2" in Policy(max_load=2).objection()
+    assert Policy(None, 4, 72, 15, sensors=tmp_path).objection() is None
+    assert "over 71 °C" in str(Policy(max_temperature=71, sensors=tmp_path).objection())
+    assert "under 16%" in str(Policy(min_battery=16, sensors=tmp_path).objection())
+    assert "load is over 2" in str(Policy(max_load=2).objection())
 
 
 def test_a_command_decides_and_gives_the_reason():
-    assert Policy(command=(sys.executable, "-c", "pass")).objection() == ""
+    assert Policy(command=(sys.executable, "-c", "pass")).objection() is None
     refuse = sys.executable, "-c", "print('the engine is running'); exit(1)"
-    assert Policy(command=refuse).objection().endswith("the engine is running")
-    assert "did not finish" in Policy(command=("/no/such/program",)).objection()
+    assert str(Policy(command=refuse).objection()).endswith("the engine is running")
+    assert "did not finish" in str(Policy(command=("/no/such/program",)).objection())

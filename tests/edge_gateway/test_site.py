@@ -144,7 +144,7 @@ def test_a_release_that_a_site_cannot_run_goes_back(logs, monkeypatch):
 
     monkeypatch.setattr(installer, "_smoke_test", fail)
     entry = fleet.finish().lineage[-1]
-    assert entry.state == "rolled back" and "pump-0 says: no such operator" in entry.reason
+    assert entry.state == "rolled back" and "most of its site refused it" in entry.reason
 
 
 def test_statistics_add_up_through_gateways(logs):

@@ -15,6 +15,7 @@ from covey.compiler.plan import check_architecture
 from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate
+from covey.faults import Code, Fault
 from covey.predictor import PERSONAL, Predictor
 from edge_agent.jobs.work import Hold, Personalise
 from simulations.rehearsal import simulate
@@ -117,12 +118,12 @@ def test_a_rollback_does_not_wait_for_tuning_and_is_not_undone_by_it(logs):
 
 def test_an_edit_turns_it_on_and_off_but_not_against_the_owners_policy(logs):
     fleet, odd = finished(job(), logs)
-    odd.feed(Hold("policy", "on battery"))
+    odd.feed(Hold("policy", Fault(Code.BATTERY)))
 
     fleet.aggregator.feed(Edited(job(HEAD)))
     fleet.wait(30)
     assert not is_personal(odd)
-    odd.feed(Hold("policy", ""))
+    odd.feed(Hold("policy", None))
     fleet.wait(30)
     assert is_personal(odd)
 
@@ -135,10 +136,10 @@ def test_a_personal_model_goes_if_it_was_turned_off_while_the_device_was_down(lo
     fleet, odd = finished(job(HEAD), logs)
     assert is_personal(odd)
     odd.start()
-    odd.feed(Hold("policy", "on battery"))
+    odd.feed(Hold("policy", Fault(Code.BATTERY)))
     fleet.aggregator.feed(Edited(job()))
     fleet.wait(30)
-    odd.feed(Hold("policy", ""))
+    odd.feed(Hold("policy", None))
     fleet.wait(30)
     assert odd.model == read_model(fleet.aggregator.records)
 

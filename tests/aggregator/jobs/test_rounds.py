@@ -7,6 +7,7 @@ from support.logs import make_job, write_fleet, write_log
 from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
 from covey.algorithms.algorithm import Change
+from covey.faults import Code, Fault
 from covey.wire.answers import Update
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report, Verdict
@@ -96,13 +97,16 @@ def test_devices_that_cannot_train_say_why_and_still_get_the_release(pump_logs, 
     fleet = Fleet(make_job(), pump_logs)
     (tmp_path / "other.csv").write_text("time,flux,heat,state\n" + "1,2,3,idle\n" * 20)
     fleet.add("wrong-column", tmp_path / "other.csv")
-    fleet.add("hot", pump_logs / "pump-0").feed(Hold("policy", "it is too hot"))
+    fleet.add("hot", pump_logs / "pump-0").feed(Hold("policy", Fault(Code.HEAT)))
     fleet.until(lambda: fleet.round == 1)
     fleet.add("other-labels", write_log(tmp_path / "new" / "a.csv", labels="xyz"))
     fleet.finish().wait(60)
     assert 'no column "flow"' in fleet.device("wrong-column").reason
     assert "none of its classes" in fleet.device("other-labels").reason
-    assert (fleet.device("hot").state, fleet.device("hot").reason) == ("declined", "it is too hot")
+    assert (fleet.device("hot").state, fleet.device("hot").reason) == (
+        "declined",
+        Code.HEAT.sentence,
+    )
     assert set(fleet.serving().values()) == {1}
 
 
@@ -120,7 +124,7 @@ def test_a_plan_that_needs_a_newer_onnxruntime_is_declined(pump_logs, monkeypatc
     fleet = Fleet(make_job(), pump_logs)
     fleet.wait(100)
     assert fleet.device("pump-0").state == "declined"
-    assert "needs onnxruntime" in fleet.device("pump-0").reason
+    assert "onnxruntime can't run the model. Upgrade" in fleet.device("pump-0").reason
 
 
 @pytest.mark.parametrize(("scale", "outcome"), [(1e9, "rejected"), (300, "capped")])
@@ -170,7 +174,7 @@ def test_a_wrong_column_can_be_mended_before_round_one(pump_logs):
     job = make_job()
     fleet = Fleet(replace(job, data=replace(job.data, channels=("flow", "haet"))), pump_logs)
     fleet.wait(60)
-    assert 'Did you mean "heat"' in fleet.device("pump-0").reason
+    assert 'no column "haet"' in fleet.device("pump-0").reason
     fleet.aggregator.feed(Edited(job))
     assert fleet.finish().status.release == 1
 

@@ -7,6 +7,7 @@ from support.logs import make_job, write_log
 from aggregator.fleet.roster import Device
 from aggregator.upload_files import write_uploads
 from covey.datasets import open_dataset
+from covey.faults import Code
 from covey.wire.answers import Decline, Findings
 from covey.wire.messages import Report
 
@@ -61,7 +62,7 @@ def test_nothing_leaves_a_device_whose_owner_has_not_allowed_it(tmp_path):
 def test_the_device_itself_refuses_an_aggregator_that_asks_anyway(tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "may_upload", property(lambda _: True, lambda *_: None))
     fleet, _, files = uploads(tmp_path, may_upload=False)
-    assert not files and "--allow-upload" in answers(fleet, Decline)[0].reason
+    assert not files and answers(fleet, Decline)[0].reason.code == Code.NO_UPLOADS
 
 
 @pytest.mark.parametrize("name", ["../../up", "..", "é/" * 50])
