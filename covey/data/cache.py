@@ -23,7 +23,7 @@ from covey.data.disk import DAMAGE, connect, eviction_order, from_json, to_json
 from covey.errors import CoveyError
 from covey.logs.files import Stamp
 
-FORMAT = 1
+FORMAT = 2
 _PIECE_BYTES = 1 << 16
 _PIECE_OVERHEAD = 512
 _SCHEMA = """

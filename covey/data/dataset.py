@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from covey.conventions import Conventions, agree
 from covey.data.archive import DeviceLogs, LogArchive
 from covey.data.cache import RowCache, cached_row_type
-from covey.data.disk import disk_error
+from covey.data.disk import DroppedRows, disk_error
 from covey.data.index import WindowIndex, build_index, split
 from covey.data.intake import RowIntake
 from covey.data.labels import DeviceFiles, Labels, sort_files
@@ -33,6 +34,14 @@ _INDEX_BYTES = 12 << 20
 _MAX_NOTES = 100
 
 
+class FileUse(NamedTuple):
+    """What one file on disk gave."""
+
+    name: str
+    windows: int
+    error: InputError | None
+
+
 class Dataset:
     """One revision's view of a device's readings, as windows. It is empty until a `refresh`.
 
@@ -47,6 +56,7 @@ class Dataset:
     events: Mapping[str, Counter[int]] = {}
     """For each class in the logs, how many of its events have each number of rows."""
     conventions = Conventions()
+    dropped = DroppedRows()
     _summary: Summary | None = None
 
     def __init__(
@@ -151,6 +161,18 @@ class Dataset:
         if self._summary is None:
             self._summary = _summarise(self.train, len(self.held_out), self._spec)
         return self._summary
+
+    def files(self) -> list[FileUse]:
+        """Each log on disk with its windows, and each side file that could not be read."""
+        ends = np.cumsum([piece.rows for piece in self._pieces])
+        homes = np.searchsorted(ends, np.r_[self.train.starts, self.held_out.starts], "right")
+        counts = Counter(self._pieces[at].source for at in homes.tolist())
+        logs = [
+            FileUse(source.name, counts[source.id], source.error and InputError(*source.error))
+            for source in self._rows.sources.values()
+            if source.present and source.name != TOPIC
+        ]
+        return logs + [FileUse(name, 0, error) for name, error in self._labels.errors.items()]
 
     def rows(self) -> Iterator[np.ndarray]:
         """Every row, labelled or not, in batches of records with a `time` and `values`."""

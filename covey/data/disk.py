@@ -27,6 +27,24 @@ _PRAGMAS = (
 )
 
 
+class DroppedRows(msgspec.Struct, frozen=True):
+    """What a device has had no room for."""
+
+    removed: int = 0
+    """Readings that its store has deleted for good."""
+    labelled: int = 0
+    """How many of those were in stretches that had labels."""
+    unused: int = 0
+    """Rows that the job's view has left out."""
+
+    @property
+    def text(self) -> str:
+        removed = f"{self.removed:,} readings were removed ({self.labelled:,} among labelled ones)"
+        unused = f"{self.unused:,} rows are not trained on"
+        lost = " and ".join([removed] * bool(self.removed) + [unused] * bool(self.unused))
+        return lost and f"its store of readings is full: {lost}. To keep more, raise data.store_mb."
+
+
 def connect(path: Path, exclusive: bool = False) -> sqlite3.Connection:
     """An `exclusive` connection is refused at once while there is another to the same file."""
     path.parent.mkdir(parents=True, exist_ok=True)

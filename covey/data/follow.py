@@ -29,7 +29,7 @@ from covey.job.data import Aliases, Data
 from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
 from covey.logs.reader import SAMPLE_ROWS
 
-FORMAT = 1
+FORMAT = 2
 _LACKING_ROWS = 16
 """A log lacks a channel once this many of its newest rows do."""
 _HISTORY = -1

@@ -39,8 +39,11 @@ def tag_number(name: str) -> float:
 
 @functools.cache
 def row_type(channels: int) -> np.dtype:
-    """`time` is the row's number in a log with no time. `first` starts a new recording."""
-    fields = [("time", "f8"), ("row", "i8"), ("group", "u4"), ("target", "f4")]
+    """`time` is the row's number in a log with no time. `first` starts a new recording.
+
+    `mark` is as in `covey.data.marks`.
+    """
+    fields = [("time", "f8"), ("row", "i8"), ("group", "u4"), ("target", "f4"), ("mark", "u4")]
     return np.dtype([*fields, ("values", "f4", (channels,)), ("first", "?")], align=True)
 
 
