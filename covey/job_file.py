@@ -72,6 +72,12 @@ def load_job(path: Path, settings: Iterable[str] = ()) -> Job:
     return job
 
 
+def named_files(job: Job) -> dict[tuple[str, str], Path]:
+    """The .py and .onnx files that the job names, by section and key."""
+    values = {(name, key): getattr(getattr(job, name), key) or "" for name, key in FILE_KEYS}
+    return {key: Path(x) for key, x in values.items() if x.lower().endswith((".py", ".onnx"))}
+
+
 def parse_job(table: Mapping[str, Any], settings: Iterable[str] = (), source: str = "job") -> Job:
     """The job in a table of plain values, after `section.key=value` overrides."""
     table = with_settings(table, settings)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from covey.job import Job
 from covey.job.toml_file import read_table
-from covey.job_file import FILE_KEYS, load_job, parse_job, with_settings
+from covey.job_file import load_job, named_files, parse_job, with_settings
 from covey.state.files import read_file
 
 
@@ -24,6 +24,12 @@ class JobSource:
     given: Path | Mapping[str, Any]
     settings: Sequence[str] = ()
 
+    @property
+    def files(self) -> list[Path]:
+        """Its own, if it has one, and those that it names."""
+        own = [self.given] if isinstance(self.given, Path) else []
+        return [*own, *named_files(self.load()).values()]
+
     def load(self, more: Sequence[str] = ()) -> Job:
         if isinstance(self.given, Path):
             return load_job(self.given, [*self.settings, *more])
@@ -33,7 +39,7 @@ class JobSource:
         """The keys that were set, with each file's full path, so that it can be saved anywhere."""
         table = read_table(self.given) if isinstance(self.given, Path) else self.given
         files = {
-            ".".join(key): path.resolve() for key, path in _named_files(self.load(more)).items()
+            ".".join(key): path.resolve() for key, path in named_files(self.load(more)).items()
         }
         return with_settings(table, [*self.settings, *more, *as_settings(files)])
 
@@ -48,7 +54,7 @@ class JobBundle:
 
     @classmethod
     def of(cls, job: Job) -> "JobBundle":
-        files = {place: read_file(path) for place, path in _named_files(job).items()}
+        files = {place: read_file(path) for place, path in named_files(job).items()}
         return cls(msgspec.msgpack.encode(job), files)
 
     @contextlib.contextmanager
@@ -56,7 +62,7 @@ class JobBundle:
         """The job, with copies of its files. One that is here already is used in place."""
         job = msgspec.msgpack.decode(self.encoded, type=Job)
         with tempfile.TemporaryDirectory(prefix="covey-") as folder:
-            for (name, key), path in _named_files(job).items():
+            for (name, key), path in named_files(job).items():
                 content = self.files[name, key]
                 if content is not None and read_file(path) != content:
                     copy = Path(folder, name, key, path.name)
@@ -64,12 +70,6 @@ class JobBundle:
                     copy.write_bytes(content)
                     job = replace(job, **{name: replace(getattr(job, name), **{key: str(copy)})})
             yield job
-
-
-def _named_files(job: Job) -> dict[tuple[str, str], Path]:
-    """The .py and .onnx files that the job names, by section and key."""
-    values = {(name, key): getattr(getattr(job, name), key) or "" for name, key in FILE_KEYS}
-    return {key: Path(x) for key, x in values.items() if x.lower().endswith((".py", ".onnx"))}
 
 
 def as_settings(values: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -4,37 +4,37 @@ from collections.abc import Callable
 from pathlib import Path
 
 from aggregator.monitoring.status import read_status
-from aggregator.monitoring.tensorboard import EventLog
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate, job_of
 from covey.events import Notice
 from covey.job import Job
+from covey.job_file import named_files
+from covey.outputs import Outputs
 from covey.predictor import Predictor
 from covey.state.records import Records
 from simulations import scorecard
 from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running
-from simulations.fleet.corpus import check_out, read_sources
+from simulations.fleet.corpus import read_sources
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Partition, Split
+from simulations.outputs import CANDIDATE, MODEL, PAGE, check_apart, event_files, rehearsal_outputs
 from simulations.report import measures
-from simulations.report.page import write_page
+from simulations.report.page import render_page
 from simulations.report.records import SimulationReport
 from simulations.studies.compare import compare
 from simulations.studies.recipes import for_fleet_of
 
 
-def report_on(records: Records, out: Path, test: Dataset | None) -> SimulationReport:
-    """Writes the model into `out`, and scores that file."""
+def report_on(records: Records, out: Outputs, test: Dataset | None) -> SimulationReport:
+    """Writes the model and its curves, and scores that file."""
     status = read_status(records, running=False)
-    path = out / ("model.onnx" if status.release else "candidate.onnx")
-    path.write_bytes(measures.final_model(records, status))
-    EventLog(out).catch_up(records)
+    path = out.folder / (MODEL if status.release else CANDIDATE)
+    out.write({path.name: measures.final_model(records, status), **event_files(records)})
     notes = status.notes
     if status.release is None:
-        (out / "model.onnx").unlink(missing_ok=True)
         notes.append(f"nothing was released; {status.candidate}")
     troubled = [each for each in status.devices if each.reason and each.state != "offline"]
     notes += [f"{each.id}: {each.reason}" for each in troubled[:10]]
@@ -74,7 +74,9 @@ def simulate(
     check_job(job, scenario)
     if on_compared and test is None and not job.data.held_out:
         raise InputError("--compare has no windows to score", "Give --test, or hold some data out.")
-    check_out(out, fleet)
+    check_apart(out, fleet, test)
+    inputs = [fleet, *filter(None, [test]), *named_files(job).values()]
+    outputs = rehearsal_outputs(out, inputs, own_models=scorecard.has_own_models(job))
     job = for_fleet_of(job, split.devices) if split.devices else job
     partition = Partition(read_sources(fleet, job), split, job.train.seed)
     test_data = open_dataset(test, job, held_out=0) if test else None
@@ -84,20 +86,21 @@ def simulate(
         for round in run.rounds():
             tracker.after_round()
             on_round(round)
-        report = report_on(run.aggregator.records, out, test_data)
+        outputs.clear()
+        report = report_on(run.aggregator.records, outputs, test_data)
         report.notes[:0] = [*partition.notes, *_membership_notes(run)]
         if test and test.resolve() == fleet.resolve():
             report.notes.append("--test is the training folder, so the score flatters the model")
         report.curve, report.seconds = tracker.curve, run.seconds
         report.mb_per_month = measures.bill_of(run)
-        scored = scorecard.score(run, report, test, test_data)
+        scored = scorecard.score(run, report, outputs, test, test_data)
     if pool and on_compared:
         report.comparison = compare(job, partition, scenario, scored, pool, on_compared)
         report.notes += [f"in the comparison, {note}" for note in scorecard.own_model_notes(job)]
         failed = [each for each in report.comparison if each.note]
         report.notes += [f"{x.approach} on {x.devices:,}: {x.note}" for x in failed]
-    report.page = str((out / "report.html").resolve())
-    write_page(Path(report.page), report, job, split, scenario)
+    report.page = str((out / PAGE).resolve())
+    outputs.write({PAGE: render_page(report, job, split, scenario)})
     return report
 
 

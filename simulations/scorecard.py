@@ -9,11 +9,13 @@ from covey.data import Dataset, Windows
 from covey.datasets import open_dataset
 from covey.evaluation import caveats, evaluate_each
 from covey.job import Job
+from covey.outputs import Outputs
 from covey.predictor import PERSONAL, Predictor
 from covey.tasks import task_of
 from covey.tasks.task import Metrics
 from simulations.engine.run import Run
 from simulations.fleet.corpus import find_devices
+from simulations.outputs import OWN_MODEL
 from simulations.report import measures
 from simulations.report.records import SimulationReport
 
@@ -32,7 +34,7 @@ _SET_THE_THRESHOLD = (
 
 
 def score(
-    run: Run, report: SimulationReport, test: Path | None, test_data: Dataset | None
+    run: Run, report: SimulationReport, out: Outputs, test: Path | None, test_data: Dataset | None
 ) -> list[Windows]:
     """Fills in the report's scores. Returns the windows that were scored."""
     job, path = run.job, Path(report.model)
@@ -43,9 +45,11 @@ def score(
     devices = [each for each in devices if each.name not in declined] or devices
     sound = {each.name: datasets[each.name] for each in devices}
     own: Models = {}
-    if task_of(job).calibrates_on_device(job) or job.personal.layers:
+    if has_own_models(job):
         served = {each.name: model for each in devices if (model := run.served(each))}
-        own = _save_own_models(served, path.parent) if served else {}
+        # The names came from files, so each is safe as a file's name.
+        out.write({OWN_MODEL.format(name): model for name, model in served.items()})
+        own = {name: Predictor(model) for name, model in served.items()}
     fleets = Predictor.from_file(path)
     parts = [test_data.train] if test_data else [each.held_out for each in sound.values()]
     pairs = [(fleets, part) for part in parts]
@@ -69,17 +73,14 @@ def score(
     return parts
 
 
-def _save_own_models(served: Mapping[str, bytes], out: Path) -> Models:
-    """Write each device's model. The names came from files, so each is safe as a file's name."""
-    (out / "devices").mkdir(exist_ok=True)
-    for name, model in served.items():
-        (out / "devices" / f"{name}.onnx").write_bytes(model)
-    return {name: Predictor(model) for name, model in served.items()}
+def has_own_models(job: Job) -> bool:
+    """Whether each device serves a file of its own, which it makes from the release."""
+    return task_of(job).calibrates_on_device(job) or bool(job.personal.layers)
 
 
 def own_model_notes(job: Job) -> list[str]:
     """A caveat for sweeps and comparisons, which score only the fleet's model."""
-    own = task_of(job).calibrates_on_device(job) or bool(job.personal.layers)
+    own = has_own_models(job)
     return ["the score is of the fleet's model, not of the one that each device makes of it"] * own
 
 

@@ -25,22 +25,30 @@ def export(state: Path, release: int | None, out: Path, as_json: bool) -> None:
 
     Its input is float32 [batch, window, channels] in raw sensor units.
     """
+    import hashlib
+
+    from aggregator.jobs.releases import ReleaseStore
     from aggregator.monitoring.lineage import find_release, render_entry
     from aggregator.remote import snapshot
     from covey.commands.text import size
     from covey.errors import InputError
-    from covey.state.files import write_atomically
+    from covey.job import Job
+    from covey.job_file import named_files
+    from covey.outputs import write_output
+    from covey.state.files import DATABASE
 
-    special = out.exists() and not out.is_file()  # Such as /dev/stdout, which must stay as it is.
-    if special and as_json:
+    if as_json and out.exists() and not out.is_file():
         raise InputError(f"{out} is not a plain file, and --json needs one", "Leave out --json.")
     with snapshot(state) as records:
         entry = find_release(records, release)
         model = render_entry(records, entry)
-    if special:
-        out.write_bytes(model)
-    else:
-        write_atomically(out.resolve(), model)
+        inputs = [*state.glob(f"{DATABASE}*"), *named_files(records.need("job", Job)).values()]
+        released = {x.release.digest for x in ReleaseStore(records).entries.values() if x.release}
+
+    def is_release(path: Path) -> bool:
+        return hashlib.sha256(path.read_bytes()).digest() in released
+
+    write_output(out, model, "export", "-o", inputs=inputs, is_ours=is_release)
     click.echo(f"wrote release {entry.number} to {out} ({size(len(model))})", err=True)
     if as_json:
         print_json({"model": out.resolve(), "release": entry.number})

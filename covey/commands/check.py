@@ -46,7 +46,8 @@ def check(
     from covey.compiler.plan import stand_in_profile
     from covey.compiler.report import examine, examine_file
     from covey.errors import InputError
-    from covey.job_file import load_job
+    from covey.job_file import load_job, named_files
+    from covey.outputs import write_output
     from covey.plan import render_step
 
     if model.suffix.lower() == ".py":
@@ -58,13 +59,13 @@ def check(
         settings += (f"model.freeze={json.dumps(freeze, ensure_ascii=False)}",)
     if model.suffix.lower() == ".toml":
         job = load_job(model, settings)
-        network = load_network(job)
+        network, inputs = load_network(job), [model, *named_files(job).values()]
         report, plan = examine(job, stand_in_profile(job, network), network)
     else:
-        report, plan = examine_file(model, settings)
+        (report, plan), inputs = examine_file(model, settings), [model]
     if plan and plan_file:
         try:
-            plan_file.write_bytes(render_step(plan))
+            write_output(plan_file, render_step(plan), "check", "--plan", inputs=inputs)
         except OSError as error:
             raise InputError(
                 f"can't write {plan_file}: {error.strerror}", "Choose another --plan."

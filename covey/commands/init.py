@@ -33,11 +33,18 @@ def init(logs: Path, out: Path, force: bool, settings: tuple[str, ...], as_json:
     from covey.drafting.draft import draft_job
     from covey.drafting.render import render
     from covey.errors import InputError
+    from covey.job_file import named_files
+    from covey.logs.files import folder_of, is_log_name, list_files
+    from covey.outputs import refuse_input
 
+    if out.exists():
+        logged = [folder_of(logs) / name for name in list_files(logs) if is_log_name(name)]
+        refuse_input(out, [logs, *logged], "-o")
     if out.exists() and not force:
         raise InputError(f"{out} already exists", "Pass --force to replace it, or -o for another.")
     with reading_logs():
         draft = draft_job(logs, settings)
+    refuse_input(out, named_files(draft.job).values(), "-o")
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(render(draft), encoding="utf-8")
     print_notes(draft.notes)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 import signal
 from pathlib import Path
 
@@ -12,19 +11,6 @@ from aggregator.commands.status import traffic_line
 from covey.commands.options import json_option, print_json, set_option
 from covey.errors import InputError
 from simulations.commands.options import out_option, seed_option, with_seed
-
-_MARK = ".covey-demo"
-_OURS = ("job.toml", "model.onnx", "candidate.onnx", "fleet", "test", "state", "output")
-
-
-def _prepare(out: Path) -> None:
-    """Clears an earlier demo away, and nothing else."""
-    taken = [out / name for name in _OURS if (out / name).exists()]
-    if taken and not (out / _MARK).exists():
-        raise InputError(f"the demo would overwrite {taken[0]}", "Give --out another folder.")
-    for path in taken:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    (out / _MARK).touch()
 
 
 @click.command()
@@ -49,11 +35,11 @@ def demo(
     from covey.commands.text import print_notes, printable, table
     from covey.datasets import open_dataset
     from covey.job.traits import Trait
-    from covey.job_file import parse_job
-    from covey.state.folder import FolderLock
+    from covey.job_file import named_files, parse_job
     from covey.tasks import task_of
     from simulations.commands.progress import show_baselines, show_fleet
     from simulations.demo import smartwatch
+    from simulations.demo.folder import lay_out
     from simulations.rehearsal import report_on
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -61,10 +47,7 @@ def demo(
     job = parse_job(tomllib.loads(smartwatch.JOB), settings, "the demo's job")
     if not job.train.rounds or Trait.CLASSES not in task_of(job).gives:
         raise InputError("the demo classifies, for a set number of rounds", "Leave that --set out.")
-    FolderLock(out)
-    _prepare(out)
-    smartwatch.write_logs(out)
-    (out / "job.toml").write_text(smartwatch.JOB)
+    outputs = lay_out(out, named_files(job).values())
     test, wearers = open_dataset(out / "test", job, held_out=0), sorted((out / "fleet").iterdir())
     if job.privacy.epsilon:  # Noise would hide what so few devices say of their data.
         units = ", ".join(f"{channel} = [0, 1]" for channel in job.data.channels)
@@ -74,7 +57,7 @@ def demo(
 
     show_fleet(job, out, broker, settings)
     with snapshot(out / "state" / "aggregator") as records:
-        report = report_on(records, out, test)
+        report = report_on(records, outputs, test)
     baselines = show_baselines(job, out / "fleet", wearers, test)
 
     print_notes(report.notes)

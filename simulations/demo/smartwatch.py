@@ -62,19 +62,23 @@ def _load() -> dict[str, Any]:
     return recordings
 
 
-def write_logs(out: Path) -> None:
-    """A folder for each wearer, under `fleet/` or `test/`, with a CSV file for each recording."""
-    data = _load()
+def logs() -> dict[str, bytes]:
+    """By path: a folder for each wearer, under `fleet/` or `test/`, and a file for each set."""
+    data, files = _load(), {}
     header = ",".join(["time", *data["X_labels"], "exercise"])
     for rows, label, wearer, side in zip(
         *(data[k] for k in ("X", "y", "subject", "side")), strict=True
     ):
-        folder = (
-            out / ("fleet" if wearer <= TRAINING_WEARERS else "test") / f"wearer-{int(wearer):02}"
-        )
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = f"{'fleet' if wearer <= TRAINING_WEARERS else 'test'}/wearer-{int(wearer):02}"
         exercise = data["y_labels"][label]
         line = "%.2f" + ",%.6f" * rows.shape[1] + f",{exercise}\n"
         lines = (line % (index / _RATE, *row) for index, row in enumerate(rows.tolist()))
         name = f"{exercise.lower()}-{'right' if side else 'left'}.csv"
-        (folder / name).write_text(header + "\n" + "".join(lines))
+        files[f"{folder}/{name}"] = (header + "\n" + "".join(lines)).encode()
+    return files
+
+
+def write_logs(out: Path) -> None:
+    for name, content in logs().items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(content)

@@ -2,17 +2,20 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from covey.commands.options import json_option, set_option
+from covey.errors import InputError
+from covey.outputs import Outputs
+
+LayOut = Callable[[Path, Path, str], None]
 
 
-def example(
-    job: str, lay_out: Callable[[Path, Path, str], None], *more_parts: str
-) -> click.Command:
+def example(job: str, lay_out: LayOut, *more_parts: str) -> click.Command:
     """`lay_out(data, out, part)` writes the logs under `out/fleet` and `out/test`."""
     parts = click.Choice(["test", "validation", *more_parts])
 
@@ -23,17 +26,32 @@ def example(
     @set_option
     @json_option
     def run(data: Path, out: Path, part: str, settings: tuple[str, ...], as_json: bool) -> None:
-        if out.exists() and any(out.iterdir()):
-            raise click.BadParameter(f"{out} is not empty. Name a new folder.", param_hint="--out")
         try:
-            for name in ("fleet", "test"):
-                (out / name).mkdir(parents=True)
-            lay_out(data, out, part)
+            files = {**_laid_out(lay_out, data, part), "job.toml": job.encode()}
         except (OSError, ValueError) as error:
             raise click.BadParameter(f"{error}. See docs/tasks.md.", param_hint="DATA") from None
-        (out / "job.toml").write_text(job)
+        try:
+            outputs = Outputs(
+                out,
+                "example",
+                ["job.toml", "fleet/**", "test/**"],
+                inputs=data.iterdir(),
+                is_ours=lambda path: path.read_bytes() == files.get(str(path.relative_to(out))),
+            )
+            outputs.clear()
+            outputs.write(files)
+        except (InputError, OSError) as error:
+            raise click.BadParameter(str(error), param_hint="--out") from None
         words = ["simulate", out / "job.toml", out / "fleet", "--test", out / "test", "--out", out]
         flags = [*(f"--set={each}" for each in settings), *["--json"] * as_json]
         os.execv(sys.executable, [sys.executable, "-m", "covey", *map(str, words), *flags])
 
     return run
+
+
+def _laid_out(lay_out: LayOut, data: Path, part: str) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="covey-") as folder:
+        for name in ("fleet", "test"):
+            Path(folder, name).mkdir()
+        lay_out(data, Path(folder), part)
+        return {f"{x.parent.name}/{x.name}": x.read_bytes() for x in Path(folder).glob("*/*")}

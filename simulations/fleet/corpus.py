@@ -137,13 +137,3 @@ def with_classes(windows: Windows, classes: tuple[str, ...]) -> Windows:
 def _values(table: Table) -> np.ndarray:
     assert isinstance(table, MemoryTable)
     return table.values
-
-
-def check_out(out: Path, fleet: Path) -> None:
-    if fleet.resolve() in (out.resolve(), out.resolve().parent):
-        raise InputError(
-            f"what is written to {out} would be taken for a device next time",
-            f"Give --out a folder outside {fleet}.",
-        )
-    if out.is_file():
-        raise InputError(f"{out} is a file", "Give --out a folder.")

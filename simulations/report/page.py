@@ -1,4 +1,4 @@
-"""Writes a simulation's report as one HTML file, with no script and nothing to fetch."""
+"""Renders a simulation's report as one HTML file, with no script and nothing to fetch."""
 
 import statistics
 from importlib import resources
@@ -36,9 +36,7 @@ _HEAD = (
 _MOST_CLASSES = 24
 
 
-def write_page(
-    path: Path, report: SimulationReport, job: Job, split: Split, scenario: Scenario
-) -> None:
+def render_page(report: SimulationReport, job: Job, split: Split, scenario: Scenario) -> bytes:
     style = resources.files("simulations.report").joinpath("style.css").read_text()
     release = f"release {report.release}" if report.release else "nothing released"
     summary = f"{counted(len(report.devices), 'device')} · {counted(report.rounds, 'round')}"
@@ -61,7 +59,7 @@ def write_page(
         cards.insert(0, tag("section", tag("h2", "Notes"), notes, class_="wide notes"))
     body = tag("body", header, tag("div", _tiles(report), class_="tiles"), tag("main", cards))
     title = tag("title", f"{job.name} · Covey rehearsal")
-    path.write_text(f"{_HEAD}{title}{tag('style', Markup(style))}{body}</html>\n", "utf-8")
+    return f"{_HEAD}{title}{tag('style', Markup(style))}{body}</html>\n".encode(errors="replace")
 
 
 def _card(title: str, about: str, *content: Child, class_: str = "") -> Markup:

@@ -1,5 +1,6 @@
 """Searches a job's settings, with cross-validation over devices, and writes the best job file."""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -12,14 +13,15 @@ import tomlkit
 
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from covey.state.files import write_atomically
+from covey.outputs import Outputs
 from covey.tasks import task_of
 from simulations.engine.pools import Pool
 from simulations.engine.run import check_job
-from simulations.fleet.corpus import DataSource, check_out, read_sources, readable
+from simulations.fleet.corpus import DataSource, read_sources, readable
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Partition, Split
 from simulations.job_source import JobBundle, JobSource, as_settings
+from simulations.outputs import check_apart
 from simulations.scorecard import own_model_notes
 from simulations.studies.space import Candidate
 from simulations.studies.trials import (
@@ -31,6 +33,9 @@ from simulations.studies.trials import (
     key_of,
     run_trial,
 )
+
+_BEST = "best.toml"
+_HEADING = "# Written by `covey sweep`:"
 
 
 class CandidateScore(msgspec.Struct, frozen=True):
@@ -87,7 +92,8 @@ def sweep(
     scenario: Scenario,
     on_trial: Callable[[int, int], None],
 ) -> Ranking:
-    check_out(out, fleet)
+    check_apart(out, fleet)
+    outputs, log = _outputs(out, source, fleet, candidates), TrialLog(out / "trials.jsonl")
     base = source.load()
     metric = _metric_for(base, metric)
     sign = task_of(base).ranking[metric]
@@ -98,7 +104,6 @@ def sweep(
     scenario.assign(Partition(corpora[_reading(base)], split, base.train.seed).names, 0)
     held_back = deal_folds([each.name for each in corpora[_reading(base)]], folds, base.train.seed)
     out.mkdir(parents=True, exist_ok=True)
-    log = TrialLog(out / "trials.jsonl")
 
     tasks: dict[str, _Pending] = {}
     for reading, alike in _by_reading(entries).items():
@@ -123,11 +128,25 @@ def sweep(
     rows.sort(key=lambda row: (math.inf if row.score is None else -sign * row.score, row.bytes))
     if rows[0].score is None:
         raise InputError("no candidate could be scored", rows[0].note)
-    path = out / "best.toml"
-    heading = f"# Written by `covey sweep`: {metric} {rows[0].score:.4g} over {folds} folds.\n"
-    table = source.table(as_settings(rows[0].settings))
-    write_atomically(path, (heading + tomlkit.dumps(table)).encode())
-    return Ranking(metric, rows[0].settings, str(path.resolve()), rows, resumed)
+    heading = f"{_HEADING} {metric} {rows[0].score:.4g} over {folds} folds.\n"
+    outputs.write({_BEST: heading.encode() + _job_file(source, rows[0].settings)})
+    return Ranking(metric, rows[0].settings, str((out / _BEST).resolve()), rows, resumed)
+
+
+def _job_file(source: JobSource, candidate: Candidate) -> bytes:
+    return tomlkit.dumps(source.table(as_settings(candidate))).encode()
+
+
+def _outputs(out: Path, source: JobSource, fleet: Path, tried: Sequence[Candidate]) -> Outputs:
+    def before_manifests(path: Path) -> bool:
+        heading, _, text = path.read_bytes().partition(b"\n")
+        for candidate in tried if heading.startswith(_HEADING.encode()) else ():
+            with contextlib.suppress(InputError):
+                if text == _job_file(source, candidate):
+                    return True
+        return False
+
+    return Outputs(out, "sweep", [_BEST], inputs=[fleet, *source.files], is_ours=before_manifests)
 
 
 def _metric_for(job: Job, metric: str | None) -> str:

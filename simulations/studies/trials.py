@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from aggregator.monitoring.status import read_status
 from covey.data.view import MemoryTable
 from covey.errors import CoveyError, InputError
 from covey.evaluation import evaluate
+from covey.outputs import check_log
 from covey.predictor import Predictor
 from covey.version import VERSION
 from simulations.engine.run import running
@@ -23,6 +25,8 @@ from simulations.fleet.splits import Partition, Split
 from simulations.job_source import JobBundle
 from simulations.report.measures import final_model
 from simulations.studies.recipes import for_fleet_of
+
+_LINE_START = re.compile(rb'^\{"key":"[0-9a-f]{32}","settings"')
 
 
 class TrialResult(msgspec.Struct, frozen=True):
@@ -110,6 +114,7 @@ class TrialLog:
     """The finished trials, one JSON line each, so that a sweep resumes after an interruption."""
 
     def __init__(self, path: Path) -> None:
+        check_log(path, _LINE_START, "a sweep's trials", "--out")
         self._path = path
         self.results: dict[str, TrialResult] = {}
         content = path.read_bytes() if path.exists() else b""
