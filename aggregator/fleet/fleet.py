@@ -9,7 +9,7 @@ All that an event changed is saved in one `Save`, ahead of any message.
 import math
 from collections.abc import Iterable
 
-from aggregator.controls import Reply, Request, Revoke, write_audit
+from aggregator.controls import Cancel, Issue, Reply, Request, Revoke, write_audit
 from aggregator.fleet.dispatch import Dispatch
 from aggregator.fleet.enrolment import Enrolment
 from aggregator.fleet.hosted import HostedJob
@@ -150,11 +150,13 @@ class Fleet:
     def _on_request(self, request: Request) -> None:
         control = request.control
         try:
-            text = (
-                self._revoke(control.device)
-                if isinstance(control, Revoke)
-                else self._job.steer(control)
-            )
+            match control:
+                case Revoke():
+                    text = self._revoke(control.device)
+                case Issue() | Cancel():
+                    text = self._enrolment.tickets.steer(control)
+                case _:
+                    text = self._job.steer(control)
             self._log.notice(f"operator: {text}")
             reply = Reply(text)
         except InputError as error:

@@ -16,9 +16,9 @@ from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.privacy import read_privacy
 from covey.errors import InputError
 from covey.events import Publish
+from covey.faults import Code, Fault
 from covey.predictor import Predictor
-from covey.stages.mask import WITHHELD
-from covey.wire.answers import Decline, Keys, Scores, Shares, Update
+from covey.wire.answers import Decline, FaultCode, Keys, Scores, Shares, Update
 from covey.wire.instructions import MaskingStep, Train, Unmask, masking_bytes
 from covey.wire.messages import Order, Report
 from edge_agent.jobs.work import ServingNews
@@ -67,7 +67,7 @@ def test_lossless_masked_rounds_give_the_plain_model(logs):
 def test_no_message_says_anything_of_one_devices_data(logs, tmp_path):
     fleet = Fleet(job(MASKS, "compression.update_bytes=40"), logs)
     fleet.until(lambda: fleet.round == 1)
-    fleet.devices["pump-0"].feed(ServingNews(drift='its "heat" is 3.2 deviations higher'))
+    fleet.devices["pump-0"].feed(ServingNews(drift=Fault(Code.READS_HIGHER, ("heat",))))
     odd = fleet.add("odd", write_log(tmp_path / "log.csv", labels=("angina", "asthma", "gout")))
     fleet.finish()
 
@@ -80,7 +80,7 @@ def test_no_message_says_anything_of_one_devices_data(logs, tmp_path):
         assert "3.2" not in report.drift and not isinstance(report.answer, Scores)
         if isinstance(report.answer, Update):
             assert (report.answer.examples, report.answer.loss) == (0, 0)
-    assert fleet.device("pump-0").drift and fleet.device("odd").reason == WITHHELD
+    assert fleet.device("pump-0").drift and fleet.device("odd").reason == Code.WITHHELD.sentence
     assert any("angina" in each for each in odd.notices)
 
 
@@ -224,7 +224,7 @@ def test_a_device_under_masks_declines_a_plain_task(logs):
     topic = fleet.devices["pump-0"].core.session.inbox
     fleet.world.publish(Publish(topic, signer.seal(topic, order)))
     fleet.wait(5)
-    assert answers(fleet, "pump-0")[-1] == Decline(10**6, "it gives only masked answers")
+    assert answers(fleet, "pump-0")[-1] == Decline(10**6, FaultCode(Code.ONLY_MASKED))
 
 
 def test_an_edit_cannot_switch_masks_off(logs):

@@ -9,6 +9,7 @@ from support.logs import make_job
 from aggregator.controls import Revoke
 from aggregator.monitoring.lineage import read_model
 from covey.events import Received
+from covey.faults import Code, Fault
 from covey.wire import topics
 from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Ticket
@@ -156,7 +157,7 @@ def test_no_secret_crosses_the_broker(fleet):
 
 def test_a_chattering_device_is_throttled_and_the_rest_go_on(fleet):
     for index in range(500):
-        fleet.devices["pump-0"].feed(Hold("fan", f"spin {index}"))
+        fleet.devices["pump-0"].feed(Hold("fan", Fault(Code.HEAT if index % 2 else Code.LOAD)))
     fleet.wait(1)
     assert fleet.status.dropped["throttled"] > 400
     fleet.until(lambda: fleet.round == 3, seconds=150)
