@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from covey.conventions import Conventions
 from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
 from covey.job.data import Aliases, Data, aliases_of, merged_aliases
@@ -73,6 +74,11 @@ class ColumnChoice(msgspec.Struct):
         if data.group:
             needed.setdefault(data.group, "group")
         return {name: key for name, key in needed.items() if name not in self.found}
+
+    def conventions(self, data: Data, period: float) -> Conventions:
+        """The source's, as far as the job leaves them open."""
+        units = {n: u for n, u in self.units.items() if u and Series.of(n, data).unit is None}
+        return Conventions(period if data.sampling_period is None else 0.0, units)
 
     def check(self, data: Data, place: str) -> None:
         for name, key in self.lacking(data).items():

@@ -55,6 +55,8 @@ class Dataset:
     """Files and lines that were left out, and why."""
     events: Mapping[str, Counter[int]] = {}
     """For each class in the logs, how many of its events have each number of rows."""
+    windowless: tuple[str, ...] = ()
+    """The classes whose events are all shorter than a window."""
     conventions = Conventions()
     dropped = DroppedRows()
     _summary: Summary | None = None
@@ -152,11 +154,6 @@ class Dataset:
             + "".join(f" It {note}." for note in lost[:1]),
         )
 
-    @property
-    def windowless(self) -> list[str]:
-        """The classes whose events are all shorter than a window."""
-        return sorted(set(self.events) - set(self.train.classes))
-
     def summary(self) -> Summary:
         if self._summary is None:
             self._summary = _summarise(self.train, len(self.held_out), self._spec)
@@ -224,6 +221,7 @@ class Dataset:
         self.train, self.held_out = split(index, self._spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
         self._summary, self._pieces, self.events = None, index.pieces, index.events
+        self.windowless = tuple(sorted(set(index.events) - set(index.windows.classes)))
 
     def _windowless_note(self) -> str:
         longest = max(max(self.events[name]) for name in self.windowless)

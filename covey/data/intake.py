@@ -122,7 +122,7 @@ class RowIntake:
                 else:
                     reader.skip_to_line(part.line)
                 self._add_log_rows(source, reader, part.last)
-                source.notes = reader.notes[:10]
+                source.notes, source.conventions = reader.notes[:10], reader.conventions
             except (InputError, OSError) as error:
                 if reader:
                     cache.truncate(source, kept)
@@ -187,6 +187,7 @@ class RowIntake:
                     source.zoned = reader.clock.offset is not None
                     self._add(source, rows, lines, reader.clock.dated)
             source.line, source.saved, source.notes = lines.until, reader.save(), reader.reasons
+            source.conventions = reader.conventions
             self._cache.save(source)
             self._cache.commit()
 

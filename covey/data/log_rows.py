@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from covey.conventions import Conventions
 from covey.data.columns import ColumnChoice, ColumnNames, has_readings
 from covey.data.resample import Resampler
 from covey.data.rows import Target, row_type
@@ -60,6 +61,12 @@ class LogRows:
     def line_by_line(self) -> bool:
         """Whether rows come in the order of the file's lines, as soon as those are read."""
         return self.log.place.format in BY_LINES and not self.progress.unordered
+
+    @property
+    def conventions(self) -> Conventions:
+        resampler = self.progress.resampler
+        period = resampler.sampling_period if resampler else 0.0
+        return self.progress.selection.conventions(self._data, period)
 
     @property
     def notes(self) -> list[str]:

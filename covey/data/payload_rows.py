@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from covey.conventions import Conventions
 from covey.data.columns import ColumnChoice, ColumnNames, has_readings
 from covey.data.resample import Resampler
 from covey.data.rows import Target
@@ -73,6 +74,12 @@ class PayloadRows:
     def reasons(self) -> list[str]:
         """Why payloads were dropped."""
         return list(self.progress.tally.skips)
+
+    @property
+    def conventions(self) -> Conventions:
+        resampler = self.progress.resampler
+        period = resampler.sampling_period if resampler else 0.0
+        return self.progress.choice.conventions(self._data, period)
 
     @property
     def notes(self) -> tuple[str, ...]:

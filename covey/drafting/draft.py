@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from covey.datasets import open_dataset
+from covey.conventions import agree
+from covey.data.rate import SLOWEST
 from covey.drafting import roles
 from covey.drafting.fleet import FleetSurvey, survey_fleet
+from covey.drafting.windows import Trial
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.data import Data
@@ -20,14 +22,10 @@ from covey.job.traits import Trait
 from covey.job_file import parse_job, reading_settings, row_named, with_settings
 from covey.logs.names import find_column, fold, listed
 from covey.logs.time_units import names_a_unit
-from covey.tasks import TASKS, task_of
+from covey.tasks import TASKS
 from covey.tasks.task import Task
 
-_SENTINELS = (-127, -200, -999, -999.9, -9999, -99999, -32768, 9999, 99999, 32767, 65535)
 _BLAND_NAMES = ("", "log", "logs", "data", "fleet", "train", "devices", "csv", "raw")
-_ENOUGH_WINDOWS = 40
-"""On a usual device. With fewer, the window is halved."""
-_SHORTEST_WINDOW = 4
 _SLOW_ELAPSED_STEP = 5
 _SLOW_DATED_STEP = 3600
 
@@ -55,11 +53,16 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     if isinstance(model, dict) and "task" in model:
         stated_task = row_named("model.task", str(model["task"]), "--set")
     side_files = reading.labels or roles.find_side_files(fleet)
-    surveyed = survey_fleet(fleet, msgspec.structs.replace(reading, labels=side_files))
+    stated = given["data"] if isinstance(given.get("data"), dict) else {}
+    surveyed = survey_fleet(fleet, replace(reading, labels=side_files))
     reasons: dict[str, str] = {}
+    missing = [] if "missing" in stated else roles.find_missing(surveyed.columns)
+    if missing:
+        surveyed = survey_fleet(fleet, replace(reading, labels=side_files, missing=tuple(missing)))
+        reasons["data.missing"] = "These lie far from all other readings, as error codes do."
     task, data = _choose_task(surveyed, side_files, reading, stated_task, reasons)
     data = _choose_channels(surveyed, data, reading, reasons, TASKS[task]) | data
-    data |= _choose_pace(surveyed, reading, reasons)
+    data |= _choose_pace(surveyed, reading, reasons) | ({"missing": missing} if missing else {})
     table = {
         "name": _name(logs, f"{data['target']} model" if "target" in data else f"{task} model"),
         "data": data,
@@ -67,11 +70,10 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     }
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
-    fixed = isinstance(given.get("data"), dict) and "window" in given["data"]
-    counts, classes, errors = _fit_window(table, settings, surveyed, fixed=fixed)
-    if not counts:
-        raise errors[0]
-    if Trait.CLASSES in TASKS[task].gives and len(classes) < 2:
+    trial = _fit(table, settings, surveyed, reasons, fixed="window" in stated)
+    if not (counts := trial.counts):
+        raise trial.errors[0]
+    if Trait.CLASSES in TASKS[task].gives and len(trial.classes) < 2:
         labels = data.get("target") or data.get("labels")
         lack = f'"{labels}" gives the windows only one class, which is too few to classify'
         if not (stated_task or reading.target or reading.labels or side_files):
@@ -80,14 +82,13 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
             return draft
         surveyed.notes.append(lack)
     whole = "all" if len(counts) == surveyed.device_count else len(counts)
-    reasons["data.window"] = f"A usual device has {statistics.median_low(counts):,} windows."
     reasons["train.min_devices"] = (
         f"Each sub-folder or file counts as a device: {whole} of {surveyed.device_count} were read "
         "and have windows."
     )
     table["train"] = {"min_devices": len(counts)}
     table = with_settings(table, settings)
-    notes = surveyed.notes + [error.one_line for error in errors]
+    notes = surveyed.notes + trial.notes
     return Draft(parse_job(table, source="--set"), table, fleet, test, reasons, notes)
 
 
@@ -188,11 +189,7 @@ def _choose_channels(
         )
     if left := [f"{c.name} ({faults[c.name]})" for c in columns if c not in channels]:
         reasons["data.channels"] = f"Left out: {listed(left)}."
-    chosen: dict[str, Any] = {"channels": [column.name for column in channels]}
-    ends = {end for column in channels for end in column.span or ()}
-    if suspects := [value for value in _SENTINELS if value in ends]:
-        reasons["data.missing"] = f"If {suspects[0]} means no reading, add: missing = {suspects}"
-    return chosen
+    return {"channels": [column.name for column in channels]}
 
 
 def _choose_pace(surveyed: FleetSurvey, given: Data, reasons: dict[str, str]) -> dict[str, Any]:
@@ -205,7 +202,7 @@ def _choose_pace(surveyed: FleetSurvey, given: Data, reasons: dict[str, str]) ->
     if not given.time_unit and (doubt := _doubt_about_time_unit(surveyed, steps)):
         reasons["data.time_unit"] = doubt
         surveyed.notes.append(doubt)
-    if steps[-1] > 1.25 * steps[0]:
+    if steps[-1] > SLOWEST * step:
         pace["period"] = float(f"{step:.2g}")
         reasons["data.period"] = f"The logs' steps run from {steps[0]:g} s to {steps[-1]:g} s."
     return pace
@@ -227,26 +224,34 @@ def _doubt_about_time_unit(surveyed: FleetSurvey, steps: list[float]) -> str:
     return ""
 
 
-def _fit_window(
-    table: dict[str, Any], settings: Sequence[str], surveyed: FleetSurvey, fixed: bool
-) -> tuple[list[int], set[str], list[InputError]]:
-    """Shorten the window until it suits the devices. Returns their windows, classes and errors."""
+def _fit(
+    table: dict[str, Any],
+    settings: Sequence[str],
+    surveyed: FleetSurvey,
+    reasons: dict[str, str],
+    fixed: bool,
+) -> Trial:
+    """State the logs' conventions, and unless the window is `fixed`, shorten it to suit them."""
+    data, first_window, events = table["data"], table["data"]["window"], ""
     with tempfile.TemporaryDirectory() as scratch:
-        while True:
+
+        def attempt() -> Trial:
             job = parse_job(table, settings, source="--set")
-            counts, errors = [], []
-            classes: set[str] = set()
-            for number, device in enumerate(surveyed.devices):
-                try:
-                    dataset = open_dataset(device, job, Path(scratch, str(number)))
-                except InputError as error:
-                    errors.append(error)
-                else:
-                    counts.append(len(dataset.train) + len(dataset.held_out))
-                    classes.update(dataset.train.classes)
-                    dataset.close()
-            usual = statistics.median_high([*counts, *(0 for _ in errors)])
-            shortest = _SHORTEST_WINDOW if usual else task_of(job).least_window
-            if fixed or usual >= _ENOUGH_WINDOWS or job.data.window <= shortest:
-                return counts, classes, errors
-            table["data"]["window"] //= 2
+            return Trial.of(job, surveyed.devices, Path(scratch))
+
+        trial = attempt()
+        usual = agree(trial.conventions, [1] * len(trial.conventions))
+        settled = trial.job.data.settled(usual)
+        stated = {"sampling_period": settled.sampling_period, "units": settled.units}
+        stated = {key: value for key, value in stated.items() if value}
+        if usual.mixed:
+            data |= stated
+            trial = attempt()
+        while not fixed and (why := trial.why_shorter(first_window)) is not None:
+            data["window"] //= 2
+            trial, events = attempt(), why or events
+    data |= stated
+    if trial.counts:
+        usual_count = statistics.median_low(trial.counts)
+        reasons["data.window"] = f"{events} A usual device has {usual_count:,} windows.".strip()
+    return trial

@@ -15,6 +15,7 @@ from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of, is_log_name, natural_order
 from covey.logs.names import fold
 from covey.logs.survey import Column, LogSurvey, survey
+from covey.logs.units import split_unit
 
 MAX_DEVICES = 16
 _MAX_FILES = 48
@@ -114,9 +115,14 @@ def spread(items: list[Item], most: int) -> list[Item]:
     return [items[at * len(items) // count] for at in range(count)]
 
 
+def _stem(name: str) -> str:
+    """Equal for "Temp (°C)" and "temp (°F)", which one channel reads."""
+    return fold(split_unit(name).stem)
+
+
 def _most_alike(surveys: dict[Path, LogSurvey]) -> dict[Path, LogSurvey]:
     """The logs that have most of the columns of the commonest kind of log."""
-    kinds = {path: frozenset(fold(c.name) for c in s.columns) for path, s in surveys.items()}
+    kinds = {path: frozenset(_stem(c.name) for c in s.columns) for path, s in surveys.items()}
     weights = {
         kind: [surveys[path].rows for path in surveys if kinds[path] == kind]
         for kind in kinds.values()
@@ -130,9 +136,9 @@ def _pool(surveys: list[LogSurvey]) -> list[FleetColumn]:
     """The columns that at least half of the logs have, in the order they come."""
     pooled: dict[str, FleetColumn] = {}
     for found in surveys:
-        folded = Counter(fold(column.name) for column in found.columns)
+        folded = Counter(_stem(column.name) for column in found.columns)
         for column in found.columns:
-            key = fold(column.name) if folded[fold(column.name)] == 1 else column.name
+            key = _stem(column.name) if folded[_stem(column.name)] == 1 else column.name
             entry = pooled.setdefault(key, FleetColumn(column.name))
             entry.parts.append(column)
             entry.rows += found.rows

@@ -107,6 +107,21 @@ def why_not_a_channel(column: FleetColumn, files: int) -> str:
     return ""
 
 
+def find_missing(columns: list[FleetColumn]) -> list[float]:
+    """The numbers that loggers write for no reading, where they stand apart from a column's own."""
+    found: set[float] = set()
+    for column in columns:
+        ends = [end for part in column.parts for end in part.plain_span or ()]
+        if not ends or _named(column, _GROUP_WORDS | _ID_WORDS):
+            continue
+        low, high = min(ends), max(ends)
+        for code in {code for part in column.parts for code in part.error_codes}:
+            # A sensor that is driven to its limit has readings just short of it.
+            if code < 0 <= low or 0 < high - low < 2 * max(low - code, code - high):
+                found.add(code)
+    return [int(code) if code.is_integer() else code for code in sorted(found)]
+
+
 def find_side_files(fleet: Path) -> str | None:
     """A pattern for the files that look like ranges of labels."""
     names = (Path(name).name for name in (list_files(fleet) if fleet.is_dir() else ()))

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
+from covey.conventions import Conventions
 from covey.errors import InputError
 from covey.job.section import Section
 
@@ -123,6 +124,15 @@ class Data(Section, frozen=True, kw_only=True):
             raise InputError("data.missing lists infinity", "Remove it: it is always missing.")
         # So is NaN, which JSON can't hold and which would make the settings differ from themselves.
         force_setattr(self, "missing", tuple(value for value in self.missing if value == value))
+
+    def settled(self, usual: Conventions) -> "Data":
+        """With the sampling period and the units that it leaves open taken from the logs'."""
+        period = self.sampling_period
+        if period is None and self.period is None:
+            period = usual.period or None
+        columns = (*self.channels, self.target)
+        own = {name: unit for name, unit in usual.units.items() if name in columns}
+        return replace(self, sampling_period=period, units=own | self.units)
 
     @property
     def step(self) -> int:

@@ -20,6 +20,10 @@ from covey.logs.reader import Log, Place
 from covey.logs.sorting import DistinctTimes
 
 MAX_LEVELS = 50
+_NINES = (99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999)
+_LIMITS = (-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1)
+_ERROR_CODES = np.array([*_NINES[2:], *np.negative(_NINES), -99, -127, -200, -999.25, *_LIMITS])
+"""What loggers write in place of a reading."""
 
 
 class Column(msgspec.Struct):
@@ -38,6 +42,10 @@ class Column(msgspec.Struct):
     rises: int = 0
     whole: bool = True
     """Whether every number is a whole one."""
+    error_codes: set[float] = set()
+    """Those of its numbers that may stand for no reading."""
+    plain_span: tuple[float, float] | None = None
+    """The least and the greatest of the rest."""
     unit: str = ""
     """That of its numbers: the job's, else the first that the log states, or ""."""
 
@@ -51,6 +59,12 @@ class Column(msgspec.Struct):
         self.mean = ((self.mean or 0) * self.values + total) / count
         self.min = min(float(values.min()), math.inf if self.min is None else self.min)
         self.max = max(float(values.max()), -math.inf if self.max is None else self.max)
+        coded = np.isin(values.astype(np.float32), _ERROR_CODES.astype(np.float32))
+        self.error_codes |= {
+            float(_ERROR_CODES[np.abs(_ERROR_CODES - code).argmin()]) for code in set(values[coded])
+        }
+        if len(plain := np.r_[values[~coded], self.plain_span or ()]):
+            self.plain_span = float(plain.min()), float(plain.max())
         self.whole = self.whole and bool((values == np.rint(values)).all())
         if self.levels is not None:
             found, counts = np.unique(values, return_counts=True)

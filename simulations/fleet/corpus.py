@@ -1,13 +1,16 @@
 """A folder of logs, read once into windows that can be dealt out and sent to other machines."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from covey.classes import other_classes
+from covey.conventions import Conventions, agree
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
 from covey.data.view import MemoryTable, Table
@@ -27,6 +30,9 @@ class DataSource:
     """`train`, `held_out` and, for a job that uploads, `unlabelled`. Empty if it is unreadable."""
     notes: tuple[str, ...] = ()
     error: CoveyError | None = None
+    conventions: Conventions = field(default_factory=Conventions)
+    """The whole fleet's, in which its rows are."""
+    windowless: tuple[str, ...] = ()
 
 
 class FixedDataset(Dataset):
@@ -34,6 +40,7 @@ class FixedDataset(Dataset):
 
     def __init__(self, source: DataSource, job: Job) -> None:
         self._source, self._spec, self.notes = source, example_spec(job), source.notes
+        self.conventions, self.windowless = source.conventions, source.windowless
         if not source.sets:
             self.check()
         self.train, self.held_out = source.sets["train"], source.sets["held_out"]
@@ -80,19 +87,26 @@ def find_devices(fleet: Path, job: Job) -> dict[str, Path]:
 
 def read_sources(fleet: Path, job: Job) -> list[DataSource]:
     """A source for each device. One that can't be read keeps its error, as its device would."""
-    return [_read(name, path, job) for name, path in find_devices(fleet, job).items()]
+    devices = find_devices(fleet, job)
+    sources = [_read(name, path, job) for name, path in devices.items()]
+    usual = agree([each.conventions for each in sources], [1] * len(sources))
+    if usual.mixed:  # Devices would read their logs again too, once the aggregator had heard them.
+        settled = replace(job, data=job.data.settled(usual))
+        sources = [_read(name, path, settled) for name, path in devices.items()]
+    return [dataclasses.replace(each, conventions=replace(usual, mixed=False)) for each in sources]
 
 
 def _read(name: str, path: Path, job: Job) -> DataSource:
-    sets = {}
+    sets, conventions = {}, Conventions()
     try:
         with closing(open_dataset(path, job, needs_windows=False)) as dataset:
+            conventions = dataset.conventions
             sets = {"train": dataset.train, "held_out": dataset.held_out}
             sets |= {"unlabelled": dataset.unlabelled()} if job.upload.bytes else {}
             dataset.check()
     except CoveyError as error:
-        return DataSource(name, sets, error=type(error)(error.cause, error.fix))
-    return DataSource(name, sets, dataset.notes)
+        return DataSource(name, sets, (), type(error)(error.cause, error.fix), conventions)
+    return DataSource(name, sets, dataset.notes, None, conventions, dataset.windowless)
 
 
 def readable(sources: Sequence[DataSource]) -> list[DataSource]:
@@ -123,7 +137,9 @@ def joined(name: str, sources: Sequence[DataSource]) -> DataSource:
         targets = [np.asarray(with_classes(each, classes).targets) for each in parts]
         return Windows(table, starts, parts[0].window, classes, np.concatenate(targets))
 
-    return DataSource(name, {key: join([s.sets[key] for s in sources]) for key in sources[0].sets})
+    sets = {key: join([each.sets[key] for each in sources]) for key in sources[0].sets}
+    windowless = other_classes((name for each in sources for name in each.windowless), classes)
+    return DataSource(name, sets, (), None, sources[0].conventions, tuple(windowless))
 
 
 def with_classes(windows: Windows, classes: tuple[str, ...]) -> Windows:

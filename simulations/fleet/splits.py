@@ -94,7 +94,7 @@ class Partition:
 
     def __init__(self, sources: Sequence[DataSource], split: Split, seed: int) -> None:
         self._split, self._seed = split, seed
-        self.classes = classes_of(sources)
+        self.classes, self.conventions = classes_of(sources), sources[0].conventions
         self._whole = split == Split()
         self.notes: list[str] = []
         if self._whole:
@@ -134,7 +134,7 @@ class Partition:
             met = _classes_in(sets["train"]) | _classes_in(sets["held_out"])
             own = tuple(sorted(sets["train"].classes[label] for label in met))
             sets = {key: with_classes(windows, own) for key, windows in sets.items()}
-        return DataSource(self.names[index], sets)
+        return DataSource(self.names[index], sets, (), None, shard.conventions, shard.windowless)
 
     def _place(self, index: int) -> _Place:
         rank, shard = divmod(index, len(self._shards))

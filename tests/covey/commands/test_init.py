@@ -92,7 +92,7 @@ def test_devices_at_different_rates_get_a_period(tmp_path):
         rows = (f"{n * step},{x}" for n, x in enumerate(noise(99)))
         write(tmp_path / f"logs/{step}.csv", "time,x", *rows)
 
-    assert drafted(tmp_path).data.period == 2
+    assert drafted(tmp_path).data.sampling_period == 2
 
 
 def test_a_logs_text_stays_text_in_the_job(tmp_path):
