@@ -128,5 +128,6 @@ class RateMatcher(msgspec.Struct):
         given["time"] = np.interp(ends - 1, np.arange(len(rows)), rows["time"])
         labelled = latest(np.isfinite(rows["target"]))[nearest]
         given["target"] = np.where(labelled + 1 > begins, rows["target"][labelled], np.nan)
+        given["mark"] = np.maximum.reduceat(rows["mark"], begins.astype(np.intp))
         given["first"] = starts & (positions == 0)
         return given

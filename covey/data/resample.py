@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from covey.data.marks import Marker
 from covey.data.pace import PATIENCE, Pace, RoutinePauses
 from covey.data.rate import RateMatcher
 from covey.data.rows import join, latest
@@ -68,6 +69,7 @@ class Grid(msgspec.Struct):
         labelled = latest(np.isfinite(readings["target"]))[lasts]
         rows["target"] = np.where(labelled >= starts, readings["target"][labelled], np.nan)
         rows["row"] = readings["row"][lasts]
+        rows["mark"] = np.maximum.reduceat(readings["mark"], starts)
         rows["values"] = np.nan
         self.origin = float(origins[-1])
         self.open_row = b"" if final else rows[-1:].tobytes()
@@ -120,6 +122,7 @@ class Resampler(msgspec.Struct):
     rate: RateMatcher | None = None
     """None where times say nothing of the rate, or `grid` sets it."""
     pauses: RoutinePauses | None = None
+    marker: Marker = msgspec.field(default_factory=Marker)
 
     @classmethod
     def start(cls, data: Data, timed: bool, by_arrival: bool = False) -> "Resampler":
@@ -158,6 +161,7 @@ class Resampler(msgspec.Struct):
             self.pace.observe(readings)
             self._mark_recordings(readings)
         rows = self._merge(readings, final)
+        self.marker.mark(rows)
         if self.grid:
             rows = self.grid.average(rows, self.pace.usual[self.pace.lead], final)
         if not (len(rows) and len(rows := self._complete(rows))):

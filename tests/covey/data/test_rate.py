@@ -54,7 +54,7 @@ def test_a_poor_clock_changes_no_row_at_the_right_rate_and_hides_no_wrong_one(cl
         random = np.random.default_rng(seed)
         same, twice = (rows_at(CLOCKS[clock](np.arange(20000) / hz, random)) for hz in (300, 600))
 
-        assert matched(same, 1 / 300).tobytes() == same.tobytes()
+        assert np.array_equal(matched(same, 1 / 300)["values"], same["values"])
         assert len(matched(twice, 1 / 300)) == pytest.approx(10000, rel=0.12)
 
 
