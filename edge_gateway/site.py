@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.polls import Poll
-from aggregator.jobs.profiling import forget_summaries, read_summary
+from aggregator.jobs.profiling import conventions_of, forget_summaries, read_summary
 from aggregator.jobs.records import Progress
 from aggregator.jobs.releases import ReleaseRecord, job_hash
 from covey.algorithms import kind_of
@@ -165,7 +165,8 @@ class SiteJob(JobHost):
             windows = [each.reported.windows or (0, 0) for each in ready]
             summary = Summary(sum(w[0] for w in windows), sum(w[1] for w in windows), (), ())
         behind = sum(each.device_count for each in ready)
-        return Surveyed(work.job, summary, None if summary else _NOBODY, behind=behind)
+        reason, usual = None if summary else _NOBODY, conventions_of(ready)
+        return Surveyed(work.job, summary, reason, behind=behind, conventions=usual)
 
     def _relay(self) -> Outcome | None:
         if (instruction := self._instruction) is None:

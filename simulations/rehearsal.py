@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from aggregator.monitoring.status import read_status
 from covey.data import Dataset
 from covey.datasets import open_dataset
@@ -79,7 +81,8 @@ def simulate(
     outputs = rehearsal_outputs(out, inputs, own_models=scorecard.has_own_models(job))
     job = for_fleet_of(job, split.devices) if split.devices else job
     partition = Partition(read_sources(fleet, job), split, job.train.seed)
-    test_data = open_dataset(test, job, held_out=0) if test else None
+    settled = replace(job, data=job.data.settled(partition.conventions))
+    test_data = open_dataset(test, settled, held_out=0) if test else None
     out.mkdir(parents=True, exist_ok=True)
     with running(job, partition, scenario, pool, on_notice) as run:
         tracker = measures.CurveTracker(run, test_data.train if test_data else None)

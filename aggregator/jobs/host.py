@@ -102,10 +102,10 @@ class JobHost(HostedJob):
         """Those that may become a release, which a device keeps if it passes them."""
         return b""
 
-    def apply_settings(self, job: Job) -> None:
+    def apply_settings(self, job: Job, notice: str = "applied the edited job") -> None:
         self.settings.apply(job)
         self.participants.index.forget()
-        self._log.notice("applied the edited job")
+        self._log.notice(notice)
         for gateway in self.participants.gateways if self.gateway_objection else ():
             self.participants.bar(gateway.address, self.gateway_objection)
         self.reviews.add_everyone()
@@ -172,6 +172,7 @@ class JobHost(HostedJob):
             stopped=self._describe(report.stopped),
             refused=report.refused and (report.refused[0], self._describe(report.refused[1])),
             notices=tuple(map(self._describe, report.notices)),
+            conventions=report.conventions if current and not compiled else None,
         )
         self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
 

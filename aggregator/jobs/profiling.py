@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.settings import JobSettings
 from covey.codec import Vector
+from covey.conventions import Conventions, agree
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job import Job
@@ -72,6 +74,11 @@ def forget_summaries(records: Records) -> None:
         records.delete(key)
 
 
+def conventions_of(ready: Sequence[Participant]) -> Conventions:
+    said = [each.reported.conventions or Conventions() for each in ready]
+    return agree(said, [each.device_count for each in ready])
+
+
 def checked_profile(whole: Summary, job: Job) -> Profile:
     profile = profile_of(whole)
     if Trait.CLASSES in task_of(job).gives and not 2 <= len(profile.classes) <= MAX_CLASSES:
@@ -112,6 +119,8 @@ class Profiling:
         self._failures, self._wait = 0, Wait(until=0.0)
         self._effects: list[Compile] = []
         self.compiling = False
+        self.settled: Job | None = None
+        """The job to profile in place of this one, whose devices do not agree on rate or units."""
         self.poll = self._polls.resume("survey")
 
     def drain(self) -> list[Compile]:
@@ -122,14 +131,20 @@ class Profiling:
         if self.poll:
             self.poll.close()
         self.compiling, self.poll, self._wait = False, None, Wait(until=0.0)
+        self.settled = None
         self._records.delete(SURVEY_RECORD)
         forget_summaries(self._records)
         self._participants.index.forget()
 
     def _is_ready(self, participant: Participant, by: float) -> bool:
-        return participant.can_train(by) and (
-            not self._polls.stages.gets_summaries
-            or self._records.get_bytes(f"summary/{participant.address}") is not None
+        current = participant.reported.setup.startswith(self._settings.id)
+        return (
+            current
+            and participant.can_train(by)
+            and (
+                not self._polls.stages.gets_summaries
+                or self._records.get_bytes(f"summary/{participant.address}") is not None
+            )
         )
 
     def look(self) -> Wait:
@@ -148,6 +163,11 @@ class Profiling:
             return Wait(f"{count} devices are ready; more may come", self._last_arrival + settle)
         if self.poll or now < self._wait.until:
             return Wait(self._wait.reason, math.inf if self.poll else self._wait.until)
+        usual = conventions_of(ready)
+        settled = replace(job, data=job.data.settled(usual))
+        if usual.mixed and settled != job:
+            self.settled = settled
+            return Wait("devices are reading their logs again, at one rate and in the same units")
         try:
             profile = (
                 self._survey(ready) if Trait.EACH_ANSWER in stages.hides else self._pool(ready)
@@ -156,7 +176,7 @@ class Profiling:
             return Wait(error.one_line)
         if profile is None:
             return Wait(self._wait.reason)
-        self._effects.append(Compile(job, profile))
+        self._effects.append(Compile(settled, profile))
         self.compiling = True
         return Wait()
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from covey.conventions import Conventions
 from covey.wire.cost import Allowance
 from covey.wire.instructions import DataInstruction, Instruction
 
@@ -99,6 +100,7 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     stopped: str = ""
     refused: tuple[int, str] | None = None
     notices: tuple[str, ...] = ()
+    conventions: Conventions | None = None
 
 
 class Participation(msgspec.Struct, omit_defaults=True):

@@ -22,6 +22,7 @@ from aggregator.jobs.settings import apply_edit
 from aggregator.jobs.steering import steer_releases
 from aggregator.jobs.uploads import UploadQueries, UploadsArrived
 from covey.codec import weights_id
+from covey.conventions import Conventions
 from covey.events import Clock
 from covey.job import Job
 from covey.job.data import Data
@@ -114,12 +115,28 @@ class JobRun(JobHost):
         from_seed = seeded is not None and weights_id(seeded) == weights_id(compiled.weights)
         self.rounds.start_from(self.history.begin(compiled.weights, seeded=from_seed))
         self._profiling.forget()
+        self._settle(self._as_measured(self.settings.job))
         self._log.notice(f"the model has {len(compiled.weights):,} weights")
+
+    def _as_measured(self, job: Job) -> Job:
+        """A sampling period or a unit that the job leaves open stays that of the first revision."""
+        first = self.revisions[FIRST].data
+        measured = Conventions(first.sampling_period or 0.0, first.units)
+        return replace(job, data=job.data.settled(measured))
+
+    def _settle(self, job: Job) -> None:
+        if job != self.settings.job:
+            period, units = job.data.sampling_period, job.data.units
+            found = [f"a row every {period:g} s"] if period else []
+            found += [f'"{name}" in {unit}' for name, unit in units.items() if unit]
+            self.apply_settings(
+                job, f"the model takes {', '.join(found)}; other logs are converted"
+            )
 
     def edit(self, edited: Job) -> bool:
         """True if the job has changed. A change to `[data]` makes the next round's revision."""
         before, compiled = self.settings.job, self.revisions.first is not None
-        job, refused = apply_edit(before, edited) if compiled else (edited, [])
+        job, refused = apply_edit(before, self._as_measured(edited)) if compiled else (edited, [])
         self._log.note(
             "edit",
             f"the edit to {', '.join(refused)} was not applied: the model was built with the old "
@@ -179,6 +196,9 @@ class JobRun(JobHost):
         rounds, rollout = self.rounds, self.rollout
         before = self.releases.catalogue.serials, rollout.state.current
         rounds.advance()
+        if self._profiling.settled:
+            self._settle(self._profiling.settled)
+            self._profiling.forget()
         rollout.advance()
         self.cohorts.advance()
         free = rollout.current is None and not self.cohorts.busy

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from covey.conventions import Conventions
 from covey.profile import Summary
 from covey.wire.answers import Answer, FaultCode
 from covey.wire.fields import WEIGHTS_ID_BYTES, Blob, Key, Name, Number, Record, Short, Text
@@ -158,6 +159,8 @@ class Report(Record, frozen=True, tag=3):
     """Why it makes no predictions, though it has a model and readings."""
     notices: Annotated[tuple[FaultCode, ...], Meta(max_length=16)] = ()
     """What else is amiss, though it keeps the device from no work."""
+    conventions: Conventions | None = None
+    """Before round 1: its logs' sampling period and units, where the job states none."""
 
 
 class Order(Record, frozen=True, tag=4):

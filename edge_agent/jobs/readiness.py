@@ -2,6 +2,7 @@
 
 import math
 
+from covey.conventions import Conventions
 from covey.events import Notice
 from covey.faults import Fault, as_fault
 from covey.job import Job
@@ -25,6 +26,11 @@ class Readiness:
     @property
     def summary(self) -> Summary | None:
         return self._surveyed.summary if self._surveyed else None
+
+    @property
+    def conventions(self) -> Conventions | None:
+        found = self._surveyed and self._surveyed.conventions
+        return None if found == Conventions() else found
 
     @property
     def behind(self) -> int:

@@ -164,6 +164,7 @@ class DeviceJobRun:
             behind=readiness.behind,
             stopped=stopped and self._encode(stopped),
             notices=self._notices,
+            conventions=readiness.conventions if models.revisions.first is None else None,
         )
         blames_data = bool(readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)

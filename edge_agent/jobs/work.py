@@ -4,6 +4,7 @@ import msgspec
 
 from covey.algorithms.algorithm import Change
 from covey.codec import Vector
+from covey.conventions import Conventions
 from covey.faults import Fault
 from covey.job import Job
 from covey.profile import Summary
@@ -45,6 +46,7 @@ class Surveyed(_Record, frozen=True):
     """What is amiss, though it can train."""
     behind: int = 0
     """For a gateway: how many devices the summary is of."""
+    conventions: Conventions = Conventions()
 
 
 class Fit(_Record, frozen=True):

@@ -10,6 +10,7 @@ from covey import sensors
 from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import Change, UpdateAlgorithm
 from covey.algorithms.training import LocalTraining
+from covey.classes import other_classes
 from covey.codec import Vector
 from covey.data import Dataset, Windows
 from covey.errors import CoveyError
@@ -100,6 +101,8 @@ class Worker:
             summary = last[1]
         self._surveyed, reason, notes = (job.data, summary), None, dataset.notes
         notices: tuple[Fault, ...] = getattr(dataset, "notices", ())
+        if lost := dataset.windowless:
+            notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
         if revision is not None:
             self._runtime.trainer(revision.plan)
             RevisionView(job, revision, dataset).examples(dataset.train)
@@ -108,7 +111,7 @@ class Worker:
                 reason = as_fault(reason)
             notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
-        return Surveyed(job, summary, reason, notes, notices)
+        return Surveyed(job, summary, reason, notes, notices, conventions=dataset.conventions)
 
     def _training(
         self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""
@@ -163,7 +166,7 @@ class Worker:
 
 
 def _unknown_labels(windows: Windows, profile: Profile) -> tuple[Fault, ...]:
-    if not (others := [name for name in windows.classes if name not in profile.classes]):
+    if not (others := other_classes(windows.classes, profile.classes)):
         return ()
     assert windows.targets is not None
     count = np.isin(windows.targets, [windows.classes.index(name) for name in others]).sum()

@@ -155,9 +155,9 @@ def test_one_channel_is_in_one_unit_on_every_device(written_by):
         values, states = levels(seed, ("cool", 20, 800), ("warm", 23, 800))
         write(path, values * 1.8 + 32 if unit == "°F" else values, states, name=f"x ({unit})")
 
-    for seed, unit in enumerate(("°C", "°F", "°C")):
+    for seed, unit in enumerate(("°C", "°F", "°C", "°C", "°C")):
         heat(f"logs/{seed}/log.csv", seed, unit)
-    heat("logs/0/later.csv", 7, "°F")
+    heat("logs/0/newer.csv", 7, "°F")
     heat("test/log.csv", 9, "°F")
     if written_by == "init":
         covey("init logs --set model.architecture=logistic --set train.rounds=12")
