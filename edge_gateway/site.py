@@ -156,6 +156,7 @@ class SiteJob(JobHost):
     def _survey(self, work: Survey) -> Surveyed:
         ready, summary = list(self.participants.trainers()), None
         if self.revisions.first is None:
+            ready = [each for each in ready if each.reported.setup.startswith(self.settings.id)]
             found = {each: s for each in ready if (s := read_summary(self._records, each))}
             ready = list(found)
             summary = (

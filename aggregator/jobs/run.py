@@ -129,9 +129,7 @@ class JobRun(JobHost):
             period, units = job.data.sampling_period, job.data.units
             found = [f"a row every {period:g} s"] if period else []
             found += [f'"{name}" in {unit}' for name, unit in units.items() if unit]
-            self.apply_settings(
-                job, f"the model takes {', '.join(found)}; other logs are converted"
-            )
+            self.apply_settings(job, f"the model takes {', '.join(found)}")
 
     def edit(self, edited: Job) -> bool:
         """True if the job has changed. A change to `[data]` makes the next round's revision."""
