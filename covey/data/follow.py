@@ -26,12 +26,14 @@ from covey.data.sources import (
 from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
 from covey.job.data import Aliases, Data
-from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
+from covey.logs.files import Fingerprint, Stamp, folder_of, is_copy
 from covey.logs.reader import SAMPLE_ROWS
+from covey.logs.rotation import rotated_since, series_of
 
 FORMAT = 2
 _LACKING_ROWS = 16
 """A log lacks a channel once this many of its newest rows do."""
+_HEADINGS_KEPT = 64
 _HISTORY = -1
 """As an `after_row`: all that the file holds when it is next read."""
 
@@ -69,6 +71,8 @@ class _FollowerState(msgspec.Struct):
     cutters: dict[int, WindowCutter] = {}
     started: bool = False
     aliases: dict[str, str | tuple[str, ...]] = {}
+    headings: dict[str, str] = {}
+    """The last of each log, which goes on with none after `copytruncate`. The newest is last."""
 
 
 class FileFollower:
@@ -85,6 +89,7 @@ class FileFollower:
         # With nothing saved, or nothing usable, the files are history again.
         with contextlib.suppress(ValueError, msgspec.DecodeError):
             state = from_json(saved or b"", _FollowerState)
+            self._state.headings = state.headings
             if (state.format, state.settings) == (FORMAT, settings):
                 self._state = state
         self._aliases = self._state.aliases
@@ -144,10 +149,9 @@ class FileFollower:
         return to_json(self._state).encode()
 
     def _rotated_copies(self) -> dict[str, Stamp]:
-        """A lone file's last lines may have been written just before it was renamed."""
-        inodes = {source.stamp.inode for source in self._state.sources.values() if source.stamp}
-        beside = list_files(self._path.parent, deep=False)
-        return {name: stamp for name, stamp in beside.items() if stamp.inode in inodes}
+        """A lone file's last lines may have been written just before it was rotated."""
+        seen = [source.stamp for source in self._state.sources.values() if source.stamp]
+        return rotated_since(self._path, seen)
 
     def _match(self, change: FileChange[FollowedLog]) -> FollowedLog | None:
         """The file's source, or None if only its name has changed."""
@@ -157,6 +161,9 @@ class FileFollower:
         if source.stamp == change.stamp:
             return None
         source.stamp = change.stamp
+        if state.started and not change.continues and self._is_copy(source):
+            source.after_row = _HISTORY
+            return source
         # A file saved again holds rows already given. Its dates say which, or else its content.
         if (old := change.replaces) and not change.continues:
             source.after_time = old.after_time if old.end is None else old.end
@@ -166,6 +173,12 @@ class FileFollower:
                 elif old.end is None and _has_new_header(old, path):
                     source.after_row = old.given
         return source
+
+    def _is_copy(self, new: FollowedLog) -> bool:
+        """Whether a followed file holds all of it, as one does before `copytruncate` empties it."""
+        folder = folder_of(self._path)
+        others = (each for each in self._state.sources.values() if each.name != new.name)
+        return any(is_copy(folder / new.name, folder / each.name) for each in others)
 
     def _follow(self, source: FollowedLog, now: float) -> Iterator[WindowBatch]:
         state, path = self._state, folder_of(self._path) / source.name
@@ -177,7 +190,11 @@ class FileFollower:
         cutter = copy.copy(state.cutters.get(source.id, WindowCutter()))
         after = math.inf if history else source.after_time or -math.inf
         try:
-            reader = LogRows(path, ColumnNames(self._data, state.aliases), "none", source.saved)
+            names, series = ColumnNames(self._data, state.aliases), series_of(source.name)
+            reader = LogRows(path, names, "none", source.saved, state.headings.get(series, ""))
+            if heading := reader.progress.heading:
+                others = [item for item in state.headings.items() if item[0] != series]
+                state.headings = dict([*others, (series, heading)][-_HEADINGS_KEPT:])
             reader.log.order_hint = only_order(each.date_order for each in state.sources.values())
             if not reader.resumed:
                 cutter = WindowCutter(quiet=max(cutter.quiet, cutter.rows))

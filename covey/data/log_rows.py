@@ -16,6 +16,7 @@ from covey.logs.clock import LogClock
 from covey.logs.frame import Frame
 from covey.logs.long_form import LongForm
 from covey.logs.reader import Log, Place
+from covey.logs.rotation import open_log
 from covey.logs.sorting import in_order
 from covey.logs.survey import no_rows
 
@@ -29,6 +30,8 @@ class LogProgress(msgspec.Struct):
 
     place: Place
     selection: ColumnChoice
+    heading: str = ""
+    """The lines that name its columns: its own, or those of the file that it was rotated to."""
     resampler: Resampler | None = None
     unordered: bool = False
     rows: int = 0
@@ -41,13 +44,22 @@ class LogRows:
     """One reading of a log: `covey.logs` parses it, and its job's columns are resampled."""
 
     def __init__(
-        self, path: Path, names: ColumnNames, target: Target, saved: bytes | None = None
+        self,
+        path: Path,
+        names: ColumnNames,
+        target: Target,
+        saved: bytes | None = None,
+        heading: str = "",
     ) -> None:
+        """`heading` is that of an earlier file of the same log, for if this one has none."""
         progress = None
         with contextlib.suppress(msgspec.DecodeError):  # Then the log is read from its start.
             progress = msgspec.msgpack.decode(saved, type=LogProgress) if saved else None
-        self.log = Log(path, names.data, progress.place if progress else None)
-        self.progress = progress or LogProgress(self.log.place, ColumnChoice(target))
+        if progress:
+            self.log = Log(path, names.data, progress.place)
+        else:
+            self.log, heading = open_log(path, names.data, heading)
+        self.progress = progress or LogProgress(self.log.place, ColumnChoice(target), heading)
         self.resumed = progress is not None
         self.saved: bytes | None = None
         """After `read`: where to go on from, or None if the file must be read afresh."""

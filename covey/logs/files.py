@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.errors import InputError
-from covey.logs.text import peek
+from covey.logs.text import open_bytes, peek, read_bytes
 from covey.state.files import is_agents_folder
 
 _NOT_LOGS = re.compile(
@@ -43,12 +43,15 @@ class Fingerprint(NamedTuple):
         return cls(offset, _head(path, offset), zlib.crc32(peek(path, offset - size, size)))
 
     def starts(self, path: Path) -> bool:
-        """Whether the file starts with the same bytes."""
-        return self.offset > 0 and self.head == _head(path, self.offset)
+        """Whether the file starts with the same bytes. A hole of NULs shows nothing."""
+        hole = zlib.crc32(bytes(min(self.offset, _HEAD_BYTES)))
+        return hole != self.head == _head(path, self.offset)
 
     def continues_in(self, path: Path) -> bool:
         """Whether the file has the same bytes at its start and just before `offset`."""
-        return self.starts(path) and self == self.of(path, self.offset)
+        if not self.offset or self.head != _head(path, self.offset):
+            return False
+        return self == self.of(path, self.offset) and self.end != zlib.crc32(bytes(_END_BYTES))
 
 
 def list_files(root: Path, outside: Path | None = None, deep: bool = True) -> dict[str, Stamp]:
@@ -80,6 +83,18 @@ def folder_of(root: Path) -> Path:
 def is_log_name(name: str) -> bool:
     base = name.rpartition("/")[2]
     return not base.startswith(".") and not _NOT_LOGS.search(base)
+
+
+def is_copy(path: Path, of: Path) -> bool:
+    """Whether a file, unzipped, holds the start or the whole of another."""
+    with contextlib.suppress(OSError), open_bytes(path) as copy, open_bytes(of) as original:
+        size = _END_BYTES  # Most files differ at once.
+        while part := read_bytes(copy, size):
+            if part != read_bytes(original, len(part)):
+                return False
+            size = 1 << 18
+        return True
+    return False
 
 
 def natural_order(name: str) -> str:
