@@ -121,8 +121,9 @@ class JobRun(JobHost):
     def _as_measured(self, job: Job) -> Job:
         """A sampling period or a unit that the job leaves open stays that of the first revision."""
         first = self.revisions[FIRST].data
-        measured = Conventions(first.sampling_period or 0.0, first.units)
-        return replace(job, data=job.data.settled(measured))
+        # A period that was measured with the time's unit mistaken is as wrong as that was.
+        period = first.sampling_period if job.data.time_unit == first.time_unit else None
+        return replace(job, data=job.data.settled(Conventions(period or 0.0, first.units)))
 
     def _settle(self, job: Job) -> None:
         if job != self.settings.job:

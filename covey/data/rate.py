@@ -31,9 +31,11 @@ class _Estimate(NamedTuple):
 def _estimate(steps: np.ndarray) -> _Estimate:
     ranked = np.sort(steps)
     median = float(ranked[len(ranked) // 2])
-    # A long step is a pause, unless rows share their times or are stamped in bunches.
+    # A long step is a pause, unless rows share their times or are stamped in bunches. A double one
+    # is a dropped row, unless there are so many that the clock must be rounding.
     if 10 * median * len(ranked) > ranked.sum():
-        ranked = ranked[: np.searchsorted(ranked, 2.5 * median, "right")]
+        single, double = np.searchsorted(ranked, [1.6 * median, 2.5 * median], "right")
+        ranked = ranked[: single if single >= 0.85 * len(ranked) else double]
     return _Estimate(float(ranked.mean()), float(ranked[-1] - ranked[0]) / len(ranked), median)
 
 

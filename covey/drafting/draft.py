@@ -243,6 +243,8 @@ def _fit(
         usual = agree(trial.conventions, [1] * len(trial.conventions))
         settled = trial.job.data.settled(usual)
         stated = {"sampling_period": settled.sampling_period, "units": settled.units}
+        if "data.time_unit" in reasons:  # It would not follow a correction of the unit.
+            del stated["sampling_period"]
         stated = {key: value for key, value in stated.items() if value}
         if usual.mixed:
             data |= stated

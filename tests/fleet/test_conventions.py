@@ -6,6 +6,7 @@ from support.fleet import Fleet
 from support.gateways import GatewayHost
 from support.logs import make_job
 
+from aggregator.core import Edited
 from covey.conventions import Conventions, agree
 
 
@@ -71,3 +72,16 @@ def test_logs_with_no_times_or_units_have_no_say():
     parts = [Conventions(), Conventions(0.0201, {"x": "g"}), Conventions(0.02)]
 
     assert agree(parts, [100, 1, 2]) == Conventions(0.02, {"x": "g"})
+
+
+def test_correcting_the_unit_of_time_does_not_resample_every_log(tmp_path):
+    fleet = Fleet(make_job())
+    for name in "abc":
+        fleet.add(name, write(tmp_path / name, 10, "°C"))
+    fleet.until(lambda: fleet.round == 2)
+    windows = fleet.device("a").windows
+
+    fleet.aggregator.feed(Edited(make_job("data.time_unit=ms")))
+    fleet.finish()
+
+    assert (fleet.round, fleet.device("a").windows) == (4, windows)
