@@ -3,5 +3,5 @@
 import random
 
 
-def backoff(failures: int, first: float, longest: float, chance: random.Random) -> float:
+def backoff(failures: float, first: float, longest: float, chance: random.Random) -> float:
     return min(longest, first * 2.0 ** min(failures, 30)) * chance.uniform(0.5, 1)

@@ -5,6 +5,7 @@ needs a `Tick`. A shell applies the effects in order. A `Save` always comes firs
 durable before any `Publish` that follows it leaves the process.
 """
 
+import enum
 from dataclasses import dataclass
 
 
@@ -25,8 +26,24 @@ class Connected:
 class Disconnected:
     """The link is down."""
 
-    refused: bool = False
-    """The broker turned the login down."""
+
+class Failure(enum.Enum):
+    """How a connection, or an attempt at one, ended."""
+
+    UNREACHED = enum.auto()
+    """Nothing took the connection."""
+    CUT_OFF = enum.auto()
+    """It was lost or closed, and no reason was given."""
+    REFUSED = enum.auto()
+    """The TLS handshake, the login or the subscription was turned down."""
+
+
+@dataclass(frozen=True, slots=True)
+class LinkFailed:
+    """The link has ended, or did not come up, though it was wanted."""
+
+    how: Failure
+    cause: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +84,7 @@ class Notice:
     warning: bool = False
 
 
-LinkEvent = Received | Connected | Disconnected | Overhead
+LinkEvent = Received | Connected | Disconnected | LinkFailed | Overhead
 
 
 @dataclass(slots=True)

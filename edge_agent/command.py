@@ -85,6 +85,7 @@ def agent(
     reactor = Reactor()
     reactor.stop_on_signals()  # Before the slow imports, so that an early SIGTERM is clean too.
 
+    from covey.outputs import AGENT_STATE, check_state_folder
     from covey.plan.trainer import find_provider
     from covey.state.folder import FolderLock
     from covey.wire.endpoint import parse_url
@@ -113,13 +114,15 @@ def agent(
     rules = policy.from_flags(**owner)
     parse_requirement(require)
     cohorts, elsewhere = settings.parse_tags(tags), parse_url(broker) if broker else None
+    check_state_folder(state, AGENT_STATE)
     FolderLock(state)
     identity = settings.load_identity(state, token, name, cohorts)
-    identity = replace(
-        identity, may_upload=allow_upload, least_group=standing_requirement(state, require)
-    )
     endpoint = elsewhere or parse_url(identity.token.broker)
     endpoint = replace(endpoint, ca=ca, certificate=certificate, key=key)
+    least_group = standing_requirement(state, require)
+    identity = replace(
+        identity, may_upload=allow_upload, least_group=least_group, route=endpoint.digest
+    )
     log.info("%s starts, with the broker at %s", printable(identity.name), endpoint.url)
     if places:
         serving = Service(places, state / MODEL_FILE, reactor)

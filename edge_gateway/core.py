@@ -111,7 +111,7 @@ class Gateway:
         schedule = self.uplink.session.schedule
         lost = "the aggregator is out of reach; the site goes on with the release that it has"
         if self.site:
-            self.site.wait_for("" if schedule.acknowledged or not schedule.awake else lost)
+            self.site.wait_for("" if schedule.acknowledged or schedule.napping else lost)
 
     def _carry_out(self, effect: agent.Effect) -> Outcome | None:
         if isinstance(effect, Publish):

@@ -1,6 +1,7 @@
 """The gateway's shell: a fleet's, with a second link, to the aggregator."""
 
 import random
+from dataclasses import replace
 
 from aggregator.brokers.choice import BrokerFlags
 from aggregator.console.process import ConsoleProcess
@@ -31,6 +32,7 @@ class GatewayServer(FleetShell):
         reactor: Reactor,
         console: ConsoleProcess | None,
     ) -> None:
+        identity = replace(identity, route=upstream.digest)
         self._identity, self._upstream = identity, upstream
         self._uplink = Link(reactor)
         self._uplink_log = LinkLog(self._uplink)

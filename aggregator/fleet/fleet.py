@@ -50,11 +50,12 @@ class Fleet:
         scheme: Ed25519 = ED25519,
         authority: bytes = b"",
     ) -> None:
-        """`authority` is for a new gateway."""
+        """`authority` is for a gateway. It changes if the aggregator's key is replaced."""
         self._records, self._clock, self._log = records, clock, log
         self.signer = Signer(secret, scheme)
         stored = records.get("fleet", FleetState)
-        self.state = stored or FleetState(fleet_of(self.signer.public), authority)
+        self.state = stored or FleetState(fleet_of(self.signer.public))
+        self.state.authority = authority or self.state.authority
         self.roster = roster = Roster(self.state.id, records)
         self.connected = False
         self._job = HostedJob()
@@ -104,6 +105,7 @@ class Fleet:
                 self._presence.tick()
             case Connected():
                 self.connected = True
+                self._intake.mark_outdated()
                 self._presence.ping_all()
                 self._job.on_connected()
                 self._dispatch.resume(self._job)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aggregator.fleet import outdated
 from aggregator.fleet.dispatch import Dispatch
 from aggregator.fleet.enrolment import Enrolment
 from aggregator.fleet.hosted import HostedJob
@@ -16,9 +17,12 @@ from covey.wire import topics
 from covey.wire.answers import Answer, Findings, Keys, PayloadAnswer, Scores, Shares, Update
 from covey.wire.chunks import chunks_for
 from covey.wire.fields import Ref
+from covey.wire.handshake import KEY_REQUEST
 from covey.wire.instructions import Train, room_for
 from covey.wire.messages import Chunk, Flag, Message, Receipt, Report, Want
 from covey.wire.topics import Lane
+
+_UPGRADE = "its agent needs upgrading, as it speaks an older protocol."
 
 
 @dataclass(eq=False)
@@ -38,28 +42,54 @@ class Intake:
     def receive(self, event: Received, job: HostedJob) -> None:
         address, lane = topics.parse(event.topic)
         try:
+            device = self._roster.devices.get(address)
+            if event.topic != topics.topic(self._roster.id, address, lane):
+                raise GarbageError("not this fleet's topic")
             if lane == Lane.JOIN:
                 device, kind = self._on_join(address, event, job), "enrol"
-            elif (device := self._roster.devices.get(address)) and lane == Lane.UP:
-                kind = self._take(device, self._transport.open(event, device.key), job)
-            else:
+            elif device is None or lane != Lane.UP:
                 raise GarbageError("not from an enrolled device")
+            elif outdated.is_outdated(event):
+                # An old report that is replayed must not brand an agent that has been upgraded.
+                device.outdated |= outdated.report_number(event, device.key) > device.heard
+                kind = "control"
+            else:
+                kind = self._take(device, self._transport.open(event, device), job)
         except GarbageError:
             self._drop("garbage")
             return
         if device is not None:
             self._transport.count_received(device, event, kind)
 
+    def mark_outdated(self) -> None:
+        """A device with no exchange key has only ever spoken an older protocol."""
+        for device in self._roster.by_name.values():
+            if not (device.exchange_key or device.outdated):
+                device.outdated = True
+                self._roster.changed(device)
+
     def _drop(self, why: str) -> None:
         self._dropped[why] = self._dropped.get(why, 0) + 1
 
     def _on_join(self, address: str, event: Received, job: HostedJob) -> Device | None:
+        known = self._roster.devices.get(address)
+        if event.payload == KEY_REQUEST and topics.is_address(address):
+            self._transport.offer_key(address)
+            return known
         join = self._enrolment.read_join(address, event)
+        if outdated.is_outdated(event):
+            if not (known or join.trial):
+                self._enrolment.remember(join.name, _UPGRADE)
+            return known
         if not self._enrolment.may_answer(address):
             self._drop("throttled")
             return None
-        device = self._enrolment.on_join(address, join, job)
-        if device is not None and not device.boots:
+        if (device := self._enrolment.on_join(address, join, job)) is None:
+            return None
+        self._transport.keep_channel(device)
+        if not known:
+            self._transport.count_key_offer(device)
+        if not device.boots:
             self._presence.heard(device)
         return device
 
@@ -115,6 +145,7 @@ class Intake:
             self._transport.count_link(device, report.usage, pings, hello)
         self._presence.on_report(device, report)
         self._enrolment.on_report(device)
+        device.outdated = False
         device.may_upload = bool(report.flags & Flag.MAY_UPLOAD)
         if device.gateway:
             device.device_count = max(1, report.behind)

@@ -35,6 +35,7 @@ _PINGS_OUT, _PING_SECONDS = 100, 0.25
 _STALE_REPLY_SECONDS = 10.0
 _CLONE_SECONDS = 300.0
 _BOOTS_KEPT = 4
+_FOR_GOOD = 2**32 - 1
 
 
 @dataclass(slots=True)
@@ -169,7 +170,9 @@ class Presence:
         self._transport.send(device.address, order, kind)
 
     def ping(self, device: Device, dismissal: str = "") -> None:
-        order = Order(0, b"", 0, ask=not dismissal, dismissal=dismissal)
+        # A revoked device hangs up. A clone stays, as its replies show whether its twin is there.
+        rest = _FOR_GOOD if device.revoked else 0
+        order = Order(0, b"", 0, ask=not dismissal, rest=rest, dismissal=dismissal)
         self.send(device, order, asked=bool(dismissal))
 
     def expect_reply(self, device: Device, asked_count: int) -> None:

@@ -58,8 +58,6 @@ class Device(msgspec.Struct, omit_defaults=True):
     cloned_until: float = 0.0
 
     # intake.py
-    exchange_key: bytes = b""
-    """Its X25519 key, from its join request."""
     outdated: bool = False
     """Its agent is not known to speak this protocol."""
     tags: dict[str, str] = {}
@@ -72,6 +70,8 @@ class Device(msgspec.Struct, omit_defaults=True):
     unacknowledged: bool = False
 
     # transport.py
+    exchange_key: bytes = b""
+    """Its X25519 key, from its join request."""
     usage: Usage = Usage()
     needs_bytes: int = 0
     """What its next order would cost, if its budget did not cover it."""

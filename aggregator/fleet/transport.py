@@ -1,16 +1,18 @@
-"""Signs and sends the fleet's messages, checks what arrives, and counts each device's bytes."""
+"""Seals and sends the fleet's messages, opens what arrives, and counts each device's bytes."""
 
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from aggregator.fleet import outdated
 from aggregator.fleet.roster import Device, Roster
 from covey.errors import GarbageError
 from covey.events import Publish, Received
 from covey.wire import cost, topics
 from covey.wire.answers import Answer
 from covey.wire.chunks import size_of
-from covey.wire.envelope import Signer, peek, unseal
+from covey.wire.envelope import Channel, Signer
+from covey.wire.handshake import KEY_REQUEST, JoinRequest, key_offer, open_join
 from covey.wire.instructions import masking_bytes, room_for
 from covey.wire.messages import Join, Message, Order, Report, Usage, Welcome
 from covey.wire.topics import Lane, topic
@@ -30,6 +32,10 @@ class Transport:
         self._roster, self.signer = roster, signer
         self._effects: list[Publish | LoginsChanged] = []
         self._opened: dict[Received, Message] = {}
+        self._channels: dict[str, Channel] = {}
+        self._offer = key_offer(signer, roster.id)
+        self._request: JoinRequest | None = None
+        """The last one. Its sender may be a stranger, who is to be told why it can't join."""
 
     def drain(self) -> list[Publish | LoginsChanged]:
         effects, self._effects = self._effects, []
@@ -39,43 +45,71 @@ class Transport:
         self._effects.append(LoginsChanged())
 
     def send(self, address: str, message: Message, kind: str) -> None:
-        """`kind` is the kind of traffic that it counts as."""
-        lane = Lane.WELCOME if isinstance(message, Welcome) else Lane.DOWN
-        name = topic(self._roster.id, address, lane)
-        payload = self.signer.seal(name, message)
-        if device := self._roster.devices.get(address):
-            size = cost.publish_bytes(name, len(payload))
-            self._roster.count(device, kind, cost.PUBACK_BYTES, size)
-        self._effects.append(Publish(name, payload))
+        """`kind` is the kind of traffic that it counts as.
 
-    def open(self, event: Received, key: bytes) -> Message:
-        """Raises `GarbageError` unless that key signed it."""
-        opened = self._opened.pop(event, None) if self._opened else None
-        return opened or unseal(event.topic, event.payload, key, self.signer.scheme)
+        It is lost if the device has given no exchange key, as nothing goes out unsealed.
+        """
+        lane = Lane.WELCOME if isinstance(message, Welcome) else Lane.DOWN
+        name, request = topic(self._roster.id, address, lane), self._request
+        if lane == Lane.WELCOME and request and topics.address_of(request.join.key) == address:
+            self._publish(address, Publish(name, request.channel.seal(name, message)), kind)
+        elif channel := self._channel(self._roster.devices[address]):
+            self._publish(address, Publish(name, channel.seal(name, message)), kind)
+
+    def offer_key(self, address: str) -> None:
+        name = topic(self._roster.id, address, Lane.WELCOME)
+        self._publish(address, Publish(name, self._offer), "enrol")
+
+    def _publish(self, address: str, message: Publish, kind: str) -> None:
+        if device := self._roster.devices.get(address):
+            size = cost.publish_bytes(message.topic, len(message.payload))
+            self._roster.count(device, kind, cost.PUBACK_BYTES, size)
+        self._effects.append(message)
+
+    def _channel(self, device: Device) -> Channel | None:
+        if device.exchange_key and device.address not in self._channels:
+            self._channels[device.address] = self.signer.channel(device.exchange_key)
+        return self._channels.get(device.address)
+
+    def open(self, event: Received, device: Device) -> Message:
+        """Raises `GarbageError` unless that device sealed it."""
+        if opened := self._opened.pop(event, None) if self._opened else None:
+            return opened
+        if channel := self._channel(device):
+            return channel.open(event.topic, event.payload)
+        raise GarbageError("not from a device that has given its exchange key")
 
     def open_join(self, event: Received) -> Join:
         """Raises `GarbageError` unless it is a join request from the key that it names."""
-        join = peek(event.payload)
-        if (
-            not isinstance(join, Join)
-            or topics.address_of(join.key) != topics.parse(event.topic)[0]
-        ):
-            raise GarbageError("not a join request")
-        self.open(event, join.key)
-        return join
+        if outdated.is_outdated(event):
+            return outdated.read_join(event)
+        self._request = open_join(self.signer, event.topic, event.payload)
+        return self._request.join
+
+    def keep_channel(self, device: Device) -> None:
+        """The last join request was this device's, and has been granted."""
+        assert self._request is not None and self._request.join.key == device.key
+        device.exchange_key = self._request.exchange_key
+        self._channels[device.address] = self._request.channel
+
+    def count_key_offer(self, device: Device) -> None:
+        """A new device was given the aggregator's key before it had a record to count that in."""
+        name = topic(self._roster.id, device.address, Lane.JOIN)
+        up, down = (cost.publish_bytes(name, len(each)) for each in (KEY_REQUEST, self._offer))
+        self._roster.count(device, "enrol", up + cost.PUBACK_BYTES, down + cost.PUBACK_BYTES)
 
     def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Answer]]:
-        """Check a batch's signatures ahead of `open`. Returns its answers, with their addresses.
+        """Open a batch ahead of `open`. Returns its answers, with their addresses.
 
-        The work is the same, but one check's code and tables stay in the processor's cache. With
-        the like for the updates' checks, that saves a quarter of an update's cost.
+        The updates can then be checked in a row, while that code is in the processor's cache.
         """
         self._opened, answers = {}, []
         for event in events:
-            address, lane = topics.parse(event.topic)
-            if lane == Lane.UP and (device := self._roster.devices.get(address)):
+            address = topics.parse(event.topic)[0]
+            device = self._roster.devices.get(address)
+            if device and event.topic == topic(self._roster.id, address, Lane.UP):
                 with contextlib.suppress(GarbageError):
-                    message = self._opened[event] = self.open(event, device.key)
+                    message = self._opened[event] = self.open(event, device)
                     if isinstance(message, Report) and message.answer:
                         answers.append((address, message.answer))
         return answers

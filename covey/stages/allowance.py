@@ -23,15 +23,15 @@ from covey.wire.cost import STEP_FRAMING, Allowance
 from covey.wire.fields import MAX_DEGREE
 
 MIN_PAYLOAD = 64
-# Messages with no payload, with signatures, topics and MQTT's framing. Tests hold them to the wire.
-EXCHANGE_BYTES = 325
+# Messages with no payload, with seals, topics and MQTT's framing. Tests hold them to the wire.
+EXCHANGE_BYTES = 253
 """An order to train, and its report."""
-SCORE_BYTES = 480
+SCORE_BYTES = 372
 """An order to score, its report, and the receipt."""
-INSTALL_BYTES = 330
+INSTALL_BYTES = 322
 """An order to install a release, and its report."""
-_TRANSFER_BYTES = 170
-_CHUNK_FRAMING = 140
+_TRANSFER_BYTES = 134
+_CHUNK_FRAMING = 104
 _MARGIN = 1.005
 _TAPER = 0.7
 _ENDLESS_HORIZON = 100
@@ -162,7 +162,7 @@ def out_of_reach(job: Job, outlook: Outlook) -> str:
     cause = (
         "the payload sizes that the job sets leave"
         if settings.update_bytes or settings.step_bytes
-        else "set-up, signatures, MQTT's framing and the idle link leave"
+        else "set-up, seals, MQTT's framing and the idle link leave"
     )
     return (
         f"compression.ratio = {goal:g} is out of reach: {cause} "

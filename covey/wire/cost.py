@@ -50,6 +50,7 @@ def connection(strings: list[str], filters: tuple[str, ...]) -> Overhead:
 
 PING = Overhead(2, 2, 2 * _billed(2))
 FAILED_ATTEMPT = Overhead(0, 0, 2 * _SEGMENT_HEADER + 150)
+FAILED_HANDSHAKE = Overhead(0, 0, _TCP_OPEN_AND_CLOSE + _TLS_HANDSHAKE)
 
 _TOPIC = "cv/ffffffff/aaaaaaaaaaaa/u"
 _BARE_REPORT = 130

@@ -1,5 +1,6 @@
 """Where a broker is, and how to trust it and log in to it."""
 
+import contextlib
 import hashlib
 import ipaddress
 import ssl
@@ -52,6 +53,15 @@ class Endpoint:
     @property
     def secure(self) -> bool:
         return self.scheme in ("mqtts", "wss")
+
+    @property
+    def digest(self) -> bytes:
+        """It changes with the address, the login and the content of each TLS file."""
+        digest = hashlib.sha256(repr((self.url, self.username, self.password)).encode())
+        for file in filter(None, (self.ca, self.certificate, self.key)):
+            with contextlib.suppress(OSError):  # `tls` says so.
+                digest.update(file.read_bytes())
+        return digest.digest()
 
     def tls(self, *, check_dates: bool = True) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

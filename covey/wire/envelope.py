@@ -1,7 +1,10 @@
-"""Signs and checks messages: a version byte, a msgpack record, an Ed25519 signature.
+"""Seals and opens messages: a version byte, a nonce, and an encrypted msgpack record with its tag.
 
-The signature also covers the topic, which names the fleet, the device and the direction. The
-record names its own kind and round. So a message means nothing anywhere else.
+A device and its aggregator share a secret, and each topic has its own key from that. The topic
+names the fleet, the device and the direction, and the record names its own kind and round. So a
+message means nothing anywhere else. `handshake.py` says how the two come by the secret.
+
+What must hold beyond one hop, as a release must, is signed as well.
 """
 
 from functools import cached_property
@@ -11,9 +14,10 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from covey.errors import GarbageError
+from covey.wire.cipher import SEAL_BYTES, Cipher
 from covey.wire.messages import Message
 
-VERSION = b"\x01"
+VERSION = b"\x02"
 SIGNATURE_BYTES = 64
 MAX_MESSAGE_BYTES = 64 * 1024
 
@@ -22,7 +26,9 @@ _decoder = msgspec.msgpack.Decoder(Message)
 
 
 class Ed25519:
-    """The signature scheme. The simulator hands in a cheaper subclass."""
+    """The signature scheme, with its cipher. The simulator hands in a cheaper subclass."""
+
+    cipher = Cipher()
 
     def sign(self, signer: "Signer", content: bytes) -> bytes:
         return signer.key.sign(content)
@@ -39,11 +45,13 @@ ED25519 = Ed25519()
 
 
 class Signer:
-    """A private key."""
+    """A private key. It signs, and an X25519 *exchange key* is derived from it."""
 
     def __init__(self, secret: bytes, scheme: Ed25519 = ED25519) -> None:
         self._secret, self.scheme = secret, scheme
         self.public = Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+        self._exchange_secret = scheme.cipher.derive(secret, b"covey exchange key")
+        self.exchange_key = scheme.cipher.public(self._exchange_secret)
 
     @cached_property
     def key(self) -> Ed25519PrivateKey:
@@ -52,45 +60,66 @@ class Signer:
     def sign(self, content: bytes) -> bytes:
         return self.scheme.sign(self, content)
 
+    def channel(self, exchange_key: bytes) -> "Channel":
+        """To whoever holds that exchange key."""
+        shared = self.scheme.cipher.agree(self._exchange_secret, exchange_key)
+        both = b"".join(sorted([self.exchange_key, exchange_key]))
+        return Channel(shared + both, self.scheme.cipher)
+
+
+class Channel:
+    """The keys between one device and its aggregator: one for each topic."""
+
+    __slots__ = "_cipher", "_keys", "_secret"
+
+    def __init__(self, secret: bytes, cipher: Cipher) -> None:
+        self._secret, self._cipher = secret, cipher
+        self._keys: dict[str, bytes] = {}
+
     def seal(self, topic: str, message: Message) -> bytes:
-        body = VERSION + _encoder.encode(_trimmed(message))
-        return body + self.sign(_signed(topic, body))
+        return VERSION + self.encrypt(topic, encode(message))
+
+    def open(self, topic: str, payload: bytes) -> Message:
+        """Raises `GarbageError` unless it was sealed on this channel, for this topic."""
+        return decode(self.decrypt(topic, body_of(payload)))
+
+    def encrypt(self, topic: str, content: bytes) -> bytes:
+        return self._cipher.encrypt(self._key(topic), content)
+
+    def decrypt(self, topic: str, box: bytes) -> bytes:
+        return self._cipher.decrypt(self._key(topic), box)
+
+    def _key(self, topic: str) -> bytes:
+        if topic not in self._keys:
+            purpose = b"covey seal" + VERSION + topic.encode()
+            self._keys[topic] = self._cipher.derive(self._secret, purpose)
+        return self._keys[topic]
 
 
 def sealed_size(message: Message) -> int:
-    return len(VERSION + _encoder.encode(_trimmed(message))) + SIGNATURE_BYTES
+    return len(VERSION) + SEAL_BYTES + len(encode(message))
 
 
-def unseal(topic: str, payload: bytes, key: bytes, scheme: Ed25519 = ED25519) -> Message:
-    """The message, if `key` signed it for this topic."""
-    scheme.verify(key, payload[-SIGNATURE_BYTES:], _signed(topic, _body(payload)))
-    return peek(payload)
-
-
-def peek(payload: bytes) -> Message:
-    """The message, unverified. A join request carries the key that verifies it."""
-    try:
-        message: Message = _decoder.decode(_body(payload)[1:])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise GarbageError("not a Covey message") from None
-    return message
-
-
-def _trimmed(message: Message) -> list[object]:
+def encode(message: Message) -> bytes:
     """The message's array, less the trailing fields that hold their defaults."""
     fields = [message.__struct_config__.tag, *msgspec.structs.astuple(message)]
     for default in reversed(message.__struct_defaults__):
         if fields[-1] != default:
             break
         fields.pop()
-    return fields
+    return _encoder.encode(fields)
 
 
-def _body(payload: bytes) -> bytes:
-    if not SIGNATURE_BYTES < len(payload) <= MAX_MESSAGE_BYTES or payload[:1] != VERSION:
+def decode(content: bytes) -> Message:
+    try:
+        message: Message = _decoder.decode(content)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise GarbageError("not a Covey message") from None
+    return message
+
+
+def body_of(payload: bytes) -> bytes:
+    """What follows the version byte."""
+    if len(payload) > MAX_MESSAGE_BYTES or payload[:1] != VERSION:
         raise GarbageError("not a Covey message")
-    return payload[:-SIGNATURE_BYTES]
-
-
-def _signed(topic: str, body: bytes) -> bytes:
-    return b"covey\0" + topic.encode() + b"\0" + body
+    return payload[1:]

@@ -6,6 +6,7 @@ everything again.
 """
 
 import contextlib
+import errno
 import math
 import random
 import secrets
@@ -21,7 +22,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from covey.backoff import backoff
 from covey.errors import CoveyError
-from covey.events import Connected, Disconnected, LinkEvent, Publish, Received
+from covey.events import Connected, Disconnected, Failure, LinkEvent, LinkFailed, Publish, Received
 from covey.reactor import Reactor
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
@@ -37,6 +38,7 @@ _READS_A_TURN = 500
 _CORK: int | None = getattr(socket, "TCP_CORK", None)
 _MANY_PACKETS = 16
 _BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
+_NO_NETWORK = (errno.ENETUNREACH, errno.ENETDOWN)
 
 
 @dataclass(frozen=True)
@@ -152,21 +154,32 @@ class Link:
         self._client, self._refusal, self._dialled_at = client, "", self._reactor.now()
         try:
             client.connect(endpoint.host, endpoint.port, dial.keepalive)
-        except ssl.SSLCertVerificationError as error:
-            # A device with no battery-backed clock must still get through. The chain and the
-            # name are checked all the same.
-            self.check_dates &= error.verify_code not in _BAD_DATES
-            self._fail(f"its certificate is refused ({error.verify_message})", "Check --broker-ca.")
-        except CoveyError as error:
-            self._fail(error.cause, error.fix)
-        except (OSError, mqtt.WebsocketConnectionError) as error:
-            self._fail(
-                getattr(error, "strerror", None) or str(error),
-                "Check that `covey serve` or your broker runs there, and any firewall.",
-            )
+        except (CoveyError, OSError, mqtt.WebsocketConnectionError) as error:
+            self._on_dial_error(error)
         else:
             strings = [text for text in (name, endpoint.username, endpoint.password) if text]
             self._events.append(cost.connection(strings, dial.filters))
+
+    def _on_dial_error(self, error: Exception) -> None:
+        how = _failure_of(error)
+        cause = getattr(error, "strerror", None) or str(error)
+        fix = "Check that `covey serve` or your broker runs there, and any firewall."
+        if how is not Failure.UNREACHED:
+            self._events.append(cost.FAILED_HANDSHAKE)
+        elif getattr(error, "errno", None) not in _NO_NETWORK:
+            self._events.append(cost.FAILED_ATTEMPT)
+        if isinstance(error, CoveyError):
+            cause, fix = error.cause, error.fix
+        elif isinstance(error, ssl.SSLCertVerificationError):
+            cause, fix = (
+                f"its certificate is refused ({error.verify_message})",
+                "Check --broker-ca.",
+            )
+            if self.check_dates and error.verify_code in _BAD_DATES:
+                # A device with no battery-backed clock must still get through, so this is no
+                # refusal yet. The chain and the name are checked all the same.
+                self.check_dates, how = False, Failure.UNREACHED
+        self._fail(cause, fix, how)
 
     def _on_open(self, opened: Any, endpoint: Endpoint) -> None:
         if endpoint.pin and key_pin(opened.getpeercert(binary_form=True)) != endpoint.pin:
@@ -186,6 +199,8 @@ class Link:
                 twin.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def _on_connect(self, client: mqtt.Client, dial: Dial, code: Any) -> None:
+        if code == "Server unavailable":
+            return  # It hangs up next.
         if code.is_failure:
             self._refusal = f"it refused the login ({code})"
         elif dial.filters:
@@ -250,30 +265,30 @@ class Link:
                 self._refusal,
                 "With your own broker, check its user, password and access to cv/#. "
                 "With Covey's, see whether `covey status` shows this device as revoked.",
+                Failure.REFUSED,
             )
         elif self._client and self._socket is None:
             self._fail("it closed the connection", "Check its log, and the URL's scheme and port.")
 
-    def _fail(self, cause: str, fix: str) -> None:
+    def _fail(self, cause: str, fix: str, how: Failure = Failure.CUT_OFF) -> None:
         assert self._dial is not None
-        now, refused = self._reactor.now(), bool(self._refusal)
+        now = self._reactor.now()
         if self.connected and now - self._dialled_at > _STABLE_SECONDS:
             self.failures = 0
-        if not self.connected:
-            self._events.append(cost.FAILED_ATTEMPT)
         self.fault = CoveyError(
             f"can't reach the broker at {self._dial.endpoint.url}: {cause}", fix
         )
         self._retry_at = now + backoff(self.failures // 2, 0.5, 30.0, self._chance)
         self.failures += 1
-        self._drop(refused)
+        self._drop()
+        self._events.append(LinkFailed(how, self.fault.cause))
 
     def _forget_socket(self) -> None:
         if self._socket is not None:
             self._reactor.selector.unregister(self._socket)
         self._socket = None
 
-    def _drop(self, refused: bool = False) -> None:
+    def _drop(self) -> None:
         if client := self._client:
             client.on_socket_close = None
             self._forget_socket()
@@ -281,6 +296,15 @@ class Link:
                 opened.close()
         self._client, self._refusal, self._unacknowledged = None, "", 0
         self._queue.clear()
-        if self.connected or refused:
-            self._events.append(Disconnected(refused))
+        if self.connected:
+            self._events.append(Disconnected())
         self.connected = False
+
+
+def _failure_of(error: Exception) -> Failure:
+    """A proxy whose broker is down takes a connection and closes it, which is no refusal."""
+    closed = ssl.SSLEOFError | ssl.SSLZeroReturnError | ConnectionResetError | BrokenPipeError
+    stalled = isinstance(error, TimeoutError) and "handshake" in str(error)
+    if stalled or isinstance(error, closed | mqtt.WebsocketConnectionError):
+        return Failure.CUT_OFF
+    return Failure.REFUSED if isinstance(error, ssl.SSLError | CoveyError) else Failure.UNREACHED

@@ -6,6 +6,7 @@ A device's address comes from its key, so no text of a user's ever stands in a t
 import base64
 import enum
 import hashlib
+import re
 
 
 class Lane(enum.StrEnum):
@@ -25,12 +26,16 @@ def address_of(key: bytes) -> str:
     return _fingerprint(key, 9)
 
 
+def is_address(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9_-]{12}", text) is not None
+
+
 def fleet_of(key: bytes) -> str:
     """A new fleet's id. It stays when the aggregator's key is replaced."""
     return _fingerprint(key, 6)
 
 
-def topic(fleet: str, address: str, lane: Lane) -> str:
+def topic(fleet: str, address: str, lane: str) -> str:
     return f"cv/{fleet}/{address}/{lane}"
 
 

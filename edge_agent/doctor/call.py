@@ -2,6 +2,7 @@
 the sensors' topic.
 """
 
+import contextlib
 import math
 from dataclasses import dataclass
 from itertools import compress
@@ -10,16 +11,17 @@ from covey.data import Payload
 from covey.data.columns import ColumnNames
 from covey.data.payload_rows import PayloadRows
 from covey.errors import CoveyError, GarbageError
-from covey.events import Publish, Received
+from covey.events import Received
 from covey.job.data import Data
 from covey.reactor import Reactor
+from covey.state.records import MemoryStore, Records
 from covey.wire.endpoint import Endpoint
-from covey.wire.envelope import Signer, unseal
+from covey.wire.envelope import Signer
 from covey.wire.link import Dial, Link
-from covey.wire.messages import Join, Welcome
-from covey.wire.token import Token, join_proof
-from covey.wire.topics import Lane, address_of, topic
+from covey.wire.messages import Welcome
+from covey.wire.topics import Lane
 from edge_agent.serving.places import Topic
+from edge_agent.session.enrolment import Enrolment
 from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
 
@@ -39,26 +41,26 @@ class Call:
 
 
 def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
-    endpoint, token, name = with_login(endpoint, identity), identity.token, identity.name
-    signer, reactor = Signer(identity.secret), Reactor()
-    outbox, inbox = (
-        topic(token.fleet, address_of(signer.public), lane) for lane in (Lane.JOIN, Lane.WELCOME)
-    )
-    proof = join_proof(token.secret, signer.public, name)
-    question = signer.seal(outbox, Join(name, signer.public, token.ticket, proof, trial=True))
+    endpoint, reactor = with_login(endpoint, identity), Reactor()
+    enrolment = Enrolment(identity, Signer(identity.secret), Records(MemoryStore()))
     link, call, ask_at, give_up = Link(reactor), Call(), 0.0, math.inf
-    link.want(Dial(endpoint, (inbox,), _KEEPALIVE))
+    link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), _KEEPALIVE))
     try:
         while call.welcome is None and reactor.now() < give_up:
             for event in link.poll():
                 if isinstance(event, Received):
-                    call.welcome = call.welcome or _welcome(inbox, event.payload, token)
+                    with contextlib.suppress(GarbageError):
+                        match enrolment.open(Lane.WELCOME, event.payload):
+                            case None:
+                                ask_at = 0.0
+                            case Welcome() as welcome:
+                                call.welcome = welcome
             # A certificate that is refused only for its dates gets a second try, as with an agent.
             if link.fault and link.failures > (not link.check_dates):
                 call.fault = link.fault
                 break
             if link.connected and reactor.now() >= ask_at:
-                link.publish(Publish(outbox, question))
+                link.publish(enrolment.request(trial=True))
                 ask_at = reactor.now() + _REPEAT_SECONDS
                 give_up = min(give_up, reactor.now() + ANSWER_SECONDS)
             reactor.wait(0 if call.welcome else link.wake_at)
@@ -66,14 +68,6 @@ def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
         link.close()
     call.dates_ignored = not link.check_dates
     return call
-
-
-def _welcome(inbox: str, payload: bytes, token: Token) -> Welcome | None:
-    try:
-        message = unseal(inbox, payload, token.key)
-    except GarbageError:
-        return None
-    return message if isinstance(message, Welcome) else None
 
 
 def unheard(sensors: Topic, data: Data | None) -> list[str] | None:

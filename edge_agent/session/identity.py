@@ -17,3 +17,5 @@ class Identity:
     """Its owner lets raw windows leave it."""
     least_group: int = 0
     """Its owner requires secure aggregation among this many devices; 0 if not."""
+    route: bytes = b""
+    """A digest of how it reaches its broker. With another, a refused device tries at once."""

@@ -28,6 +28,8 @@ class Meter:
 
     def __init__(self, records: Records, now: float) -> None:
         self._records = records
+        self.total = 0
+        """Billed bytes since the agent started."""
         self._counts = records.get("meter", _Counts) or _Counts()
         # Time while the agent was down counts only if the clock was believable on both sides.
         if min(now, self._counts.stamp) < _CREDIBLE_SINCE:
@@ -38,8 +40,16 @@ class Meter:
         counts.age += max(0.0, now - counts.stamp)
         counts.stamp = now
 
+    def age(self, now: float) -> float:
+        self._advance(now)
+        return self._counts.age
+
+    def save(self, now: float) -> None:
+        self._add(0, 0, now)
+
     def _add(self, work: int, idle: int, now: float) -> None:
         self._advance(now)
+        self.total += work + idle
         hours, hour = self._counts.hours, int(self._counts.age // _HOUR)
         if hour not in hours:
             for old in [old for old in hours if old < hour - cost.SECONDS_A_MONTH // _HOUR]:

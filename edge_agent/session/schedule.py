@@ -1,17 +1,17 @@
 """When a device calls its aggregator unasked, and when it hangs up.
 
-A call is a join request or a hello. It is repeated until it is answered.
+A call is a join request or a hello. It is repeated until it is answered, after the waits that
+`retries.py` gives.
 """
 
 import math
 import random
 
-from covey.backoff import backoff
+from edge_agent.session.retries import ANSWER_SECONDS
 
 _WAKE_JITTER = 3.0
 _RECALL_SECONDS = 10.0
 _BEATS_A_HELLO = 6
-_EAGER_CALLS = 24
 
 
 class CallSchedule:
@@ -20,9 +20,9 @@ class CallSchedule:
     def __init__(self, chance: random.Random) -> None:
         self._chance = chance
         self.connected = False
-        self.calls = 0
-        """Since the last answer."""
-        self.call_at = self.heartbeat_at = math.inf
+        self.napping = False
+        """It hung up because all was well."""
+        self.call_at = self.heartbeat_at = self._give_up_at = math.inf
         self._recall_after = 0.0
         self._beats = 0
         self._asleep_until: float | None = None
@@ -39,20 +39,20 @@ class CallSchedule:
     @property
     def wake_at(self) -> float:
         if self.connected:
-            return min(self.call_at, self.heartbeat_at)
+            return min(self.call_at, self.heartbeat_at, self._give_up_at)
         return self._asleep_until or math.inf
 
     def advance(self, now: float) -> None:
+        if self.connected and now >= self._give_up_at:
+            self.back_off(self.call_at - now, now)
         if self._asleep_until is not None and now >= self._asleep_until:
-            self._asleep_until = None
+            self._asleep_until, self.napping = None, False
 
     def on_connected(self, now: float) -> None:
-        self.connected, self.call_at = True, now
+        self.connected, self.call_at, self._give_up_at = True, now, math.inf
 
-    def on_disconnected(self, *, refused: bool = False) -> None:
-        """A login that the broker turned down counts as an unanswered call."""
+    def on_disconnected(self) -> None:
         self.connected = False
-        self.calls += refused
 
     def call_now(self, now: float) -> None:
         self.call_at = now
@@ -60,14 +60,13 @@ class CallSchedule:
     def reported(self, next_at: float) -> None:
         self.heartbeat_at = next_at
 
-    def called(self, now: float) -> None:
-        # Calls cost data, so they thin out if the aggregator stays away for long.
-        longest = 30.0 if self.calls < _EAGER_CALLS else 900.0
-        self.call_at = now + backoff(self.calls, 4.0, longest, self._chance)
-        self.calls, self.heartbeat_at = self.calls + 1, math.inf
+    def called(self, wait: float, now: float, *, listening: bool) -> None:
+        """Unless it is `listening`, it spends most of a long wait hung up."""
+        self.call_at, self.heartbeat_at = now + wait, math.inf
+        self._give_up_at = math.inf if listening or wait <= ANSWER_SECONDS else now + ANSWER_SECONDS
 
     def answered(self) -> None:
-        self.call_at, self.calls = math.inf, 0
+        self.call_at = self._give_up_at = math.inf
 
     def recall(self, now: float) -> None:
         """Call now, on a hint that anyone could replay, and so not often."""
@@ -87,3 +86,7 @@ class CallSchedule:
 
     def hang_up(self, seconds: int, now: float) -> None:
         self.connected, self._asleep_until = False, now + seconds if seconds else math.inf
+        self.napping = True
+
+    def back_off(self, seconds: float, now: float) -> None:
+        self.connected, self._asleep_until = False, now + seconds

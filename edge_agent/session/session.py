@@ -1,4 +1,4 @@
-"""How a device speaks to its aggregator: signed, numbered and metered.
+"""How a device speaks to its aggregator: sealed, numbered and metered.
 
 A device asks to join until it is welcomed, and says hello on each connection until an order comes.
 It fetches an order's large parts, hands the order to its job, and reports whenever the job has
@@ -11,26 +11,37 @@ import random
 from collections.abc import Callable
 from typing import Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from covey.errors import GarbageError
-from covey.events import Connected, Disconnected, LinkEvent, Notice, Overhead, Publish, Received
+from covey.events import (
+    Connected,
+    Disconnected,
+    Failure,
+    LinkEvent,
+    LinkFailed,
+    Notice,
+    Overhead,
+    Publish,
+    Received,
+)
 from covey.job.traffic import LinkSettings
 from covey.state.records import Records
 from covey.version import VERSION
 from covey.wire.answers import Answer
 from covey.wire.chunks import Download, chunks_for, discard_chunks, handle_of
-from covey.wire.envelope import Signer, unseal
+from covey.wire.envelope import Signer
 from covey.wire.fields import Blob, Ref
-from covey.wire.messages import Chunk, Flag, Join, Message, Order, Report, Want, Welcome
-from covey.wire.token import hash_password, join_proof, password_of
-from covey.wire.topics import Lane, address_of, topic
+from covey.wire.messages import Chunk, Flag, Message, Order, Report, Want, Welcome
+from covey.wire.topics import Lane
+from edge_agent.session.enrolment import Enrolment
 from edge_agent.session.identity import Identity
 from edge_agent.session.meter import Meter
+from edge_agent.session.retries import Retries
 from edge_agent.session.schedule import CallSchedule
 
 _CHUNKS = "chunk/"
+_WORTH_SAYING = 60.0
 
 
 class SessionJob(Protocol):
@@ -65,12 +76,6 @@ class SessionJob(Protocol):
         """The job's part of one."""
 
 
-class _Enrolment(msgspec.Struct):
-    enrolled_with: bytes = b""
-    """The ticket and the name that it joined with. Given others, it joins again."""
-    seq: int = 0
-
-
 class _Delivery:
     """An order whose large parts may still be on their way."""
 
@@ -102,12 +107,11 @@ class Session:
         chance: random.Random,
         now: float,
     ) -> None:
-        self._identity, self._signer, self._job, self._records = identity, signer, job, records
-        self.address = address_of(signer.public)
+        self._identity, self._job, self._records = identity, job, records
+        self._enrolment = Enrolment(identity, signer, records)
+        self.address = self._enrolment.address
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
-        self._stored = records.get("session", _Enrolment) or _Enrolment()
-        self._terms = identity.token.ticket.serial + identity.name.encode()
-        self.enrolled = self._stored.enrolled_with == self._terms
+        self._retries = Retries(identity, self._meter, records, chance, now)
         self._boot = chance.randbytes(4)
         self._order = Order(0, self._boot, 0)
         self._seen = self._last_want = 0
@@ -115,11 +119,22 @@ class Session:
         self._pinged = False
         self._said_link = (0, 0)
         self._effects: list[Publish | Notice] = []
+        if wait := self._retries.held_for(now):
+            self._back_off(wait, "the fleet did not let this device in before it restarted", now)
+
+    @property
+    def enrolled(self) -> bool:
+        """Whether it speaks on its own topics, rather than asks to join."""
+        return self._enrolment.welcomed and not self._retries.rejoining
 
     @property
     def inbox(self) -> str:
         """The one topic that the device subscribes to."""
-        return self._topic(Lane.DOWN if self.enrolled else Lane.WELCOME)
+        return self._enrolment.topic(self._lane)
+
+    @property
+    def _lane(self) -> Lane:
+        return Lane.DOWN if self.enrolled else Lane.WELCOME
 
     @property
     def fetching(self) -> bool:
@@ -132,7 +147,8 @@ class Session:
     @property
     def wake_at(self) -> float:
         download = self._download if self.schedule.connected else None
-        return min(self.schedule.wake_at, download.retry_at if download else math.inf)
+        retry_at = download.retry_at if download else math.inf
+        return min(self.schedule.wake_at, self._retries.wake_at, retry_at)
 
     def drain(self) -> list[Publish | Notice]:
         effects, self._effects = self._effects, []
@@ -144,29 +160,27 @@ class Session:
         match event:
             case Received():
                 self._meter.message(event.topic, event.payload, now)
-                key, scheme = self._identity.token.key, self._signer.scheme
                 with contextlib.suppress(GarbageError):  # Anyone on the broker can send that.
-                    self._on_message(unseal(self.inbox, event.payload, key, scheme), now)
+                    self._on_message(self._enrolment.open(self._lane, event.payload), now)
             case Connected():
                 self.schedule.on_connected(now)
                 if download := self._download:
                     download.ask_again()
             case Disconnected():
-                self.schedule.on_disconnected(refused=event.refused)
-                self._try_joining_again()
+                self.schedule.on_disconnected()
+            case LinkFailed() if self.schedule.awake:
+                self._fail(event.how, event.cause, now)
             case Overhead():
                 self._meter.overhead(event, now)
 
-    def _on_message(self, message: Message, now: float) -> None:
+    def _on_message(self, message: Message | None, now: float) -> None:
         match message:
-            case Welcome(refusal=""):
-                self.enrolled, self._stored.enrolled_with = True, self._terms
-                self._records.put("session", self._stored)
-                self.schedule.answered()
-                self.schedule.on_disconnected()  # The shell connects again, to its own topic.
-                self._effects.append(Notice("joined the fleet"))
-            case Welcome():
-                self._effects.append(Notice(f"the aggregator refuses: {message.refusal}", True))
+            case None:  # It has the aggregator's exchange key, and can now ask to join.
+                self.schedule.call_now(now)
+            case Welcome(refusal="", settings=b""):
+                self._on_welcome(now)
+            case Welcome() if message.refusal:
+                self._on_refusal(message.refusal, now)
             case Order():
                 self._on_order(message, now)
             case Want() if message.seq > self._last_want:
@@ -181,8 +195,33 @@ class Session:
                     self._delivery = None
                     self.schedule.call_now(now)
 
+    def _on_welcome(self, now: float) -> None:
+        if self._enrolment.welcomed:
+            self._retries.welcomed_again()
+        else:
+            self._retries.answered(now)
+        if self._enrolment.on_welcome():
+            self._effects.append(Notice("joined the fleet"))
+        self.schedule.on_disconnected()  # The shell connects again, to its own topic.
+
+    def _on_refusal(self, reason: str, now: float) -> None:
+        self._effects.append(Notice(f"the aggregator refuses: {reason}", True))
+        if self.schedule.awake:
+            self._fail(Failure.REFUSED, "the aggregator has refused this device", now)
+
+    def _fail(self, how: Failure, cause: str, now: float) -> None:
+        wait = self._retries.after_failure(how, self._job.link, now)
+        self._change_lane_if_due()
+        self._back_off(wait, "" if how is Failure.UNREACHED else cause, now)
+
+    def _back_off(self, wait: float, cause: str, now: float) -> None:
+        self.schedule.back_off(wait, now)
+        if cause and wait >= _WORTH_SAYING:
+            text = f"{cause}. To save data, the next try is in {wait / 60:.0f} min"
+            self._effects.append(Notice(f"{text}, or at once if started with a new token.", True))
+
     def _on_order(self, order: Order, now: float) -> None:
-        self._stored.seq = max(self._stored.seq, order.heard)
+        self._enrolment.skip_to(order.heard)
         if order.boot != self._boot or (order.ask and order.seq < self._seen):
             # The aggregator has not heard this run of the agent, or was restored from a backup.
             # It may also be a replay, so all that it earns is a hello.
@@ -193,9 +232,15 @@ class Session:
         self._seen = order.seq
         if order.ask:
             self._pinged = True
+            if not self.schedule.acknowledged:  # Its next hello may be hours away.
+                self.schedule.recall(now)
+            return
+        if order.dismissal and order.rest:
+            self._on_refusal(order.dismissal, now)
             return
         self._order = order
         self.schedule.answered()
+        self._retries.answered(now)
         if order.dismissal:
             self._effects.append(Notice(f"the aggregator refuses: {order.dismissal}", True))
         self._job.on_order(order)
@@ -205,11 +250,12 @@ class Session:
     def fetch(self, now: float) -> None:
         """Ask for what the order's delivery lacks, or if it lacks nothing, hand it to the job."""
         self.schedule.advance(now)
+        self._retries.advance(now)
         if (delivery := self._delivery) is None:
             return
         if download := delivery.current:
             if self.schedule.connected and download.due(now):
-                self._say(download.want(self._next_seq(), now), now)
+                self._say(download.want(self._enrolment.next_seq(), now), now)
             return
         self._delivery = None
         complete = self._job.on_delivery(delivery.order, delivery.content)
@@ -245,31 +291,25 @@ class Session:
         self.schedule.hang_up(seconds, now)
 
     def _call(self, now: float) -> None:
-        if self._try_joining_again():
+        retries, link = self._retries, self._job.link
+        if self._change_lane_if_due():
             self.schedule.on_disconnected()  # The shell connects again, to the other topic.
             return
-        if self.schedule.calls == 3:
-            text = "no answer yet; waiting for `covey serve` of this token's fleet"
+        if retries.calls == 3:
+            text = "no answer yet; waiting for `covey serve` of this token's fleet and this version"
             self._effects.append(Notice(text, True))
-        self.schedule.called(now)
         if self.enrolled:
             self._report(now, hello=True)
-            return
-        me, key = self._identity, self._signer.public
-        login = hash_password(password_of(me.secret)) if me.token.password else b""
-        self._say(
-            Join(me.name, key, me.token.ticket, join_proof(me.token.secret, key, me.name), login),
-            now,
-        )
+        else:
+            self._publish(self._enrolment.request(), now, idle=True)
+        listening = self.enrolled and retries.may_listen(link, now)
+        wait = retries.after_call(link, now, listening=listening)
+        self.schedule.called(wait, now, listening=listening)
 
-    def _try_joining_again(self) -> bool:
-        """Now and then, unanswered hellos give way to join requests; true if that has changed.
-
-        An aggregator that was restored from a backup may not know the device. One that does
-        know it welcomes it again, whatever has become of its token.
-        """
-        was_enrolled = self._stored.enrolled_with == self._terms
-        enrolled, self.enrolled = self.enrolled, was_enrolled and self.schedule.calls % 12 < 10
+    def _change_lane_if_due(self) -> bool:
+        enrolled = self.enrolled
+        if self._enrolment.welcomed:
+            self._retries.change_lane_if_due()
         return enrolled != self.enrolled
 
     def _report(
@@ -286,7 +326,7 @@ class Session:
         }
         report = replace(
             report,
-            seq=self._next_seq(),
+            seq=self._enrolment.next_seq(),
             boot=self._boot,
             seen=max(self._seen, self._last_want),
             flags=report.flags + sum(flag for flag, up in raised.items() if up),
@@ -300,15 +340,8 @@ class Session:
         self.schedule.reported(now + job.link.heartbeat)
 
     def _say(self, message: Message, now: float, *, idle: bool = False) -> None:
-        name = self._topic(Lane.JOIN if isinstance(message, Join) else Lane.UP)
-        payload = self._signer.seal(name, message)
-        self._meter.message(name, payload, now, idle=idle)
-        self._effects.append(Publish(name, payload))
+        self._publish(self._enrolment.seal(message), now, idle=idle)
 
-    def _topic(self, lane: Lane) -> str:
-        return topic(self._identity.token.fleet, self.address, lane)
-
-    def _next_seq(self) -> int:
-        self._stored.seq += 1
-        self._records.put("session", self._stored)
-        return self._stored.seq
+    def _publish(self, message: Publish, now: float, *, idle: bool) -> None:
+        self._meter.message(message.topic, message.payload, now, idle=idle)
+        self._effects.append(message)

@@ -1,10 +1,12 @@
 """Cheaper parts that a large rehearsal hands the production code. Results are the same.
 
 Ten thousand simulated devices unpack the same revision, follow the same steps and rebuild the same
-release, so they share those results. And nobody forges messages on the virtual network, so a
-checksum of the same size stands in for Ed25519, which would take more time than the codec does.
+release, so they share those results. And nobody forges or reads messages on the virtual network, so
+checksums of the same size stand in for signatures and seals, which would take more time than the
+codec does.
 """
 
+import hashlib
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -15,6 +17,7 @@ import numpy as np
 from covey.codec.vectors import bytes_behind
 from covey.errors import GarbageError
 from covey.memo import Memo
+from covey.wire.cipher import SEAL_BYTES, Cipher
 from covey.wire.envelope import Ed25519, Signer
 
 T = TypeVar("T")
@@ -27,11 +30,33 @@ def _checksum(key: bytes, content: bytes) -> bytes:
     return key + zlib.crc32(content).to_bytes(32)
 
 
+class _Transparent(Cipher):
+    def derive(self, secret: bytes, purpose: bytes) -> bytes:
+        return hashlib.sha256(secret + purpose).digest()
+
+    def public(self, private: bytes) -> bytes:
+        return private
+
+    def agree(self, private: bytes, public: bytes) -> bytes:
+        return b""  # A channel's secret also has both public keys.
+
+    def encrypt(self, key: bytes, content: bytes) -> bytes:
+        return zlib.crc32(content, zlib.crc32(key)).to_bytes(SEAL_BYTES) + content
+
+    def decrypt(self, key: bytes, box: bytes) -> bytes:
+        content = box[SEAL_BYTES:]
+        if int.from_bytes(box[:SEAL_BYTES]) != zlib.crc32(content, zlib.crc32(key)):
+            raise GarbageError("wrong seal")
+        return content
+
+
 class Checksums(Ed25519):
-    """A checksum in place of each signature.
+    """A checksum in place of each signature and seal.
 
     Every byte count stays exact, and a message for another key or topic is still refused.
     """
+
+    cipher = _Transparent()
 
     def sign(self, signer: Signer, content: bytes) -> bytes:
         return _checksum(signer.public, content)

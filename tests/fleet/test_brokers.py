@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from paho.mqtt import client as mqtt
 from support.logs import job_text
 from support.processes import children_of, covey, covey_json, free_port, need_mosquitto
+from support.wiretap import Wiretap, forge
 
 from covey.state.folder import load_secret
-from covey.wire.envelope import Signer, peek
-from covey.wire.messages import Join, Order, Report
+from covey.wire.envelope import Signer
+from covey.wire.messages import Order, Report
 from covey.wire.token import decode_token, password_of
 from covey.wire.topics import address_of
 
@@ -100,7 +101,7 @@ def test_a_supervised_mosquitto_from_enrolment_to_revocation(
     assert processes.status.dropped["garbage"] == 1 and not insider.heard
 
     children_of(processes.running["aggregator"].pid)[0].kill()
-    assert covey("rollback", *state).stdout == "release 1 is live\n"
+    assert covey("rollback", *state).stdout.startswith("release 1 is live")
     processes.until(lambda: processes.status.devices[0].release == 1)
     assert [each["state"] for each in covey_json("releases", *state)["releases"]] == [
         "live",
@@ -134,22 +135,18 @@ def test_a_client_with_full_rights_and_no_key_achieves_nothing(
     processes.until(lambda: processes.status.done)
     covey("rollback", "--state", processes.state)
     processes.until(lambda: processes.status.devices[0].release == 1)
-    model, before, key = (
-        (tmp_path / "pump" / "model.onnx").read_bytes(),
-        processes.status,
-        Signer(b"s" * 32),
-    )
+    model, before = (tmp_path / "pump" / "model.onnx").read_bytes(), processes.status
+    # It is even told what was said, so that its forgeries are right in all but their keys.
+    tap = Wiretap(load_secret(processes.state / "aggregator.key"))
 
     forgeries = 0
     for topic, payload in list(stranger.heard):
         stranger.publish(topic, payload, 1)
-        message = peek(payload)
-        if isinstance(message, Join):
-            topic = f"cv/{decode_token(text).fleet}/{address_of(key.public)}/j"
-            message = replace(message, key=key.public, name="stranger")
-        elif isinstance(message, Order | Report):
+        if (message := tap.read(topic, payload)) is None:
+            continue
+        if isinstance(message, Order | Report):
             message = replace(message, seq=message.seq + 1000)
-        stranger.publish(topic, key.seal(topic, message), 1).wait_for_publish(10)
+        stranger.publish(topic, forge(topic, message), 1).wait_for_publish(10)
         forgeries += not topic.endswith(("/d", "/w"))
     processes.until(lambda: processes.status.dropped["garbage"] == forgeries)
     covey("pin", "--state", processes.state)
@@ -165,7 +162,7 @@ def test_a_new_aggregator_key_needs_only_a_new_token(processes, job, pump_logs):
     processes.until(lambda: processes.status.done)
     processes.kill("aggregator")
     processes.kill("pump")
-    assert covey("rollback", "--state", processes.state).stdout == "release 1 is live\n"
+    assert covey("rollback", "--state", processes.state).stdout.startswith("release 1 is live")
     (processes.state / "aggregator.key").unlink()
     processes.agent("pump", pump_logs / "pump-0", processes.serve(job))
     processes.until(lambda: [each.release for each in processes.status.devices] == [1])

@@ -9,11 +9,10 @@ from support.faults import weather
 from aggregator.jobs.polls import Polls
 from aggregator.monitoring import lineage
 from covey.revision import FIRST
-from covey.wire.envelope import peek
+from covey.wire.envelope import Channel, Ed25519
 from covey.wire.instructions import Score
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
-from edge_agent.session import session
 
 SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
 
@@ -45,7 +44,8 @@ def _late_updates_are_dropped(monkeypatch):
 
 
 def _signatures_are_not_checked(monkeypatch):
-    monkeypatch.setattr(session, "unseal", lambda topic, payload, key, scheme: peek(payload))
+    monkeypatch.setattr(Channel, "_key", lambda self, topic: bytes(32))
+    monkeypatch.setattr(Ed25519, "verify", lambda *_: None)
 
 
 def _a_rival_is_scored_with_the_candidates_revision(monkeypatch):

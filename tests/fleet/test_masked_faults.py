@@ -22,7 +22,6 @@ from covey.privacy.ledger import LEDGER, Ledger
 from covey.privacy.projection import Projection
 from covey.wire import chunks
 from covey.wire.answers import Keys, PayloadAnswer, Shares
-from covey.wire.envelope import peek
 from covey.wire.instructions import DataInstruction, Unmask
 from covey.wire.messages import Order, Report
 from covey.wire.topics import parse
@@ -93,7 +92,7 @@ def check_wire(world):
     """For each sum a device masks one vector and reveals one set of shares, with fresh keys."""
     instructions, said, keys = {}, defaultdict(set), defaultdict(set)
     for each in world.wire:
-        address, message = parse(each.topic)[0], peek(each.payload)
+        address, message = parse(each.topic)[0], world.read(each)
         if isinstance(message, Order) and message.instruction:
             instructions[message.instruction.id] = message.instruction
         if not isinstance(message, Report) or (answer := message.answer) is None:

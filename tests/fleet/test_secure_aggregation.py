@@ -218,11 +218,11 @@ def test_an_owner_can_require_masks_and_a_least_group(settings, logs):
 
 def test_a_device_under_masks_declines_a_plain_task(logs):
     fleet = Fleet(job(MASKS), logs).finish()
-    signer, device = fleet.core.fleet.signer, fleet.core.fleet.roster.by_name["pump-0"]
+    device = fleet.core.fleet.roster.by_name["pump-0"]
     plain = Train(10**6, 5, fleet.core.run.rounds.progress.head, 0.1, 1000)
     order = Order(device.sent + 1, device.boots[-1], device.heard, instruction=plain)
     topic = fleet.devices["pump-0"].core.session.inbox
-    fleet.world.publish(Publish(topic, signer.seal(topic, order)))
+    fleet.world.publish(Publish(topic, fleet.world.seal(topic, order)))
     fleet.wait(5)
     assert answers(fleet, "pump-0")[-1] == Decline(10**6, FaultCode(Code.ONLY_MASKED))
 

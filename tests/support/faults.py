@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from aggregator.build import build
-from aggregator.controls import Request, Rollback
+from aggregator.controls import Request, Rollback, Unpin
 from aggregator.core import Edited
 from aggregator.jobs.records import Progress
 from aggregator.jobs.releases import ReleaseRecord
@@ -27,7 +27,6 @@ from covey.events import Connected, Disconnected, Publish, Save, Tick
 from covey.job.data import Data
 from covey.predictor import metadata_of
 from covey.wire import chunks
-from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
@@ -35,6 +34,7 @@ from edge_agent.jobs.work import Assess, Fit
 from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
+from support.wiretap import OpenWorld, forge
 
 STORM_SECONDS = 300
 YEAR = 365 * 86400
@@ -72,7 +72,7 @@ class PowerCutError(Exception):
     pass
 
 
-class Storm(virtual.World):
+class Storm(OpenWorld):
     def __init__(self, seed):
         super().__init__(0)
         self.chance = chance = random.Random(seed)
@@ -93,7 +93,7 @@ class Storm(virtual.World):
 
     def delays(self, message):
         self.wire.append(message)
-        address, said = parse(message.topic)[0], peek(message.payload)
+        address, said = parse(message.topic)[0], self.read(message)
         if isinstance(said, Order) and said.receipt:
             first = self.verdicts.setdefault((address, said.receipt.id), said.receipt.verdict)
             assert first == said.receipt.verdict, "one answer got two verdicts"
@@ -266,10 +266,11 @@ def _meddle(world, aggregator, devices):
         _forge(world, chance.choice(devices))
     else:
         aggregator.feed(Request("storm", Rollback(chance.choice([None, 1]), chance.random() < 0.7)))
+        aggregator.feed(Request("storm", Unpin()))
 
 
 def _forge(world, device):
-    """An order that is right in all but its signature."""
+    """An order that is right in all but its seal and its release's signature."""
     models = device.core.run.models
     if device.alive and models.revisions.first and models.ids:
         weights, metadata = models.ids[-1], {"forged": "yes"}
@@ -277,7 +278,7 @@ def _forge(world, device):
         release = Release(99, weights, hashlib.sha256(model).digest(), metadata)
         order = Order(10**6, device.core.session._boot, 0, release=release)
         topic = device.core.session.inbox
-        world.inject(Publish(topic, Signer(b"s" * 32).seal(topic, order)))
+        world.inject(Publish(topic, forge(topic, order)))
 
 
 def _dataset(folder, job):

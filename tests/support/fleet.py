@@ -4,14 +4,14 @@ from aggregator.controls import Reply, Request
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
 from covey.datasets import open_dataset
-from covey.wire.envelope import peek
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
-from simulations.virtual import AggregatorHost, DeviceHost, World
+from simulations.virtual import AggregatorHost, DeviceHost
+from support.wiretap import OpenWorld
 
 
-class TappedWorld(World):
+class TappedWorld(OpenWorld):
     """Keeps every message, and loses those that `lose(address, message)` picks."""
 
     def __init__(self, seed):
@@ -21,7 +21,7 @@ class TappedWorld(World):
 
     def delays(self, message):
         self.wire.append(message)
-        if self.lose(parse(message.topic)[0], peek(message.payload)):
+        if self.lose(parse(message.topic)[0], self.read(message)):
             return []
         return super().delays(message)
 
@@ -103,7 +103,7 @@ class Fleet:
     def sent(self, kind, name=None):
         """Every message of a kind so far, to or from one device if it is named."""
         messages = (
-            peek(each.payload)
+            self.world.read(each)
             for each in self.world.wire
             if name is None or parse(each.topic)[0] == self.address(name)
         )

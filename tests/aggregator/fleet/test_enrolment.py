@@ -5,13 +5,13 @@ import pytest
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
+from support.wiretap import forge
 
 from aggregator.controls import Revoke
 from aggregator.monitoring.lineage import read_model
 from covey.events import Received
 from covey.faults import Code, Fault
 from covey.wire import topics
-from covey.wire.envelope import Signer, peek
 from covey.wire.messages import Ticket
 from edge_agent.jobs.work import Hold
 
@@ -118,20 +118,22 @@ def test_an_aggregator_restored_from_a_backup_goes_on(fleet):
 
 def test_replays_and_forgeries_change_nothing_but_the_counts(fleet):
     fleet.wait(10)
-    before, stranger = fleet.status, Signer(b"s" * 32)
-    upward = [each for each in fleet.world.wire if topics.parse(each.topic)[1] in "ju"]
+    before = fleet.status
+    upward = [
+        each for each in fleet.world.wire if each.topic[-1] in "ju" and fleet.world.read(each)
+    ]
     chance, other = (
         random.Random(0),
         topics.topic(fleet.core.fleet.state.id, fleet.address("pump-2"), "u"),
     )
     for message in upward:
-        said, payload = peek(message.payload), bytearray(message.payload)
+        said, payload = fleet.world.read(message), bytearray(message.payload)
         payload[chance.randrange(len(payload))] ^= 1 << chance.randrange(8)
         fresh = replace(said, seq=10**6) if hasattr(said, "seq") else replace(said, name="me")
         for topic, forged in (
             (message.topic, message.payload),
             (message.topic, bytes(payload)),
-            (message.topic, stranger.seal(message.topic, fresh)),
+            (message.topic, forge(message.topic, fresh)),
             (message.topic, chance.randbytes(chance.randrange(300))),
             (message.topic, b"\x01" + b"\x91" * 60_000),
             (other + "/x", message.payload),

@@ -1,4 +1,4 @@
-"""An enrolled device can sign anything. Nothing that it signs may stop or starve the rest."""
+"""An enrolled device can send anything. Nothing that it sends may stop or starve the rest."""
 
 import random
 
@@ -54,7 +54,7 @@ def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
 def shout(fleet, count, make):
     host = fleet.devices["pump-0"]
     for _ in range(count):
-        host.core.session._say(make(host.core.session._next_seq()), fleet.world.now)
+        host.core.session._say(make(host.core.session._enrolment.next_seq()), fleet.world.now)
     for effect in host.core.session.drain():
         host.apply(effect)
     host.feed = lambda event: None

@@ -2,12 +2,12 @@ import numpy as np
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.logs import make_job
+from support.wiretap import forge
 
-from aggregator.fleet import transport
 from covey.codec import to_bytes
 from covey.events import Received
 from covey.wire.answers import Update
-from covey.wire.envelope import Signer, peek
+from covey.wire.envelope import Channel
 from covey.wire.messages import Report
 
 
@@ -23,24 +23,24 @@ def test_a_batch_that_was_shown_ahead_is_checked_once_and_as_strictly(pump_logs,
         next(
             Received(each.topic, each.payload)
             for each in fleet.world.wire
-            if fleet.address(name) in each.topic and is_update(peek(each.payload))
+            if fleet.address(name) in each.topic and is_update(fleet.world.read(each))
         )
         for name in fleet.devices
     )
-    report, absurd = peek(spoiled.payload), np.full(fleet.core.run.revisions.codec.size, 1e30)
+    report, absurd = fleet.world.read(spoiled), np.full(fleet.core.run.revisions.codec.size, 1e30)
     report = replace(report, answer=replace(report.answer, payload=to_bytes(absurd)))
     batch = [
         sound,
-        Received(spoiled.topic, Signer(fleet.world.secret("pump-1")).seal(spoiled.topic, report)),
-        Received(forged.topic, Signer(bytes(32)).seal(forged.topic, peek(forged.payload))),
+        Received(spoiled.topic, fleet.world.seal(spoiled.topic, report)),
+        Received(forged.topic, forge(forged.topic, fleet.world.read(forged))),
     ]
 
     fleet.core.fleet.look_ahead(batch)
-    checked, unseal = [], transport.unseal
-    monkeypatch.setattr(transport, "unseal", lambda *m: checked.append(m[0]) or unseal(*m))
+    checked, opens = [], Channel.open
+    monkeypatch.setattr(Channel, "open", lambda *m: checked.append(m[1]) or opens(*m))
     for event in batch:
         fleet.aggregator.feed(event)
 
-    assert checked == [forged.topic]
+    assert [topic for topic in checked if topic.endswith("/u")] == [forged.topic]
     assert [poll.useful for poll in fleet.core.run.rounds.open] == [1]
     assert fleet.device("pump-1").updates["rejected"] == fleet.status.dropped["garbage"] == 1

@@ -7,7 +7,6 @@ from support.logs import make_job, write_fleet
 from aggregator.fleet import presence
 from aggregator.fleet.throttle import Backlog
 from covey.events import Connected, Received, Tick
-from covey.wire.envelope import peek
 from covey.wire.messages import Order
 
 
@@ -27,7 +26,7 @@ def bursts(fleet, wanted):
     sent, delays = Counter(), fleet.world.delays
 
     def counting(message):
-        order = peek(message.payload)
+        order = fleet.world.read(message)
         sent[fleet.world.now] += isinstance(order, Order) and bool(wanted(order))
         return delays(message)
 

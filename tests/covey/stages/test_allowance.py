@@ -7,7 +7,6 @@ from support.logs import make_job, write_fleet
 from covey.stages.allowance import EXCHANGE_BYTES, Outlook, allowance
 from covey.wire import cost
 from covey.wire.answers import Update
-from covey.wire.envelope import peek
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
 
@@ -58,7 +57,7 @@ def test_the_forecast_of_an_exchange_matches_the_wire(usual):
     overheads = {Order: [], Report: []}
     for each in usual.world.wire:
         size = cost.publish_bytes(each.topic, len(each.payload)) + cost.PUBACK_BYTES
-        match peek(each.payload):
+        match usual.world.read(each):
             case Order(instruction=Train(), paths=[path], revision=None, release=None):
                 overheads[Order].append(size - len(path.data))
             case Report(answer=Update() as update):

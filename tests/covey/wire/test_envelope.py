@@ -5,51 +5,82 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from covey import revision
 from covey.errors import GarbageError, InputError
 from covey.wire.answers import Update
 from covey.wire.endpoint import parse_address, parse_url
-from covey.wire.envelope import Signer, peek, unseal
-from covey.wire.messages import Report, Ticket, Want
+from covey.wire.envelope import Signer, decode, encode, sealed_size
+from covey.wire.handshake import key_offer, open_join, read_key_offer, seal_join
+from covey.wire.messages import Join, Report, Ticket, Want
 from covey.wire.token import Token, decode_token
+from covey.wire.topics import address_of
 
-SIGNER = Signer(b"k" * 32)
+DEVICE, AGGREGATOR, STRANGER = (Signer(each * 32) for each in (b"d", b"a", b"s"))
+AT_DEVICE = DEVICE.channel(AGGREGATOR.exchange_key)
+AT_AGGREGATOR = AGGREGATOR.channel(DEVICE.exchange_key)
 TOPIC = "cv/fleet/device/u"
 REPORT = Report(7, b"boot", answer=Update(3, 10, 0.5, b"payload"))
 TOKEN = Token("mqtt://host:1883", "fleet", b"k" * 32, Ticket(b"serial", 5, 0), b"secret")
 
 
-def test_a_message_survives_and_no_changed_bit_does():
-    sealed = SIGNER.seal(TOPIC, REPORT)
-    assert unseal(TOPIC, sealed, SIGNER.public) == REPORT
-    for bit in range(8 * len(sealed)):
-        changed = (int.from_bytes(sealed) ^ 1 << bit).to_bytes(len(sealed))
+def flipped(payload):
+    for bit in range(8 * len(payload)):
+        yield (int.from_bytes(payload) ^ 1 << bit).to_bytes(len(payload))
+
+
+def test_a_message_survives_and_no_changed_bit_or_part_of_it_does():
+    sealed = AT_DEVICE.seal(TOPIC, REPORT)
+    assert AT_AGGREGATOR.open(TOPIC, sealed) == REPORT and len(sealed) == sealed_size(REPORT)
+    for changed in (*flipped(sealed), *(sealed[:size] for size in range(len(sealed)))):
         with pytest.raises(GarbageError):
-            unseal(TOPIC, changed, SIGNER.public)
+            AT_AGGREGATOR.open(TOPIC, changed)
 
 
 @pytest.mark.parametrize("other", ["cv/other/device/u", "cv/fleet/other/u", "cv/fleet/device/d"])
-def test_a_signature_binds_the_fleet_the_device_and_the_direction(other):
+def test_a_seal_binds_the_fleet_the_device_and_the_direction(other):
     with pytest.raises(GarbageError):
-        unseal(other, SIGNER.seal(TOPIC, REPORT), SIGNER.public)
+        AT_AGGREGATOR.open(other, AT_DEVICE.seal(TOPIC, REPORT))
+
+
+def test_a_key_offer_is_taken_only_from_the_tokens_aggregator():
+    token = Token("mqtt://host:1883", "fleet", AGGREGATOR.public, TOKEN.ticket, b"secret")
+    offer = key_offer(AGGREGATOR, "fleet")
+    assert read_key_offer(offer, token, DEVICE.scheme) == AGGREGATOR.exchange_key
+    swapped = offer[:1] + STRANGER.exchange_key + offer[33:]
+    for wrong in swapped, key_offer(STRANGER, "fleet"), key_offer(AGGREGATOR, "other"), offer[:9]:
+        with pytest.raises(GarbageError):
+            read_key_offer(wrong, token, DEVICE.scheme)
+
+
+def test_only_a_device_itself_can_give_its_exchange_key():
+    topic = f"cv/fleet/{address_of(DEVICE.public)}/j"
+    join = Join("pump", DEVICE.public, TOKEN.ticket, b"proof")
+    sealed = seal_join(DEVICE, AT_DEVICE, topic, join)
+    request = open_join(AGGREGATOR, topic, sealed)
+    assert (request.join, request.exchange_key) == (join, DEVICE.exchange_key)
+
+    channel, own = STRANGER.channel(AGGREGATOR.exchange_key), replace(join, key=STRANGER.public)
+    in_its_name = (seal_join(STRANGER, channel, topic, each) for each in (join, own))
+    for wrong in (*in_its_name, sealed[:1] + bytes(32) + sealed[33:], sealed[:20]):
+        with pytest.raises(GarbageError):
+            open_join(AGGREGATOR, topic, wrong)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sampled_from([b"", b"\x9f\x03", b"\x9e\x04", b"\x96\x01"]), st.binary(max_size=200))
 def test_any_bytes_are_a_message_or_garbage(start, rest):
     try:
-        message = peek(b"\x01" + start + rest + bytes(64))
+        message = decode(start + rest)
     except GarbageError:
         return
-    assert msgspec.msgpack.encode(peek(SIGNER.seal(TOPIC, message))) == msgspec.msgpack.encode(
-        message
-    )
+    assert msgspec.msgpack.encode(decode(encode(message))) == msgspec.msgpack.encode(message)
 
 
 def test_fields_that_a_later_version_appends_are_ignored():
     body = msgspec.msgpack.encode([5, 1, b"digest", [0], "new", {"newer": 1}])
-    assert peek(b"\x01" + body + bytes(64)) == Want(1, b"digest", (0,))
+    assert decode(body) == Want(1, b"digest", (0,))
 
 
 def test_a_token_survives_wrapping_and_quotes_and_hides_its_secret():

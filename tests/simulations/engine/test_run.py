@@ -10,7 +10,7 @@ from support.logs import make_job
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError, GarbageError
-from covey.wire.envelope import Signer, unseal
+from covey.wire.envelope import Signer
 from covey.wire.messages import Welcome
 from simulations.engine import device, scheduler, storage
 from simulations.engine.pools import local_pool
@@ -110,15 +110,13 @@ def test_a_process_that_dies_is_an_error_and_not_a_hang():
         list(pool.each(die, [(pool.share(None),)]))
 
 
-def test_the_stand_in_signature_is_worthless_outside_the_virtual_network():
-    checksums, message = Checksums(), Welcome()
-    signer = Signer(b"k" * 32, checksums)
-    sealed = signer.seal("topic", message)
-    assert unseal("topic", sealed, signer.public, checksums) == message
-    for topic, key in ("other", signer.public), ("topic", bytes(32)):
+def test_the_stand_in_seal_is_worthless_outside_the_virtual_network():
+    signer, real, message = Signer(b"k" * 32, Checksums()), Signer(b"k" * 32), Welcome()
+    channel, real_channel = signer.channel(b"p" * 32), real.channel(b"p" * 32)
+    sealed = channel.seal("topic", message)
+    assert channel.open("topic", sealed) == message
+    assert len(sealed) == len(real_channel.seal("topic", message))
+    others = ("other", channel), ("topic", signer.channel(b"q" * 32)), ("topic", real_channel)
+    for topic, opener in others:
         with pytest.raises(GarbageError):
-            unseal(topic, sealed, key, checksums)
-
-    assert len(sealed) == len(Signer(b"k" * 32).seal("topic", message))
-    with pytest.raises(GarbageError):
-        unseal("topic", sealed, signer.public)
+            opener.open(topic, sealed)
