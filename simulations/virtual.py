@@ -162,9 +162,14 @@ class AggregatorHost(Host):
         self, serial: bytes = b"fleet", expires: int = 0, uses: int = 0, gateway: bool = False
     ) -> Token:
         ticket, fleet = Ticket(serial, expires, uses, gateway), self.core.fleet
-        key, secret = fleet.signer.public, ticket_secret(self.secret, ticket)
         return Token(
-            "virtual", fleet.state.id, key, ticket, secret, authority=fleet.state.authority
+            "virtual",
+            fleet.state.id,
+            fleet.signer.public,
+            ticket,
+            ticket_secret(self.secret, ticket),
+            authority=fleet.state.authority,
+            exchange_key=fleet.signer.exchange_key,
         )
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:

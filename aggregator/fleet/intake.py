@@ -87,8 +87,6 @@ class Intake:
         if (device := self._enrolment.on_join(address, join, job)) is None:
             return None
         self._transport.keep_channel(device)
-        if not known:
-            self._transport.count_key_offer(device)
         if not device.boots:
             self._presence.heard(device)
         return device

@@ -12,7 +12,7 @@ from covey.wire import cost, topics
 from covey.wire.answers import Answer
 from covey.wire.chunks import size_of
 from covey.wire.envelope import Channel, Signer
-from covey.wire.handshake import KEY_REQUEST, JoinRequest, key_offer, open_join
+from covey.wire.handshake import JoinRequest, key_offer, open_join
 from covey.wire.instructions import masking_bytes, room_for
 from covey.wire.messages import Join, Message, Order, Report, Usage, Welcome
 from covey.wire.topics import Lane, topic
@@ -91,12 +91,6 @@ class Transport:
         assert self._request is not None and self._request.join.key == device.key
         device.exchange_key = self._request.exchange_key
         self._channels[device.address] = self._request.channel
-
-    def count_key_offer(self, device: Device) -> None:
-        """A new device was given the aggregator's key before it had a record to count that in."""
-        name = topic(self._roster.id, device.address, Lane.JOIN)
-        up, down = (cost.publish_bytes(name, len(each)) for each in (KEY_REQUEST, self._offer))
-        self._roster.count(device, "enrol", up + cost.PUBACK_BYTES, down + cost.PUBACK_BYTES)
 
     def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Answer]]:
         """Open a batch ahead of `open`. Returns its answers, with their addresses.

@@ -1,11 +1,11 @@
 """How a device and its aggregator learn each other's exchange keys.
 
-    device → key request   the version byte alone
-    device ← key offer     the aggregator's exchange key, signed by the key in the join token
-    device → join request  its own exchange key, then under their seal, its `Join` and signature
+The aggregator's is in the join token. The device's opens its join request, and is followed by its
+signature and its `Join`, both sealed. The token's secret has no part in the seal, so its other
+holders can open nothing.
 
-Each keeps the other's key, so this happens once for each token. The token's secret has no part in
-the seal, and so its other holders can open nothing.
+A token that was made before messages were sealed has only the key that signs. Its device first
+sends a *key request*, and gets a *key offer*: the exchange key, signed.
 """
 
 from dataclasses import dataclass

@@ -32,9 +32,11 @@ class Token(Record, frozen=True):
     pin: bytes = b""
     """SHA-256 of a supervised broker's public key: the only one that the device trusts."""
     password: str = ""
-    """A supervised broker's credential for enrolling, and for nothing else."""
+    """On a broker that Covey runs, the credential for enrolling, and for nothing else."""
     authority: bytes = b""
     """If `key` is a gateway's: the aggregator's key, which alone can sign a release."""
+    exchange_key: bytes = b""
+    """The aggregator's X25519 key. A device whose token has none asks for it."""
 
     def __repr__(self) -> str:
         return f"Token(fleet={self.fleet!r})"
@@ -51,7 +53,11 @@ def decode_token(text: str) -> Token:
         raw = base64.urlsafe_b64decode(word.removeprefix(_PREFIX) + "==")
         if zlib.crc32(raw[:-4]).to_bytes(4) == raw[-4:]:
             token = msgspec.msgpack.decode(raw[:-4], type=Token)
-            if word.startswith(_PREFIX) and len(token.key) == 32:
+            if (
+                word.startswith(_PREFIX)
+                and len(token.key) == 32
+                and len(token.exchange_key) in (0, 32)
+            ):
                 return token
     except (binascii.Error, ValueError, msgspec.DecodeError):
         pass

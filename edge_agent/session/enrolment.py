@@ -1,13 +1,10 @@
 """A device's side of the handshake, and what it keeps of it."""
 
-import contextlib
-
 import msgspec
 
-from covey.errors import GarbageError
 from covey.events import Publish
 from covey.state.records import Records
-from covey.wire.envelope import Channel, Signer
+from covey.wire.envelope import Signer
 from covey.wire.handshake import KEY_REQUEST, read_key_offer, seal_join
 from covey.wire.messages import Join, Message
 from covey.wire.token import hash_password, join_proof, password_of
@@ -19,8 +16,9 @@ class _Stored(msgspec.Struct):
     enrolled_with: bytes = b""
     """The ticket and the name that it joined with. Given others, it joins again."""
     seq: int = 0
-    key_offer: bytes = b""
-    """That of the aggregator which welcomed it."""
+    aggregator_key: bytes = b""
+    exchange_key: bytes = b""
+    """The two keys of the aggregator that welcomed it."""
 
 
 class Enrolment:
@@ -30,18 +28,18 @@ class Enrolment:
         self._identity, self._signer, self._records = identity, signer, records
         self.address = address_of(signer.public)
         self._stored = records.get("session", _Stored) or _Stored()
-        self._terms = identity.token.ticket.serial + identity.name.encode()
-        self._channel: Channel | None = None
-        self._offer = b""
-        with contextlib.suppress(GarbageError):  # It has none, or its token has a newer key.
-            self._take_offer(self._stored.key_offer)
-        self.welcomed = bool(self._channel) and self._stored.enrolled_with == self._terms
+        token = identity.token
+        self._terms = token.ticket.serial + identity.name.encode()
+        known = self._stored.exchange_key if self._stored.aggregator_key == token.key else b""
+        self.welcomed = bool(known) and self._stored.enrolled_with == self._terms
+        self._exchange_key = token.exchange_key or known
+        self._channel = signer.channel(self._exchange_key) if self._exchange_key else None
 
     def topic(self, lane: Lane) -> str:
         return topic(self._identity.token.fleet, self.address, lane)
 
     def request(self, *, trial: bool = False) -> Publish:
-        """For the aggregator's exchange key, or once it has that, to join."""
+        """To join, or first for the aggregator's exchange key, if it lacks that."""
         name, me, key = self.topic(Lane.JOIN), self._identity, self._signer.public
         if self._channel is None:
             return Publish(name, KEY_REQUEST)
@@ -54,7 +52,8 @@ class Enrolment:
         """None if it was the aggregator's exchange key. Raises `GarbageError` for all else."""
         if self._channel:
             return self._channel.open(self.topic(lane), payload)
-        self._take_offer(payload)
+        self._exchange_key = read_key_offer(payload, self._identity.token, self._signer.scheme)
+        self._channel = self._signer.channel(self._exchange_key)
         return None
 
     def seal(self, message: Message) -> Publish:
@@ -65,7 +64,8 @@ class Enrolment:
     def on_welcome(self) -> bool:
         """Whether the device is new to the fleet under this token."""
         new, self.welcomed = self._stored.enrolled_with != self._terms, True
-        self._stored.enrolled_with, self._stored.key_offer = self._terms, self._offer
+        key = self._identity.token.key
+        self._stored = _Stored(self._terms, self._stored.seq, key, self._exchange_key)
         self._records.put("session", self._stored)
         return new
 
@@ -76,7 +76,3 @@ class Enrolment:
 
     def skip_to(self, seq: int) -> None:
         self._stored.seq = max(self._stored.seq, seq)
-
-    def _take_offer(self, offer: bytes) -> None:
-        exchange_key = read_key_offer(offer, self._identity.token, self._signer.scheme)
-        self._channel, self._offer = self._signer.channel(exchange_key), offer
