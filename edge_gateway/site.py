@@ -28,6 +28,7 @@ from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.operator_log import OperatorLog
 from covey.plan import seeded_weights
+from covey.privacy.strictness import stricter_keys
 from covey.profile import Summary, pool
 from covey.queries.kind import QueryAnswer, Sums
 from covey.revision import RevisionStore
@@ -99,6 +100,13 @@ class SiteJob(JobHost):
         super().save()
         self._records.put_if_changed("progress", self._progress)
 
+    def apply_settings(self, job: Job, notice: str = "applied the edited job") -> None:
+        if stricter_keys(job, self.settings.job):
+            self.stats.abandon()
+            if self._poll:
+                self._abandon(self._poll)
+        super().apply_settings(job, notice)
+
     def wait_for(self, reason: str) -> None:
         self._progress = replace(self._progress, waiting=reason)
 
@@ -137,11 +145,14 @@ class SiteJob(JobHost):
             return None
         self._instruction = work.instruction
         if self._poll and self._poll.id != work.instruction.id:
-            if isinstance(self._poll.subject, Train):
-                self.participants.count_discarded(self._poll.contributors())
-            self._poll.close()
-            self._poll = None
+            self._abandon(self._poll)
         return None
+
+    def _abandon(self, poll: Poll) -> None:
+        if isinstance(poll.subject, Train):
+            self.participants.count_discarded(poll.contributors())
+        poll.close()
+        self._poll = None
 
     def advance(self) -> bool:
         outcomes = [
@@ -187,6 +198,8 @@ class SiteJob(JobHost):
         return outcome
 
     def _open(self, instruction: DataInstruction) -> Poll | None:
+        if self.gateway_objection:
+            return None
         participants = self.participants
         most = self.settings.job.train.devices_per_round
         seconds = None

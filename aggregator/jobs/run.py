@@ -4,6 +4,7 @@ After each event its parts advance in turn. `Rounds` closes and opens rounds, `R
 candidate to release, and the fleet then tells each device whatever has changed for it.
 """
 
+import math
 from functools import partial
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ from aggregator.jobs.steering import steer_releases
 from aggregator.jobs.uploads import UploadQueries, UploadsArrived
 from covey.codec import weights_id
 from covey.conventions import Conventions
+from covey.errors import InputError
 from covey.events import Clock
 from covey.job import Job
 from covey.job.data import Data
@@ -30,12 +32,14 @@ from covey.memo import Memo
 from covey.operator_log import OperatorLog
 from covey.plan import seeded_weights
 from covey.privacy.budget import Entropy
+from covey.privacy.strictness import stricter_keys
 from covey.revision import FIRST
 from covey.state.records import Records
 from covey.wire.envelope import Ed25519
 from covey.wire.messages import Release
 
 _LEAST_REST = 10
+_STOPPED = "training has stopped, and devices send nothing of their data"
 
 
 class JobRun(JobHost):
@@ -89,7 +93,7 @@ class JobRun(JobHost):
     @property
     def wake_at(self) -> float:
         parts = self.rounds, self.rollout, self.cohorts, self.stats, self._uploads
-        return min([part.wake_at for part in parts])
+        return math.inf if self.settings.stopped else min([part.wake_at for part in parts])
 
     @property
     def candidate_weights(self) -> bytes:
@@ -143,8 +147,17 @@ class JobRun(JobHost):
             if refused
             else "",
         )
+        if stricter_keys(job, before):
+            self._abandon_polls()
+        unmet, was_stopped = ", ".join(stricter_keys(edited, job)), self.settings.stopped
+        self.stop_training(
+            f"the stricter {unmet} can't be applied to a model that has trained without it. Start "
+            "a new fleet with another --state folder, or change it back to go on as before."
+            if unmet
+            else ""
+        )
         if job == before:
-            return False
+            return was_stopped != self.settings.stopped
         self.apply_settings(job)
         self.state.done &= self.rounds.finished
         self.rounds.on_edited()
@@ -163,11 +176,41 @@ class JobRun(JobHost):
             self._log.note("budget", "")
         return True
 
+    def stop_training(self, why: str) -> None:
+        """For privacy that is wanted and is not in force. With no reason, training goes on."""
+        text, progress = why and f"{_STOPPED}: {why}", self.rounds.progress
+        if bool(why) != self.settings.stopped:
+            self._abandon_polls()
+            self._drop_candidate()
+            self.settings.stop(bool(why))
+            self.rounds.on_edited()
+            self.reviews.add_everyone()
+        self._log.note("privacy", text)
+        if why or progress.waiting.startswith(_STOPPED):
+            progress.waiting = text
+
+    def _abandon_polls(self) -> None:
+        """Their answers are forgotten unread, before the stages that they were put with change."""
+        for part in (self.rounds, self.cohorts.rounds, self.stats, self._uploads):
+            part.abandon()
+        if self._profiling.poll:
+            self._profiling.forget()
+        if self.rollout.poll:
+            self._drop_candidate()
+
+    def _drop_candidate(self) -> None:
+        if candidate := self.rollout.current:
+            self.rollout.withdraw("the job's privacy settings became stricter")
+            if not candidate.cohort:
+                self.rollout.reopen()
+
     def steer(self, control: AnyControl) -> str:
         if isinstance(control, Rollback | Pin | Unpin | Approve):
             return steer_releases(control, self.releases, self.rollout, self.rounds)
         if not isinstance(control, Pause | Resume):
             return super().steer(control)
+        if self.settings.stopped and isinstance(control, Resume):
+            raise InputError(self.rounds.progress.waiting)
         self.state.paused = isinstance(control, Pause)
         self.rounds.look_soon()
         if self.state.paused:
@@ -192,6 +235,8 @@ class JobRun(JobHost):
             self.rollout.give_time(address)
 
     def advance(self) -> bool:
+        if self.settings.stopped:
+            return False
         rounds, rollout = self.rounds, self.rollout
         before = self.releases.catalogue.serials, rollout.state.current
         rounds.advance()

@@ -9,7 +9,9 @@ from covey.combinations import check_combination
 from covey.device_settings import pack_settings
 from covey.errors import InputError
 from covey.job import Job
+from covey.job.privacy import Privacy
 from covey.job.section import canonical, in_full
+from covey.privacy.strictness import SILENCE
 from covey.revision import id_of
 from covey.state.records import Records
 
@@ -24,15 +26,21 @@ class JobSettings:
 
     def __init__(self, job: Job, records: Records) -> None:
         self._records = records
+        self.stopped = False
+        """A stricter privacy setting is wanted than the job can go on with."""
         self.apply(job)
 
     def apply(self, job: Job) -> None:
         self.job = job = canonical(job)
         self.timing = Timing(job.train.deadline, job.link)
-        self.packed = pack_settings(job)
+        self.packed = pack_settings(replace(job, privacy=SILENCE) if self.stopped else job)
         """The part that devices get."""
         self.id = id_of(self.packed)
         self._records.put("job", in_full(job))
+
+    def stop(self, stopped: bool) -> None:
+        self.stopped = stopped
+        self.apply(self.job)
 
     def end_after(self, rounds: int) -> None:
         self.apply(replace(self.job, train=replace(self.job.train, rounds=rounds)))
@@ -48,7 +56,7 @@ def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
         "anomaly": ("scope",),
         "cluster": running.cluster.__struct_fields__,
         "train": ("method",),
-        "privacy": running.privacy.__struct_fields__,
+        "privacy": _fixed_privacy(running.privacy, edited.privacy),
         "release": ("rule",) if running.privacy.epsilon else (),  # The gate's budget is set.
         "model": running.model.__struct_fields__,
         "optimiser": [k for k in running.optimiser.__struct_fields__ if k not in _FREE_OPTIMISER],
@@ -68,3 +76,13 @@ def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
     except InputError:  # What is left of the edit conflicts with what must stay.
         return running, refused
     return job, refused
+
+
+def _fixed_privacy(old: Privacy, new: Privacy) -> list[str]:
+    """Masks may be added or strengthened at any time. Epsilon covers a job from its start."""
+    free: list[str] = []
+    if new.secure_aggregation and old.secure_aggregation:
+        free = [key for key in ("min_group", "corrupt") if getattr(new, key) > getattr(old, key)]
+    elif new.secure_aggregation and old.epsilon is None:  # Masks change how epsilon is accounted.
+        free = ["secure_aggregation", "min_group", "corrupt", "dropouts"]
+    return [key for key in old.__struct_fields__ if key not in free]

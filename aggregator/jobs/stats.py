@@ -65,6 +65,8 @@ class StatsQueries:
                 "exact statistics would be outside the budget of privacy.epsilon",
                 "Ask a fleet whose job does not set it.",
             )
+        if self._settings.stopped:
+            raise InputError("training has stopped, and no device is asked", "See `covey status`.")
         if self._revisions.first is None:
             raise InputError("the fleet has not begun", "`covey status` says what it waits for.")
         if len(self._open) >= _MOST_AT_ONCE:
@@ -96,16 +98,23 @@ class StatsQueries:
 
     def advance(self) -> None:
         for poll in [each for each in self._open if each.over()]:
-            self._conclude(poll)
+            self._conclude(poll, sum(self._polls.stages.sums(poll)))
             self._open.remove(poll)
             poll.close()
 
-    def _conclude(self, poll: Poll) -> None:
+    def abandon(self) -> None:
+        """Each question ends as if nobody had answered."""
+        for poll in self._open:
+            self._conclude(poll, None)
+            poll.close()
+        self._open = []
+
+    def _conclude(self, poll: Poll, total: np.ndarray | int | None) -> None:
         records, query = self._records, poll.subject
         assert isinstance(query, Query)
         stats = records.need(f"asked/{query.id}", Stats)
         profile = self._revisions[query.revision].profile
-        total, spread = sum(self._polls.stages.sums(poll)), None
+        spread = None
         if isinstance(total, np.ndarray):
             with contextlib.suppress(CoveyError):
                 spread = histogram.describe(total, query, profile, stats.quantiles, stats.bins)

@@ -60,6 +60,11 @@ class UploadQueries:
         arrived, self._arrived = self._arrived, False
         return [UploadsArrived()] if arrived else []
 
+    def abandon(self) -> None:
+        if self.poll:
+            self.poll.close()
+        self.poll = None
+
     def advance(self, live: ReleaseRecord | None) -> None:
         if self.poll and self.poll.over():
             for device, windows in read_findings(self.poll, self._revisions):
@@ -68,8 +73,7 @@ class UploadQueries:
                     self._records.put(f"{UNWRITTEN}{self.poll.id}/{device.address}", uploaded)
                     self._log.notice(f"{device.name} uploaded {len(windows)} windows for labelling")
                     self._arrived = True
-            self.poll.close()
-            self.poll = None
+            self.abandon()
         if (
             self.poll is None
             and self._settings.job.upload.bytes

@@ -16,6 +16,7 @@ from covey.faults import Code, Fault, FaultError, as_fault, fault_of
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.memo import Memo
+from covey.privacy.strictness import stricter_keys
 from covey.queries.kind import QueryAnswer
 from covey.reporting import encode_fault
 from covey.stages import DeviceStages
@@ -32,7 +33,7 @@ from covey.wire.instructions import (
     revisions_of,
     weights_of,
 )
-from covey.wire.messages import Flag, Order, Report
+from covey.wire.messages import Flag, Order, Receipt, Report, Verdict
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
@@ -76,7 +77,11 @@ class DeviceJobRun:
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
         self._keep = b""
-        self._wants_snapshot = self.has_fresh_answer = False
+        self._wants_snapshot = self._answer_is_due = False
+        self._in_touch = False
+        """It has heard, since it connected, that its settings are still the job's."""
+        self._work_is_void = False
+        """What it is working on was asked under weaker privacy than the job now has."""
         self._serving = ServingNews()
         self._said: tuple[object, ...] = ()
         self._effects: list[Notice | Work | FollowedPath] = []
@@ -101,6 +106,10 @@ class DeviceJobRun:
         return self.outbox.answer
 
     @property
+    def has_fresh_answer(self) -> bool:
+        return self._answer_is_due and self._in_touch
+
+    @property
     def has_news(self) -> bool:
         return self._news() != self._said
 
@@ -112,14 +121,15 @@ class DeviceJobRun:
             self.outbox.settle(order.receipt, self.models.revisions.codec)
         self._instruction, self._keep = order.instruction, order.keep
         self.release.want(order.release)
-        self.has_fresh_answer |= self.answer is not None and order.instruction is not None
+        held_back, self._in_touch = not self._in_touch, order.settings is None
+        self._answer_is_due |= bool(self.answer and (order.instruction or held_back))
 
     def on_delivery(self, order: Order, content: Callable[[Blob], bytes]) -> bool:
         models, in_use, complete = self.models, self.release.in_use, True
         revisions = [*revisions_of(self._instruction), *(each.revision for each in in_use)]
         try:
-            if order.settings is not None and models.take_settings(content(order.settings)):
-                self._readiness.survey_again(forget=True)
+            if order.settings is not None:
+                self._take_settings(content(order.settings))
             if order.revision is not None and models.take_first_revision(content(order.revision)):
                 self._readiness.survey_again(forget=False)
             models.take_later_revisions([*map(content, order.revisions)], revisions)
@@ -141,9 +151,23 @@ class DeviceJobRun:
             models.keep_only([*wanted, *models.ids[-1:]])
         return complete
 
+    def _take_settings(self, content: bytes) -> None:
+        models, before, self._in_touch = self.models, self.models.job, True
+        if not models.take_settings(content):
+            return
+        self._readiness.survey_again(forget=True)
+        # Settings that it can't read may be stricter too.
+        if before and models.job and (models.fault or stricter_keys(models.job, before)):
+            self._work_is_void, self._answer_is_due = self._working is not None, False
+            if self.answer:
+                self.outbox.settle(
+                    Receipt(self.answer.id, Verdict.RETURNED), models.revisions.codec
+                )
+
     def report(self) -> Report:
         models, readiness, live = self.models, self._readiness, self.release.live
-        summary, self._said, self.has_fresh_answer = readiness.summary, self._news(), False
+        summary, self._said = readiness.summary, self._news()
+        self._answer_is_due &= not self._in_touch
         flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
             self._reason and not self._held
         )
@@ -155,7 +179,7 @@ class DeviceJobRun:
             weights=b"".join(sorted(models.ids, key=live.weights.__ne__)),
             release=live.number,
             windows=(summary.train, summary.held_out) if summary else None,
-            answer=self.answer,
+            answer=self.answer if self._in_touch else None,
             flags=flags,
             reason=self._reason and self._encode(self._reason),
             summary=summary if models.revisions.first is None else None,
@@ -221,6 +245,10 @@ class DeviceJobRun:
         effects, self._effects = self._effects, []
         return effects
 
+    def on_connected(self) -> None:
+        """The job may have grown stricter meanwhile, so its answer waits for an order."""
+        self._in_touch = False
+
     def take(self, event: JobEvent, now: float) -> None:
         match event:
             case Hold():
@@ -234,6 +262,8 @@ class DeviceJobRun:
             case Personalised():
                 self._personal.on_done()
                 self._effects += [Notice(event.verdict)] if event.verdict else []
+            case _ if self._work_is_void:
+                self._working, self._work_is_void = None, False
             case _ if self._working:
                 with self._answering(self._working):
                     self._put_outcome(self._working, event)
@@ -334,6 +364,6 @@ class DeviceJobRun:
         self._answered(instruction)
 
     def _answered(self, instruction: Instruction) -> None:
-        self._working, self.has_fresh_answer = None, True
+        self._working, self._answer_is_due = None, True
         if self._instruction and self._instruction.id == instruction.id:
             self._instruction = None
