@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+_TRUTHS = {"0": "false", "1": "true"}
+"""A model with these classes takes booleans for them."""
+
 
 def class_key(label: str) -> str:
     """Equal for labels that differ only in case. A single letter is a code, so it keeps its own."""
@@ -20,7 +23,8 @@ def merged_classes(counts: Mapping[str, int]) -> dict[str, int]:
 
 def class_numbers(labels: Iterable[str], classes: Sequence[str]) -> list[int]:
     """Each label's place among the classes, or -1."""
-    places = {class_key(name): place for place, name in enumerate(classes)}
+    places = {_TRUTHS[name]: place for place, name in enumerate(classes) if name in _TRUTHS}
+    places |= {class_key(name): place for place, name in enumerate(classes)}
     places |= {name: place for place, name in enumerate(classes)}  # A model may have both.
     return [places.get(label, places.get(class_key(label), -1)) for label in labels]
 
