@@ -240,7 +240,8 @@ class Code(enum.IntEnum):
     )
     UNKNOWN_LABELS = (
         64,
-        f"{{count}} of its windows have labels that the model lacks, and are left out. {_SEE_LOG}",
+        f"{{count}} of its windows have labels that the model lacks, and are left out. A label "
+        f"becomes a class if some device has 3 windows of it before round 1. {_SEE_LOG}",
     )
 
     # A gateway.

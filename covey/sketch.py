@@ -1,6 +1,6 @@
 """A quantile sketch of scores: counts in buckets that each end 1.1% above the one before.
 
-Merging adds counts, so it is exact, in any order. No single score leaves the device.
+Merging adds counts, so it is exact, in any order.
 """
 
 import math

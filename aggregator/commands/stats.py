@@ -37,7 +37,7 @@ _GRACE_SECONDS = 10
     type=float,
     nargs=2,
     metavar="LOW HIGH",
-    help="The histogram's range, which makes its counts exact.  [default: all readings]",
+    help="The histogram's range.  [default: all readings]",
 )
 @click.option(
     "--wait",
@@ -60,7 +60,7 @@ def stats(
 ) -> None:
     """Count a channel's readings across the fleet: histogram and quantiles.
 
-    Devices send counts, never rows. `covey serve` must be running.
+    Devices count their readings in groups of ten or more. `covey serve` must be running.
 
     \b
     Example:
@@ -92,7 +92,7 @@ def stats(
         with snapshot(state) as records:
             result = records.get(f"stats/{question.id}", StatsResult)
     if result is None or (spread := result.spread) is None:
-        raise CoveyError("no device answered in time", "Raise --wait; `covey status` may say why.")
+        raise CoveyError("no device answered", "Raise --wait; `covey status` may say why.")
     if as_json:
         whole = msgspec.structs.asdict(result) | msgspec.structs.asdict(spread)
         print_json({key: value for key, value in whole.items() if key != "spread"})

@@ -135,6 +135,12 @@ class Participants:
     def enrolled(self) -> list[Participant]:
         return [each for each in self.by_address.values() if not each.device.revoked]
 
+    @property
+    def enrolled_count(self) -> int:
+        """Counting all that are behind a gateway."""
+        behind = sum(each.device_count - 1 for each in self.gateways if not each.device.revoked)
+        return len(self.fleet.by_name) + behind
+
     def trainers(self, cohort: str = "") -> DeviceGroup[Participant]:
         """Under fair selection, those that have waited longest to train come first."""
         fair = self._settings.job.train.selection == "fair"

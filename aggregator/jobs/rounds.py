@@ -323,7 +323,10 @@ class Rounds:
         }
         weights = self._history.weights(progress.head)
         step_bytes = progress.allowance.step if progress.allowance else 0
-        state = ServerState(job, self._revisions[revision], codec, weights, step_bytes, memory)
+        devices = self._participants.enrolled_count
+        state = ServerState(
+            job, self._revisions[revision], codec, weights, step_bytes, memory, devices
+        )
         answers = _Answers(self.open, self._polls.stages, progress.round, self._participants)
         step = algorithm_of(job).apply(state, answers)
         if step.remark:

@@ -62,6 +62,8 @@ class ServerState:
     """What the round's step may cost."""
     memory: Mapping[str, Vector]
     """What earlier steps left. It is emptied when training is reset."""
+    devices: int = 1
+    """How many will be sent the weights."""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,13 @@
 
 An empty cluster takes half of one of the loosest. A job with no given start has only empty ones
 but the first, so it starts by bisection, and no window has to be sent as a seed.
+
+A device assigns whole groups of like windows, so that no sum, and no difference between two rounds,
+is of one window. Every device gets the centres, so none is moved to where one device alone is.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +19,9 @@ from covey.job.aggregate import Aggregate
 from covey.job.model import Optimiser
 from covey.job.train import TrainSettings
 from covey.job.traits import Conflict
-from covey.predictor import in_batches
+from covey.least_counts import group_points
+from covey.predictor import Predictor, in_batches
+from covey.profile import Profile
 from covey.queries.kind import LocalQuery
 from covey.revision import Revision
 from covey.tasks.cluster import units_of
@@ -25,6 +31,9 @@ _HALF_MEAN = 0.8  # Of one half of a normal distribution, in deviations.
 _LOOSE = 0.5  # A cluster is split only if its squared error is this share of the largest.
 _LEAST_VARIANCE = 1e-10  # Any less is rounding.
 _ABSURD = 1000  # A reading this many deviations out is an error code, and must not drag a centre.
+_GROUPED_BY = 16
+_MOST_SHARE = 0.75
+_SQUARE_UNIT = 1024  # So that a squared count fits in a masked sum.
 
 
 class KMeans(SumAlgorithm):
@@ -49,43 +58,92 @@ class KMeans(SumAlgorithm):
         )
 
     def size(self, query: Query, revision: Revision) -> int:
-        return 1 + revision.plan.tensors[0].shape[0] + 2 * revision.plan.size
+        return 1 + 2 * revision.plan.tensors[0].shape[0] + 2 * revision.plan.size
 
     def local(self, asked: LocalQuery) -> np.ndarray:
         """Gaps are taken from the centres, so the numbers stay small whatever the sensors read."""
-        revision, windows = asked.revision, asked.dataset.train
+        revision = asked.revision
         asked.dataset.check()
         if asked.weights is None:
             raise CoveyError("it was given no centres")
-        model, profile = asked.load(revision, asked.weights), revision.profile
-        centres = asked.weights.reshape(revision.plan.tensors[0].shape).astype(np.float64)
-        units = units_of(profile, bool(asked.query.numbers[0]))
-        mean, scale = np.array(profile.mean), np.array(profile.scale)
-        sums = np.zeros((len(centres), 1 + 2 * centres[0].size))
-        for _, batch in in_batches(windows, np.arange(len(windows))):
-            nearness, features = model.every_output(batch)
-            sane = (np.abs(batch - mean) < _ABSURD * scale).all((1, 2))
-            nearest = nearness[sane].argmax(1)
-            gaps = ((features[sane] - centres[nearest]) / units).reshape(-1, centres[0].size)
-            np.add.at(sums, nearest, np.c_[np.ones(len(gaps)), gaps, gaps**2])
-        if not sums[:, 0].any():
-            raise CoveyError("its readings are all absurd", "Check its sensors and their units.")
-        return np.r_[sums[:, 0].sum(), sums.ravel()]
+        centres = asked.weights.reshape(revision.plan.tensors[0].shape[0], -1).astype(np.float64)
+        units = units_of(revision.profile, bool(asked.query.numbers[0]))
+        units = np.tile(units, revision.plan.tensors[0].shape[1])
+        features = partial(_features, asked, asked.load(revision, asked.weights))
+        groups = _groups(features(), revision.profile)
+        totals = np.zeros((groups.max() + 1, len(centres)))
+        for at, nearness, _ in features():
+            np.add.at(totals, groups[at], nearness)
+        nearest, sums = totals.argmax(1)[groups], np.zeros((len(centres), 1 + 2 * len(units)))
+        for at, _, points in features():
+            gaps = (points - centres[nearest[at]]) / units
+            np.add.at(sums, nearest[at], np.c_[np.ones(len(gaps)), gaps, gaps**2])
+        return np.r_[len(groups), np.c_[sums[:, 0] ** 2 / _SQUARE_UNIT, sums].ravel()]
 
     def solve(self, state: ServerState, sums: Iterable[np.ndarray]) -> Solution:
         job, revision = state.job, state.revision
         count, rows, _ = revision.plan.tensors[0].shape
-        table = np.asarray(sum(sums))[1:].reshape(count, -1)
+        whole, table = _totals((each[1:].reshape(count, -1) for each in sums), state.devices)
         members, (gaps, squares) = table[:, :1], np.hsplit(table[:, 1:], 2)
         units = np.tile(units_of(revision.profile, job.model.normalise), rows)
-        empty = members[:, 0] < 0.5
-        shifts = np.where(empty[:, None], 0, gaps / members.clip(1))
-        variances = np.where(empty[:, None], 0, squares / members.clip(1) - shifts**2).clip(0)
+        still, empty = members[:, 0] < 0.5, whole[:, 0] < 0.5
+        shifts = np.where(still[:, None], 0, gaps / members.clip(1))
+        variances = np.where(still[:, None], 0, squares / members.clip(1) - shifts**2).clip(0)
         centres = state.weights.reshape(count, -1) + shifts * units
-        _refill(centres, np.flatnonzero(empty).tolist(), variances, members[:, 0], units)
+        _refill(centres, np.flatnonzero(empty).tolist(), variances, whole[:, 0], units)
         readings = len(units) / (1 if job.cluster.features == "raw" else rows)
-        loss = float(squares.sum() / members.sum() / readings)
-        return Solution(centres.ravel().astype(np.float32), loss)
+        loss = float(whole[:, 1 + len(units) :].sum() / whole[:, 0].sum() / readings)
+        held = np.count_nonzero(still & ~empty)
+        remark = f"{held} of {count} centres were not moved, as each would be one device's own"
+        return Solution(centres.ravel().astype(np.float32), loss, remark if held else "")
+
+
+_Batch = tuple[slice, np.ndarray, np.ndarray]
+"""Some windows' places among those that count, their nearness to each centre, their features."""
+
+
+def _features(asked: LocalQuery, model: Predictor) -> Iterator[_Batch]:
+    windows, profile, done = asked.dataset.train, asked.revision.profile, 0
+    mean, scale = np.array(profile.mean), np.array(profile.scale)
+    for _, batch in in_batches(windows, np.arange(len(windows))):
+        nearness, features = model.every_output(batch)
+        sane = (np.abs(batch - mean) < _ABSURD * scale).all((1, 2))
+        points = features.reshape(len(batch), -1)[sane]
+        yield slice(done, done := done + len(points)), nearness[sane], points
+    if not done:
+        raise CoveyError("its readings are all absurd", "Check its sensors and their units.")
+
+
+def _groups(batches: Iterable[_Batch], profile: Profile) -> np.ndarray:
+    """The same whatever the centres. Long features are first projected, to fit in memory."""
+    parts = []
+    for _, _, points in batches:
+        size = points.shape[1]
+        scaled = points / np.resize(profile.scale, size)
+        if size > _GROUPED_BY:
+            scaled = scaled @ np.random.default_rng(0).normal(size=(size, _GROUPED_BY))
+        parts.append(scaled)
+    return group_points(np.concatenate(parts))
+
+
+def _totals(answers: Iterable[np.ndarray], devices: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each cluster's sums, and the same with its largest device weighted down to `_MOST_SHARE`.
+
+    An answer may be of many devices. The root of their squared counts bounds the largest.
+    """
+    answers = iter(answers)
+    total = next(answers).copy()
+    largest = total.copy()
+    for answer in answers:
+        total += answer
+        largest = np.where(answer[:, :1] > largest[:, :1], answer, largest)
+    whole, others = total[:, 1:], (total - largest)[:, 1:]
+    if devices == 1:  # There is nobody to keep them from.
+        return whole, whole
+    excess = np.sqrt(largest[:, 0].clip(0) * _SQUARE_UNIT) - _MOST_SHARE * largest[:, 1]
+    room = _MOST_SHARE * others[:, 0]
+    weight = np.where(excess > room, room / excess, 1.0)
+    return whole, others + weight[:, None] * largest[:, 1:]
 
 
 def _refill(

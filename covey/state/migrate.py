@@ -28,7 +28,7 @@ _NO_JOB = "a gateway that has no job yet"
 _KIT_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]
 _TRAIN_AND_QUERY = 1, 3
 """Their tags. Each is an array, to which format 2 appends the name of a revision."""
-_DECLINE = 3
+_DECLINE = _QUERY = 3
 _UNSAID = "it reported a fault before the upgrade. Its own log says which."
 _AGGREGATORS_OWN = (
     "it missed the round's",
@@ -44,6 +44,7 @@ def migrate(records: Records, owner: str, version: int) -> None:
         (_aggregator_to_2 if owner == "aggregator" else _agent_to_2)(records)
     if version < 3:
         _drop_device_texts(records)
+        _drop_cluster_rounds(records)
 
 
 def _read(records: Records, key: str) -> Any:
@@ -168,3 +169,12 @@ def _drop_device_texts(records: Records) -> None:
         entry = _read(records, key)
         if _QUOTED_REFUSAL.search(reason := entry.get("reason", "")):
             records.put(key, entry | {"reason": _QUOTED_REFUSAL.sub(r"\1", reason)})
+
+
+def _drop_cluster_rounds(records: Records) -> None:
+    """Format 3 has other sums for k-means, so a round that was open is asked again."""
+    for key in records.names("poll/"):
+        subject, name = _read(records, key)["subject"], key.removeprefix("poll/")
+        if subject[0] == _QUERY and subject[2] == "cluster":
+            for each in (key, f"sum/{name}", *records.names(f"answer/{name}/")):
+                records.delete(each)

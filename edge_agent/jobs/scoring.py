@@ -7,6 +7,7 @@ import numpy as np
 
 from covey.errors import CoveyError
 from covey.job import Job
+from covey.least_counts import LEAST_ROWS, require, rows_in
 from covey.predictor import Predictor, outputs_for
 from covey.revision import Revision
 from covey.sketch import sketch_of
@@ -62,6 +63,7 @@ def _mark_baseline(view: RevisionView, examples: Examples) -> _Marks:
 def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
     view = datasets.view(work.job, work.model.revision)
     held_out, classes = view.to_score(view.dataset.held_out), len(view.revision.profile.classes)
+    require(rows_in(len(held_out.indices), view.job.data), LEAST_ROWS)
     candidate = runtime.predictor(work.model.revision, work.model.weights)
     baseline, rival, fit, sketch = _mark_baseline(view, held_out), None, None, None
     marks = mark(candidate, view, held_out)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from msgspec.structs import replace
 
-from covey import sensors
+from covey import least_counts, sensors
 from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import Change, UpdateAlgorithm
 from covey.algorithms.training import LocalTraining
@@ -94,9 +94,11 @@ class Worker:
         if dataset.refresh() or last is None or last[0] != job.data:
             dataset.check()
             summary = dataset.summary()
+            least_counts.require_enough_to_train(summary, job.data)
             if revision is None:  # The profile is still to be made, from what the devices say.
                 still = replace(summary, stillest=sensors.stillest(dataset.train, job.data))
                 summary = task.summarise(still, dataset.train, job.data)
+                summary = least_counts.without_rare_classes(summary, job.data)
         else:
             summary = last[1]
         self._surveyed, reason, notes = (job.data, summary), None, dataset.notes
