@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from covey.events import LinkEvent, Notice, Publish, Save, Tick
+from covey.events import Connected, LinkEvent, Notice, Publish, Save, Tick
 from covey.memo import NO_MEMO, Memo
 from covey.state.records import Records, Store
 from covey.wire.envelope import ED25519, Ed25519, Signer
@@ -49,6 +49,8 @@ class Agent:
     def handle(self, event: Event, now: float) -> list[Effect]:
         """After each event, the device moves towards what its latest order wants."""
         session, run = self.session, self.run
+        if isinstance(event, Connected):
+            run.on_connected()
         if isinstance(event, LinkEvent):
             session.take(event, now)
         elif isinstance(event, Leave):

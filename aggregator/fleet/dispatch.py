@@ -80,7 +80,10 @@ class Dispatch:
     def resume(self, job: HostedJob) -> None:
         """After an outage, an order is repeated only once a ping has shown that it was lost."""
         for device in self._roster.devices.values():
-            self._told[device.address] = _Told(self._pending(device, job), device.unsettled)
+            # But new settings go at once: a ping would fetch an answer made under the old ones.
+            pending = self._pending(device, job)
+            told = Pending(None, pending.instruction, pending.release)
+            self._told[device.address] = _Told(told, device.unsettled)
         job.reviews.add_everyone()
 
     def owe(self, device: Device) -> None:

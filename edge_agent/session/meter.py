@@ -1,5 +1,7 @@
 """Counts what the carrier bills, over a window that rolls, so it holds for any billing date."""
 
+import math
+
 import msgspec
 
 from covey.events import Overhead
@@ -66,6 +68,19 @@ class Meter:
         self._counts.link_up += event.up
         self._counts.link_down += event.down
         self._add(0, event.billed, now)
+
+    def room_in(self, link: LinkSettings, now: float) -> float:
+        """Seconds until enough of the past has left the period for the budget to cover a call."""
+        hours, start = self._counts.hours, self.age(now) - link.period_seconds
+        recent = sorted(hour for hour in hours if hour >= start // _HOUR)
+        billed = sum(sum(hours[hour]) for hour in recent)
+        excess = billed + cost.billed_call() - (link.budget_mb or math.inf) * 1e6
+        wait = 0.0
+        for hour in recent:
+            if excess <= 0:
+                break
+            excess, wait = excess - sum(hours[hour]), (hour + 1) * _HOUR - start
+        return wait
 
     def usage(self, link: LinkSettings, now: float) -> Usage:
         self._advance(now)

@@ -27,6 +27,7 @@ from edge_agent.session.meter import Meter
 
 ANSWER_SECONDS = 30.0
 _LONGEST = 6 * 3600.0
+_DAY = 86400.0
 _EAGER_CALLS = 24
 _CALLS_TO_DOUBLE = 3
 _CUTS_TO_DOUBLE = 4
@@ -162,7 +163,9 @@ class Retries:
         tries = state.calls + state.cuts + state.refusals + self._unreached + self._brief
         if spare is None or (spare and tries <= _UNPACED_TRIES):
             return 0.0
-        return link.period_seconds * min(1.0, billed / (1 + link.idle_bytes_a_period + spare / 2))
+        share = min(1.0, billed / (1 + link.idle_bytes_a_period + spare / 2))
+        # A budget that was lowered below what is spent must not keep a rollback away for weeks.
+        return max(share * link.period_seconds, min(self._meter.room_in(link, now), _DAY))
 
     def _hold(self, seconds: float, now: float) -> None:
         self._state.held_until = self._meter.age(now) + seconds if seconds else 0.0
