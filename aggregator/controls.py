@@ -10,7 +10,10 @@ from typing import Annotated, Any
 import msgspec
 
 from aggregator.moments import moment
+from covey.job import Job
+from covey.job.section import in_full
 from covey.state.records import Records
+from covey.wire.messages import Ticket
 
 _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 
@@ -55,6 +58,10 @@ class Issue(Control, frozen=True, tag="token"):
     uses: int
     gateway: bool
 
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(bytes.fromhex(self.token), self.expires, self.uses, self.gateway)
+
 
 ALL_TOKENS = "all"
 
@@ -64,6 +71,8 @@ class Cancel(Control, frozen=True):
 
     token: str
     """Its id, or `ALL_TOKENS`."""
+    unlisted: bool = False
+    """Cancel it even if it is not on record, as the id is known to be right."""
 
     def __post_init__(self) -> None:
         # Or a whole token, given by mistake, would be copied into the audit log.
@@ -142,6 +151,15 @@ def write_audit(records: Records, request: Request, reply: Reply, now: float) ->
     changed = isinstance(request.control, Change) and not entry.refused
     kind = "token" if isinstance(request.control, Issue) else "change" if changed else "other"
     _append(records, kind, entry)
+
+
+def job_values(job: Job) -> dict[str, Any]:
+    """By `section.key`, defaults included."""
+    values: dict[str, Any] = {}
+    for name, section in msgspec.json.decode(msgspec.json.encode(in_full(job))).items():
+        inner = isinstance(section, dict)
+        values |= {f"{name}.{k}": v for k, v in section.items()} if inner else {name: section}
+    return values
 
 
 def audit_settings(

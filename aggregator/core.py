@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from aggregator.controls import Request
+from aggregator.controls import Request, audit_settings, job_values
 from aggregator.fleet.fleet import Fleet, FleetEffect
 from aggregator.jobs.profiling import Compile, Compiled
 from aggregator.jobs.run import JobRun
@@ -50,7 +50,7 @@ class Aggregator:
             stored, self.fleet.roster, self.records, self._clock, self.log, entropy, scheme, memo
         )
         self.fleet.host(self.run)
-        self._edit(job)
+        self._edit(job, "the job file and flags, at a start")
 
     @property
     def done(self) -> bool:
@@ -66,11 +66,16 @@ class Aggregator:
             case Compiled():
                 self.run.begin(event)
             case Edited():
-                self._edit(event.job)
+                self._edit(event.job, "the job file, when it was saved")
             case _:
                 self.fleet.take(event)
         return [*self.fleet.settle(), *self.run.drain()]
 
-    def _edit(self, job: Job) -> None:
+    def _edit(self, job: Job, by: str) -> None:
+        before = job_values(self.run.settings.job)
         if self.run.edit(job):
             self.fleet.on_edited()
+            self.run.rollout.shorten_soak()
+            after = job_values(self.run.settings.job)
+            if changes := audit_settings(self.records, before, after, by, self._clock.now):
+                self.log.notice(f"changed {changes}")

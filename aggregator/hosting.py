@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
 from aggregator.console.process import ConsoleProcess
-from aggregator.controls import Request
+from aggregator.controls import AnyControl, Request, audit_settings
 from aggregator.fleet.fleet import Fleet
 from aggregator.fleet.transport import LoginsChanged
 from aggregator.monitoring.tensorboard import EventLog
+from aggregator.overrides import BY_FLAGS
 from covey.commands.log import log_notice
 from covey.events import Notice, Publish, Tick
 from covey.operator_log import OperatorLog
@@ -59,9 +60,14 @@ class FleetShell:
         if last and last.url != self.broker.location.url and roster.by_name:
             text = f"the broker was at {last.url}: enrolled devices need a new token or --broker"
             core.log.notice(text, warning=True)
+        self._last_url = last.url if last else self.broker.location.url
         self._link = Link(reactor)
         self._pending: list[object] = []
         self._logins_changed = True
+
+    @property
+    def records(self) -> Records:
+        return self._core.records
 
     @property
     def _wake_at(self) -> float:
@@ -92,7 +98,7 @@ class FleetShell:
                 self._feed([*events, Tick()] if reactor.now() >= core.wake_at else events)
                 if link.connected and not ready:
                     # Only now, so that a start that fails never moves the fleet's address.
-                    core.records.put("broker", self.broker.location)
+                    self._record_broker()
                     self._feed([Tick()])
                     ready = True
                     on_ready()
@@ -111,6 +117,17 @@ class FleetShell:
             link.close()
             if supervisor:
                 supervisor.stop()
+
+    def ask(self, control: AnyControl, by: str) -> None:
+        """Carry out a request of the shell's own, whose reply nobody waits for."""
+        self._feed([Request("shell", control, by)])
+        self._core.records.delete("reply/shell")
+
+    def _record_broker(self) -> None:
+        records, location = self._core.records, self.broker.location
+        records.put("broker", location)
+        old, new = {"--broker": self._last_url}, {"--broker": location.url}
+        audit_settings(records, old, new, BY_FLAGS, self._reactor.now())
 
     def _chores(self) -> None:
         records, supervisor = Records(self._database), self.broker.supervisor

@@ -1,46 +1,25 @@
 """The aggregator's shell: a fleet's, which also watches the job's file and compiles its model."""
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
-
 from aggregator.brokers.choice import BrokerFlags
 from aggregator.build import build
 from aggregator.console.process import ConsoleProcess
 from aggregator.core import Aggregator, Edited
 from aggregator.fleet.roster import FleetState
 from aggregator.hosting import FleetShell
+from aggregator.job_file import JobFile
 from aggregator.jobs.profiling import Compile
 from aggregator.jobs.uploads import UploadsArrived
+from aggregator.overrides import OVERRIDES, read_overrides
 from aggregator.tokens import KEY_FILE
 from aggregator.upload_files import write_uploads
 from covey.compiler.plan import check_architecture
 from covey.errors import InputError
 from covey.events import Tick
 from covey.job import Job
-from covey.job_file import load_job
 from covey.reactor import Reactor
 from covey.stages.rules import check_rule
 from covey.state.folder import Database, load_secret
 from covey.state.records import Records
-
-
-@dataclass(frozen=True)
-class JobFile:
-    """A job's file, with the `--set` overrides that go with it."""
-
-    path: Path
-    settings: tuple[str, ...]
-
-    def load(self) -> Job:
-        return load_job(self.path, self.settings)
-
-    def stamp(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self.path)
-        except OSError:
-            return None
-        return status.st_mtime_ns, status.st_size
 
 
 class Server(FleetShell):
@@ -49,7 +28,6 @@ class Server(FleetShell):
     def __init__(
         self,
         source: JobFile,
-        job: Job,
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
@@ -63,8 +41,10 @@ class Server(FleetShell):
             )
         self._source, secret = source, load_secret(folder / KEY_FILE)
         self._stamp = self._settling = source.stamp()
-        self.core = Aggregator(job, secret, database, reactor.now())
-        self._check(job)
+        loaded = source.start(read_overrides(Records(database)))
+        self.core = Aggregator(loaded.job, secret, database, reactor.now())
+        self._check(loaded.job)
+        self.core.records.put(OVERRIDES, loaded.overrides)
         super().__init__(self.core, secret, flags, database, reactor, console)
         self._write_uploads()
 
@@ -84,8 +64,10 @@ class Server(FleetShell):
 
     def _reload_job(self) -> None:
         try:
-            self._check(job := self._source.load())
-            self._pending.append(Edited(job))
+            loaded = self._source.reload(read_overrides(self.core.records))
+            self._check(loaded.job)
+            self.core.records.put(OVERRIDES, loaded.overrides)
+            self._pending.append(Edited(loaded.job))
         except InputError as error:
             self.core.log.note("edit", f"the edited job was not applied: {error.one_line}")
             self._pending.append(Tick())

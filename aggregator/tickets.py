@@ -81,8 +81,7 @@ class Tickets:
     def steer(self, control: Issue | Cancel) -> str:
         """Carry out an operator's request, and say what was done."""
         if isinstance(control, Issue):
-            serial = bytes.fromhex(control.token)
-            ticket = Ticket(serial, control.expires, control.uses, control.gateway)
+            ticket = control.ticket
             self._records.put(_PREFIX + control.token, TicketRecord(0, False, ticket, self._issuer))
             return f"token {control.token} lets in {limits_of(ticket)}"
         if control.token == ALL_TOKENS:
@@ -90,10 +89,10 @@ class Tickets:
                 self.cancel(name)
             self._records.put(_ONLY_RECORDED, True)
             return "every token so far is cancelled. Devices that have joined stay"
-        if self._records.get_bytes(_PREFIX + control.token) is None:
+        if not control.unlisted and self._records.get_bytes(_PREFIX + control.token) is None:
             raise InputError(
                 "no token on record has that id",
-                f'`covey token --list` shows them. "{ALL_TOKENS}" also cancels any that it lacks.',
+                "`covey token --list` shows them. For one that it lacks, give the token itself.",
             )
         self.cancel(control.token)
         return f"token {control.token} is cancelled. Devices that have joined with it stay"

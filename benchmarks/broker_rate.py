@@ -9,7 +9,7 @@ import struct
 import time
 from dataclasses import replace
 
-from aggregator.brokers.mosquitto import AGGREGATOR_USER
+from aggregator.brokers.logins import AGGREGATOR_USER
 from covey.wire.endpoint import parse_url
 from covey.wire.token import ENROL_USER, password_of
 from covey.wire.topics import Lane, topic

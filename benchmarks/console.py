@@ -73,6 +73,8 @@ def measure(processes, devices):
     report("the console's start, at the first visit", [timed(lambda: console.call("/"))])
     with chromium(processes.folder) as browser:
 
+        browser.get(f"{console.url}/#token={console.token}")
+
         def visit(query):
             browser.get("about:blank")
             time.sleep(STALE_SECONDS)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aggregator.commands.hosting import greet, hosting_options
+from aggregator.commands.hosting import greet, hosted, hosting_options, unset_option
 from covey.commands.options import join_option, log_option, state_option
 from edge_agent.options import tag_option
 
@@ -28,6 +28,7 @@ _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--uplink-cert", type=_PEM, metavar="FILE", help="As --broker-cert, for the uplink.")
 @click.option("--uplink-key", type=_PEM, metavar="FILE", help="As --broker-key, for the uplink.")
 @hosting_options
+@unset_option("`tag` or `console`: drop what an earlier start gave that flag.")
 @log_option
 def gateway(
     join: str | None,
@@ -39,6 +40,7 @@ def gateway(
     uplink_cert: Path | None,
     uplink_key: Path | None,
     console_address: str | None,
+    unset: tuple[str, ...],
     **broker: Any,
 ) -> None:
     """Merge a site's updates, and send one to the aggregator.
@@ -60,12 +62,10 @@ def gateway(
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
-    from aggregator.console.process import run_console
     from aggregator.tokens import KEY_FILE
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
     from covey.errors import InputError
-    from covey.state.folder import Database, FolderLock
     from covey.wire.endpoint import parse_url
     from edge_agent import settings
     from edge_gateway.server import GatewayServer
@@ -79,24 +79,23 @@ def gateway(
             f"{state} is not a gateway's state folder",
             "Give --state a new folder, and --join a token from `covey token --gateway`.",
         )
-    cohorts, elsewhere = settings.parse_tags(tags), parse_url(uplink) if uplink else None
-    FolderLock(state)
-    with (
-        Database(state, "aggregator", create=True) as database,
-        run_console(state, console_address, reactor) as console,
-    ):
+    if unknown := set(unset) - {"tag", "console"}:
+        raise InputError(f"--unset {min(unknown)} names no flag", "It takes tag or console.")
+    settings.parse_tags(tags)
+    elsewhere = parse_url(uplink) if uplink else None
+    with hosted(state, reactor, console_address, unset, tags) as host:
         own.mkdir(exist_ok=True)
-        identity = settings.load_identity(own, token, name, cohorts)
+        identity = settings.load_identity(own, token, name, settings.parse_tags(host.tags))
         upstream = elsewhere or parse_url(identity.token.broker)
         upstream = replace(upstream, ca=uplink_ca, certificate=uplink_cert, key=uplink_key)
         server = GatewayServer(
-            identity, upstream, BrokerFlags(**broker), database, reactor, console
+            identity, upstream, BrokerFlags(**broker), host.database, reactor, host.console
         )
 
         def announce() -> None:
             site, where = printable(identity.name), server.broker.location.url
             log.info("serving %s at %s, for the aggregator at %s", site, where, upstream.url)
-            greet(state, server.core, console)
+            greet(server, host.console)
 
         server.run(announce)
         server.leave()

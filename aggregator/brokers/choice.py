@@ -3,18 +3,21 @@
 import random
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from aggregator.brokers import certificate, mosquitto
+from aggregator.brokers.logins import AGGREGATOR_USER, write_logins
 from aggregator.brokers.supervisor import Supervisor, port_fault
 from aggregator.fleet.roster import Device
 from covey.errors import InputError
 from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
 from covey.wire.token import password_of
+
+_COVEYS_OWN = None, "embedded", "mosquitto"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class BrokerLocation(msgspec.Struct, frozen=True):
     port: int = 0
     """Where a broker of Covey's own listened."""
     flags: tuple[str | None, str | None, str | None] = (None, None, None)
-    """Its --broker, --listen and --advertise, for a start with neither of the first two."""
+    """Its --broker (with no password), --listen and --advertise, for a start that omits any."""
 
 
 @dataclass(frozen=True)
@@ -50,34 +53,28 @@ class Broker:
     supervisor: Supervisor | None = None
     logins_folder: Path | None = None
 
-    def set_logins(self, secret: bytes, devices: Iterable[Device]) -> None:
+    def set_logins(self, secret: bytes, devices: Collection[Device]) -> None:
         """On reloading, Mosquitto also drops each client whose login has gone."""
         if self.supervisor and self.logins_folder:
-            mosquitto.write_passwords(self.logins_folder, secret, devices)
+            write_logins(self.logins_folder, secret, devices)
             self.supervisor.reload()
 
 
 def choose(
     flags: BrokerFlags, state: Path, fleet: str, secret: bytes, last: BrokerLocation | None
 ) -> Broker:
-    if last and not (flags.broker or flags.listen):
-        if not last.port:  # The URL may have held a password, so it was not kept.
-            raise InputError(
-                f"this fleet uses the broker at {last.url}",
-                "Give --broker again, or --broker embedded to leave that one.",
-            )
-        broker, listen, advertise = last.flags
-        flags = replace(flags, broker=broker, listen=listen, advertise=flags.advertise or advertise)
+    flags = _completed(flags, last) if last else flags
     given = flags.broker, flags.listen, flags.advertise
     advertised = parse_address(flags.advertise, "--advertise") if flags.advertise else None
-    if flags.broker not in (None, "embedded", "mosquitto"):
+    if flags.broker not in _COVEYS_OWN:
         if flags.listen:
             raise InputError(
                 "--listen is for a broker that Covey runs", "Leave it or --broker out."
             )
         endpoint = parse_url(flags.broker or "")
         endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
-        return Broker(endpoint, BrokerLocation(_public(endpoint, advertised).url))
+        given = endpoint.url, None, flags.advertise
+        return Broker(endpoint, BrokerLocation(_public(endpoint, advertised).url, flags=given))
     if flags.ca or flags.certificate or flags.key:
         raise InputError(
             "--broker-ca, --broker-cert and --broker-key are for a broker of your own",
@@ -91,12 +88,13 @@ def choose(
     )
     folder, local = state / "broker", WILDCARDS.get(host, host)
     folder.mkdir(exist_ok=True)
+    user, password = AGGREGATOR_USER, password_of(secret, AGGREGATOR_USER)
     if flags.broker != "mosquitto" and is_loopback(host):
-        endpoint = Endpoint("mqtt", host, port)
+        endpoint = Endpoint("mqtt", host, port, "", user, password)
         bind = endpoint.url.removeprefix("mqtt://")
         command = [sys.executable, "-P", "-m", "aggregator.brokers.embedded", bind]
         location = BrokerLocation(_public(endpoint, advertised).url, port=port, flags=given)
-        return Broker(endpoint, location, Supervisor(command, folder, (host, port), local))
+        return Broker(endpoint, location, Supervisor(command, folder, (host, port), local), folder)
     if flags.broker == "embedded":
         raise InputError(
             f"the embedded broker is for loopback only, not {host}", "Use --broker mosquitto."
@@ -107,10 +105,25 @@ def choose(
         folder / mosquitto.KEY_FILE, folder / mosquitto.CERTIFICATE_FILE, advertised[0]
     )
     mosquitto.write_config(folder, fleet, host, port)
-    user = mosquitto.AGGREGATOR_USER
-    endpoint = Endpoint("mqtts", local, port, "", user, password_of(secret, user), pin)
+    endpoint = Endpoint("mqtts", local, port, "", user, password, pin)
     location = BrokerLocation(_public(endpoint, advertised).url, pin, port, given)
     return Broker(endpoint, location, Supervisor(command, folder, (host, port), local), folder)
+
+
+def _completed(flags: BrokerFlags, last: BrokerLocation) -> BrokerFlags:
+    """What is left out is as at the last start, unless what is given names another broker."""
+    if not (last.port or flags.broker or flags.listen):
+        raise InputError(  # The URL may have held a password, which was not kept.
+            f"this fleet uses the broker at {last.url}",
+            "Give --broker again, or --broker embedded to leave that one.",
+        )
+    broker, listen, advertise = last.flags
+    given = flags.broker if flags.broker in _COVEYS_OWN else parse_url(flags.broker or "").url
+    if given not in (None, broker) or flags.listen not in (None, listen):
+        return flags
+    return replace(
+        flags, broker=flags.broker or broker, listen=listen, advertise=flags.advertise or advertise
+    )
 
 
 def _public(endpoint: Endpoint, advertised: tuple[str, int] | None) -> Endpoint:

@@ -1,27 +1,17 @@
 """Writes a supervised Mosquitto's files: TLS, a login for each device, and its own topics only."""
 
-import base64
 import os
 import pwd
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
-from aggregator.fleet.roster import Device
+from aggregator.brokers.logins import AGGREGATOR_USER, PASSWORDS_FILE
 from covey.errors import CoveyError
 from covey.state.files import write_atomically
 from covey.wire.envelope import MAX_MESSAGE_BYTES
-from covey.wire.token import (
-    ENROL_USER,
-    HASH_BYTES,
-    ITERATIONS,
-    SALT_BYTES,
-    hash_password,
-    password_of,
-)
+from covey.wire.token import ENROL_USER
 from covey.wire.topics import Lane, topic
 
-AGGREGATOR_USER = "aggregator"
 KEY_FILE, CERTIFICATE_FILE, CONFIG_FILE = "tls.key", "tls.crt", "mosquitto.conf"
 
 
@@ -42,7 +32,7 @@ def write_config(folder: Path, fleet: str, host: str, port: int) -> None:
 # Written by `covey serve` at each start.
 user {pwd.getpwuid(os.geteuid()).pw_name}
 allow_anonymous false
-password_file passwords
+password_file {PASSWORDS_FILE}
 acl_file acl
 persistence false
 retain_available false
@@ -74,20 +64,3 @@ pattern read {topic(fleet, "%u", Lane.DOWN)}
 """
     write_atomically(folder / CONFIG_FILE, config.encode())
     write_atomically(folder / "acl", acl.encode(), secret=True)
-
-
-def write_passwords(folder: Path, secret: bytes, devices: Iterable[Device]) -> None:
-    users = AGGREGATOR_USER, ENROL_USER
-    hashes = {user: hash_password(password_of(secret, user)) for user in users}
-    hashes |= {d.address: d.login for d in devices if len(d.login) == HASH_BYTES}
-    lines = [
-        b"%s:$7$%d$%s$%s\n"
-        % (
-            user.encode(),
-            ITERATIONS,
-            base64.b64encode(hashed[:SALT_BYTES]),
-            base64.b64encode(hashed[SALT_BYTES:]),
-        )
-        for user, hashed in hashes.items()
-    ]
-    write_atomically(folder / "passwords", b"".join(lines), secret=True)

@@ -14,7 +14,8 @@ from covey.commands.options import json_option, print_json
 def audit(state: Path, as_json: bool) -> None:
     """List who steered the fleet, and what came of it.
 
-    It has each approval, rollback, pin, pause, revocation and query, from here or the console.
+    It has each approval, rollback, pin, pause, revocation, token and query, from here or the
+    console, and each change of the job, with its old and new values.
     """
     from aggregator.controls import read_audit
     from aggregator.remote import snapshot

@@ -1,21 +1,26 @@
-"""What `covey serve` and `covey gateway` share: their flags, and a greeting."""
+"""What `covey serve` and `covey gateway` share: their flags, their folder, and a greeting."""
 
 import os
-import stat
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from aggregator.commands.token import DEFAULT_LIFETIME, parse_lifetime
-from covey.commands.options import broker_options, together
+from aggregator.commands.token import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
+from covey.commands.options import Decorator, broker_options, together
 
 if TYPE_CHECKING:
     from aggregator.console.process import ConsoleProcess
-    from aggregator.hosting import FleetCore
+    from aggregator.hosting import FleetShell
+    from covey.reactor import Reactor
+    from covey.state.folder import Database
 
 _INITS = "docker-init", "podman-init", "catatonit", "tini", "dumb-init"
+_PRIVATE = "broker", "tensorboard", "uploads", "uplink", "console.log"
 
 hosting_options = together(
     click.option(
@@ -42,35 +47,78 @@ hosting_options = together(
         show_envvar=True,
         metavar="HOST:PORT|off",
         help="Where the web console, its API and /metrics listen.  "
-        "[default: 127.0.0.1:8420, or a free port if that is taken]",
+        "[default: as at the last start; at first 127.0.0.1:8420, or a free port]",
     ),
 )
 """All but `console_address` are the fields of `BrokerFlags`."""
 
 
-def greet(state: Path, core: "FleetCore", console: "ConsoleProcess | None") -> None:
-    """Say where the console is, and how devices join."""
-    from aggregator.console.process import TOKEN_FILE
-    from aggregator.tokens import mint
+def unset_option(about: str) -> Decorator:
+    return click.option("--unset", multiple=True, metavar="KEY", help=f"{about} May be repeated.")
+
+
+@dataclass(frozen=True)
+class Host:
+    """An open state folder, with its console, and a gateway's tags."""
+
+    database: "Database"
+    console: "ConsoleProcess | None"
+    tags: tuple[str, ...]
+
+
+@contextmanager
+def hosted(
+    state: Path,
+    reactor: "Reactor",
+    console_address: str | None,
+    unset: tuple[str, ...],
+    tags: tuple[str, ...] = (),
+) -> Iterator[Host]:
+    """Takes the folder. A flag that is left out is as at the last start."""
+    from aggregator.console.process import run_console
+    from aggregator.overrides import standing_flags
+    from covey.outputs import AGGREGATOR_STATE, check_state_folder
+    from covey.state.folder import Database, FolderLock
+    from covey.state.records import Records
+
+    # All that this process and its children write is for its own user: uploads are raw readings.
+    os.umask(0o077)
+    check_state_folder(state, AGGREGATOR_STATE)
+    FolderLock(state)
+    with Database(state, "aggregator", create=True) as database:
+        for path in (state / name for name in _PRIVATE):
+            with suppress(FileNotFoundError, PermissionError):
+                path.chmod(path.stat().st_mode & 0o700)
+        records = Records(database)
+        given = {"console": (console_address,) if console_address else (), "tag": tags}
+        flags = standing_flags(records, given, unset, reactor.now())
+        with run_console(state, "".join(flags["console"]), reactor) as console:
+            for save in records.drain():  # They commit with the core's first, so only if it starts.
+                database.apply(save)
+            yield Host(database, console, flags["tag"])
+
+
+def greet(shell: "FleetShell", console: "ConsoleProcess | None") -> None:
+    """Say where the console is, and how devices join. A secret goes only to a terminal."""
+    from aggregator.tickets import limits_of
+    from aggregator.tokens import mint, new_issue
     from covey.commands.log import log
     from covey.commands.text import printable
 
     # All that a container's own command prints is kept as its log, even on a terminal.
-    terminal = sys.stdout.isatty() and not _runs_a_container()
-    if console and terminal:
+    if not sys.stdout.isatty() or _runs_a_container():
+        command = f"covey token --state {printable(str(shell.folder))}"
+        if console:
+            log.info("the console is at %s; to sign in, run: %s --console", console.url, command)
+        log.info("for a join token, run: %s", command)
+        return
+    if console:
         click.echo(f"Open the console:\n\n  {console.link}\n")
-    elif console:
-        place = printable(str(state / TOKEN_FILE))
-        log.info("the console is at %s and its token is in %s", console.url, place)
-    if terminal or (_is_pipe() and not core.fleet.roster.devices and not _runs_a_container()):
-        token = mint(state, core.records, parse_lifetime(DEFAULT_LIFETIME)).encode()
-        click.echo(f"On each device, run:\n\n  covey agent --data LOGS --join {token}\n")
-    else:  # The output is a log, and a token is a secret.
-        log.info("for a join token, run: covey token --state %s", state)
-
-
-def _is_pipe() -> bool:
-    return stat.S_ISFIFO(os.fstat(1).st_mode)
+    issue = new_issue(parse_lifetime(DEFAULT_LIFETIME), DEFAULT_USES)
+    shell.ask(issue, "a start, on a terminal")
+    token = mint(shell.folder, shell.records, issue).encode()
+    click.echo(f"On each device, run:\n\n  covey agent --data LOGS --join {token}\n")
+    click.echo(f"That token lets in {limits_of(issue.ticket)}. `covey token` makes others.\n")
 
 
 def _runs_a_container() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aggregator.commands.hosting import greet, hosting_options
+from aggregator.commands.hosting import greet, hosted, hosting_options, unset_option
 from aggregator.commands.state import state_option
 from covey.commands.options import log_option, set_option
 
@@ -16,6 +16,7 @@ from covey.commands.options import log_option, set_option
 @hosting_options
 @click.option("--exit-when-done", is_flag=True, help="Stop once the last release has gone out.")
 @set_option
+@unset_option("Drop an earlier start's --set of this key, or with `console`, its --console.")
 @log_option
 def serve(
     job_file: Path,
@@ -23,12 +24,14 @@ def serve(
     console_address: str | None,
     exit_when_done: bool,
     settings: tuple[str, ...],
+    unset: tuple[str, ...],
     **broker: Any,
 ) -> None:
     """Run the aggregator, its broker and its console.
 
-    It prints a join token and the console's address. Started again with the same state folder, it
-    goes on where it stopped. Edits to JOB apply while it runs.
+    On a terminal, it prints a join token and a link to the console. Started again with the same
+    state folder, it goes on where it stopped. Edits to JOB apply while it runs. A --set stands
+    across restarts, until --unset drops it or JOB's own value for that key changes.
 
     \b
     Examples:
@@ -43,27 +46,29 @@ def serve(
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
-    from aggregator.console.process import run_console
-    from aggregator.server import JobFile, Server
+    from aggregator.job_file import JobFile
+    from aggregator.overrides import read_overrides
+    from aggregator.server import Server
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
     from covey.errors import CoveyError
-    from covey.state.folder import Database, FolderLock
+    from covey.state.files import DATABASE
 
     start_logging()
-    source = JobFile(job_file, settings)
-    job = source.load()
-    FolderLock(state)
-    with (
-        Database(state, "aggregator", create=True) as database,
-        run_console(state, console_address, reactor) as console,
-    ):
-        server = Server(source, job, BrokerFlags(**broker), database, reactor, console)
+    source = JobFile(job_file, settings, tuple(key for key in unset if key != "console"))
+    if not (state / DATABASE).exists():
+        source.start({})  # So that a mistake in the job leaves no folder behind.
+    with hosted(state, reactor, console_address, unset) as host:
+        server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
 
         def announce() -> None:
             where, round = server.broker.location.url, server.core.run.rounds.progress.round
-            log.info("serving %s at %s, from round %d", printable(job.name), where, round + 1)
-            greet(state, server.core, console)
+            name = printable(server.core.run.settings.job.name)
+            log.info("serving %s at %s, from round %d", name, where, round + 1)
+            if overrides := read_overrides(server.core.records):
+                words = ", ".join(f"{key}={each.value}" for key, each in overrides.items())
+                log.info("with %s, from --set, until --unset KEY", printable(words))
+            greet(server, host.console)
 
         server.run(announce, lambda: exit_when_done and server.core.done)
         if exit_when_done and server.core.done and server.core.run.releases.live is None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 50
 _MOST_COHORTS = 10
+_SIGN_IN = "to sign in: `covey token --console`"
 _WATCH_SECONDS = 1.0
 _HOME, _END_LINE, _CLEAR_REST = "\x1b[H", "\x1b[K\n", "\x1b[J"
 
@@ -40,6 +41,12 @@ def _open_rounds(status: "Status") -> str:
     whose = f" for {rounds[0].cohort}" if rounds[0].cohort else ""
     answered, chosen = sum(each.answered for each in rounds), sum(each.chosen for each in rounds)
     return f"{which}{whose}: {answered:,} of {chosen:,} devices have answered"
+
+
+def _soak(status: "Status") -> str:
+    if not (status.rollout and status.rollout.soak_ends):
+        return ""
+    return f"its canaries serve it until {status.rollout.soak_ends} (release.soak)"
 
 
 def _privacy(status: "Status") -> str:
@@ -68,13 +75,18 @@ def _overview(status: "Status") -> list[tuple[str, str]]:
         ("release", f"{status.release or 'none yet'}{' (pinned)' * status.pinned}"),
         ("cohorts", ", ".join(cohorts[:_MOST_COHORTS]) + ", …" * (len(cohorts) > _MOST_COHORTS)),
         ("newest", status.candidate or ""),
+        ("soak", _soak(status)),
         ("traffic", traffic_line(status.traffic)),
         ("by kind", ", ".join(f"{name} {size(sum(ways.values()))}" for name, ways in kinds)),
         ("idle link", f"{status.idle_mb_per_month:.2g} MB a month for each device"),
         ("privacy", _privacy(status)),
         ("dropped", ", ".join(f"{count} {why}" for why, count in status.dropped.items() if count)),
         ("drift", f"on {drifting} of {len(status.devices)} devices" if drifting else ""),
-        ("console", status.console or ""),
+        ("--set", ", ".join(f"{key}={value}" for key, value in status.overrides.items())),
+        (
+            "console",
+            f"{status.console} ({_SIGN_IN})" if status.console else "",
+        ),
         *(("note", note) for note in status.notes),
         *(("refused", f"{each['id']}: {each['reason']}") for each in status.refused),
     ]

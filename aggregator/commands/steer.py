@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _NUMBER = click.IntRange(1, 2**53)
 
 
-def _send(state: Path, control: "AnyControl", as_json: bool) -> None:
+def send_and_print(state: Path, control: "AnyControl", as_json: bool) -> None:
     result = request(state, control)
     if as_json:
         print_json({"result": result})
@@ -48,12 +48,12 @@ def _user() -> str:
 def rollback(release: int | None, state: Path, reset_training: bool, as_json: bool) -> None:
     """Put every device back on an earlier release.
 
-    With no RELEASE, it undoes the newest one. Training goes on, and a later candidate that
-    passes the gate will ship; `covey pin` prevents that.
+    With no RELEASE, it undoes the newest one. Training goes on, but no new release ships until
+    `covey unpin`.
     """
     from aggregator.controls import Rollback
 
-    _send(state, Rollback(release, reset_training), as_json)
+    send_and_print(state, Rollback(release, reset_training), as_json)
 
 
 @click.command()
@@ -64,17 +64,17 @@ def pin(release: int | None, state: Path, as_json: bool) -> None:
     """Hold every device on one release, by default the live one."""
     from aggregator.controls import Pin
 
-    _send(state, Pin(release), as_json)
+    send_and_print(state, Pin(release), as_json)
 
 
 @click.command()
 @state_option
 @json_option
 def unpin(state: Path, as_json: bool) -> None:
-    """Let new releases ship again, after `covey pin`."""
+    """Let new releases ship again, after `covey rollback` or `covey pin`."""
     from aggregator.controls import Unpin
 
-    _send(state, Unpin(), as_json)
+    send_and_print(state, Unpin(), as_json)
 
 
 @click.command()
@@ -84,7 +84,7 @@ def approve(state: Path, as_json: bool) -> None:
     """Roll out the release that waits for approval."""
     from aggregator.controls import Approve
 
-    _send(state, Approve(), as_json)
+    send_and_print(state, Approve(), as_json)
 
 
 @click.command()
@@ -97,7 +97,7 @@ def pause(state: Path, as_json: bool) -> None:
     """
     from aggregator.controls import Pause
 
-    _send(state, Pause(), as_json)
+    send_and_print(state, Pause(), as_json)
 
 
 @click.command()
@@ -107,7 +107,7 @@ def resume(state: Path, as_json: bool) -> None:
     """Let training go on, after `covey pause`."""
     from aggregator.controls import Resume
 
-    _send(state, Resume(), as_json)
+    send_and_print(state, Resume(), as_json)
 
 
 @click.command()
@@ -121,4 +121,4 @@ def revoke(device: str, state: Path, as_json: bool) -> None:
     """
     from aggregator.controls import Revoke
 
-    _send(state, Revoke(device.encode(errors="replace").decode()), as_json)
+    send_and_print(state, Revoke(device.encode(errors="replace").decode()), as_json)

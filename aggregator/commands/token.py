@@ -1,15 +1,21 @@
 """`covey token`."""
 
 import re
+import sys
+import time
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from aggregator.commands.state import state_option
+from aggregator.commands.steer import request, send_and_print
 from covey.commands.options import json_option, print_json
 from covey.errors import InputError
 
-DEFAULT_LIFETIME = "7d"
+DEFAULT_LIFETIME = "24h"
+DEFAULT_USES = 10
+_MOST_NAMES = 5
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -24,6 +30,14 @@ def parse_lifetime(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def _parse_uses(text: str) -> int:
+    if text == "any":
+        return 0
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text.strip()):
+        raise InputError(f'--uses "{text}" is not a number of devices', "Write 1 or more, or any.")
+    return int(text)
+
+
 @click.command()
 @state_option
 @click.option(
@@ -35,25 +49,123 @@ def parse_lifetime(text: str) -> float:
 )
 @click.option(
     "--uses",
-    type=click.IntRange(1, 10**9),
+    default=str(DEFAULT_USES),
+    show_default=True,
     metavar="N",
-    help="How many devices it lets join.  [default: any number]",
+    help="How many devices it lets join, or any.",
 )
 @click.option("--gateway", is_flag=True, help="For `covey gateway`, which speaks for a whole site.")
+@click.option("--list", "listing", is_flag=True, help="List the tokens, and who joined with each.")
+@click.option(
+    "--cancel",
+    metavar="ID|TOKEN|all",
+    help="Let no more devices in with a token. Those that have joined stay.",
+)
+@click.option("--console", is_flag=True, help="Print a link that signs in to the console.")
 @json_option
-def token(state: Path, expires: str, uses: int | None, gateway: bool, as_json: bool) -> None:
-    """Print a join token for `covey agent --join`.
+def token(
+    state: Path,
+    expires: str,
+    uses: str,
+    gateway: bool,
+    listing: bool,
+    cancel: str | None,
+    console: bool,
+    as_json: bool,
+) -> None:
+    """Print a join token for `covey agent --join`, or list or cancel them.
 
     Keep it secret: whoever has it can add a device. A device that has joined stays in the fleet
     after its token expires.
     """
-    from aggregator.remote import snapshot
-    from aggregator.tokens import mint
-
-    lifetime = parse_lifetime(expires)
-    with snapshot(state) as records:
-        minted = mint(state, records, lifetime, uses or 0, gateway).encode()
-    if as_json:
-        print_json({"token": minted})
+    source = click.get_current_context().get_parameter_source
+    making = any(source(name) != ParameterSource.DEFAULT for name in ("expires", "uses", "gateway"))
+    if making + listing + (cancel is not None) + console > 1:
+        raise InputError(
+            "--list, --cancel and --console make no join token", "Give each of them by itself."
+        )
+    if listing:
+        _list(state, as_json)
+    elif cancel is not None:
+        _cancel(state, cancel, as_json)
+    elif console:
+        _sign_in(state, as_json)
     else:
-        click.echo(minted)
+        _issue(state, parse_lifetime(expires), _parse_uses(uses), gateway, as_json)
+
+
+def _issue(state: Path, lifetime: float, uses: int, gateway: bool, as_json: bool) -> None:
+    from aggregator.remote import snapshot
+    from aggregator.tokens import mint, new_issue
+
+    issue = new_issue(lifetime, uses, gateway)
+    with snapshot(state) as records:
+        minted = mint(state, records, issue).encode()
+    result = request(state, issue)
+    if as_json:
+        print_json({"token": minted, "id": issue.token})
+        return
+    click.echo(minted)
+    if sys.stderr.isatty():  # A script may read both streams as one.
+        click.echo(result, err=True)
+
+
+def _list(state: Path, as_json: bool) -> None:
+    from aggregator.monitoring.tokens import read_tokens
+    from aggregator.remote import snapshot
+    from covey.commands.text import table
+
+    with snapshot(state) as records:
+        tokens = read_tokens(records, time.time())
+    if as_json:
+        print_json({"tokens": tokens})
+        return
+    rows = [
+        (
+            each.id,
+            each.state,
+            "gateways" if each.gateway else "devices",
+            f"{each.used} of {'?' if each.limits_unknown else each.uses or 'any'}",
+            "?" if each.limits_unknown else each.expires or "never",
+            ", ".join(each.devices[:_MOST_NAMES]) + ", …" * (len(each.devices) > _MOST_NAMES),
+        )
+        for each in tokens
+    ]
+    header = "ID", "STATE", "FOR", "USED", "EXPIRES", "JOINED"
+    click.echo(table([header, *rows]) if rows else "No token is on record.")
+
+
+def _cancel(state: Path, text: str, as_json: bool) -> None:
+    from aggregator.controls import Cancel
+    from aggregator.fleet.roster import FleetState
+    from aggregator.remote import snapshot
+    from covey.wire.token import decode_token
+
+    if "covey1_" in text:
+        with snapshot(state) as records:
+            if (given := decode_token(text)).fleet != records.need("fleet", FleetState).id:
+                raise InputError("that token is another fleet's", "Check --state.")
+        control = Cancel(given.ticket.serial.hex(), unlisted=True)
+    else:
+        try:
+            control = Cancel(text.strip().lower())
+        except ValueError:
+            raise InputError(
+                "--cancel takes a token's id, the token itself, or all",
+                "`covey token --list` shows the ids.",
+            ) from None
+    send_and_print(state, control, as_json)
+
+
+def _sign_in(state: Path, as_json: bool) -> None:
+    from aggregator.console.process import signed_in
+    from aggregator.remote import snapshot
+
+    with snapshot(state) as records:
+        url = records.get("console", str)
+    if not url:
+        raise InputError("this fleet's console is off", "Start it with --console HOST:PORT.")
+    if as_json:
+        print_json({"link": signed_in(url, state)})
+    else:
+        click.echo(signed_in(url, state))

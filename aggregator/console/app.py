@@ -4,6 +4,7 @@ A route that is not `async` runs on a worker thread, so none holds up another.
 """
 
 import hashlib
+import time
 import typing
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from aggregator.controls import Change, read_audit
 from aggregator.jobs.journal import RoundStatus, read_rounds
 from aggregator.monitoring.lineage import read_lineage, read_model
 from aggregator.monitoring.status import read_status
+from aggregator.monitoring.tokens import read_tokens
 from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
 
@@ -63,6 +65,10 @@ class _Api:
 
     def audit(self, request: Request) -> Response:
         return _document(request, {"audit": self._audit.get()})
+
+    def tokens(self, request: Request) -> Response:
+        with snapshot(self._folder) as records:
+            return _document(request, {"tokens": read_tokens(records, time.time())})
 
     def model(self, request: Request) -> Response:
         number = request.path_params["number"]
@@ -138,6 +144,7 @@ def routes(api: _Api) -> list[Route]:
         Route("/api/releases", api.releases),
         Route("/api/releases/{number}/model.onnx", api.model),
         Route("/api/audit", api.audit),
+        Route("/api/tokens", api.tokens),
         *(Route(f"/api/{name}", api.operate, methods=["POST"]) for name in OPERATIONS),
         Route("/metrics", api.metrics),
         Route("/healthz", api.health),

@@ -1,6 +1,7 @@
 """Who may do what. Every request passes through here.
 
-- A browser on this machine may read with no token. Any other caller needs it, as does any change.
+- Every caller needs the token, as other users share this machine. Only the metrics and the health
+  checks answer without it, and only to this machine. The page's own files hold no data.
 - The token travels in a header and never in a cookie, so another site's page can't borrow it.
   Requests that a browser marks as another site's are refused all the same.
 - A page that points its own name at 127.0.0.1 (DNS rebinding) arrives under that name, and so is
@@ -18,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aggregator.console.process import TOKEN_FILE
 from covey.wire.endpoint import is_loopback
 
+_OPEN = "/metrics", "/healthz", "/readyz"
 _FORWARDED = "forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"
 _HEADERS = {
     # With trusted types and no policy, the browser itself refuses to take any string as HTML.
@@ -76,7 +78,8 @@ class Guard:
         if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token):
             return None
         nearby = request.client is not None and is_loopback(request.client.host)
-        if reading and ((nearby and local_name and not forwarded) or path.startswith("/static/")):
+        local = nearby and local_name and not forwarded
+        if reading and ((local and path in _OPEN) or path.startswith("/static/")):
             return None
         denial = refusal(
             401,

@@ -79,6 +79,10 @@ class FleetCollector(Collector):
                 "Whether a release waits for approval.",
                 rollout is not None and rollout.phase == "held",
             ),
+            "release_pinned": (
+                "Whether a rollback or a pin holds new releases back.",
+                status.pinned,
+            ),
             "release_rolled_back": (
                 "Whether the newest release was rolled back.",
                 bool(shipped) and shipped[-1].state == "rolled back",

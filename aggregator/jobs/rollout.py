@@ -15,7 +15,14 @@ from typing import Literal
 import msgspec
 
 from aggregator.fleet.hosted import Reviews
-from aggregator.jobs.canaries import CanaryWatch, reason_to_roll_back, recruit, went_silent
+from aggregator.jobs.canaries import (
+    CanaryWatch,
+    default_soak,
+    failure,
+    reason_to_roll_back,
+    recruit,
+    went_silent,
+)
 from aggregator.jobs.gate import Evaluation, harm
 from aggregator.jobs.history import History
 from aggregator.jobs.participants import Participant, Participants
@@ -109,8 +116,12 @@ class Rollout:
         self._watched = None
         if state.phase == "install":
             state.until = now + job.train.deadline
-        elif state.phase == "soak":
-            state.until = min(state.until, now + job.release.soak)
+        self.shorten_soak()
+
+    def shorten_soak(self) -> None:
+        """So that a lower `release.soak` applies to the stage that is under way."""
+        if self.state.phase == "soak" and self.current:
+            self.state.until = min(self.state.until, self._clock.now + self._soak(self.current))
 
     def reconsider(self, participant: Participant) -> None:
         """Once all the missed canaries speak, it was their links that failed, not the release."""
@@ -174,6 +185,7 @@ class Rollout:
         if newest is None or newest.round != round:
             state.retries = 0
         state.current, state.missed = self._releases.catalogue.serials + 1, ()
+        state.since = state.since or self._clock.now
         if not cohort:
             self.skip_to(round)
         entry = ReleaseRecord(
@@ -248,10 +260,23 @@ class Rollout:
                 self._look_at = math.inf  # Until some device is there to try it on.
             else:
                 state.canaries += tuple(added)
+                # With no release to compare, nothing shows that this one is the cause.
+                state.stopped_before += tuple(
+                    each.address
+                    for each in map(self._participants.__getitem__, added)
+                    if each.reported.stopped or not each.reported.release
+                )
                 self._canaries.update(added)
                 self._reviews.add(added)
             return
         self.go_live(entry)
+
+    def _soak(self, entry: ReleaseRecord) -> float:
+        if (soak := self._settings.job.release.soak) is not None:
+            return soak
+        now, state = self._clock.now, self.state
+        fleet = sum(not each.device.revoked for each in self._participants.members(entry.cohort))
+        return default_soak(max(0.0, now - (state.since or now)), fleet - len(state.canaries))
 
     def _group(self) -> list[Participant]:
         return [self._participants[address] for address in self.state.canaries]
@@ -259,7 +284,9 @@ class Rollout:
     def _undecided(self, entry: ReleaseRecord) -> bool:
         state = self.state
         if self._watched is None:
-            self._watched = CanaryWatch(self._group(), entry.number, state.until)
+            self._watched = CanaryWatch(
+                self._group(), entry.number, state.until, set(state.stopped_before)
+            )
         bearable = len(self._watched.lost) <= self._settings.job.release.margin * len(
             state.canaries
         )
@@ -278,7 +305,7 @@ class Rollout:
             return
         if installing and (overdue or not lagging):
             if serving:
-                self._enter("soak", self._settings.job.release.soak)
+                self._enter("soak", self._soak(entry))
             else:  # Each was stopped, or is out of budget.
                 self._widen(entry)
         elif overdue and Trait.EACH_ANSWER in self._polls.stages.hides:
@@ -291,8 +318,10 @@ class Rollout:
 
     def _lost(self, entry: ReleaseRecord, late: list[Participant]) -> bool:
         group, margin = self._group(), self._settings.job.release.margin
-        if reason := reason_to_roll_back(group, late, entry.number, margin):
-            if not entry.cohort and not any(each.refuses(entry.number) for each in group):
+        excused = set(self.state.stopped_before)
+        failures = {c.name: text for c in group if (text := failure(c, entry.number, excused))}
+        if reason := reason_to_roll_back(group, late, failures, margin):
+            if not entry.cohort and not failures:
                 self._missed = {c.address for c in (*late, *(c for c in group if c.device.silent))}
                 self.state.missed = tuple(sorted(self._missed))
             self._end(entry, "rolled back", reason)
@@ -325,4 +354,7 @@ class Rollout:
         else:
             self._reviews.add(self.state.canaries)
         self.state.current, self.state.canaries, self._canaries = 0, (), set()
+        self.state.stopped_before = ()
+        if 0 < self._settings.job.train.rounds <= self.state.last_round:
+            self.state.since = 0.0  # More rounds would be a new run, however much later.
         self._releases.prune(self._settings.job.release.keep)

@@ -14,17 +14,8 @@ def steer_releases(
     rounds: Rounds,
 ) -> str:
     match control:
-        case Rollback(to=None) if not releases.live and rollout.current and rollout.current.release:
-            rollout.go_live(None, "an operator rolled it back")
-            return "the first release is withdrawn, and none is live"
         case Rollback():
-            entry = _rollback_target(control, releases, rollout)
-            rollout.go_live(entry, "an operator rolled it back")
-            if not control.reset_training:
-                return f"release {entry.number} is live"
-            rounds.reset(entry)
-            rollout.skip_to(rounds.progress.round)
-            return f"release {entry.number} is live, and any further rounds start from its weights"
+            return _roll_back(control, releases, rollout, rounds)
         case Pin():
             entry = (
                 _live(releases) if control.release is None else releases.numbered(control.release)
@@ -48,6 +39,29 @@ def steer_releases(
             return "new releases may ship again"
         case Approve():
             return f"release {rollout.approve().number} is rolling out"
+
+
+def _roll_back(control: Rollback, releases: ReleaseStore, rollout: Rollout, rounds: Rounds) -> str:
+    """The weights that it undoes go on training, and would win the gate again. So it pins."""
+    shipping = rollout.current if rollout.current and rollout.current.release else None
+    first = control.to is None and shipping and not releases.live
+    entry = None if first else _rollback_target(control, releases, rollout)
+    # To turn down a release that waits for approval moves no device, and the next will wait too.
+    turns_down = shipping and shipping.state == "held" and entry is releases.live
+    rollout.go_live(entry, "an operator rolled it back")
+    text = f"release {entry.number} is live" if entry else "the first release is withdrawn"
+    if not turns_down:
+        rollout.pin(True)
+        text += (
+            ", and stays so until `covey unpin`"
+            if entry
+            else ", and none ships until `covey unpin`"
+        )
+    if entry and control.reset_training:
+        rounds.reset(entry)
+        rollout.skip_to(rounds.progress.round)
+        text += ". Any further rounds start from its weights"
+    return text
 
 
 def _live(releases: ReleaseStore) -> ReleaseRecord:

@@ -120,7 +120,7 @@ def describe_device(device: Device, part: Participation, chosen: set[str]) -> De
     stopped = (
         said.stopped and not device.revoked and f"its predictions have stopped: {said.stopped}"
     )
-    for also in (stopped, device.conflict):
+    for also in (stopped, device.conflict, *(() if device.revoked else said.notices)):
         if also and also not in reason:
             reason = f"{reason} Also, {also}" if reason else also
     return DeviceStatus(

@@ -11,6 +11,7 @@ import msgspec
 from aggregator.fleet.roster import Device, FleetState
 from aggregator.jobs.records import Participation, Progress, Question, RolloutState, RunState
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
+from aggregator.moments import moment
 from aggregator.monitoring.device_status import (
     STATES,
     DeviceStatus,
@@ -19,6 +20,7 @@ from aggregator.monitoring.device_status import (
     traffic_of,
 )
 from aggregator.monitoring.privacy import PrivacyStatus, read_privacy
+from aggregator.overrides import read_overrides
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.operator_log import read_notes
@@ -26,6 +28,7 @@ from covey.state.records import Records
 from covey.wire.instructions import Train
 
 _NO_JOB = "a gateway that has no job yet"
+_PINNED = "releases are held by a rollback or a pin: no new one ships until `covey unpin`"
 _DROPPED = "garbage", "replayed", "throttled"
 
 
@@ -50,6 +53,7 @@ class Shipping(msgspec.Struct):
     stages: tuple[float, ...]
     canaries: int
     installed: int
+    soak_ends: str | None
 
 
 class Budget(msgspec.Struct):
@@ -82,6 +86,8 @@ class Status(msgspec.Struct):
     serving: dict[int, int]
     """How many devices have each release."""
     notes: list[str]
+    overrides: dict[str, str]
+    """Each `--set` that stands, by key."""
     traffic: Traffic
     budget: Budget | None
     idle_mb_per_month: float
@@ -136,7 +142,8 @@ def read_status(records: Records, *, running: bool) -> Status:
         candidate=_describe(newest) if newest and newest.state != "live" else None,
         rollout=_shipping(current, rollout, parts, job) if current and job else None,
         serving=dict(sorted(serving.items())),
-        notes=list(read_notes(records).values()),
+        notes=[_PINNED] * rollout.pinned + list(read_notes(records).values()),
+        overrides={key: each.value for key, each in read_overrides(records).items()},
         traffic=traffic_of(roster, sum(each.dense for each in parts)),
         budget=Budget(round(link.budget_mb * 1e6), link.budget_period) if link.budget_mb else None,
         idle_mb_per_month=link.idle_bytes_a_month / 1e6,
@@ -176,6 +183,7 @@ def _shipping(
         job.release.stages,
         len(canaries),
         sum(each.address in canaries and each.reported.release == entry.number for each in parts),
+        moment(rollout.until) if rollout.phase == "soak" else None,
     )
 
 

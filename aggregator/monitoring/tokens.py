@@ -1,7 +1,6 @@
 """The join tokens as an operator sees them: their limits, and who joined with each."""
 
 from collections import defaultdict
-from typing import Literal
 
 import msgspec
 
@@ -16,12 +15,14 @@ class TokenStatus(msgspec.Struct):
     """One token, as `covey token --list --json` gives it."""
 
     id: str
-    state: State | Literal["unknown"]
+    state: State
     used: int
     uses: int | None
     expires: str | None
     gateway: bool
     devices: list[str]
+    limits_unknown: bool
+    """It was last used before limits were kept, so a `live` one may have run out."""
 
 
 def read_tokens(records: Records, now: float) -> list[TokenStatus]:
@@ -35,12 +36,13 @@ def read_tokens(records: Records, now: float) -> list[TokenStatus]:
         tokens.append(
             TokenStatus(
                 name,
-                record.state(now) if record.ticket or record.cancelled else "unknown",
+                record.state(now),
                 record.count,
                 ticket.uses or None,
                 moment(ticket.expires) if ticket.expires else None,
                 ticket.gateway,
                 sorted(joined[name]),
+                record.ticket is None,
             )
         )
-    return sorted(tokens, key=lambda t: (t.state not in ("live", "unknown"), t.expires or ""))
+    return sorted(tokens, key=lambda t: (t.state != "live", t.expires or ""))

@@ -27,8 +27,13 @@ class ReleaseSettings(Section, frozen=True, kw_only=True):
         Meta(max_length=10, description="Shares of the fleet that get a release before all do."),
     ] = (0.05, 0.25)
     soak: Annotated[
-        float, Meta(ge=0, le=1e8, description="Seconds that a stage serves before it is checked.")
-    ] = 0.0
+        Annotated[float, Meta(ge=0, le=1e8)] | None,
+        Meta(
+            description="Seconds that a stage serves before it is checked. If omitted, up to 600: "
+            "a twentieth of the time that the job has trained, or if that is more, half a second "
+            "for each device that waits for the release."
+        ),
+    ] = None
     approval: Annotated[bool, Meta(description="Hold each release until `covey approve`.")] = False
     keep: Annotated[
         int, Meta(ge=2, description="How many past releases and rejected candidates are kept.")

@@ -74,6 +74,14 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     console = Console(processes)
     page = Visitor(browser, console.url)
     page.visit("")
+    page.sees("Sign in")
+    assert "pumps" not in browser.page_source
+    field = browser.find_element("name", "token")
+    field.send_keys("guess", Keys.ENTER)
+    page.sees("That is not the console's token")
+    field = browser.find_element("name", "token")
+    field.clear()
+    field.send_keys(console.token, Keys.ENTER)
     page.sees("No device has joined yet")
     page.script("window.neverReloaded = true")
 
@@ -82,12 +90,11 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     page.until(lambda: len(page.points()) == 2)
     first = page.points()
 
-    # A change asks first, and takes nothing but the right token.
+    # A change asks first.
     page.click("Approve")
-    page.type("guess", Keys.ENTER)
-    page.sees("That is not the console's token", "dialog")
+    page.sees("Approve release 1?", "dialog")
     assert processes.status.release is None
-    page.type(console.token, Keys.ENTER)
+    page.click("Approve", "//dialog")
     page.sees("Release 1 is rolling out", "#toast")
     models = [tmp_path / name / "model.onnx" for name in ("pump-0", "pump-1")]
     page.sees("On 2 of 2 devices")
@@ -114,6 +121,10 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     page.click("Roll back", "//dialog")
     processes.until(lambda: all(each.read_bytes() == release_1 for each in models))
     page.sees("An operator rolled it back", "tbody")
+    assert processes.status.pinned
+    page.click("Unpin")
+    page.click("Unpin", "//dialog")
+    processes.until(lambda: not processes.status.pinned)
     page.click("Download", "//tr[contains(., 'Release 1')]")
     saved = tmp_path / "release-1.onnx"
     page.until(lambda: saved.exists() and saved.read_bytes() == release_1)
@@ -132,7 +143,8 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     page.click("Revoke", "//dialog")
     page.sees("This device was revoked")
     page.click("Audit", "//nav")
-    page.until(lambda: page.text("td.lead") == "Revoke\nRollback\nApprove\nPause\nApprove")
+    done = ["Revoke", "Unpin", "Rollback", "Approve", "Pause", "Approve", "Token"]
+    page.until(lambda: page.text("td.lead").splitlines() == done)
     assert page.script("return window.neverReloaded")
 
     # On a phone, nothing runs off the side. On no page has the text become an element.
@@ -149,12 +161,8 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     light = page.script(background)
     browser.find_element("css selector", ".theme").click()
     assert page.script(background) != light
-    assert ["401" in each["message"] for each in browser.get_log("browser")] == [True]
+    assert {"401" in each["message"] for each in browser.get_log("browser")} == {True}
 
-    # As if through a proxy, so that even reading needs the token.
-    browser.execute_cdp_cmd("Network.enable", {})
-    headers = {"headers": {"X-Forwarded-For": "192.0.2.7"}}
-    browser.execute_cdp_cmd("Network.setExtraHTTPHeaders", headers)
     page.script("sessionStorage.clear()")
     browser.refresh()
     page.sees("Sign in")

@@ -263,7 +263,9 @@ def test_every_stored_key_is_read_with_its_value(name, tmp_path):
 def test_so_is_every_key_that_no_stored_fleet_has_set(tmp_path):
     folder = copy_of("mid-round/aggregator", tmp_path / "state")
     put_as_format_1(folder, UNCOMMON)
-    assert lost_in_migration(folder) == []
+    # What a device said in its own words is dropped, as it may quote a log.
+    dropped = [f"device/full: {key}" for key in ("refused", "reason", "fault")]
+    assert lost_in_migration(folder) == dropped
 
 
 def test_a_key_that_the_migration_forgot_would_be_noticed(tmp_path, monkeypatch):

@@ -60,8 +60,11 @@ class Console:
             response = line.getresponse()
             return Answer(response.status, response.headers, response.read())
 
+    def get(self, path, **headers):
+        return self.call(path, Authorization=f"Bearer {self.token}", **headers)
+
     def read(self, path):
-        answer = self.call(path)
+        answer = self.get(path)
         assert answer.status == 200, answer.body
         return answer.json
 

@@ -101,11 +101,11 @@ class Processes:
         self.until(lambda: self.log(name).count(text) >= times)
 
     def serve(self, job, *flags):
-        """Starts the aggregator, and returns a join token."""
+        """Starts the aggregator, and returns a join token for any number of devices."""
         times = self.log("aggregator").count("serving ") + 1
         self.start("aggregator", *COVEY, "serve", job, "--state", self.state, *flags)
         self.says("aggregator", "serving ", times)
-        return covey("token", "--state", self.state).stdout.strip()
+        return covey("token", "--state", self.state, "--uses", "any").stdout.strip()
 
     def agent(self, name, data, token, *flags):
         state = self.folder / name

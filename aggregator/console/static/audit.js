@@ -22,9 +22,9 @@ export const load = () => read("audit");
 export function view({ audit }, status, query) {
   const offset = Math.max(0, Number.parseInt(query.offset) || 0);
   return [
-    heading("Audit log", "Each change that an operator asked for, here or on the command line."),
+    heading("Audit log", "Each change that an operator made: here, on the command line, or in the job."),
     h("section.card", audit.length
       ? [table(COLUMNS, audit.toReversed().slice(offset, offset + ROWS)), pager(offset, ROWS, audit.length, (offset) => amend({ offset }))]
-      : empty("Nobody has steered this fleet yet", "Approvals, rollbacks, pins, pauses and revocations show here.")),
+      : empty("Nobody has steered this fleet yet", "Approvals, rollbacks, pins, pauses, revocations, tokens and edits show here.")),
   ];
 }

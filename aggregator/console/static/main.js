@@ -11,7 +11,6 @@ import * as overview from "./overview.js";
 import { badge, banner } from "./parts.js";
 import * as releases from "./releases.js";
 import { here, link } from "./route.js";
-import { tokenField } from "./steer.js";
 
 const PAGES = new Map(Object.entries({ "": overview, devices, device, releases, cost, audit }));
 const POLL_MS = 1000;
@@ -69,7 +68,11 @@ function signIn() {
     refresh();
   };
   return h("form.card.sign-in", { onsubmit },
-    h("h1", "Sign in"), tokenField(),
+    h("h1", "Sign in"),
+    h("label.field", "Console token",
+      h("input", { type: "password", name: "token", required: true, autocomplete: "off", autofocus: true }),
+      h("small", "It is in ", h("code", "console.token"), ", in the aggregator's state folder. ",
+        h("code", "covey token --console"), " prints a link that signs in.")),
     h("p.fault", { role: "alert" }, fault.tried && "That is not the console's token."),
     h("button.primary", "Open the console"));
 }

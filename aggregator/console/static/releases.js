@@ -2,7 +2,7 @@
 
 import { download, read } from "./api.js";
 import { h } from "./dom.js";
-import { NONE, count, figure, percent, plural, sentence } from "./format.js";
+import { NONE, count, date, figure, percent, plural, sentence } from "./format.js";
 import { badge, bar, button, card, empty, enrolled, heading, liveReleases, table, when } from "./parts.js";
 import { link } from "./route.js";
 import * as steer from "./steer.js";
@@ -12,7 +12,7 @@ const MOST_SHARES = 6;
 export const title = "Releases";
 export const load = () => read("releases");
 
-function rollout({ release, round, cohort, phase, stage, stages, canaries, installed }, live) {
+function rollout({ release, round, cohort, phase, stage, stages, canaries, installed, soak_ends }, live) {
   const steps = ["Gate", ...stages.map(percent), "All"];
   const at = phase === "gate" ? 0 : Math.max(stage, 1);
   const share = `${count(installed)} of ${count(canaries)} ${canaries === 1 ? "canary" : "canaries"}`;
@@ -20,14 +20,14 @@ function rollout({ release, round, cohort, phase, stage, stages, canaries, insta
     gate: "Devices are scoring it on their held-out data.",
     held: "It passed the gate, and waits for approval.",
     install: canaries ? `It is installed on ${share}.` : "It waits for a device to try it on.",
-    soak: `It is serving on ${share}.`,
+    soak: `It is serving on ${share}, until ${date(soak_ends)}.`,
     check: "The canaries are scoring it again.",
   }[phase];
   return h("div.rollout",
     h("div.row",
       h("div", h("strong", release ? `Release ${release} is on its way` : `Round ${count(round)}'s candidate`),
         cohort && [" ", h("span.tag", h("bdi", cohort))], h("p", about)),
-      h("div.actions", release && steer.stop(release, live), phase === "held" && steer.approve(release))),
+      h("div.actions", release && steer.stop(release, live, phase === "held"), phase === "held" && steer.approve(release))),
     h("ol.steps", steps.map((label, index) =>
       h("li", { class: index < at && "passed", "aria-current": index === at && phase !== "held" && "step" }, label))));
 }
@@ -58,7 +58,7 @@ function actions({ release, state, cohort }, status) {
   const save = button("Download", () => download(release).catch((error) => steer.toast(error.message)));
   const past = state === "superseded" || state === "rolled back";
   return h("div.actions",
-    release === status.release && (status.pinned ? steer.unpin() : steer.pin()),
+    release === status.release && !status.pinned && steer.pin(),
     past && steer.rollBack(release, cohort, release < (status.cohorts[cohort] ?? status.release)),
     save);
 }
@@ -91,7 +91,7 @@ export function view({ releases }, status) {
   ];
   return [
     heading("Releases", "A candidate must win on the devices' held-out data, and then survive its canaries."),
-    deployment(status, status.pinned && badge("pinned", "warn")),
+    deployment(status, status.pinned && h("div.actions", badge("pinned", "warn"), steer.unpin())),
     card("History", "", releases.length
       ? table(columns.filter(Boolean), releases.toReversed())
       : empty("There is no candidate yet", "One is made every few rounds, and after the last.")),

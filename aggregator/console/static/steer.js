@@ -1,6 +1,6 @@
-// The operator's controls. Each asks first, says what will happen, and wants the token.
+// The operator's controls. Each asks first, and says what will happen.
 
-import { operate, token } from "./api.js";
+import { operate } from "./api.js";
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
 import { button } from "./parts.js";
@@ -16,23 +16,15 @@ export function toast(text) {
   toastTimer = setTimeout(() => (node.textContent = ""), TOAST_MS);
 }
 
-export function tokenField() {
-  return h("label.field", "Console token",
-    h("input", { type: "password", name: "token", required: true, autocomplete: "off" }),
-    h("small", "It is in ", h("code", "console.token"), ", in the aggregator's state folder."));
-}
-
 /** `option` is [field, label], for a box that may be ticked. */
 function confirm({ operation, fields = {}, title, about, verb, kind = "primary", option }) {
   const dialog = document.getElementById("dialog");
-  const place = h("div", !token.get() && tokenField());
   const fault = h("p.fault", { role: "alert" });
   const submit = h(`button.${kind}`, verb);
 
   async function onsubmit(event) {
     event.preventDefault();
     const form = new FormData(event.target);
-    if (form.has("token")) token.set(form.get("token"));
     submit.disabled = true;
     try {
       toast(await operate(operation, form.has("option") ? { ...fields, [option[0]]: true } : fields));
@@ -40,9 +32,8 @@ function confirm({ operation, fields = {}, title, about, verb, kind = "primary",
     } catch (error) {
       const advice = error.status === 401 ? "" : (error.fix ?? "See the audit log before you try again.");
       fault.textContent = `${sentence(error.message)}. ${advice}`;
-      place.replaceChildren(token.get() ? "" : tokenField());
       submit.disabled = false;
-      (place.querySelector("input") ?? submit).focus();
+      submit.focus();
     }
     reload();
   }
@@ -51,7 +42,7 @@ function confirm({ operation, fields = {}, title, about, verb, kind = "primary",
     h("h2", { id: "dialog-title" }, title),
     h("p", about),
     option && h("label.tick", h("input", { type: "checkbox", name: "option" }), option[1]),
-    place, fault,
+    fault,
     h("div.actions", button("Cancel", () => dialog.close()), submit)));
   dialog.showModal();
 }
@@ -73,15 +64,16 @@ export const approve = (release) => control("Approve", {
 }, "primary");
 
 // It names the release to stay on, in case the rollout ends while the question is open.
-export const stop = (release, live) => control("Roll back", {
+export const stop = (release, live, held) => control("Roll back", {
   operation: "rollback", fields: { release: live }, title: `Roll release ${release} back?`, kind: "danger",
-  about: "It goes no further, and every device returns to the fleet's live release.",
+  about: held ? "It is turned down, and the next one waits for approval as usual."
+    : "It goes no further, and every device returns to the fleet's live release. No new release ships until you unpin.",
 });
 
 export const rollBack = (release, cohort, older) => control(older ? "Roll back to this" : "Make live", {
   operation: "rollback", fields: { release }, verb: older ? "Roll back" : "Make live",
   title: `Put ${cohort ? `the cohort ${cohort}` : "every device"} on release ${release}?`, kind: "danger",
-  about: "Training goes on, and a later candidate that passes the gate will ship, unless you pin this one.",
+  about: "Training goes on, but no new release ships until you unpin this one.",
   option: !cohort && ["reset_training", "Also restart training from its weights"],
 });
 

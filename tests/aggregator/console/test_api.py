@@ -60,7 +60,7 @@ def test_the_manual_names_every_field_and_operation(console):
     page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
     status = console.read("/api/status")
     fields = {*status, *status["devices"][0]}
-    for name in ("releases", "rounds", "audit"):
+    for name in ("releases", "rounds", "audit", "tokens"):
         fields |= set(console.read(f"/api/{name}")[name][0])
     assert fields - set(re.findall(r"`(\w+)`", page)) == set()
     assert set(OPERATIONS) - set(re.findall(r"POST /api/(\w+)", page)) == set()
@@ -88,14 +88,14 @@ def test_devices_are_searched_filtered_sorted_and_paged(console, query, matched,
 
 
 def test_an_unchanged_document_is_not_sent_again(console):
-    tag = console.call("/api/rounds").headers["ETag"]
-    assert console.call("/api/rounds", If_None_Match=tag).status == 304
-    assert console.call("/api/releases", If_None_Match=tag).status == 200
+    tag = console.get("/api/rounds").headers["ETag"]
+    assert console.get("/api/rounds", If_None_Match=tag).status == 304
+    assert console.get("/api/releases", If_None_Match=tag).status == 200
 
 
 def test_a_download_is_the_file_that_was_signed(console):
     first = console.read("/api/releases")["releases"][0]
-    model = console.call(f"/api/releases/{first['release']}/model.onnx").body
+    model = console.get(f"/api/releases/{first['release']}/model.onnx").body
     assert hashlib.sha256(model).hexdigest() == first["file_hash"]
 
 
@@ -131,6 +131,8 @@ def test_the_console_and_the_commands_share_one_audit_log(served, console):
         ("/api/rollback", '{"release": 99999999999999999999}', 400, "can't be used"),
         ("/api/rollback", '{"to": 1}', 400, "unknown field"),
         ("/api/pause", '{"type": "revoke"}', 400, "can't be used"),
+        ("/api/cancel", '{"token": "covey1_secret"}', 400, "neither an id"),
+        ("/api/cancel", '{"token": "abc"}', 409, "no token on record"),
         ("/api/revoke", "", 400, "missing required field"),
         ("/api/revoke", b'{"device": "\xff"}', 400, "can't be used"),
         ("/api/revoke", "[" * 4000, 400, "can't be used"),

@@ -11,7 +11,7 @@ TOKEN = {"authorization": "Bearer secret"}
 PROXIED = {"x-forwarded-for": "192.0.2.7"}
 
 
-def ask(bound_to, caller, host, headers, path="/api/status"):
+def ask(bound_to, caller, host, headers, path="/metrics"):
     sent = []
 
     async def send(message):
@@ -51,7 +51,7 @@ def ask(bound_to, caller, host, headers, path="/api/status"):
         ("127.0.0.1", "127.0.0.1", "localhost:8420", {"origin": "http://localhost:8420"}, 200),
     ],
 )
-def test_who_may_read(bound_to, caller, host, headers, status):
+def test_who_may_read_the_metrics(bound_to, caller, host, headers, status):
     answer = ask(bound_to, caller, host, headers)
     assert answer[0] == status and (answer[1] == b"data") == (status == 200)
 
@@ -62,3 +62,12 @@ def test_a_stranger_gets_only_the_page_that_asks_for_the_token():
 
     assert visit("/") == (401, b"page") and visit("/static/main.js")[0] == 200
     assert [visit(path)[0] for path in ("/metrics", "/healthz", "/staticky")] == [401] * 3
+
+
+def test_a_caller_on_this_machine_needs_the_token_for_all_but_metrics_and_health():
+    def visit(path, headers):
+        return ask("127.0.0.1", "127.0.0.1", "localhost", headers, path)[0]
+
+    paths = "/metrics", "/healthz", "/readyz", "/", "/api/status", "/metrics/../api/audit"
+    assert [visit(path, {}) for path in paths] == [200] * 3 + [401] * 3
+    assert {visit(path, TOKEN) for path in paths} == {200}

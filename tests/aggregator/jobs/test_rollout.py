@@ -180,7 +180,7 @@ def test_lineage_names_the_file_the_job_and_the_contributors(three_releases):
 def test_a_rollback_needs_no_download_and_cannot_be_undone_by_replay(three_releases):
     fleet = three_releases
     before, mark = list(fleet.world.wire), len(fleet.sent(Order))
-    assert fleet.control(Rollback()).text == "release 2 is live"
+    assert fleet.control(Rollback()).text == "release 2 is live, and stays so until `covey unpin`"
     fleet.wait(5)
     assert not any(order.paths for order in fleet.sent(Order)[mark:])
     for restart in (False, True):

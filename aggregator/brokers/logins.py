@@ -1,0 +1,56 @@
+"""Who may log in to a broker that Covey runs. Both kinds read Mosquitto's password file."""
+
+import base64
+import hashlib
+import hmac
+from collections.abc import Collection
+from pathlib import Path
+
+from aggregator.fleet.roster import Device
+from covey.state.files import write_atomically
+from covey.wire.token import (
+    ENROL_USER,
+    HASH_BYTES,
+    ITERATIONS,
+    SALT_BYTES,
+    hash_password,
+    password_of,
+)
+
+AGGREGATOR_USER = "aggregator"
+PASSWORDS_FILE = "passwords"
+_NO_LOGIN_FILE = "no-login"
+
+
+def write_logins(folder: Path, secret: bytes, devices: Collection[Device]) -> None:
+    users = AGGREGATOR_USER, ENROL_USER
+    hashes = {user: hash_password(password_of(secret, user)) for user in users}
+    hashes |= {d.address: d.login for d in devices if len(d.login) == HASH_BYTES}
+    lines = [
+        b"%s:$7$%d$%s$%s\n"
+        % (
+            user.encode(),
+            ITERATIONS,
+            base64.b64encode(hashed[:SALT_BYTES]),
+            base64.b64encode(hashed[SALT_BYTES:]),
+        )
+        for user, hashed in hashes.items()
+    ]
+    write_atomically(folder / PASSWORDS_FILE, b"".join(lines), secret=True)
+    others = " ".join(each.address for each in devices if not each.login)
+    write_atomically(folder / _NO_LOGIN_FILE, others.encode(), secret=True)
+
+
+def is_login(folder: Path, user: str, password: str) -> bool:
+    for line in (folder / PASSWORDS_FILE).read_text().splitlines():
+        name, _, hashed = line.partition(":")
+        if name == user:
+            salt, digest = map(base64.b64decode, hashed.split("$")[-2:])
+            given = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, ITERATIONS)
+            return hmac.compare_digest(given, digest)
+    return False
+
+
+def without_login(folder: Path) -> frozenset[str]:
+    """The addresses of the devices whose tokens gave them none."""
+    return frozenset((folder / _NO_LOGIN_FILE).read_text().split())
