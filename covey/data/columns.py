@@ -12,11 +12,13 @@ from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
 from covey.job.data import Aliases, Data, aliases_of, merged_aliases
 from covey.logs.converting import Series, read_series
+from covey.logs.decimal_marks import with_decimal_mark
 from covey.logs.frame import Frame
 from covey.logs.limits import MAX_CLASSES
 from covey.logs.long_form import LongForm, find_long_form
-from covey.logs.names import find_column, no_column
+from covey.logs.names import find_column, in_another_unit, no_column
 from covey.logs.numbers import class_name
+from covey.logs.units import split_unit
 
 
 class ColumnNames:
@@ -34,13 +36,14 @@ class ColumnNames:
             return find_column(wanted, names, self.data, place)
         return found
 
-    def others(self, wanted: str, free: Sequence[str]) -> list[str]:
-        """Each of the `free` names that the column may have been renamed to, in order."""
+    def others(self, wanted: str, used: str, free: Sequence[str]) -> list[str]:
+        """Each of the `free` names that the column `used` may have been renamed to, in order."""
         found: list[str | None] = [wanted if wanted in free else None]
         for alias in aliases_of(self.data.aliases, wanted):
             with contextlib.suppress(InputError):  # An alias that fits several names fits none.
                 found.append(find_column(alias, free, self._own, ""))
-        return [name for name in found if name]
+        found += [name for name in free if in_another_unit(used, name)]
+        return [name for name in dict.fromkeys(found) if name]
 
 
 class ColumnChoice(msgspec.Struct):
@@ -54,6 +57,10 @@ class ColumnChoice(msgspec.Struct):
     """Some of the source's names, for the message if one is lacking."""
     labels: list[str] = []
     """A row holds its class as an index into this list."""
+    marks: dict[str, str] = {}
+    """The decimal mark of each column of JSON or Parquet that has its numbers as text."""
+    too_many_labels: bool = False
+    """A log is then refused. A topic's rows exist nowhere else, so they go on unlabelled."""
     units: dict[str, str] = {}
     """The unit of each channel and numeric target so far: the job's, else the source's, or ""."""
 
@@ -83,6 +90,11 @@ class ColumnChoice(msgspec.Struct):
     def check(self, data: Data, place: str) -> None:
         for name, key in self.lacking(data).items():
             raise no_column(name, self.offered, place, key)
+        if self.too_many_labels:
+            raise InputError(
+                f'{place} has more than {MAX_CLASSES} different labels in "{data.target}"',
+                'If they are measurements, set model.task = "regress".',
+            )
 
     def readings(
         self, frame: Frame, names: ColumnNames, before: int, place: str, keys_vary: bool
@@ -98,24 +110,29 @@ class ColumnChoice(msgspec.Struct):
             self.offered = list(dict.fromkeys([*self.offered, *columns]))[:200]
         target = data.target if self.target != "none" else None
         for wanted in filter(None, (*data.channels, target, data.group)):
-            if wanted not in self.found and (name := names.find(wanted, columns, place)):
+            # A later header may have renamed it.
+            renamed = not keys_vary and self.found.get(wanted) not in frame.columns
+            if (renamed or wanted not in self.found) and (
+                name := names.find(wanted, columns, place)
+            ):
                 self.found[wanted] = name
 
         def fill(wanted: str | None, role: str, into: np.ndarray) -> None:
             if wanted is None or wanted not in self.found:
                 return
             spellings = [self.found[wanted]]
-            if keys_vary and wanted in data.aliases:
+            if keys_vary and (wanted in data.aliases or split_unit(spellings[0]).unit):
                 free = [name for name in columns if name not in self.found.values()]
-                spellings += names.others(wanted, free)
+                spellings += names.others(wanted, spellings[0], free)
             for at, name in enumerate(spellings):
                 rows, column = sensors.get(name, (slice(None), name))
                 part = frame.select(rows) if name in sensors else frame
                 if role == "channel" or (role == "target" and self.target not in ("class", "tag")):
                     series, sensor = Series.of(wanted, data), name if name in sensors else ""
+                    part = with_decimal_mark(part, column, data.decimal, self.marks, place)
                     values = read_series(part, column, series, self.units, place, sensor)
                 else:
-                    values = self._codes(part, column, role, place)
+                    values = self._codes(part, column, role)
                 into[rows] = np.where(np.isnan(into[rows]), values, into[rows]) if at else values
 
         out = np.zeros(len(frame), row_type(len(data.channels)))
@@ -133,7 +150,7 @@ class ColumnChoice(msgspec.Struct):
             out["group"] = np.nan_to_num(groups)
         return out
 
-    def _codes(self, frame: Frame, column: str, role: str, place: str) -> np.ndarray:
+    def _codes(self, frame: Frame, column: str, role: str) -> np.ndarray:
         """A column of groups, tags or classes as numbers, with NaN where a row has none."""
         texts, codes = frame.categories(column)
         if role == "group":
@@ -142,18 +159,19 @@ class ColumnChoice(msgspec.Struct):
         if self.target == "tag":
             tags = (tag_number("" if tag in blank else tag) for tag in map(class_name, texts))
             return np.fromiter(tags, float)[codes]
-        names = [class_name(text) for text in texts[: 2 * MAX_CLASSES]]
+        names = [class_name(text) for text in texts]
         known = {label: float(code) for code, label in enumerate(self.labels)}
         fresh = [
             label for label in dict.fromkeys(names) if label not in known and label not in blank
         ]
-        if len(known) + len(fresh) > MAX_CLASSES or len(names) < len(texts):
-            raise InputError(
-                f'{place} has more than {MAX_CLASSES} different labels in "{column}"',
-                'If they are measurements, set model.task = "regress".',
-            )
-        known |= {label: float(code) for code, label in enumerate(fresh, len(known))}
-        self.labels += fresh
+        room = MAX_CLASSES - len(known)
+        known |= {label: float(code) for code, label in enumerate(fresh[:room], len(known))}
+        self.labels += fresh[:room]
+        if extra := set(fresh[room:]):
+            rows = np.array([label in extra for label in names])[codes]
+            reason = f"more than {MAX_CLASSES:,} different labels, so the row is left unlabelled"
+            frame.tally.add(reason, frame.lines[rows.argmax()], fresh[room], int(rows.sum()))
+            self.too_many_labels = True
         return np.array([known.get(label, np.nan) for label in names])[codes]
 
 

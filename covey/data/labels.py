@@ -8,7 +8,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -20,12 +20,16 @@ from covey.data.sources import TOPIC
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import LogClock
+from covey.logs.converting import Series, read_series
+from covey.logs.date_order import AmbiguousDates
 from covey.logs.files import Stamp, folder_of, is_log_name, list_files
 from covey.logs.frame import Frame, text_column
 from covey.logs.names import find_column, listed, words
 from covey.logs.numbers import class_name
+from covey.logs.partitions import partitions_of
 from covey.logs.reader import Log
-from covey.logs.zones import to_utc, to_wall
+from covey.logs.timestamps import read_timestamps
+from covey.logs.zones import MOST_OFFSET, AmbiguousZone, find_zone, to_wall
 
 MAX_RANGES = 100_000
 
@@ -57,6 +61,7 @@ class Ranges(NamedTuple):
     files: np.ndarray
     """The log that each is for, or "" for any."""
     zoned: bool
+    dated: bool = True
 
 
 class LabelledSpan(NamedTuple):
@@ -102,7 +107,8 @@ def path_label(path: Path, rule: str) -> str:
     """The label that `data.labels` finds in a log's path, or ""."""
     text = os.fsencode(os.path.abspath(path)).decode(errors="replace").replace(os.sep, "/")
     if rule == "folder":
-        return class_name(PurePosixPath(text).parent.name)
+        folder = PurePosixPath(text).parent.name
+        return class_name(next(iter(partitions_of(Path("/", folder, "log")).values()), folder))
     if rule == "file":
         return class_name(_COUNTERS.sub("", PurePosixPath(text).name.partition(".")[0]))
     before, _, after = (
@@ -157,6 +163,19 @@ class Labels:
             spans += map(LabelledSpan, ranges.starts[near], ranges.ends[near], ranges.labels[near])
         return sorted(spans, key=lambda span: span.start)
 
+    def check(self, sources: Iterable[CachedSource]) -> None:
+        """Raise `InputError` if a setting must say which rows a side file's times are about."""
+        for error in self.errors.values():
+            if isinstance(error, AmbiguousZone | AmbiguousDates):
+                raise error
+        for source in sources if self._sides and not self._data.timezone else ():
+            for name, every in self._sides.items():
+                ranges = _narrow(name, every, source)
+                if ranges and ranges.zoned != source.zoned and _may_touch(ranges, source):
+                    log = "the sensor topic" if source.name == TOPIC else self._folder / source.name
+                    times = [f"the times in {log}", f"those in {self._folder / name}"]
+                    raise AmbiguousZone.between(*(times if ranges.zoned else times[::-1]))
+
     def classes_in(self, source: CachedSource, piece: Piece) -> Collection[str]:
         return {*piece.classes, *(span.label for span in self.spans(source, piece))} - {""}
 
@@ -164,12 +183,31 @@ class Labels:
         key = (source.name, source.zoned, source.start is None)
         if self._sides and key not in self._chosen:
             found = (_narrow(name, ranges, source) for name, ranges in self._sides.items())
-            self._chosen[key] = [ranges for ranges in found if ranges is not None]
+            timed = (self._on_clock_of(source, ranges) for ranges in found if ranges)
+            self._chosen[key] = [ranges for ranges in timed if ranges]
         return self._chosen.get(key, [])
+
+    def _on_clock_of(self, source: CachedSource, ranges: Ranges) -> Ranges | None:
+        if source.start is None or ranges.zoned == source.zoned:
+            return ranges
+        if not self._data.timezone:
+            return None  # `check` says why.
+        # These rows were parsed before the job had a zone, and their log has gone.
+        zone = find_zone(self._data.timezone)
+        starts, ends = to_wall(ranges.starts, zone), to_wall(ranges.ends, zone)
+        return ranges._replace(starts=starts, ends=ends)
+
+
+def _may_touch(ranges: Ranges, source: CachedSource) -> bool:
+    """Whether, in some zone, a range would cover some of the source's rows."""
+    if source.start is None or source.end is None:
+        return False
+    first, last = source.start - MOST_OFFSET, source.end + MOST_OFFSET
+    return bool(((ranges.starts <= last) & (ranges.ends >= first)).any())
 
 
 def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
-    """The ranges of a side file that are about this source, on its clock."""
+    """The ranges of a side file that are about this source."""
     side, log = PurePosixPath(name), PurePosixPath(source.name.lstrip("/"))
     owner = re.fullmatch(r"(.+)[._-]labels?", side.name.rpartition(".")[0], re.IGNORECASE)
     stem = log.name.partition(".")[0]
@@ -177,14 +215,11 @@ def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
     # Elapsed times repeat from log to log, so there run1.labels.csv is for run1.csv alone.
     if not in_scope or (owner and source.start is None and owner[1].partition(".")[0] != stem):
         return None
+    # Seconds from the start of some recording say nothing of dates.
+    if source.start is not None and not ranges.dated:
+        return None
     mine = np.isin(ranges.files, ["", str(log), log.name, stem])
-    if not mine.all():
-        starts, ends, labels, files, zoned = ranges
-        ranges = Ranges(starts[mine], ends[mine], labels[mine], files[mine], zoned)
-    if source.start is not None and ranges.zoned != source.zoned:
-        convert = to_wall if ranges.zoned else lambda wall: to_utc(wall, None)
-        return ranges._replace(starts=convert(ranges.starts), ends=convert(ranges.ends))
-    return ranges
+    return Ranges(*(part[mine] for part in ranges[:4]), ranges.zoned, ranges.dated)
 
 
 def read_ranges(path: Path, data: Data) -> Ranges:
@@ -205,9 +240,11 @@ def read_ranges(path: Path, data: Data) -> Ranges:
     starts, clock = _times(table, columns["start"], data, place)
     if "end" in columns:
         ordered = msgspec.structs.replace(data, date_order=clock.order)
-        ends = _times(table, columns["end"], ordered, place)[0]
+        ends, other = _times(table, columns["end"], ordered, place)
+        if clock.dated and other.dated and (clock.offset is None) != (other.offset is None):
+            raise AmbiguousZone.between(f"some times in {place}", "others")
     elif "duration" in columns:
-        ends = starts + table.numbers(columns["duration"])
+        ends = starts + read_series(table, columns["duration"], Series("duration", "s"), {}, place)
     else:
         ends = np.full(len(starts), np.nan)
     written = table.text(columns.get("end", "")) != b""
@@ -224,7 +261,7 @@ def read_ranges(path: Path, data: Data) -> Ranges:
         np.array([class_name(text) for text in texts], object)[codes][order]
         for texts, codes in map(table.categories, (columns["label"], columns.get("file", "")))
     )
-    return Ranges(starts, ends, labels, files, clock.offset is not None)
+    return Ranges(starts, ends, labels, files, clock.offset is not None, clock.dated)
 
 
 def holds_ranges(path: Path, data: Data) -> bool:
@@ -264,4 +301,10 @@ def _times(table: Frame, name: str, data: Data, place: str) -> tuple[np.ndarray,
     sample = filled.head(200) if len(filled) else Frame({name: text_column(["0"])}, table.lines[:1])
     clock = LogClock.find(sample, msgspec.structs.replace(data, time=name), place)
     assert clock is not None
-    return clock.read(table, place), clock
+    times = clock.read(table, place)
+    if clock.dated and clock.columns.form == "text":
+        # In a log, a few times unlike the rest are torn lines. Here each is someone's label.
+        stamps = read_timestamps(table.text(name))
+        if (np.isnan(times) & np.isfinite(stamps.local(clock.order))).any():
+            raise AmbiguousZone.between(f"some times in {place}", "others")
+    return times, clock

@@ -6,23 +6,20 @@ import re
 import msgspec
 import numpy as np
 
-from covey.errors import InputError
 from covey.job.data import Data
+from covey.logs.date_order import AmbiguousDates, named_order, possible_orders
 from covey.logs.frame import Frame, median
-from covey.logs.names import excerpt, fold
+from covey.logs.names import fold
 from covey.logs.time_columns import TimeColumns, clock_text, find_time
 from covey.logs.time_units import EPOCH_RANGE, SECONDS_IN
 from covey.logs.timestamps import Timestamps, civil_days, read_timestamps
-from covey.logs.zones import find_zone, to_utc
+from covey.logs.zones import AmbiguousZone, find_zone, to_utc
 
 _EPOCH = dt.datetime(1970, 1, 1)
 _SPREADSHEET_EPOCH = 25569 * 86400
+_MOST_STRAYS = 3
 _HALF_STARTS = {"am": 0, "pm": 43200}
 _PART_SECONDS = {"hour": 3600, "minute": 60, "second": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-
-
-class AmbiguousDates(InputError):
-    """Raised when a log's dates could be day first or month first."""
 
 
 class LogClock(msgspec.Struct):
@@ -33,11 +30,13 @@ class LogClock(msgspec.Struct):
     timezone: str | None = None
     dated: bool = False
     offset: float | None = None
-    """Seconds ahead of UTC of a time that does not say. None: times are the device's own."""
+    """Seconds ahead of UTC of the first time. None: the times have no zone."""
     named_offset: float | None = None
     """The offset in the column's name, as in "Date Time, GMT-06:00"."""
     recent: tuple[float, ...] = ()
     """The last two times read, to resolve a repeated hour or a time of day after midnight."""
+    strays: int = 0
+    """How many of the latest times had an offset where earlier ones had none, or the reverse."""
 
     @classmethod
     def find(cls, sample: Frame, data: Data, place: str) -> "LogClock | None":
@@ -46,7 +45,7 @@ class LogClock(msgspec.Struct):
             return None
         if data.timezone:
             find_zone(data.timezone)
-        clock = cls(columns, data.date_order, data.timezone)
+        clock = cls(columns, data.date_order or named_order(columns.names[0]), data.timezone)
         pattern = r"(?<![a-z])(?:gmt|utc)(?![a-z]) ?(?:([+-])(\d\d?):?(\d\d)?)?"
         if zone := re.search(pattern, " ".join(columns.names).lower()):
             ahead = int(zone[2] or 0) * 3600 + int(zone[3] or 0) * 60
@@ -56,7 +55,7 @@ class LogClock(msgspec.Struct):
     def read(self, frame: Frame, place: str) -> np.ndarray:
         """Each row's time, or NaN where it can't be read."""
         if self.columns.form == "number":
-            times = self._from_number(frame)
+            times = self._from_number(frame, place)
         else:
             times = self._from_calendar(frame, place)
         if self.dated:
@@ -76,18 +75,19 @@ class LogClock(msgspec.Struct):
         return moment.replace(tzinfo=dt.UTC).astimezone(zone).isoformat()
 
     def learn_date_order(self, frame: Frame) -> bool:
-        """Learn the order of day and month from this frame, if it shows it."""
+        """Learn the order of day, month and year from this frame, if it shows it."""
         stamps = read_timestamps(frame.text(self.columns.names[0]))
-        self.order = self.order or _date_order(stamps, self._time_of_day(frame))
+        orders = possible_orders(stamps, self._time_of_day(frame))
+        self.order = self.order or (orders[0] if len(orders) == 1 else None)
         return self.order is not None
 
-    def _from_number(self, frame: Frame) -> np.ndarray:
+    def _from_number(self, frame: Frame, place: str) -> np.ndarray:
         (name,), (unit,) = self.columns.names, self.columns.roles
         scale = SECONDS_IN[unit]
         times = frame.numbers(name) / round(1 / scale) if scale < 1 else frame.numbers(name) * scale
         if unit == "spreadsheet":
             self.dated = True
-            return self._from_wall(np.round(times - _SPREADSHEET_EPOCH, 3), None)
+            return self._from_wall(np.round(times - _SPREADSHEET_EPOCH, 3), None, place)
         self._detect_epoch(times)
         return times
 
@@ -101,15 +101,9 @@ class LogClock(msgspec.Struct):
         seconds = self._time_of_day(frame)
         offsets = None
         if self.columns.form == "text" or "date" in parts:
-            cells = frame.text(self.columns.names[0])
-            stamps = read_timestamps(cells)
-            if self.order is None and stamps.ambiguous.any():
-                self.order = _date_order(stamps, seconds)
-                unsure = stamps.ambiguous & (stamps.day != stamps.month)
-                if self.order is None and unsure.any():
-                    row = int(unsure.argmax())
-                    raise _ambiguous(place, frame.lines[row], cells[row].decode(errors="ignore"))
-            wall = stamps.local(self.order) + seconds if stamps.has_date else seconds * np.nan
+            stamps = read_timestamps(frame.text(self.columns.names[0]))
+            order = self._order_of(stamps, seconds, frame, place)
+            wall = stamps.local(order) + seconds if stamps.has_date else seconds * np.nan
             offsets = stamps.offset
         elif "year" in parts:
             year = frame.numbers(parts["year"])
@@ -130,7 +124,27 @@ class LogClock(msgspec.Struct):
         if "clock" in parts:
             offsets = read_timestamps(frame.text(parts["clock"])).offset
         self.dated = True
-        return self._from_wall(wall, offsets)
+        return self._from_wall(wall, offsets, place)
+
+    def _order_of(
+        self, stamps: Timestamps, seconds: np.ndarray, frame: Frame, place: str
+    ) -> str | None:
+        """The order in which to read these dates. It is kept once it is the only one."""
+        if not stamps.ambiguous.any():
+            return self.order
+        if self.order == "ymd" and not stamps.may_start_with_year:
+            self.order = None  # That says nothing of 03/04/2025.
+        if self.order is not None:
+            return self.order
+        orders = possible_orders(stamps, seconds)
+        readings = [np.nan_to_num(stamps.local(order)) for order in orders]
+        if len(orders) == 1:
+            self.order = orders[0]
+        elif (unsure := np.ptp(readings, axis=0) > 0).any():
+            row = int(unsure.argmax())
+            cell = frame.text(self.columns.names[0])[row].decode(errors="ignore")
+            raise AmbiguousDates.among(orders, f"{place}, line {frame.lines[row]}", cell)
+        return orders[0]
 
     def _time_of_day(self, frame: Frame) -> np.ndarray:
         """The seconds that the columns beside the date add to it."""
@@ -163,36 +177,35 @@ class LogClock(msgspec.Struct):
             seconds[known] += period * np.cumsum(np.maximum(0, np.ceil(-steps / period - 0.5)))
         return seconds
 
-    def _from_wall(self, wall: np.ndarray, offsets: np.ndarray | None) -> np.ndarray:
-        if offsets is not None and (written := np.abs(offsets) < 86400).any():
-            self.offset = float(offsets[written][0]) if self.offset is None else self.offset
-            return wall - np.where(written, offsets, self.offset)
+    def _from_wall(self, wall: np.ndarray, offsets: np.ndarray | None, place: str) -> np.ndarray:
+        if offsets is None or not (written := np.abs(offsets) < 86400).any():
+            offsets, written = np.zeros(len(wall)), np.zeros(len(wall), bool)
+        if self.named_offset is None and not self.timezone:
+            wall = self._of_one_kind(wall, written, place)
+            written &= np.isfinite(wall)
+        if self.offset is None and written.any():
+            self.offset = float(offsets[written][0])
+        if written.all():
+            return wall - offsets
         if self.named_offset is not None:
             self.offset = self.named_offset
-        elif self.timezone:
-            self.offset = 0
-            return to_utc(wall, find_zone(self.timezone), self.recent)
-        return wall - (self.offset or 0)
+            return wall - np.where(written, offsets, self.named_offset)
+        if self.timezone:
+            self.offset = self.offset or 0
+            local = to_utc(wall, find_zone(self.timezone), self.recent)
+            return np.where(written, wall - offsets, local)
+        return wall - np.where(written, offsets, 0)
 
-
-def _date_order(stamps: Timestamps, seconds: np.ndarray) -> str | None:
-    """The one order in which the dates all exist, or else in which they run on past midnight."""
-    rows = stamps.ambiguous
-    readings = {order: (stamps.local(order) + seconds)[rows] for order in ("dmy", "mdy")}
-    counts = {order: np.isfinite(times).sum() for order, times in readings.items()}
-    if counts["dmy"] != counts["mdy"]:
-        return max(counts, key=lambda order: counts[order])
-    if stamps.dotted:
-        return "dmy"
-    steps = {order: np.abs(np.diff(times)) for order, times in readings.items()}
-    differ = np.abs(steps["dmy"] - steps["mdy"]) > 0
-    smooth = [order for order in steps if (steps[order][differ] < 86400).any()]
-    return smooth[0] if len(smooth) == 1 else None
-
-
-def _ambiguous(place: str, line: int, cell: str) -> AmbiguousDates:
-    return AmbiguousDates(
-        f'{place}, line {line}: the date in "{excerpt(cell)}" is ambiguous: '
-        "it could be day first or month first",
-        'Set data.date_order to "dmy" or "mdy" in the job, or pass --set data.date_order=dmy.',
-    )
+    def _of_one_kind(self, wall: np.ndarray, written: np.ndarray, place: str) -> np.ndarray:
+        """The times that, like the log's first, have an offset or lack one."""
+        read = np.isfinite(wall)
+        if not read.any():
+            return wall
+        zoned = self.offset is not None if self.recent else written[read][0]
+        odd = read & (written != zoned)
+        strays = self.strays + int(odd.sum())
+        # A torn time has lost its offset, and is no reason to refuse the log.
+        if odd.any() and strays > _MOST_STRAYS:
+            raise AmbiguousZone.between(f"some times in {place}", "others")
+        self.strays = strays if odd[read][-1] else 0
+        return np.where(odd, np.nan, wall)

@@ -8,17 +8,19 @@ import functools
 import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from covey.logs.cells import holds_value, is_comment, is_total, split, trimmed
+from covey.logs.cells import holds_value, is_comment, is_text, is_total, split, trimmed
 from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.layout import Layout
-from covey.logs.limits import MAX_TEXT_BYTES
-from covey.logs.names import fold
+from covey.logs.limits import MAX_COLUMNS, MAX_TEXT_BYTES
+from covey.logs.names import distinct, fold, without_unit
 from covey.logs.numbers import read_number, unit_of
-from covey.logs.text import TORN, count_lines
+from covey.logs.text import count_lines
+from covey.logs.time_units import is_time_name
+from covey.logs.units import ALSO_WORDS, is_unit, split_unit
 
 _TERMINATOR = re.compile(rb"; *\n")
 _DIGIT = re.compile(r"\d")
@@ -27,7 +29,9 @@ _MAX_QUOTED_LINES = 8
 _MAX_TABLE_BYTES = 8 << 20
 
 
-def parse_block(text: bytes, line: int, layout: Layout, tally: SkipCounts, whole: bool) -> Frame:
+def parse_block(
+    text: bytes, line: int, layout: Layout, tally: SkipCounts, whole: bool
+) -> Iterator[Frame]:
     """The rows in `text`, whose first line is number `line`. `whole` is as in `Block`."""
     if layout.terminator:
         text = _TERMINATOR.sub(b"\n", text)
@@ -37,8 +41,10 @@ def parse_block(text: bytes, line: int, layout: Layout, tally: SkipCounts, whole
     count = count_lines(text)
     columns = _parse_regular(text, count, layout) if count else None
     if columns is None:
-        return _parse_line_by_line(text, line, layout, tally)
-    return Frame(columns, np.arange(line, line + count), tally, frozenset(layout.commas))
+        yield from _parse_line_by_line(text, line, layout, tally)
+    else:
+        lines = np.arange(line, line + count)
+        yield Frame(columns, lines, tally, frozenset(layout.commas), unit_row=layout.units)
 
 
 def _parse_regular(text: bytes, count: int, layout: Layout) -> dict[str, np.ndarray] | None:
@@ -47,7 +53,6 @@ def _parse_regular(text: bytes, count: int, layout: Layout) -> dict[str, np.ndar
     irregular = (
         layout.moved is not None
         or all(layout.text_bytes)
-        or TORN in text
         or text.isspace()
         or (layout.text_bytes[0] and any(_starts_a_line(m, text) for m in (b"#", b"//", b"%")))
         or is_total(split(last, layout.separator))
@@ -148,32 +153,44 @@ def _is_cut_short(text: bytes, layout: Layout) -> bool:
     return len(match[2]) < layout.last_decimals or (match[1] == "." and not match[2])
 
 
-def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: SkipCounts) -> Frame:
-    """Every column as text. Lines that are not rows go into the tally."""
+def _parse_line_by_line(
+    text: bytes, first: int, layout: Layout, tally: SkipCounts
+) -> Iterator[Frame]:
+    """Every column as text. Lines that are not rows go into the tally.
+
+    A frame ends where a later header, or its row of units, says something new.
+    """
     lines = text.decode(errors="replace").split("\n")[:-1]
-    width, separator = len(layout.names), layout.separator
-    header = {fold(cell) for cell in layout.header if cell}
+    separator = layout.separator
+    header = set(filter(None, layout.header))
     rows: list[list[str]] = []
-    numbers = []
+    numbers: list[int] = []
     for at, line in enumerate(lines):
         if not line.strip(f' \t"{separator}'):
             continue
         if line.count('"') % 2 and not is_comment(line):
             line = _join_quoted(lines, at, layout)
-        cells = split(line, separator)
+        cells, width = split(line, separator), len(layout.names)
         if not cells:  # Only blanks of another kind, such as a form feed.
             continue
+        named = header and not holds_value(cells[0].strip())
         if is_comment(line):
             reason = "comment"
-        elif line == TORN.decode():
-            reason = "torn line"
-        elif header and not holds_value(cells[0].strip()) and _is_header(cells, header, layout):
+        elif named and _is_header(cells, header, layout):
             reason = "repeated header"
+            if layout.moved is not None or trimmed(cells) != layout.header:
+                yield _frame(rows, numbers, layout, tally)
+                rows, numbers = [], []
+                _follow_header(trimmed(cells), layout)
+        elif named and (units := _unit_row(cells, layout)):
+            reason = "title, units or comment"
+            yield _frame(rows, numbers, layout, tally)
+            rows, numbers, layout.units = [], [], units
         elif at >= len(lines) - 3 and is_total(cells) and not (rows and is_total(rows[-1])):
             reason = "totals"
         elif layout.moved is not None:
             fits = len(cells) > max(layout.moved) and _DIGIT.search(line)
-            cells = [cells[place] if 0 <= place < len(cells) else "" for place in layout.moved]
+            cells = _in_order(cells, layout.moved)
             reason = "" if fits else "too few cells"
         elif len(cells) < layout.least:
             reason = "too few cells"
@@ -186,9 +203,23 @@ def _parse_line_by_line(text: bytes, first: int, layout: Layout, tally: SkipCoun
         else:
             rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
             numbers.append(first + at)
-    by_column = zip(*rows, strict=True) if rows else [()] * width
-    columns = dict(zip(layout.names, map(text_column, by_column), strict=True))
-    return Frame(columns, np.array(numbers, np.int64), tally, frozenset(layout.commas))
+    yield _frame(rows, numbers, layout, tally)
+
+
+def _frame(rows: list[list[str]], numbers: list[int], layout: Layout, tally: SkipCounts) -> Frame:
+    by_column = zip(*rows, strict=True) if rows else [()] * len(layout.names)
+    places = layout.moved or range(len(layout.names))
+    columns = {
+        name: text_column(cells)
+        for name, cells, place in zip(layout.names, by_column, places, strict=True)
+        if place >= 0
+    }
+    lines = np.array(numbers, np.int64)
+    return Frame(columns, lines, tally, frozenset(layout.commas), unit_row=layout.units)
+
+
+def _in_order(cells: list[str], moved: list[int]) -> list[str]:
+    return [cells[place] if 0 <= place < len(cells) else "" for place in moved]
 
 
 def _join_quoted(lines: list[str], at: int, layout: Layout) -> str:
@@ -206,15 +237,45 @@ def _join_quoted(lines: list[str], at: int, layout: Layout) -> str:
 
 
 def _is_header(cells: list[str], header: set[str], layout: Layout) -> bool:
-    """Whether these cells name the columns again. If in another order, that order now holds."""
+    """Whether these cells name the columns again, or at least half of them."""
     if any(holds_value(cell.strip()) for cell in cells[1:3]):
         return trimmed(cells) == layout.header
-    names = [fold(cell) for cell in trimmed(cells)]
-    if 2 * len(header.intersection(names)) < len(header):
-        return False
-    if names == [fold(cell) for cell in layout.header]:
+    names = {fold(name) for cell in trimmed(cells) for name in (cell, without_unit(cell))}
+    known = sum(not names.isdisjoint({fold(cell), fold(without_unit(cell))}) for cell in header)
+    if 2 * known >= len(header):
+        return True
+    # With a new name for each reading, it is known by its time and its width.
+    timed = any(is_time_name(cell) and fold(cell) in names for cell in header)
+    return timed and len(trimmed(cells)) == len(layout.header) and all(map(is_text, trimmed(cells)))
+
+
+def _follow_header(cells: list[str], layout: Layout) -> None:
+    """Take the order and the names of a later header. A new name is a new column."""
+    first = [_spelling(cell) for cell in layout.header]
+    if list(map(_spelling, cells)) == first and len(layout.names) == len(layout.text_bytes):
         layout.moved = None
-    elif len(names) > 1:
-        known = map(fold, layout.names)
-        layout.moved = [names.index(name) if name in names else -1 for name in known]
-    return True
+    elif len(cells) > 1:
+        # It is the first header's own names that had a group or an index column added.
+        again = list(map(_spelling, cells)) == first
+        names = layout.names[: len(layout.text_bytes)] if again else distinct(cells)
+        places = {_spelling(name): place for place, name in enumerate(names)}
+        known = set(map(_spelling, layout.names))
+        fresh = [name for name in names if _spelling(name) not in known]
+        layout.names = layout.names + fresh[: MAX_COLUMNS - len(layout.names)]
+        layout.commas = layout.commas + (fresh if layout.commas else [])
+        layout.moved = [places.get(_spelling(name), -1) for name in layout.names]
+
+
+def _spelling(name: str) -> tuple[str, str]:
+    """Equal for names that differ only in case and spacing. mW and MW differ in more."""
+    return fold(name), split_unit(name).unit
+
+
+def _unit_row(cells: list[str], layout: Layout) -> dict[str, str]:
+    """The units in a later row of units. Only a log that began with one can have another."""
+    if not layout.units or any(holds_value(cell.strip()) for cell in cells):
+        return {}
+    cells = _in_order(cells, layout.moved) if layout.moved else cells
+    units = zip(layout.names, (cell.strip("()[] ") for cell in cells), strict=False)
+    found = {name: unit for name, unit in units if is_unit(unit) and unit.lower() not in ALSO_WORDS}
+    return layout.units | found if found else {}

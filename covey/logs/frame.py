@@ -74,7 +74,7 @@ class Frame:
     """Consecutive rows of a log, as named columns."""
 
     columns: dict[str, np.ndarray]
-    """Each is float64, or UTF-8 text (dtype S) that is read as numbers when asked."""
+    """Each is of floats, or UTF-8 text (dtype S) that is read as numbers when asked."""
     lines: np.ndarray
     """Each row's line in the file."""
     tally: SkipCounts = field(default_factory=SkipCounts)
@@ -88,6 +88,8 @@ class Frame:
     """The first letters that followed each series' numbers, shared by all the frames of a log."""
     unit_row: dict[str, str] = field(default_factory=dict)
     """The unit that a row under the header gives each column."""
+    marks_known: bool = True
+    """False where there is no layout, so that only a column's own cells show its decimal mark."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -114,13 +116,13 @@ class Frame:
             return Measurements(np.full(len(self), np.nan), {})
         read = self._parse(name, cells, series) if cells.dtype.kind == "S" else None
         values = read.values if read else cells
-        absent = np.abs(values) > FLOAT32_MAX
+        absent = np.abs(values) > np.float64(FLOAT32_MAX)
         for sentinel in self.missing:
             number = read_number(sentinel) if isinstance(sentinel, str) else sentinel
             if number is not None:
                 absent |= values == number
         values = np.where(absent, np.nan, values) if absent.any() else values
-        return Measurements(values, read.units if read else {})
+        return Measurements(values.astype(np.float64, copy=False), read.units if read else {})
 
     def text(self, name: str) -> np.ndarray:
         cells = self.columns.get(name)
@@ -129,7 +131,7 @@ class Frame:
         if cells.dtype.kind == "S":
             return cells
         values, codes = np.unique(cells, return_inverse=True)
-        return text_column(map(number_text, values.tolist()))[codes]
+        return text_column(_number_texts(values))[codes]
 
     def categories(self, name: str) -> Categories:
         cells = self.columns.get(name, np.zeros(len(self), "S1"))
@@ -141,7 +143,7 @@ class Frame:
         if cells.dtype.kind == "S":
             texts = [value.decode(errors="ignore").strip() for value in values]
         else:
-            texts = [number_text(value) for value in values]
+            texts = _number_texts(np.array(list(values), cells.dtype))
         return Categories(texts, np.repeat(codes, np.diff(starts, append=len(cells))))
 
     def is_numeric(self, name: str) -> bool:
@@ -220,6 +222,11 @@ class Frame:
                     if re.fullmatch("[NS][EW]|[EW][NS]", points):
                         return True
         return False
+
+
+def _number_texts(values: np.ndarray) -> list[str]:
+    shortest = values if values.itemsize == 8 else values.astype(str).astype(np.float64)
+    return list(map(number_text, shortest.tolist()))
 
 
 def _differs_from_last(cells: np.ndarray) -> np.ndarray:

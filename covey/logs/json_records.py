@@ -14,11 +14,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from covey.errors import InputError
 from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.limits import (
     MAX_COLUMNS,
     MAX_LINE_BYTES,
     MAX_NESTING,
+    RECORD,
     line_too_long,
     too_deep,
     too_many_columns,
@@ -33,9 +35,9 @@ _LONGEST_VECTOR = 4
 """With no time of their own, this few items are the axes of one reading."""
 _MOST_IN_A_READING = 16
 """The same, in an object that has a time."""
-_RECORD = re.compile(rb'\{\s*"(?:[^"\\]|\\.)*"\s*:')
+_KEYED = re.compile(rb'\{\s*"(?:[^"\\]|\\.)*"\s*:')
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*\{\s*"|\{\s*\n\s*")')
-_BETWEEN = re.compile(r"[\s,\[\]]*")
+_BETWEEN = re.compile(r"[\s\0,\[\]]*")
 
 Row = dict[str, Any]
 Record = tuple[int, Row]
@@ -48,8 +50,8 @@ def is_json_document(head: bytes) -> bool:
 
 
 def is_json_lines(head: bytes) -> bool:
-    lines = [line for line in head[:8192].split(b"\n")[:20] if line.strip()]
-    return bool(lines) and 2 * sum(bool(_RECORD.search(line)) for line in lines) >= len(lines)
+    lines = [line for line in head.split(b"\n")[:20] if line.strip()]
+    return bool(lines) and 2 * sum(bool(_KEYED.search(line)) for line in lines) >= len(lines)
 
 
 def is_one_table(path: Path, head: bytes, encoding: str) -> bool:
@@ -57,7 +59,10 @@ def is_one_table(path: Path, head: bytes, encoding: str) -> bool:
     if not head.lstrip().startswith(b"{") or b"\n" in head.strip():
         return False
     raw = to_utf8(peek(path, 0, MAX_LINE_BYTES), encoding).strip()
-    value = None if b"\n" in raw else decode(raw, str(path))
+    try:
+        value = None if b"\n" in raw else decode(raw, str(path))
+    except InputError:  # It is too deep. Lines that follow it may not be.
+        return False
     return isinstance(value, dict) and _table_rows(value, alone=True) is not None
 
 
@@ -93,17 +98,20 @@ def flatten(value: Any, place: str) -> dict[str, Any]:
     return flat
 
 
-def line_records(text: bytes, first: int, tally: SkipCounts, place: str) -> Iterator[Record]:
+def line_records(text: bytes, first: int, tally: SkipCounts) -> Iterator[Record]:
     for number, line in enumerate(text.split(b"\n"), first):
         # What comes before the record is a topic or a log prefix.
         start, end = line.find(b"{"), line.rfind(b"}")
-        value = decode(line[start : end + 1], place) if 0 <= start < end else None
-        if value is None and (trailing := re.sub(rb",\s*(?=[}\]])", b"", line)) != line:
-            value = decode(trailing, place)
-        if isinstance(value, dict) and not line.startswith((b"#", b"//")):
-            yield number, flatten(value, place)
-        elif line.strip():
-            tally.add("not a JSON record", number, line.decode(errors="replace"))
+        try:
+            value = decode(line[start : end + 1], RECORD) if 0 <= start < end else None
+            if value is None and (trailing := re.sub(rb",\s*(?=[}\]])", b"", line)) != line:
+                value = decode(trailing, RECORD)
+            if isinstance(value, dict) and not line.startswith((b"#", b"//")):
+                yield number, flatten(value, RECORD)
+            elif line.strip():
+                tally.add("not a JSON record", number, line[:100].decode(errors="replace"))
+        except InputError as error:
+            tally.add(error.cause, number, line[:100].decode(errors="replace"))
 
 
 def document_records(path: Path, encoding: str, tally: SkipCounts) -> Iterator[Record]:
@@ -127,7 +135,10 @@ def document_records(path: Path, encoding: str, tally: SkipCounts) -> Iterator[R
                     tables = tables and (number > 0 or rows is not None)
                     for row in rows or (value,):
                         number += 1
-                        yield number, flatten(row, str(path))
+                        try:
+                            yield number, flatten(row, RECORD)
+                        except InputError as error:
+                            tally.add(error.cause, number)
             except RecursionError:
                 raise too_deep(str(path)) from None
             except ValueError:
@@ -159,7 +170,7 @@ def _frame(batch: list[Record], names: list[str], tally: SkipCounts) -> Frame:
         cells = [values.get(key) for _, values in batch]
         name = key.encode(errors="replace").decode()  # JSON can spell half a character.
         try:
-            if str in set(map(type, cells)):
+            if not {str, bool}.isdisjoint(map(type, cells)):
                 raise TypeError
             columns[name] = np.array(cells, np.float64)
         except (TypeError, OverflowError):
@@ -167,12 +178,13 @@ def _frame(batch: list[Record], names: list[str], tally: SkipCounts) -> Frame:
             columns[name] = text_column(texts)
             if decimal_mark(texts[:50]) == ",":
                 commas.add(name)
-    return Frame(columns, np.array([line for line, _ in batch]), tally, frozenset(commas))
+    lines = np.array([line for line, _ in batch])
+    return Frame(columns, lines, tally, frozenset(commas), marks_known=False)
 
 
 def _as_text(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell
+    if isinstance(cell, str | bool):
+        return str(cell)
     small = cell is not None and abs(cell) < 1e300
     return number_text(float(cell) if small else math.nan)
 

@@ -11,9 +11,10 @@ import msgspec
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.cells import SEPARATORS, holds_value, is_comment, is_total, split, trimmed
+from covey.logs.decimal_marks import MarkSigns
 from covey.logs.header import find_header, find_units, unquoted_commas
 from covey.logs.limits import MAX_COLUMNS, MAX_TEXT_BYTES, too_many_columns
-from covey.logs.names import distinct, excerpt
+from covey.logs.names import distinct
 from covey.logs.numbers import PLAIN, decimal_mark
 
 _MAX_SAMPLE_BYTES = 1 << 18
@@ -48,9 +49,16 @@ class Layout(msgspec.Struct):
     last_decimals: int
     """Digits after the point in every line's last cell, if that never varies."""
     moved: list[int] | None = None
-    """Each column's position (or -1) since a repeated header changed their order."""
+    """Each column's position (or -1) since a later header changed their order or names."""
     units: dict[str, str] = {}
     """The unit that a row under the header gives each column."""
+    signs: MarkSigns | None = None
+    """Kept until a number shows the decimal mark. Till then, `commas` is only the likeliest."""
+
+    def take_mark(self, mark: str) -> None:
+        self.commas = list(self.names) if mark == "," else []
+        if mark == self.separator:  # Such numbers are in quotes, and only text can keep them.
+            self.text_bytes = [size or MAX_TEXT_BYTES for size in self.text_bytes]
 
 
 class _Sample(NamedTuple):
@@ -63,14 +71,17 @@ class _Sample(NamedTuple):
 
 def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
     """The layout of a file, from as few of its blocks of lines as it takes."""
-    lines: list[str] = []
-    size, wanted = 0, 1
+    every: list[str] = []
+    wanted = 1
     while True:
         taken = list(itertools.islice(blocks, wanted))
-        lines += b"".join(taken).decode(errors="replace").split("\n")[:-1]
-        size += sum(map(len, taken))
-        sample = _split_sample(lines, data.decimal, place)
+        every += b"".join(taken).decode(errors="replace").split("\n")[:-1]
+        lines = _without_junk(every)
+        size = sum(min(len(line), _MAX_SAMPLE_BYTES // 8) for line in every)
         enough = len(taken) < wanted or len(lines) > _MAX_SAMPLE_LINES or size > _MAX_SAMPLE_BYTES
+        if not enough and len(lines) <= 10:  # Too few to tell junk from a wide table.
+            continue
+        sample = _split_sample(lines, data.decimal, place)
         # A long preamble can fill the sample, or outnumber the rows in it.
         if enough or (len(sample.rows) > 10 and _ends_in_table(sample.rows)):
             break
@@ -98,7 +109,12 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
             )
         names = distinct(data.columns)
     columns = [[row[at] for row in body if at < len(row)] for at in range(len(names))]
-    commas = _comma_columns(dict(zip(names, columns, strict=True)), separator, data, place)
+    commas = _comma_columns(dict(zip(names, columns, strict=True)), separator, data)
+    least = min(*usual, fields, _least_cells(columns))
+    signs = MarkSigns(separator)
+    signs.add("\n".join(lines[header.body :][-len(body) :]).encode(), least)
+    if signs.shown and not data.decimal and not any("," in "".join(cells) for cells in columns):
+        commas = names if signs.shown == "," else []
     decimals = {len(row[-1].partition(".")[2]) for row in body[:-1]}
     return Layout(
         separator=separator,
@@ -107,7 +123,7 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
         header_line=header.line + 1,
         body_line=header.body,
         fields=fields,
-        least=min(*usual, fields, _least_cells(columns)),
+        least=least,
         text_bytes=[
             _text_bytes(cells, name in commas, bool(commas) and separator != ",")
             for name, cells in zip(names, columns, strict=True)
@@ -116,7 +132,15 @@ def find_layout(blocks: Iterator[bytes], data: Data, place: str) -> Layout:
         terminator=sample.terminator,
         last_decimals=decimals.pop() if len(decimals) == 1 and len(body) > 12 else 0,
         units=find_units(lines, separator, header),
+        signs=None if data.decimal or signs.shown else MarkSigns(separator),
     )
+
+
+def _without_junk(lines: list[str]) -> list[str]:
+    """The lines, with a blank for each that is far longer than the others."""
+    lengths = sorted(len(line) for line in lines if line) or [0]
+    longest = max(MAX_COLUMNS, 100 * lengths[(len(lengths) - 1) // 2])
+    return [line if len(line) <= longest else "" for line in lines]
 
 
 def _split_sample(lines: list[str], decimal: str | None, place: str) -> _Sample:
@@ -190,9 +214,7 @@ def _least_cells(columns: list[list[str]]) -> int:
     return max(valued, default=0) + 1
 
 
-def _comma_columns(
-    columns: dict[str, list[str]], separator: str, data: Data, place: str
-) -> list[str]:
+def _comma_columns(columns: dict[str, list[str]], separator: str, data: Data) -> list[str]:
     if data.decimal:
         return list(columns) if data.decimal == "," else []
     if not any("," in cell for cells in columns.values() for cell in cells):
@@ -201,14 +223,6 @@ def _comma_columns(
     marks = {name: decimal_mark(cells) for name, cells in columns.items()}
     shown = Counter(mark for mark in marks.values() if mark in (".", ","))
     usual = shown.most_common(1)[0][0] if shown else "," if separator == ";" else ""
-    for name, mark in marks.items():
-        if mark == "?" and not usual:
-            cell = next(cell for cell in columns[name] if "," in cell)
-            raise InputError(
-                f'{place}: "{excerpt(cell)}" in "{excerpt(name)}" is ambiguous: '
-                "its comma could mark decimals or thousands",
-                'Set data.decimal to "," or "." in the job, or pass --set data.decimal=,',
-            )
     return [name for name, mark in marks.items() if (mark if mark in shown else usual) == ","]
 
 

@@ -1,4 +1,4 @@
-"""The largest input that the readers accept. Anything past these is refused as soon as seen."""
+"""The largest input that the readers accept. A line past these is skipped and counted."""
 
 from covey.errors import InputError
 
@@ -10,11 +10,16 @@ MAX_NESTING = 16
 MAX_TEXT_BYTES = 200
 """A label, a sensor's name or a time is cut to this length."""
 MAX_CLASSES = 1000
+TOO_LONG = f"a line longer than {MAX_LINE_BYTES >> 20} MiB"
+RECORD = "a record that"
+"""With this for its place, an error's cause is the reason to skip a line."""
+PAST_A_LIMIT = (TOO_LONG, RECORD)
+"""How those reasons start."""
 
 
 def line_too_long(place: str) -> InputError:
     return InputError(
-        f"{place} has a line longer than {MAX_LINE_BYTES >> 20} MiB",
+        f"{place} has {TOO_LONG}",
         "Write one row or one JSON record on each line.",
     )
 

@@ -35,14 +35,15 @@ def _endings(name: str) -> list[str]:
     return [fold(".".join(parts[at:])) for at in range(1, len(parts))]
 
 
-def _in_another_unit(wanted: str, name: str) -> bool:
+def _same_but_for_unit(wanted: str, name: str) -> bool:
     ours, theirs = split_unit(wanted), split_unit(name)
     return bool(ours.unit and theirs.unit) and fold(ours.stem) == fold(theirs.stem)
 
 
-def _converts(wanted: str, name: str) -> bool:
+def in_another_unit(wanted: str, name: str) -> bool:
+    """Whether the names differ only in their units, and those convert."""
     units = split_unit(name).unit, split_unit(wanted).unit
-    return _in_another_unit(wanted, name) and conversion(*units) is not None
+    return _same_but_for_unit(wanted, name) and conversion(*units) is not None
 
 
 _MATCH_RULES: tuple[Callable[[str, str], bool], ...] = (
@@ -54,7 +55,7 @@ _MATCH_RULES: tuple[Callable[[str, str], bool], ...] = (
     lambda wanted, name: fold(wanted) in _endings(name),
 )
 """From the strictest to the loosest."""
-_UNIT_RULES = (_converts, _in_another_unit)
+_UNIT_RULES = (in_another_unit, _same_but_for_unit)
 """For a name with a unit in it. The column is then converted, or refused for its unit."""
 
 

@@ -102,6 +102,12 @@ def unit_of(cell: str) -> str:
     return (match["unit"] or "").strip() if match else ""
 
 
+def number_body(cell: str) -> str:
+    """The "1.250" of "-1.250 W", or "" for a cell that is no number."""
+    match = _match(cell) if len(cell) <= 64 else None
+    return match["body"] if match and any(map(str.isdigit, match["body"])) else ""
+
+
 def decimal_mark(cells: Iterable[str]) -> str:
     """The decimal mark of most of these cells: "?" if all are like 1,234, or "" if none has one."""
     votes = {".": 0, ",": 0}

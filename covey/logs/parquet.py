@@ -9,6 +9,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.logs.limits import MAX_COLUMNS, MAX_NESTING, too_deep, too_many_columns
+from covey.logs.text import to_utf8
 
 MAGIC = b"PAR1"
 
@@ -38,7 +39,7 @@ def parquet_frames(path: Path, tally: SkipCounts) -> Iterator[Frame]:
                     for name, column in zip(table.column_names, table.columns, strict=True)
                     if not pa.types.is_nested(column.type)
                 }
-                yield Frame(columns, np.arange(row, row + len(table)), tally)
+                yield Frame(columns, np.arange(row, row + len(table)), tally, marks_known=False)
                 row += len(table)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
@@ -49,13 +50,23 @@ def parquet_frames(path: Path, tally: SkipCounts) -> Iterator[Frame]:
 def _cells(column: Any) -> np.ndarray:
     import pyarrow as pa
 
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     kind = column.type
     if pa.types.is_duration(kind):
         return column.to_numpy() / np.timedelta64(1, "s")
     if pa.types.is_timestamp(kind):
         zone = "UTC" if kind.tz else "naive"
         return np.datetime_as_string(column.to_numpy(), timezone=zone).astype("S35")  # type: ignore[call-overload]
-    numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-    if any(test(kind) for test in numeric):
+    if pa.types.is_floating(kind):
+        return column.to_numpy()  # In its own width, in which 0.1 is still written 0.1.
+    if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
         return column.cast(pa.float64(), safe=False).to_numpy()
-    return text_column("" if cell is None else str(cell) for cell in column.to_pylist())
+    return text_column(map(_as_text, column.to_pylist()))
+
+
+def _as_text(cell: Any) -> str:
+    """As the same table's CSV has it. Older writers store text as plain bytes."""
+    if isinstance(cell, bytes):
+        return to_utf8(cell, "utf-8").decode(errors="replace")
+    return "" if cell is None else str(cell)

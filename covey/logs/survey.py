@@ -11,6 +11,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.converting import Series, read_series
+from covey.logs.decimal_marks import with_decimal_mark
 from covey.logs.frame import Categories, Frame, Skip, median
 from covey.logs.limits import MAX_COLUMNS, too_many_columns
 from covey.logs.long_form import find_long_form
@@ -124,6 +125,7 @@ def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
     columns: dict[str, Column] = {}
     numeric: dict[str, bool] = {}
     units: dict[str, str] = {}
+    marks: dict[str, str] = {}
     times, low, high = DistinctTimes(), math.inf, -math.inf
 
     def add(key: str, frame: Frame, source: str) -> None:
@@ -131,6 +133,7 @@ def _survey(log: Log, data: Data, most_rows: float) -> LogSurvey:
         if not column.values:
             numeric[key] = frame.columns[source].dtype.kind != "S" or frame.is_numeric(source)
         if numeric[key]:
+            frame = with_decimal_mark(frame, source, data.decimal, marks, name)
             sensor = key if long else ""
             column.add_numbers(read_series(frame, source, _series(key, data), units, name, sensor))
             column.unit = units.get(key, "")

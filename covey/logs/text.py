@@ -14,21 +14,30 @@ import numpy as np
 
 from covey.encoding import find_encoding
 from covey.errors import InputError
-from covey.logs.limits import MAX_LINE_BYTES, line_too_long
+from covey.logs.limits import MAX_LINE_BYTES, TOO_LONG, line_too_long
 
 BLOCK_BYTES = 1 << 18
-TORN = b"\0"
-"""Stands for a line that a power cut left unfinished."""
 bytes_read = 0
 """By this process so far, for a progress line."""
 
 _SAMPLE_BYTES = 64
+_HEAD_BYTES = 1 << 13
+_MOST_LONG_LINES = 8
+_NULS = bytes(8)
+"""More in a row than any encoding of text has."""
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _CONTROL = bytes([*range(1, 9), *range(14, 26), *range(28, 32)])
 _NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"?" * 8)
 _ASCII_RUN = re.compile(rb"[\0-\x7f]+")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _cached_encoding = functools.lru_cache(maxsize=16)(find_encoding)
+
+
+class SkippedText(NamedTuple):
+    """A line of a block that was left blank, or lost its start."""
+
+    at: int
+    reason: str
 
 
 class Block(NamedTuple):
@@ -40,6 +49,7 @@ class Block(NamedTuple):
     """The offset in the (unzipped) file just after them."""
     whole: bool = True
     """False for a last line that has no line end, and so may still be growing."""
+    skipped: tuple[SkippedText, ...] = ()
 
 
 def open_bytes(path: Path) -> io.BufferedIOBase:
@@ -68,9 +78,46 @@ def peek(path: Path, offset: int, size: int) -> bytes:
         return read_bytes(file, size) if _seek(file, offset) else b""
 
 
+def first_bytes(path: Path) -> bytes:
+    """The file's start, after any NULs. Emptying a log under its writer leaves those in front."""
+    with open_bytes(path) as file:
+        head = read_bytes(file, _HEAD_BYTES)
+        while head and head == bytes(len(head)):
+            head = read_bytes(file, BLOCK_BYTES)
+        # Of UTF-16, one NUL may belong to the first character.
+        head = (
+            head[(len(head) - len(head.lstrip(b"\0"))) // 2 * 2 :] if head[:4] == bytes(4) else head
+        )
+        return (head + read_bytes(file, max(0, _HEAD_BYTES - len(head))))[:_HEAD_BYTES]
+
+
+def first_lines(path: Path, encoding: str) -> bytes:
+    """The file's first lines, to tell its format by. Long ones count only if most are long."""
+    short: list[bytes] = []
+    long: list[bytes] = []
+    size, too_long = 0, False
+    for block in read_blocks(path, encoding, size=_HEAD_BYTES):
+        too_long |= any(skip.reason == TOO_LONG for skip in block.skipped)
+        for line in filter(bytes.strip, block.text.splitlines(keepends=True)):
+            if len(line) > _HEAD_BYTES:
+                long.append(line[:_HEAD_BYTES] + b"\n")
+            elif size < _HEAD_BYTES:
+                short.append(line)
+                size += len(line)
+        if size >= _HEAD_BYTES // 2 or len(long) >= _MOST_LONG_LINES:
+            break
+    if too_long and not (short or long):
+        raise line_too_long(str(path))
+    return b"".join(short if len(short) >= len(long) else long[:_MOST_LONG_LINES])
+
+
 def count_lines(text: bytes) -> int:
     # bytes.count is slower.
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
+class NotText(InputError):
+    """Raised for a file that starts with bytes that no text has."""
 
 
 def log_encoding(head: bytes, place: str, stated: str | None) -> str:
@@ -95,7 +142,7 @@ def log_encoding(head: bytes, place: str, stated: str | None) -> str:
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8"
     if len(head) - len(head.translate(None, _CONTROL)) > 2 + len(head) // 50:
-        raise InputError(f"{place} is not text", "Logs are CSV, JSON Lines or Parquet files.")
+        raise NotText(f"{place} is not text", "Logs are CSV, JSON Lines or Parquet files.")
     return stated if stated and not codecs.lookup(stated).name.startswith("utf") else "utf-8"
 
 
@@ -105,23 +152,48 @@ def read_blocks(
     """The file's lines from `offset` on, about `size` bytes at a time."""
     size = size or BLOCK_BYTES
     with open_bytes(path) as file:
-        pending, ended = b"", not _seek(file, offset)
+        pending, ended, overlong = b"", not _seek(file, offset), False
         while not ended:
             # Larger blocks parse faster, but a small log should not pay their memory.
             wanted = 2 * size if offset > 8 * BLOCK_BYTES else size
-            fresh = read_bytes(file, max(wanted, len(pending) // 4))
+            wanted = max(wanted, len(pending) // 4, BLOCK_BYTES * overlong)
+            fresh = read_bytes(file, wanted)
             ended = len(fresh) < wanted
             pending += fresh
-            cut = _last_line_end(pending, encoding, ended)
-            if (cut or len(pending)) > MAX_LINE_BYTES:
-                _check_length(pending, str(path))
-                cut = cut or len(pending)
-            if cut:
+            if cut := _last_line_end(pending, encoding, ended):
                 offset += cut
-                yield Block(_clean(pending[:cut], encoding), offset)
-                pending = pending[cut:]
-        if pending and (text := _clean(pending, encoding)).strip():
-            yield Block(text, offset + len(pending), whole=False)
+                yield _block(pending[:cut], encoding, offset, overlong)
+                pending, overlong = pending[cut:], False
+            elif overlong or len(pending) > MAX_LINE_BYTES or pending.endswith(_NULS):
+                # Only what follows a line's last NULs can be a row, and only if it is short.
+                start = pending.rfind(_NULS)
+                overlong = (overlong and start < 0) or len(pending) - start > MAX_LINE_BYTES + 8
+                spare = (len(pending) - len(_NULS) if overlong else max(start, 0)) // 4 * 4
+                if spare > 0:
+                    pending, offset = pending[spare:], offset + spare
+        if pending or overlong:
+            last = _block(pending, encoding, offset + len(pending), overlong)
+            if last.text.strip() or last.skipped:
+                yield last._replace(whole=False)
+
+
+def _block(raw: bytes, encoding: str, end: int, overlong: bool) -> Block:
+    """`overlong` says that the start of the first line has been dropped for its length."""
+    text = _clean(raw, encoding)
+    if not overlong and len(text) <= MAX_LINE_BYTES and b"\0" not in text:
+        return Block(text, end)
+    lines, skipped = text.split(b"\n"), []
+    for at, line in enumerate(lines):
+        # A run of NULs is where a power cut tore a line; what follows it was written afresh.
+        torn = b"\0\0" in line
+        line = line.rpartition(b"\0")[2] if torn else line.replace(b"\0", b"")
+        if len(line) > MAX_LINE_BYTES or (overlong and not at and not torn):
+            line = b""
+            skipped.append(SkippedText(at, TOO_LONG))
+        elif torn:
+            skipped.append(SkippedText(at, "torn line"))
+        lines[at] = line
+    return Block(b"\n".join(lines), end, skipped=tuple(skipped))
 
 
 def _seek(file: io.BufferedIOBase, offset: int) -> bool:
@@ -129,14 +201,6 @@ def _seek(file: io.BufferedIOBase, offset: int) -> bool:
         return file.seek(offset) == offset
     except (EOFError, zlib.error, gzip.BadGzipFile):
         return False
-
-
-def _check_length(raw: bytes, place: str) -> None:
-    # Loggers reserve space on a card by filling it with NULs, which are no line at all.
-    if max(len(line.strip(b"\0")) for line in raw.splitlines()) > MAX_LINE_BYTES:
-        raise line_too_long(place)
-    if b"\n" not in raw and b"\r" not in raw and not raw.endswith(b"\0"):
-        raise line_too_long(place)
 
 
 def _last_line_end(raw: bytes, encoding: str, ended: bool) -> int:
@@ -176,7 +240,7 @@ def _line_to_utf8(line: bytes) -> bytes:
 
 
 def _clean(raw: bytes, encoding: str) -> bytes:
-    """UTF-8 lines that end in a line feed, without NULs, colour codes or end-of-file marks."""
+    """UTF-8 lines that end in a line feed, without colour codes or end-of-file marks."""
     text = to_utf8(raw, encoding)
     if b"\r" in text:
         codes = np.frombuffer(text, np.uint8)
@@ -188,14 +252,4 @@ def _clean(raw: bytes, encoding: str) -> bytes:
         text = text.replace(b"\x1a", b"")
     if b"\x1b" in text:
         text = _COLOUR.sub(b"", text)
-    if b"\0" in text:
-        text = b"\n".join(map(_without_nuls, text.split(b"\n")))
     return text if text.endswith(b"\n") else text + b"\n"
-
-
-def _without_nuls(line: bytes) -> bytes:
-    """A run of NULs is where a power cut tore a line; what follows it was written afresh."""
-    if b"\0\0" not in line:
-        return line.replace(b"\0", b"")
-    after = line.rpartition(b"\0")[2]
-    return after or TORN

@@ -94,7 +94,7 @@ def _as_text(sample: Frame, names: list[str]) -> TimeColumns | None:
             stamps = read_timestamps(spelling)
             read = np.isfinite(stamps.local("dmy"))
             if stamps.ambiguous.any():
-                read |= np.isfinite(stamps.local("mdy"))
+                read |= np.isfinite(stamps.local("mdy")) | np.isfinite(stamps.local("ymd"))
             if 2 * read.sum() > np.count_nonzero(spelling != b""):
                 is_whole = stamps.has_date and stamps.has_clock
                 # Midnight in every row may be a date whose time of day is in another column.

@@ -98,7 +98,8 @@ class Timestamps:
     ambiguous: np.ndarray
     """Where day and month could be either way round. They are then in the order written."""
     dotted: bool = False
-    short_year: bool = False
+    may_start_with_year: bool = False
+    """Whether some are like 25-01-05."""
     has_date: bool = False
     has_clock: bool = False
 
@@ -109,8 +110,9 @@ class Timestamps:
         year, month, day = self.year, self.month, self.day
         if order == "mdy":
             month, day = np.where(self.ambiguous, (day, month), (month, day))
-        elif order == "ymd" and self.short_year:
-            year, day = np.where(self.ambiguous, (day + 2000, year % 100), (year, day))
+        elif order == "ymd" and self.may_start_with_year:
+            first = day + np.where(day < 69, 2000, 1900)
+            year, day = np.where(self.ambiguous, (first, year % 100), (year, day))
         return civil_days(year, month, day) * 86400 + self.seconds
 
 
@@ -199,7 +201,7 @@ def _fill(stamps: Timestamps, rows: np.ndarray | slice, digits: np.ndarray, kind
         real &= hour <= 24
         year = field("year")
         if len(words["year"]) == 2:
-            stamps.short_year = True
+            stamps.may_start_with_year |= len(words.get("a", b"")) == 2
             year += np.where(year < 69, 2000, 1900)
         stamps.has_date = True
         stamps.dotted |= words.get("mark") == b"."

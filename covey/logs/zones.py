@@ -7,6 +7,21 @@ import numpy as np
 from covey.errors import InputError
 
 _EPOCH = dt.datetime(1970, 1, 1)
+MOST_OFFSET = 14 * 3600
+"""No zone is further from UTC."""
+
+
+class AmbiguousZone(InputError):
+    """Raised where times with no zone meet times that have one. Only the job can relate them."""
+
+    @classmethod
+    def between(cls, zoneless: str, zoned: str) -> "AmbiguousZone":
+        return cls(
+            f"the time zone is ambiguous: {zoneless} have none, but {zoned} are in UTC or have "
+            "an offset",
+            'Set data.timezone to the zone of those with none, such as "Europe/Berlin" or "UTC", '
+            "or pass --set data.timezone=UTC.",
+        )
 
 
 def find_zone(name: str) -> dt.tzinfo:
@@ -21,8 +36,8 @@ def find_zone(name: str) -> dt.tzinfo:
         ) from None
 
 
-def to_utc(wall: np.ndarray, zone: dt.tzinfo | None, recent: tuple[float, ...] = ()) -> np.ndarray:
-    """Seconds since 1970 for wall-clock times in `zone` (None is the device's own).
+def to_utc(wall: np.ndarray, zone: dt.tzinfo, recent: tuple[float, ...] = ()) -> np.ndarray:
+    """Seconds since 1970 for wall-clock times in `zone`.
 
     `recent` are the times just before these, which show whether a repeated hour is the second.
     """
@@ -43,12 +58,12 @@ def to_utc(wall: np.ndarray, zone: dt.tzinfo | None, recent: tuple[float, ...] =
     return times
 
 
-def to_wall(times: np.ndarray) -> np.ndarray:
-    """Seconds since 1970 as this device's wall clock shows them."""
-    moments = (dt.datetime.fromtimestamp(time) for time in np.clip(times, 0, 2.5e11).tolist())
-    return np.array([(moment - _EPOCH).total_seconds() for moment in moments])
+def to_wall(times: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
+    """Seconds since 1970 as a wall clock in `zone` shows them."""
+    moments = (dt.datetime.fromtimestamp(t, zone) for t in np.clip(times, 0, 2.5e11).tolist())
+    return np.array([(moment.replace(tzinfo=None) - _EPOCH).total_seconds() for moment in moments])
 
 
-def _shifts(wall: float, zone: dt.tzinfo | None) -> list[float]:
+def _shifts(wall: float, zone: dt.tzinfo) -> list[float]:
     moment = _EPOCH + dt.timedelta(seconds=wall)
     return [moment.replace(tzinfo=zone, fold=fold).timestamp() - wall for fold in (0, 1)]

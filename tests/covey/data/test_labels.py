@@ -1,5 +1,3 @@
-import time
-
 import pytest
 from log_samples import append, first_values, job_for, ramp, write
 
@@ -74,18 +72,6 @@ def test_ranges_of_elapsed_time_belong_to_one_log(tmp_path, by_column):
     train = open_dataset(tmp_path, job_for("classify", labels="*labels.csv")).train
 
     assert labelled(train) == [(0, "a"), (0, "b")]
-
-
-def test_ranges_with_no_offset_are_on_the_devices_clock(tmp_path, monkeypatch):
-    write(tmp_path / "log.csv", "time,x", *(f"2025-01-05T15:0{n}:00Z,{n}" for n in range(9)))
-    write(tmp_path / "labels.csv", "start,end,label", "2025-01-05 10:02,2025-01-05 10:05,leak")
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "EST5")
-        time.tzset()
-        train = open_dataset(tmp_path, job_for("classify", labels="labels.csv")).train
-    time.tzset()
-
-    assert labelled(train) == [(2, "leak")]
 
 
 @pytest.mark.parametrize(

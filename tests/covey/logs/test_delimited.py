@@ -191,7 +191,7 @@ def test_unquoted_decimal_commas_are_refused_not_misread(tmp_path, rows):
         (b"time,x\n", "no rows"),
         (bytes(range(256)) * 9, "not text"),
         (b"PK\3\4rest", "workbook"),
-        (b"x,y\n1,2\n" + b"7" * (3 << 20), "longer than 1 MiB"),
+        (b"7" * (3 << 20), "longer than 1 MiB"),
         (b"1," * 5000 + b"\n", "more than 4096 columns"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
