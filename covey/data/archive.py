@@ -1,33 +1,33 @@
 """Knows a device's logs as they grow and rotate, copies them to the store, and gives them back."""
 
 import contextlib
-import gzip
 import tempfile
-import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.data.log_rows import BY_LINES
-from covey.data.sources import TOPIC, FileChange, find_changes
-from covey.data.store import (
-    CHUNK_BYTES,
-    SCRATCH,
-    ClassesOf,
-    CopyPoint,
-    ReadingStore,
-    StoredSource,
-    new_id,
+from covey.data.chunks import (
+    chunks_of,
+    content_start,
+    copy_points,
+    holds_all_of,
+    lead_of,
+    packed_lines,
 )
+from covey.data.log_rows import BY_LINES
+from covey.data.sources import TOPIC, CopyPoint, FileChange, StoredChunk, StoredSource, find_changes
+from covey.data.store import SCRATCH, ClassesOf, ReadingStore, new_id
 from covey.errors import InputError
 from covey.job.data import Data
-from covey.logs.files import Fingerprint, Stamp, folder_of, list_files
+from covey.logs.files import Fingerprint, Stamp, folder_of
 from covey.logs.reader import Log
-from covey.logs.text import log_encoding, open_bytes, peek
+from covey.logs.rotation import rotated_since, series_of
+from covey.logs.text import log_encoding, peek
 
 _HEAD_BYTES = 1 << 13
-_PADDING = b"\0 \t\r\n]}"
-"""What a logger may write over as it adds rows: reserved space, or the end of a JSON array."""
+_COMPARED = 8
+"""The most logs with the same first lines that a new one is compared with."""
 
 
 class LogPart(NamedTuple):
@@ -47,10 +47,11 @@ class DeviceLogs:
     def __init__(self) -> None:
         self._sources: dict[int, StoredSource] = {}
         self._folder: str | None = None
+        self._look = 0
 
     @property
     def notes(self) -> list[str]:
-        return self.store.notes if self.store else []
+        return []
 
     def sources(self) -> list[StoredSource]:
         return list(self._sources.values())
@@ -62,14 +63,15 @@ class DeviceLogs:
     def track(self, root: Path, files: dict[str, Stamp]) -> None:
         """Give each file of `--data` its source: the one that it continues, or else a new one."""
         folder = folder_of(root)
-        self._folder = str(folder.absolute())
+        self._folder, self._look = str(folder.absolute()), new_id()
         known = [source for source in self.sources() if source.name != TOPIC]
         # A log may be empty for a moment as it is saved, which is no new version of it.
         filled = {source.name for source in known if source.stamp and source.stamp.size}
         files = {name: stamp for name, stamp in files.items() if stamp.size or name not in filled}
-        for source in known if folder != root else ():
-            if self.is_present(source) and source.name == root.name:
-                files |= _grown_and_renamed(source, files.get(root.name))
+        if folder != root:
+            seen = [s for s in known if self.is_present(s) and s.name == root.name and s.stamp]
+            if seen and not seen[0].continues_in(root):
+                files |= _rotated(root, seen[0])
         found = find_changes(folder, files, known)
         for source in found.gone:
             source.present = False
@@ -91,12 +93,12 @@ class DeviceLogs:
             source = old
             source.edition += 1
         if source is None:
-            source = StoredSource(new_id(), change.name)
+            source = StoredSource(new_id(), change.name, first_seen=self._look)
             if old and old.stamp and old.folder == self._folder:
-                source.replaces, source.as_long = old.id, 2 * change.stamp.size >= old.stamp.size
+                source.replaces = old.id
         elif source.kind == "rows":  # The file has more to give than the rows kept of it.
             old, source.present = source, False
-            source = StoredSource(new_id(), change.name, replaces=old.id, as_long=True)
+            source = StoredSource(new_id(), change.name, replaces=old.id)
         source.name, source.folder = change.name, self._folder or ""
         source.stamp, source.present = change.stamp, True
         return [old, source] if old else [source]
@@ -108,9 +110,13 @@ class DeviceLogs:
         """The file that holds the source, if one does."""
         return Path(source.folder, source.name) if self.is_present(source) else None
 
-    def restore(self, source: StoredSource) -> Iterator[LogPart]:
-        """What is kept of a log that is not on disk. Each part lasts until the next is taken."""
-        return iter(())
+    def restore(self, source: StoredSource, lines: int = 0) -> Generator[LogPart, None, None]:
+        """What is kept of a log, or of its first `lines`. A part lasts until the next is taken."""
+        yield from ()
+
+    def heading_for(self, source: StoredSource) -> str:
+        """Its own, or else that of the same log's last file before it, if the store has one."""
+        return source.heading
 
     def keep(self, classes_of: ClassesOf) -> None:
         """Note what the changed files now hold, so as to know them when they have grown."""
@@ -131,8 +137,17 @@ class LogArchive(DeviceLogs):
         self.store = store
         store.ask_limit(self, limit)
 
+    @property
+    def notes(self) -> list[str]:
+        unkept = (s for s in self.sources() if s.readable and not (s.by_lines or self._chunks(s)))
+        lost = "is not in the store, for lack of room: its readings last only while it is on disk"
+        return [*self.store.notes, *(f"{s.name} {lost}" for s in unkept if self.is_present(s))]
+
     def sources(self) -> list[StoredSource]:
         return self.store.sources()
+
+    def _chunks(self, source: StoredSource) -> list[StoredChunk]:
+        return self.store.chunks(self.store.source(source.copy_of) or source)
 
     def _save(self, sources: list[StoredSource]) -> None:
         self.store.save(*sources)
@@ -140,73 +155,132 @@ class LogArchive(DeviceLogs):
 
     def _forget_empty(self) -> None:
         for source in self.sources():
-            if not (source.present and source.kind == "log") and not self.store.chunks(source):
+            original = self.store.source(source.copy_of)
+            # A copy that has gone is worth its record only if its path may be a label.
+            spare = original and _place(original) == _place(source)
+            if not (source.present and source.kind == "log") and (
+                spare or not self._chunks(source)
+            ):
                 self.store.forget(source)
+
+    def heading_for(self, source: StoredSource) -> str:
+        if source.heading or source.stamp is None:
+            return source.heading
+        series, (modified, _, _) = series_of(source.name), source.stamp
+        earlier = [
+            (_place(each) == _place(source), each.stamp.modified, each.heading)
+            for each in self.sources()
+            if each.heading and each.stamp and each.stamp.modified <= modified
+            if series.partition(".")[0] in each.name and series_of(each.name) == series
+        ]
+        return max(earlier)[-1] if earlier else ""
 
     def on_disk(self, source: StoredSource) -> Path | None:
         path = super().on_disk(source)
         if path is None:
             return None
         # It may have been rotated since `track`.
-        known = source.fingerprint and self.store.chunks(source)
+        known = source.fingerprint and self._chunks(source)
         return path if (source.continues_in(path) if known else _is_in_place(source)) else None
 
-    def restore(self, source: StoredSource) -> Iterator[LogPart]:
-        store, chunks = self.store, self.store.chunks(source)
+    def restore(self, source: StoredSource, lines: int = 0) -> Generator[LogPart, None, None]:
+        store, lines = self.store, lines or (source.lines if source.copy_of else 0)
+        lines = lines if source.by_lines else 0
+        chunks = [
+            c for c in self._chunks(source) if c.line < (lines or c.line + 1) and store.read(c)
+        ]
         starts = [
             at for at, c in enumerate(chunks) if not at or c.number > chunks[at - 1].number + 1
         ]
         (store.folder / SCRATCH).mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=store.folder / SCRATCH) as scratch:
-            path = Path(scratch, Path(source.name).name)
+            (path := Path(scratch, source.name)).parent.mkdir(parents=True, exist_ok=True)
             for start, stop in zip(starts, [*starts[1:], None], strict=False):
-                # Chunks are gzip, and so are they end to end. That keeps the file small.
                 with path.open("wb") as file:
-                    file.writelines(
-                        map(store.packed if source.by_lines else store.read, chunks[start:stop])
-                    )
+                    for chunk in chunks[start:stop]:
+                        if lines and chunk.line + chunk.lines >= lines:
+                            file.write(packed_lines(store.read(chunk), lines - chunk.line))
+                        else:  # Chunks are gzip, and so are they end to end.
+                            file.write((store.packed if source.by_lines else store.read)(chunk))
                 yield LogPart(path, chunks[start].line, stop is None)
 
     def keep(self, classes_of: ClassesOf) -> None:
         """Copy what is new in the files, within the store's limit."""
-        store = self.store
+        store, alike = self.store, defaultdict(list)
+        for source in self.sources():
+            alike[source.lead].append(source)
         for source in self.sources():
             if source.kind == "log" and source.copied != source.stamp:
                 with contextlib.suppress(OSError):  # The view reports it, and it is tried again.
-                    self._copy(source, classes_of)
+                    self._keep(source, alike, classes_of)
                 store.shrink(classes_of)
+        store.note_labels(classes_of)
         store.shrink(classes_of)
         self._forget_empty()
 
-    def _copy(self, source: StoredSource, classes_of: ClassesOf) -> None:
+    def _keep(
+        self, source: StoredSource, alike: dict[int, list[StoredSource]], classes_of: ClassesOf
+    ) -> None:
+        """`alike` has the sources by their `lead`."""
         store, path, stamp = self.store, self.on_disk(source), source.stamp
         if path is None or stamp is None or not _is_in_place(source):
             return
-        at, wanted = source.resume if store.chunks(source) else CopyPoint(), True
-        if not at.number:
+        others: list[StoredSource] = []
+        source.lead = lead_of(path, source.hole or content_start(path))
+        if not store.chunks(source):
+            source.copy_of = None
+            others = [each for each in alike[source.lead] if store.chunks(each)][-_COMPARED:]
+            alike[source.lead].append(source)
+        original = self._original_of(source, path, others)
+        wanted = bool(original) or self._copy(source, path, stamp.size, classes_of)
+        _fingerprint(source, source.length if wanted else stamp.size)
+        source.copied = stamp
+        store.share(source, original) if original else store.save(source)
+        if not (chunks := store.chunks(source)) or len(chunks) <= chunks[-1].number:
+            return
+        for other in others:
+            if other.kind == "log" and holds_all_of(other, chunks_of(path, content_start(path))):
+                store.share(other, source)
+        old = store.source(source.replaces)
+        if old and old.kind == "rows" and old.continues_in(path):
+            store.forget(old)  # The same readings are now there with all their columns.
+
+    def _original_of(
+        self, source: StoredSource, path: Path, others: list[StoredSource]
+    ) -> StoredSource | None:
+        """The one of `others` that starts with all of the file."""
+        for _ in copy_points(source, path, CopyPoint()) if others else ():
+            pass
+        for other in others:
+            same = (other.length, other.checksum) == (source.length, source.checksum)
+            if same or holds_all_of(source, map(self.store.read, self.store.chunks(other))):
+                source.by_lines = other.by_lines
+                return other if same or other.by_lines else None
+        return None
+
+    def _copy(self, source: StoredSource, path: Path, size: int, classes_of: ClassesOf) -> bool:
+        """Returns whether it is a file to keep."""
+        store = self.store
+        start = source.resume if store.chunks(source) else CopyPoint()
+        if not start.number:
             form = _format_of(path)
             source.by_lines = form in BY_LINES
-            wanted = form is not None and (source.by_lines or stamp.size <= store.limit)
-        for content in _chunks_of(path, at.offset) if wanted else ():
-            lines = content.count(b"\n") or content.count(b"\r")
-            if solid := content.rstrip(_PADDING):
-                source.resume, source.length = at, at.offset + len(solid)
-                source.checksum = zlib.crc32(solid, at.checksum)
+            if form is None or not (source.by_lines or size <= store.limit):
+                return False
+        for at, lines, content in copy_points(source, path, start):
             if not source.fingerprint:  # So that it is known again, even if the copy is cut short.
                 _fingerprint(source, source.length)
             store.write(source, at, lines, content)
-            checksum = zlib.crc32(content, at.checksum)
-            at = CopyPoint(at.number + 1, at.offset + len(content), at.line + lines, checksum)
-            if at.number > 1:  # Until then its header is alone, and could be the first to go.
+            if at.number:  # Until then its header is alone, and could be the first to go.
                 store.shrink(classes_of)
             if not store.chunks(source):
                 break  # Its start had to go, and the rest is no use without it.
-        _fingerprint(source, source.length if wanted else stamp.size)
-        source.copied = stamp
-        store.save(source)
-        old = store.source(source.replaces)
-        if old and old.kind == "rows" and store.chunks(source) and old.continues_in(path):
-            store.forget(old)  # The same readings are now there with all their columns.
+        return True
+
+
+def _place(source: StoredSource) -> tuple[str, str]:
+    """What a log's rotations and its backups share."""
+    return Path(source.name).parent.name, series_of(source.name)
 
 
 def _is_in_place(source: StoredSource) -> bool:
@@ -224,17 +298,24 @@ def _fingerprint(source: StoredSource, length: int) -> None:
         source.fingerprint = found
 
 
-def _grown_and_renamed(source: StoredSource, now: Stamp | None) -> dict[str, Stamp]:
+def _rotated(log: Path, source: StoredSource) -> dict[str, Stamp]:
     """Where a lone log is, if it had more lines written to it and was then rotated."""
-    folder, seen = Path(source.folder), source.stamp
-    if seen is None or now is None or now.inode == seen.inode:
-        return {}
+    beside = rotated_since(log, [source.stamp] if source.stamp else [])
     return {
         name: stamp
-        for name, stamp in list_files(folder, deep=False).items()
-        if stamp.inode == seen.inode and stamp.size > seen.size
-        if source.continues_in(folder / name)
+        for name, stamp in beside.items()
+        if stamp != source.stamp and name != log.name
+        if series_of(name) == series_of(log.name) or source.continues_in(log.with_name(name))
     }
+
+
+def _holds_all_of(source: StoredSource, path: Path) -> bool:
+    """Whether a file that was saved again starts with every byte that its source holds."""
+    if source.kind == "rows":
+        return source.continues_in(path)
+    with contextlib.suppress(OSError):
+        return holds_all_of(source, chunks_of(path, content_start(path)))
+    return False
 
 
 def _format_of(path: Path) -> str | None:
@@ -242,38 +323,6 @@ def _format_of(path: Path) -> str | None:
     with contextlib.suppress(InputError):
         return Log(path, Data(channels=("-",))).place.format
     with contextlib.suppress(InputError):
-        log_encoding(peek(path, 0, _HEAD_BYTES), "", None)
+        log_encoding(peek(path, content_start(path), _HEAD_BYTES), "", None)
         return BY_LINES[0]  # It is text, so more lines or other settings may make it readable.
     return None
-
-
-def _holds_all_of(source: StoredSource, path: Path) -> bool:
-    """Whether a file that was saved again starts with every byte that its source holds."""
-    if source.kind == "rows":
-        return source.continues_in(path)
-    checksum, left = 0, source.length
-    with contextlib.suppress(OSError):
-        for content in _chunks_of(path, 0) if left else ():
-            checksum, left = zlib.crc32(content[:left], checksum), left - len(content)
-            if left <= 0:
-                return checksum == source.checksum
-    return False
-
-
-def _chunks_of(path: Path, offset: int) -> Iterator[bytes]:
-    """A file's unzipped bytes from `offset` on, cut at line ends where it has them."""
-    pending = b""
-    with open_bytes(path) as file, contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
-        head = file.read(8)
-        # In UTF-16 and UTF-32, a line end has NULs after it.
-        width = 4 if b"\0\0" in head else 2 if b"\0" in head else 1
-        file.seek(offset)
-        while fresh := file.read1(CHUNK_BYTES - len(pending)):
-            pending += fresh
-            if len(pending) == CHUNK_BYTES:
-                cut = pending.rfind(b"\n") + 1 or pending.rfind(b"\r") + 1 or CHUNK_BYTES
-                cut += -cut % width
-                yield pending[:cut]
-                pending = pending[cut:]
-    if pending:
-        yield pending

@@ -10,8 +10,9 @@ import hashlib
 import itertools
 import json
 import sqlite3
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +20,11 @@ import msgspec
 import numpy as np
 
 from covey.conventions import Conventions
-from covey.data.disk import DAMAGE, connect, eviction_order, from_json, to_json
+from covey.data.disk import DAMAGE, LABELLED, connect, eviction_order, from_json, to_json
 from covey.errors import CoveyError
 from covey.logs.files import Stamp
 
-FORMAT = 2
+FORMAT = 3
 _PIECE_BYTES = 1 << 16
 _PIECE_OVERHEAD = 512
 _SCHEMA = """
@@ -48,10 +49,18 @@ class CachedSource(msgspec.Struct, eq=False):
     """How many payloads, or migrated rows, have been read."""
     rows: int = 0
     """How many rows they gave, whether or not those are still cached."""
-    dropped_until: int = 0
-    """The last line whose rows were removed for lack of room."""
+    dropped: int = 0
+    """How many of them were removed for lack of room."""
+    dropped_classes: dict[str, tuple[int, int]] = {}
+    """The lines between which the removed rows of each class lay."""
+    suspect: list[tuple[int, int]] = []
+    """The ranges of rows that came while a sensor was faulty."""
+    part_of: int | None = None
+    """The source of payloads of which this is one group."""
     superseded: bool = False
     """Whether the file was edited, so that its new content is used in place of this."""
+    revised: tuple[float, float] | None = None
+    """Or if that replaces only some of this, their span of time."""
     restored: bool = False
     """Whether it was read from the store, which may hold less of it than its file does."""
     labels: list[str] = []
@@ -59,11 +68,19 @@ class CachedSource(msgspec.Struct, eq=False):
     end: float | None = None
     """With `start`, the span of a source with dates."""
     zoned: bool = False
+    own_clock: bool = False
+    """Whether its times were logged, and are not row numbers or times of arrival."""
     conventions: Conventions = Conventions()
     date_order: str | None = None
     notes: list[str] = []
+    skipped: int = 0
+    """How many of its lines or payloads may have held readings, but could not be read."""
     error: tuple[str, str] | None = None
     ambiguous: bool = False
+
+    @property
+    def dated(self) -> bool:
+        return self.own_clock and self.start is not None
 
 
 class LineRange(NamedTuple):
@@ -85,12 +102,14 @@ class Piece(NamedTuple):
     end: float
     classes: tuple[str, ...]
     lines: LineRange
+    checksum: int
+    """Of its rows, less their targets."""
 
 
 def cached_row_type(channels: int) -> np.dtype:
-    """The fields of `row_type` that windows need, with no padding."""
-    fields = [("time", "f8"), ("target", "f4"), ("values", "f4", (channels,)), ("first", "?")]
-    return np.dtype(fields)
+    """The fields of `row_type` that are kept. A recording's first row has its group as its mark."""
+    fields = [("time", "f8"), ("target", "f4"), ("mark", "u4"), ("values", "f4", (channels,))]
+    return np.dtype([*fields, ("first", "?")])
 
 
 class RowCache:
@@ -180,6 +199,7 @@ class RowCache:
         packed = np.empty(len(rows), self.dtype)
         for name in self.dtype.names or ():
             packed[name] = rows[name]
+        packed["mark"] = np.where(rows["first"], rows["group"], rows["mark"])
         pieces = self.pieces[source.id]
         last = pieces[-1] if pieces else None
         if last and last.first + last.rows == at and last.rows < self._piece_rows:
@@ -203,26 +223,21 @@ class RowCache:
             ) from None
         return np.frombuffer(raw, self.dtype)
 
-    def read_all(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, np.ndarray]]:
-        """Each with its rows. One that does not follow on from the last starts a new recording."""
-        follows = None
-        for piece in pieces:
-            rows = np.frombuffer(bytearray(self.read(piece)), self.dtype)
-            rows["first"][0] |= follows != (piece.source, piece.first)
-            follows = piece.source, piece.first + piece.rows
-            yield piece, rows
-
-    def evict(self, size: float, classes_of: Callable[[Piece], Collection[str]]) -> None:
-        """Shrink to `size` bytes, keeping rare classes and recent rows."""
+    def evict(self, size: float, classes_of: Callable[[Piece], Collection[str] | None]) -> None:
+        """Shrink to `size` bytes, keeping labels, rare classes and recent rows."""
         pieces = sorted(piece for pieces in self.pieces.values() for piece in pieces)
         touched = set()
-        for piece in eviction_order(pieces, classes_of, self._cost):
+        for piece in eviction_order(pieces, classes_of, self._cost, size):
             if self.size <= size:
                 break
             self.pieces[piece.source].remove(piece)
             self._delete(piece)
             touched.add(source := self.sources[piece.source])
-            source.dropped_until = max(source.dropped_until, piece.lines.until)
+            classes = classes_of(piece)
+            source.dropped += 0 if classes is None else piece.rows
+            for name in classes or ():
+                lines = (*source.dropped_classes.get(name, ()), *piece.lines)
+                source.dropped_classes[name] = min(lines), max(lines)
         for source in touched:
             self.save(source)
 
@@ -234,11 +249,14 @@ class RowCache:
         lines: LineRange,
         old: Piece | None,
     ) -> None:
-        codes = rows["target"][np.isfinite(rows["target"])] if source.labels else np.zeros(0)
-        present = np.flatnonzero(np.bincount(codes.astype(np.intp))).tolist()
+        targets = rows["target"][np.isfinite(rows["target"])]
+        classes = (LABELLED,) * bool(len(targets))
+        if source.labels:
+            present = np.flatnonzero(np.bincount(targets.astype(np.intp))).tolist()
+            classes = tuple(source.labels[at] for at in present)
         span = float(rows["time"].min()), float(rows["time"].max())
-        classes = tuple(source.labels[at] for at in present)
-        record = (source.id, first, len(rows), *span, classes, lines)
+        checksum = zlib.crc32(b"".join(rows[name].tobytes() for name in ("time", "mark", "values")))
+        record = (source.id, first, len(rows), *span, classes, lines, checksum)
         values = (old.id if old else None, json.dumps(record), rows.tobytes())
         id = self._db.execute("REPLACE INTO pieces VALUES (?, ?, ?)", values).lastrowid
         pieces = self.pieces[source.id]
@@ -255,28 +273,6 @@ class RowCache:
 
     def _cost(self, piece: Piece) -> int:
         return piece.rows * self.dtype.itemsize + _PIECE_OVERHEAD
-
-
-class CachedTable:
-    """A table of windows' rows that is read from a cache's pieces as it is needed."""
-
-    def __init__(self, cache: RowCache, pieces: list[Piece]) -> None:
-        self._cache, self._pieces = cache, pieces
-        self._firsts = np.cumsum([0, *(piece.rows for piece in pieces)])
-
-    def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
-        out = np.empty((len(starts), length, *self._cache.dtype["values"].shape), np.float32)
-        homes = np.searchsorted(self._firsts, starts, side="right") - 1
-        offsets = starts - self._firsts[homes]
-        for window, home, offset in zip(out, homes.tolist(), offsets.tolist(), strict=True):
-            filled = 0
-            while filled < length:
-                piece = self._pieces[home]
-                stop = min(piece.rows, offset + length - filled)
-                rows = self._cache.read(piece, offset, stop)
-                window[filled : filled + stop - offset] = rows["values"]
-                filled, home, offset = filled + stop - offset, home + 1, 0
-        return out
 
 
 def _remove_unused(folder: Path) -> None:

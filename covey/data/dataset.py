@@ -14,16 +14,20 @@ import numpy as np
 from covey.conventions import Conventions, agree
 from covey.data.archive import DeviceLogs, LogArchive
 from covey.data.cache import RowCache, cached_row_type
+from covey.data.chunk_classes import classes_of_chunks
 from covey.data.disk import DroppedRows, disk_error
-from covey.data.index import WindowIndex, build_index, split
+from covey.data.index import build_index, read_parts, split
 from covey.data.intake import RowIntake
-from covey.data.labels import DeviceFiles, Labels, sort_files
+from covey.data.labels import DeviceFiles, sort_files
 from covey.data.rows import OPTIONAL, ExampleSpec, window_ends
-from covey.data.sources import TOPIC, most_telling
+from covey.data.side_labels import DeviceLabels
+from covey.data.sources import STRAY, TOPIC, most_telling
+from covey.data.splice import Part, Splicer
 from covey.data.store import open_store
 from covey.data.view import Windows
 from covey.errors import CoveyError, InputError
-from covey.job.data import Data
+from covey.faults import Code, Fault
+from covey.job.data import Data, aliases_of
 from covey.logs.files import natural_order
 from covey.logs.names import listed
 from covey.profile import Summary
@@ -32,6 +36,7 @@ _MEMORY_BYTES = 2 << 20
 """A cache with no more values than this also keeps them in memory."""
 _INDEX_BYTES = 12 << 20
 _MAX_NOTES = 100
+_FAULTY = "rows from a faulty sensor are stored, but are trained on only if they have labels"
 
 
 class FileUse(NamedTuple):
@@ -59,6 +64,8 @@ class Dataset:
     """The classes whose events are all shorter than a window."""
     conventions = Conventions()
     dropped = DroppedRows()
+    notices: tuple[Fault, ...] = ()
+    """What the fleet is told of `notes`."""
     _summary: Summary | None = None
 
     def __init__(
@@ -70,10 +77,12 @@ class Dataset:
     ) -> None:
         self._path, self._spec, self._cache, data = path, spec, cache, spec.data
         self._share = data.held_out if held_out is None else held_out
-        self._labels = Labels(path or Path(), data)
+        self._labels = DeviceLabels(path or Path(), data)
         self._logs, views, settings = DeviceLogs(), None, ""
         if cache:
-            self._logs = LogArchive(open_store(cache), data.store_mb * 1e6)
+            self._logs = LogArchive(store := open_store(cache), data.store_mb * 1e6)
+            if data.target:
+                store.expect_labels([data.target, *aliases_of(data.aliases, data.target)])
             views, settings = cache / "views", _settings(data, spec)
         try:
             self._rows = RowCache(views, settings, len(data.channels), spec.span)
@@ -81,7 +90,8 @@ class Dataset:
             raise disk_error(cache, error) from None
         bound = _bound(spec) if cache else math.inf
         self._intake = RowIntake(self._rows, data, spec.target, self._labels, bound)
-        self._adopt(build_index(self._rows, [], self._labels, spec, 0))
+        self._splicer = Splicer(self._rows, self._labels, data)
+        self._adopt([])
         self._listed = -1, -1
         """The versions of the rows and of the labels that the windows were listed from."""
 
@@ -100,7 +110,10 @@ class Dataset:
                 error if isinstance(error, CoveyError) else disk_error(self._cache, error)
             ) from None
         self._list_windows()
-        self.notes = self._collect_notes(files.others)
+        removed = self._logs.store.dropped if self._logs.store else DroppedRows()
+        unused = sum(source.dropped for source in self._rows.sources.values())
+        self.dropped = msgspec.structs.replace(removed, unused=unused)
+        self.notes, self.notices = self._collect_notes(files.others), self._collect_notices()
         sources = [source for source in self._rows.sources.values() if source.rows]
         self.conventions = agree([s.conventions for s in sources], [s.rows for s in sources])
         return self._digest != digest
@@ -130,7 +143,7 @@ class Dataset:
                 f"Check that it is where this device's logs are written.{notes}",
             )
         if not self._labelled and spec.target in ("class", "number"):
-            for error in self._labels.errors.values():
+            for error in self._labels.on_disk.errors.values():
                 raise error
             key, value = ("labels", data.labels) if data.labels else ("target", data.target)
             raise InputError(
@@ -160,20 +173,24 @@ class Dataset:
         return self._summary
 
     def files(self) -> list[FileUse]:
-        """Each log on disk with its windows, and each side file that could not be read."""
-        ends = np.cumsum([piece.rows for piece in self._pieces])
+        """Each log on disk that is not just a copy, and each side file that could not be read."""
+        owners = [part.stretch.piece.source for part in self._parts]
+        ends = np.cumsum([part.stretch.rows for part in self._parts])
         homes = np.searchsorted(ends, np.r_[self.train.starts, self.held_out.starts], "right")
-        counts = Counter(self._pieces[at].source for at in homes.tolist())
+        counts, sizes = Counter(owners[at] for at in homes.tolist()), Counter[int]()
+        for part in self._parts:
+            sizes[part.stretch.piece.source] += part.stretch.rows
         logs = [
             FileUse(source.name, counts[source.id], source.error and InputError(*source.error))
             for source in self._rows.sources.values()
             if source.present and source.name != TOPIC
+            if source.error or counts[source.id] or sizes[source.id] == source.rows
         ]
-        return logs + [FileUse(name, 0, error) for name, error in self._labels.errors.items()]
+        return logs + [FileUse(name, 0, each) for name, each in self._labels.on_disk.errors.items()]
 
     def rows(self) -> Iterator[np.ndarray]:
-        """Every row, labelled or not, in batches of records with a `time` and `values`."""
-        return map(self._rows.read, self._pieces)
+        """Every row once, labelled or not, in batches of records with a `time` and `values`."""
+        return (self._rows.read(*part.stretch) for part in self._parts)
 
     def times(self, positions: np.ndarray) -> np.ndarray:
         """The times of rows, by their positions in the windows' table."""
@@ -186,10 +203,10 @@ class Dataset:
     def unlabelled(self) -> Windows:
         """Windows that share no row with each other, or with any that has a target."""
         size, starts, base, run = self._spec.data.window, [np.zeros(0, np.int64)], 0, 0
-        for piece, rows in self._rows.read_all(self._pieces):
+        for _, rows in read_parts(self._rows, self._parts):
             ends, counts = window_ends(rows["first"], run, size, size)
             starts.append(base + ends - (size - 1))
-            base, run = base + piece.rows, int(counts[-1])
+            base, run = base + len(rows), int(counts[-1])
         every = Windows(self.train.table, np.concatenate(starts), size, (), None)
         taken = np.r_[np.sort(np.r_[self.train.starts, self.held_out.starts]), np.inf]
         following = taken[np.searchsorted(taken, every.starts - size, "right")]
@@ -201,26 +218,31 @@ class Dataset:
         self._logs = DeviceLogs()
 
     def _take_in(self, files: DeviceFiles) -> None:
-        logs, intake = self._logs, self._intake
-        self._labels.load(files.sides, intake.date_order)
+        logs, intake, labels = self._logs, self._intake, self._labels
         if self._path:
             logs.track(self._path, files.logs | files.sides)
+        labels.load(files.sides, logs, intake.date_order)
         intake.catch_up(logs)
-        self._labels.load(files.sides, intake.date_order)  # A new log may have shown the order.
+        labels.load(files.sides, logs, intake.date_order)  # A new log may have shown the order.
         # Logs are copied after they are read, so that a full store knows its rare classes.
-        logs.keep(intake.classes_of_chunks(logs))
+        logs.keep(classes_of_chunks(self._rows, labels, logs.sources(), self._spec.data))
 
     def _list_windows(self) -> None:
-        rows, labels, spec = self._rows, self._labels, self._spec
-        if self._listed != (rows.version, labels.version):
-            memory = _MEMORY_BYTES if self._cache else math.inf
-            self._adopt(build_index(rows, rows.sources.values(), labels, spec, memory))
-            self._listed = rows.version, labels.version
+        if self._listed != (versions := (self._rows.version, self._labels.version)):
+            self._adopt(self._splicer.parts())
+            self._listed = versions
 
-    def _adopt(self, index: WindowIndex) -> None:
+    def _adopt(self, parts: list[Part]) -> None:
+        memory = _MEMORY_BYTES if self._cache else math.inf
+        index = build_index(self._rows, parts, self._labels, self._spec, memory)
         self.train, self.held_out = split(index, self._spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
-        self._summary, self._pieces, self.events = None, index.pieces, index.events
+        self._summary, self._parts, self.events, self._faulty = (
+            None,
+            parts,
+            index.events,
+            index.faulty,
+        )
         self.windowless = tuple(sorted(set(index.events) - set(index.windows.classes)))
 
     def _windowless_note(self) -> str:
@@ -230,14 +252,34 @@ class Dataset:
             f"scored: it lasts {longest:,} row(s) at most, and data.window is {self._spec.span:,}"
         )
 
+    def _collect_notices(self) -> tuple[Fault, ...]:
+        sources = self._rows.sources.values()
+        counts = {
+            Code.STORE_FULL: self.dropped.removed,
+            Code.LABELS_DROPPED: self.dropped.labelled,
+            Code.ROWS_UNUSED: self.dropped.unused,
+            Code.FILES_SKIPPED: sum(
+                not s.error[0].endswith(STRAY) for s in sources if s.error and s.present
+            ),
+            Code.LINES_SKIPPED: sum(source.skipped for source in sources if source.present),
+        }
+        return tuple(Fault(code, count=count) for code, count in counts.items() if count)
+
     def _collect_notes(self, others: list[str]) -> tuple[str, ...]:
         noted = (source for source in self._rows.sources.values() if source.error or source.notes)
         present = [source for source in noted if source.present and source.name != TOPIC]
         present.sort(key=lambda source: natural_order(source.name))
         notes = [self._windowless_note()] if self.windowless else []
-        notes += [*self._logs.notes, *(error.one_line for error in self._labels.errors.values())]
+        notes += filter(None, [self.dropped.text])
+        notes += [_FAULTY] * bool(self._faulty)
+        notes += [
+            *self._logs.notes,
+            *(error.one_line for error in self._labels.on_disk.errors.values()),
+        ]
         notes += [InputError(*source.error).one_line for source in present if source.error]
         notes += [f"{source.name}: {note}" for source in present for note in source.notes]
+        topic = (s for s in self._rows.sources.values() if s.name == TOPIC)
+        notes += dict.fromkeys(f"the sensor topic: {note}" for each in topic for note in each.notes)
         notes += [f"{name} is not a log" for name in others]
         return tuple(note.encode(errors="replace").decode() for note in notes[:_MAX_NOTES])
 

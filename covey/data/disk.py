@@ -16,6 +16,10 @@ Item = TypeVar("Item")
 DAMAGE = sqlite3.DatabaseError, ValueError, msgspec.DecodeError
 """What reading a damaged file raises. Catch `OperationalError` first: that is the disk's fault."""
 
+LABELLED = "\0"
+"""Stands for a class in rows that have a numeric target, or labels that are not at hand."""
+_NEWEST_SHARE = 0.05
+
 _PRAGMAS = (
     # Auto-vacuum keeps a page map, with which a read jumps straight to the middle of a blob.
     "auto_vacuum = INCREMENTAL",
@@ -81,15 +85,22 @@ def eviction_order(
     items: Sequence[Item],
     classes_of: Callable[[Item], Collection[str] | None],
     cost_of: Callable[[Item], int],
+    room: float,
 ) -> Iterator[Item]:
     """The items, given oldest first, in the order in which to remove them.
 
-    Those whose classes are None go first. After them, it is always the oldest of the class that
-    takes the most room. An item belongs to the rarest class in it, and having none is a class.
+    Those whose classes are None go first, and then those with no class. A little of the `room` is
+    kept for the newest of these, as their labels may be yet to come. After them, it is always the
+    oldest of the class that takes the most room. An item belongs to the rarest class in it.
     """
-    found = [classes_of(item) for item in items]
-    yield from (item for item, names in zip(items, found, strict=True) if names is None)
-    rest = [(item, n or ("",)) for item, n in zip(items, found, strict=True) if n is not None]
+    found = list(zip(items, map(classes_of, items), strict=True))
+    yield from (item for item, names in found if names is None)
+    unlabelled = deque(item for item, names in found if names is not None and not names)
+    size = sum(map(cost_of, unlabelled))
+    while size > _NEWEST_SHARE * room:
+        size -= cost_of(unlabelled[0])
+        yield unlabelled.popleft()
+    rest = [(item, names) for item, names in found if names]
     seen = Counter(name for _, names in rest for name in names)
     queues: dict[str, deque[Item]] = defaultdict(deque)
     shares: Counter[str] = Counter()
@@ -102,3 +113,4 @@ def eviction_order(
         item = queues[largest].popleft()
         shares[largest] -= cost_of(item)
         yield item
+    yield from unlabelled

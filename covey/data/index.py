@@ -3,18 +3,19 @@
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from covey.data.cache import CachedSource, CachedTable, Piece, RowCache
+from covey.data.cache import CachedSource, Piece, RowCache
 from covey.data.events import ClassEvents
-from covey.data.labels import Labels
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
-from covey.data.sources import TOPIC
+from covey.data.side_labels import DeviceLabels
+from covey.data.splice import Part
+from covey.data.suspect import SuspectRows
+from covey.data.table import CachedTable
 from covey.data.view import MemoryTable, Windows
-from covey.logs.files import natural_order
 from covey.logs.frame import median
 from covey.logs.numbers import read_number
 
@@ -33,28 +34,23 @@ class WindowIndex(NamedTuple):
     """Rows that have a target."""
     digest: int
     """A checksum that changes when the windows do."""
-    pieces: list[Piece]
-    """The windows' table, in order."""
+    faulty: int
+    """Unlabelled rows that end no window, as they came from a faulty sensor."""
     events: dict[str, Counter[int]]
     """For each class, with a window or not: how many of its events have each number of rows."""
 
 
 def build_index(
     cache: RowCache,
-    among: Iterable[CachedSource],
-    labels: Labels,
+    parts: list[Part],
+    labels: DeviceLabels,
     spec: ExampleSpec,
     memory_bytes: float,
 ) -> WindowIndex:
     """Values are copied into memory if they come to no more than `memory_bytes`."""
     data, kind, span = spec.data, spec.target, spec.span
-    # Where no dates say otherwise, the sensor topic has the newest rows.
-    order = sorted(
-        among, key=lambda s: (s.start or 0, s.name == TOPIC, natural_order(s.name), s.id)
-    )
-    numbers = {source.id: -1 if source.name == TOPIC else at for at, source in enumerate(order)}
-    pieces = [piece for source in order for piece in cache.pieces[source.id]]
-    shape = (sum(piece.rows for piece in pieces), len(data.channels))
+    stored, suspects = CachedTable(cache, (part.stretch for part in parts)), SuspectRows(cache)
+    shape = (len(stored), len(data.channels))
     values = np.empty(shape, np.float32) if 4 * math.prod(shape) <= memory_bytes else None
     predicted = (
         [data.channels.index(data.target)] if kind == "none" and data.target else slice(None)
@@ -63,30 +59,32 @@ def build_index(
     codes = ClassEvents() if kind == "class" else None
     starts, sources = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
     targets = [np.zeros((0, width), np.float32)]
-    base = run = longest = labelled = digest = 0
-    for piece, rows in cache.read_all(pieces):
+    base = run = longest = labelled = faulty = digest = 0
+    for part, rows in read_parts(cache, parts):
         if values is not None:
-            values[base : base + piece.rows] = rows["values"]
-        first = rows["first"]
+            values[base : base + len(rows)] = rows["values"]
         if kind == "none":
             known = rows["values"][:, predicted]
         else:
-            source = cache.sources[piece.source]
-            known = _targets(rows, source, piece, labels, kind, codes)[:, None]
+            known = _merged_targets(cache, part, rows, labels, kind, codes)[:, None]
         usable = np.isfinite(known[:, 0])
+        # A forecast's target is only another reading.
+        unfit = suspects.faulty(part.stretch, rows["values"]) & (~usable | (kind == "none"))
+        first = rows["first"] | unfit | np.r_[False, unfit[:-1]]
         if codes is not None:
             first = codes.starts(known[:, 0], first)
         ends, counts = window_ends(first, run, span, data.step)
+        ends, faulty = ends[~unfit[ends]], faulty + int(unfit.sum())
         ends = ends if kind in OPTIONAL else ends[usable[ends]]
         starts.append(base + ends - (span - 1))
         targets.append(known[ends])
         if len(ends):
-            for part in (rows[: ends[-1] + 1], ends, targets[-1]):
-                digest = zlib.crc32(part.tobytes(), digest)
-        sources.append(np.full(len(ends), numbers[piece.source], np.int32))
-        base, run = base + piece.rows, int(counts[-1])
+            for each in (rows[: ends[-1] + 1], ends, targets[-1]):
+                digest = zlib.crc32(each.tobytes(), digest)
+        sources.append(np.full(len(ends), part.log, np.int32))
+        base, run = base + len(rows), 0 if unfit[-1] else int(counts[-1])
         longest, labelled = max(longest, int(counts.max())), labelled + int(usable.sum())
-    table = CachedTable(cache, pieces) if values is None else MemoryTable(values)
+    table = stored if values is None else MemoryTable(values)
     found: np.ndarray | None = np.concatenate(targets)
     classes: tuple[str, ...] = ()
     if codes is not None:
@@ -96,14 +94,39 @@ def build_index(
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
     events = codes.lengths() if codes else {}
     digest = zlib.crc32(repr((classes, sorted(events))).encode(), digest)
-    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, pieces, events)
+    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, faulty, events)
+
+
+def read_parts(cache: RowCache, parts: list[Part]) -> Iterator[tuple[Part, np.ndarray]]:
+    for part in parts:
+        rows = np.frombuffer(bytearray(cache.read(*part.stretch)), cache.dtype)
+        rows["first"][0] = not part.continues
+        yield part, rows
+
+
+def _merged_targets(
+    cache: RowCache,
+    part: Part,
+    rows: np.ndarray,
+    labels: DeviceLabels,
+    kind: Target,
+    codes: ClassEvents | None,
+) -> np.ndarray:
+    """A row with no target takes that of a copy."""
+    piece = part.stretch.piece
+    targets = _targets(rows, cache.sources[piece.source], piece, labels, kind, codes)
+    for offset, copy in part.copies:
+        own, source = targets[offset : offset + copy.rows], cache.sources[copy.piece.source]
+        if (blank := np.isnan(own)).any() and labels.classes_in(source, copy.piece):
+            own[blank] = _targets(cache.read(*copy), source, copy.piece, labels, kind, codes)[blank]
+    return targets
 
 
 def _targets(
     rows: np.ndarray,
     source: CachedSource,
     piece: Piece,
-    labels: Labels,
+    labels: DeviceLabels,
     kind: Target,
     codes: ClassEvents | None,
 ) -> np.ndarray:
@@ -150,4 +173,7 @@ def split(index: WindowIndex, spec: ExampleSpec, share: float) -> tuple[Windows,
         count = min(round(len(members) * share), len(members) - 1)
         if count > 0 and (clear := starts[members] + span <= starts[members[-count]]).any():
             train[members], held[members[-count:]] = clear, True
+    # Where one log is joined on to another, a window of either may reach into the other's tail.
+    taken = np.r_[starts[held], np.inf]
+    train &= taken[taken.searchsorted(starts - span, "right")] >= starts + span
     return windows.subset(train), windows.subset(held)

@@ -1,44 +1,48 @@
 """Brings one view up to date: reads each new log line, payload or migrated row into its cache."""
 
-import functools
 import itertools
 import math
 import sys
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from covey.data.archive import DeviceLogs, LogPart
-from covey.data.cache import CachedSource, LineRange, RowCache
+from covey.data.cache import CachedSource, LineRange, Piece, RowCache
 from covey.data.columns import ColumnChoice, ColumnNames
-from covey.data.labels import Labels, holds_ranges, is_side_file
+from covey.data.labels import holds_ranges, is_side_file
 from covey.data.log_rows import LogRows
 from covey.data.payload_rows import PayloadRows
 from covey.data.resample import Resampler
+from covey.data.revisions import hide_revised
 from covey.data.rows import Target
-from covey.data.sources import only_order, unreadable
-from covey.data.store import ClassesOf, ReadingStore, StoredChunk, StoredSource
+from covey.data.side_labels import DeviceLabels
+from covey.data.sources import TOPIC, StoredSource, only_order, unreadable
+from covey.data.store import ReadingStore
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
-from covey.logs.frame import Frame, text_column
+from covey.logs.frame import Frame, SkipCounts, text_column
 from covey.state.migrate_rows import ParsedRows
 
 _SMALL_FILE = 1 << 16
 _COMMIT_BYTES = 2 << 20
+_NO_LOSS = "comment", "header", "totals", "torn", "none of the job's channels"
+"""Words in the reasons for skipping a line that is no row, or is still being written."""
 
 
 class RowIntake:
     """Fills a view's cache from a device's sources, and keeps it within `bound` bytes."""
 
     def __init__(
-        self, cache: RowCache, data: Data, target: Target, labels: Labels, bound: float
+        self, cache: RowCache, data: Data, target: Target, labels: DeviceLabels, bound: float
     ) -> None:
         self._cache, self._labels, self._bound = cache, labels, bound
         self._data, self._names, self._target = data, ColumnNames(data), target
+        self._copies: set[int] = set()
+        """The sources whose rows all repeat another's, and can have no labels of their own."""
 
     @property
     def date_order(self) -> str | None:
@@ -49,8 +53,9 @@ class RowIntake:
         """Read what is new."""
         cache, read = self._cache, []
         every = {s.id: s for s in logs.sources() if not is_side_file(s.name, self._data)}
-        for source in [source for source in cache.sources.values() if source.id not in every]:
+        for source in [s for s in cache.sources.values() if (s.part_of or s.id) not in every]:
             cache.forget(source)
+        self._copies = {s.id for s in every.values() if s.copy_of and not self._data.labels}
         for stored in every.values():
             source = self._cached(stored, logs.is_present(stored))
             if logs.store and stored.kind == "payloads":
@@ -71,29 +76,6 @@ class RowIntake:
         self._keep_within()
         cache.commit()
 
-    def classes_of_chunks(self, logs: DeviceLogs) -> ClassesOf:
-        """Tells the store which of its chunks hold which classes, and which it can best spare."""
-        cache = self._cache
-        rewritten = {stored.replaces for stored in logs.sources() if stored.as_long}
-
-        @functools.cache
-        def classes(id: int, first: int, stop: int) -> Collection[str]:
-            source, pieces = cache.sources[id], cache.pieces[id][first:stop]
-            return {name for piece in pieces for name in self._labels.classes_in(source, piece)}
-
-        def classes_of(chunk: StoredChunk) -> Collection[str] | None:
-            if (source := cache.sources.get(chunk.source)) is None:
-                return ()
-            pieces = cache.pieces[source.id]
-            first = bisect_left(pieces, chunk.line, key=lambda piece: piece.lines.until)
-            stop = bisect_right(pieces, chunk.line + chunk.lines, key=lambda p: p.lines.since)
-            if first < stop:
-                return classes(source.id, first, stop)
-            outdated = source.superseded or (source.id in rewritten and not source.rows)
-            return None if outdated or chunk.line < source.dropped_until else ()
-
-        return classes_of
-
     def _cached(self, stored: StoredSource, present: bool) -> CachedSource:
         source = self._cache.sources.setdefault(stored.id, CachedSource(stored.id, ""))
         place = stored.name, stored.folder, present
@@ -112,50 +94,80 @@ class RowIntake:
         if small or not on_disk or source.edition != stored.edition:
             source.saved = None
         source.error, source.ambiguous, source.stamp, source.notes = None, False, None, []
-        source.edition, stamp, reader, kept = stored.edition, stored.stamp, None, 0
-        for part in [LogPart(on_disk)] if on_disk else logs.restore(stored):
-            try:
-                if reader is None:
-                    reader = LogRows(part.path, self._names, self._target, source.saved)
-                    reader.log.order_hint, kept = order, reader.progress.rows
-                    self._rewind(source, kept, reader.progress.selection.labels)
-                else:
-                    reader.skip_to_line(part.line)
-                self._add_log_rows(source, reader, part.last)
-                source.notes, source.conventions = reader.notes[:10], reader.conventions
-            except (InputError, OSError) as error:
-                if reader:
-                    cache.truncate(source, kept)
-                # Mending a file's permissions does not change its stamp, so keep none.
-                stamp = None if isinstance(error, OSError) else stamp
-                self._refuse(source, error, part.path, path)
-                break
-        else:
-            source.saved = reader.saved if reader and on_disk else None
+        source.edition, stamp = stored.edition, stored.stamp
+        parts = [LogPart(on_disk)] if on_disk else logs.restore(stored)
+        if error := self._read_parts(logs, stored, source, parts, order):
+            # Mending a file's permissions does not change its stamp, so keep none.
+            stamp = None if isinstance(error, OSError) else stamp
+            if stored.readable and not source.rows:  # What it held before is still good.
+                self._read_parts(logs, stored, source, logs.restore(stored, stored.readable), order)
+            self._refuse(source, error, on_disk or path)
         source.stamp, source.restored = stamp, not on_disk
         cache.save(source)
 
-    def _refuse(
-        self, source: CachedSource, error: InputError | OSError, read: Path, shown: Path
-    ) -> None:
+    def _read_parts(
+        self,
+        logs: DeviceLogs,
+        stored: StoredSource,
+        source: CachedSource,
+        parts: Iterable[LogPart],
+        order: str | None,
+    ) -> InputError | OSError | None:
+        """Read on in a log. If that fails, its rows are as they were, or else it has none."""
+        reader, kept, whole = None, None, not stored.hole
+        for part in parts:
+            try:
+                if reader is None:
+                    heading = "" if source.saved else logs.heading_for(stored)
+                    reader = LogRows(part.path, self._names, self._target, source.saved, heading)
+                    reader.log.order_hint, stored.heading = order, reader.progress.heading
+                else:
+                    reader.skip_to_line(part.line)
+                    whole = False
+                since, rows = reader.log.place.line, reader.progress.rows
+                batches = reader.read(part.last)
+                first = list(itertools.islice(batches, 1))
+                if kept is None:
+                    self._rewind(source, kept := rows, reader.progress.selection.labels)
+                self._add_log_rows(source, reader, itertools.chain(first, batches), since)
+                source.notes, source.conventions = reader.notes[:10], reader.conventions
+                source.skipped = _lost(reader.log.place.tally)
+            except (InputError, OSError) as error:
+                if kept is not None:
+                    self._cache.truncate(source, kept)
+                if isinstance(error, InputError):
+                    shown = Path(stored.folder, stored.name)
+                    error.cause = error.cause.replace(str(part.path), str(shown))
+                return error
+        if reader:
+            stored.readable = reader.log.place.line
+        # A place in a restored copy is one in the file too, unless the copy lacks some of it.
+        source.saved = (
+            reader.saved if reader and (whole or part.path == logs.on_disk(stored)) else None
+        )
+        return None
+
+    def _refuse(self, source: CachedSource, error: InputError | OSError, path: Path) -> None:
         if isinstance(error, OSError):
-            error = unreadable(shown, error)
-        elif holds_ranges(read, self._data):
+            error = unreadable(path, error)
+        elif holds_ranges(path, self._data):
             source.notes = ["it holds labels, which are used only if data.labels names it"]
             return
-        source.error = error.cause.replace(str(read), str(shown)), error.fix
+        source.error = error.cause, error.fix
         source.ambiguous = isinstance(error, AmbiguousDates)
 
-    def _add_log_rows(self, source: CachedSource, reader: LogRows, to_end: bool) -> None:
-        place, unsaved = reader.log.place, 0
-        lines = LineRange(place.line, place.line)
-        for rows in reader.read(to_end):
+    def _add_log_rows(
+        self, source: CachedSource, reader: LogRows, batches: Iterable[np.ndarray], since: int
+    ) -> None:
+        place, unsaved, lines = reader.log.place, 0, LineRange(since, since)
+        for rows in batches:
             if not reader.line_by_line:
                 lines = LineRange(0, sys.maxsize)
             elif place.line > lines.until:
                 lines = LineRange(lines.until, place.line)
             if clock := reader.clock:
                 source.zoned, source.date_order = clock.offset is not None, clock.order
+            source.own_clock = clock is not None
             self._add(source, rows, lines, dated=bool(clock and clock.dated))
             if (unsaved := unsaved + rows.nbytes) > _COMMIT_BYTES:
                 self._cache.save(source)
@@ -165,12 +177,14 @@ class RowIntake:
     def _read_payloads(
         self, store: ReadingStore, stored: StoredSource, source: CachedSource
     ) -> None:
-        chunks = store.chunks(stored)
+        chunks, cache = store.chunks(stored), self._cache
         if not chunks or chunks[-1].line + chunks[-1].lines <= source.line:
             return
         reader = PayloadRows(self._names, self._target, source.saved)
         if not reader.resumed:
             source.line = source.rows = 0
+            for group in [each for each in cache.sources.values() if each.part_of == source.id]:
+                cache.forget(group)
         self._rewind(source, source.rows, reader.labels)
         for chunk in chunks:
             if chunk.line + chunk.lines <= source.line:
@@ -179,17 +193,30 @@ class RowIntake:
                 reader.interrupt()
             since = max(source.line, chunk.line)
             payloads = store.payloads(chunk)[since - chunk.line :]
-            lines = LineRange(since, since + len(payloads))
+            lines, touched = LineRange(since, since + len(payloads)), {source}
             for faulty, run in itertools.groupby(payloads, lambda payload: payload.faulty):
-                if faulty:
-                    reader.interrupt()
-                for rows in () if faulty else reader.read(list(run)):
-                    source.zoned = reader.clock.offset is not None
-                    self._add(source, rows, lines, reader.clock.dated)
+                for rows in reader.read(list(run)):
+                    touched.add(own := self._group_of(source, rows))
+                    own.zoned, own.labels = reader.clock.offset is not None, reader.labels
+                    own.own_clock = bool(reader.clock.columns.names)
+                    if faulty:
+                        joins = own.suspect and own.suspect[-1][1] == own.rows
+                        start = own.suspect.pop()[0] if joins else own.rows
+                        own.suspect.append((start, own.rows + len(rows)))
+                    self._add(own, rows, lines, reader.clock.dated)
             source.line, source.saved, source.notes = lines.until, reader.save(), reader.reasons
-            source.conventions = reader.conventions
-            self._cache.save(source)
-            self._cache.commit()
+            source.skipped = _lost(reader.progress.tally)
+            for each in touched:
+                each.conventions = reader.conventions
+                cache.save(each)
+            cache.commit()
+
+    def _group_of(self, source: CachedSource, rows: np.ndarray) -> CachedSource:
+        """Groups take turns on a topic, so each one's rows are cached as a source of their own."""
+        if not self._data.group:
+            return source
+        id = -1 - (source.id + (int(rows["group"][0]) << 31)) % sys.maxsize
+        return self._cache.sources.setdefault(id, CachedSource(id, TOPIC, part_of=source.id))
 
     def _read_migrated(
         self, store: ReadingStore, stored: StoredSource, source: CachedSource
@@ -213,6 +240,7 @@ class RowIntake:
                     resampler = Resampler.start(self._data, parsed.timed, by_arrival=True)
                     resampler.stated_gap = resampler.stated_gap or sys.float_info.max
                 source.zoned, source.date_order = parsed.zoned, parsed.date_order
+                source.own_clock = parsed.timed
                 for rows in resampler.push(readings, stored.name, final=chunk == chunks[-1]):
                     self._add(source, rows, LineRange(chunk.line, until), parsed.dated)
         except InputError as error:
@@ -235,7 +263,8 @@ class RowIntake:
 
     def _rewind(self, source: CachedSource, rows: int, labels: list[str]) -> None:
         if not rows:
-            source.start, source.end, source.dropped_until = None, None, 0
+            source.start, source.end, source.suspect = None, None, []
+            source.dropped, source.dropped_classes = 0, {}
         self._cache.truncate(source, rows)
         source.labels = labels
 
@@ -248,12 +277,13 @@ class RowIntake:
         self._keep_within()
 
     def _keep_within(self) -> None:
-        cache = self._cache
-        if cache.size > self._bound:
-            cache.evict(
-                0.95 * self._bound,
-                lambda piece: self._labels.classes_in(cache.sources[piece.source], piece),
-            )
+        if self._cache.size > self._bound:
+            self._cache.evict(0.95 * self._bound, self._classes_in)
+
+    def _classes_in(self, piece: Piece) -> Collection[str] | None:
+        if piece.source in self._copies:
+            return None
+        return self._labels.classes_in(self._cache.sources[piece.source], piece)
 
     def _hide_edited(self, stored: StoredSource, every: dict[int, StoredSource]) -> None:
         """Leave out a file's old content if its new content revises it, and does not follow it."""
@@ -262,13 +292,10 @@ class RowIntake:
         while new.rows and earlier and earlier.id in cached and not cached[earlier.id].rows:
             earlier = every.get(earlier.replaces or 0)  # That version could not be read.
         old = cached.get(earlier.id) if earlier else None
-        if not (old and new.rows) or old.present or old.superseded:
-            return
-        revises = stored.as_long
-        if old.start is not None and old.end is not None and new.start is not None:
-            revises = new.start < old.end or new.start == old.start
-        if revises:
-            rows = old.rows
-            self._cache.truncate(old, 0)
-            old.superseded, old.rows, old.saved = True, rows, None
-            self._cache.save(old)
+        if old and new.rows and not (old.present or old.superseded):
+            hide_revised(self._cache, old, new)
+
+
+def _lost(tally: SkipCounts) -> int:
+    skips = tally.skips.values()
+    return sum(skip.count for skip in skips if not any(word in skip.reason for word in _NO_LOSS))

@@ -1,9 +1,9 @@
-"""Matches the files on disk with those seen before, through growth, renaming and zipping."""
+"""What is known of each source, and how files are matched with it as they grow and move."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +14,8 @@ TOPIC = "/sensor topic"
 """The name of a source of payloads. No file's relative path starts with a slash."""
 NOTHING_YET = "is empty", "has no rows of readings"
 """How the errors end that a file gives before its first row."""
+STRAY = *NOTHING_YET, "is not text"
+"""And those of a file that has no readings to lose."""
 
 Order = TypeVar("Order", bound=str)
 
@@ -33,6 +35,59 @@ class TrackedFile(msgspec.Struct, eq=False):
             return self.fingerprint is not None and self.fingerprint.continues_in(path)
         except OSError:
             return False
+
+
+class CopyPoint(msgspec.Struct, frozen=True):
+    """The start of a chunk in a log, with the checksum of all that comes before it."""
+
+    number: int = 0
+    offset: int = 0
+    line: int = 0
+    checksum: int = 0
+
+
+class StoredSource(TrackedFile):
+    """A log, one run's payloads, or the parsed rows that an earlier Covey kept of either."""
+
+    kind: Literal["log", "payloads", "rows"] = "log"
+    folder: str = ""
+    replaces: int | None = None
+    """The source that had this name until this one was written over it."""
+    first_seen: int = 0
+    """Orders the looks at the folder: sources that were found together have the same."""
+    copy_of: int | None = None
+    """The source whose chunks start with all of this one, which then has none."""
+    lead: int = 0
+    """A checksum of its first lines, by which its copies are looked for."""
+    lines: int = 0
+    readable: int = 0
+    """How many lines it had when a view last read it to its end."""
+    heading: str = ""
+    """The lines that name its columns, which `copytruncate` may have left in an earlier file."""
+    edition: int = 0
+    """Counts the times that the file was saved again, with all of its old content."""
+    by_lines: bool = True
+    """Whether its first chunk and any others can be read without the rest."""
+    copied: Stamp | None = None
+    """The file's stamp when it was last copied to its end."""
+    resume: CopyPoint = CopyPoint()
+    hole: int = 0
+    """How many NULs it starts with, which are not kept."""
+    length: int = 0
+    checksum: int = 0
+    """Of its bytes from `hole` to `length`, which are all but any padding at its end."""
+
+
+class StoredChunk(NamedTuple):
+    """A stored part of a source. Its lines are those of a log, or payloads, or parsed rows."""
+
+    id: int
+    source: int
+    number: int
+    line: int
+    """How many lines of the source come before it."""
+    lines: int
+    cost: int
 
 
 Tracked = TypeVar("Tracked", bound=TrackedFile)
@@ -115,5 +170,4 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def most_telling(errors: list[InputError]) -> InputError:
     """The error to show: that of a log, rather than of an empty file or one that is not text."""
-    stray = (*NOTHING_YET, "is not text")
-    return min(errors, key=lambda error: (error.cause.endswith(stray), "Did you" not in error.fix))
+    return min(errors, key=lambda error: (error.cause.endswith(STRAY), "Did you" not in error.fix))

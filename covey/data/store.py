@@ -7,6 +7,7 @@ of one run of the agent, and is kept in numbered chunks. Every change is one tra
 import contextlib
 import gzip
 import itertools
+import re
 import shutil
 import sqlite3
 import threading
@@ -15,12 +16,21 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import msgspec
 
-from covey.data.disk import DAMAGE, connect, disk_error, eviction_order, from_json, to_json
-from covey.data.sources import TOPIC, TrackedFile
+from covey.data.disk import (
+    DAMAGE,
+    LABELLED,
+    DroppedRows,
+    connect,
+    disk_error,
+    eviction_order,
+    from_json,
+    to_json,
+)
+from covey.data.salvage import readable_rows, set_aside
+from covey.data.sources import TOPIC, CopyPoint, StoredChunk, StoredSource
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Fingerprint, Stamp
@@ -39,6 +49,7 @@ CREATE TABLE IF NOT EXISTS sources (id INTEGER PRIMARY KEY, record TEXT);
 CREATE TABLE IF NOT EXISTS chunks (
     id INTEGER PRIMARY KEY AUTOINCREMENT, source INTEGER, number INTEGER, line INTEGER,
     lines INTEGER, cost INTEGER, content BLOB, UNIQUE (source, number));
+CREATE TABLE IF NOT EXISTS labelled (source INTEGER, number INTEGER, UNIQUE (source, number));
 PRAGMA user_version = {FORMAT};
 """
 # A chunk counts for more than its bytes, so that the limit also bounds the records in memory.
@@ -62,50 +73,8 @@ class Payload(msgspec.Struct, array_like=True, gc=False):
         return len(self.topic) + len(self.content) + 200
 
 
-class CopyPoint(msgspec.Struct, frozen=True):
-    """The start of a chunk in a log, with the checksum of all that comes before it."""
-
-    number: int = 0
-    offset: int = 0
-    line: int = 0
-    checksum: int = 0
-
-
-class StoredSource(TrackedFile):
-    """A log, one run's payloads, or the parsed rows that an earlier Covey kept of either."""
-
-    kind: Literal["log", "payloads", "rows"] = "log"
-    folder: str = ""
-    replaces: int | None = None
-    """The source that had this name until this one was written over it."""
-    as_long: bool = False
-    """Whether, when first seen, it was at least half as long as the source that it replaces."""
-    edition: int = 0
-    """Counts the times that the file was saved again, with all of its old content."""
-    by_lines: bool = True
-    """Whether its first chunk and any others can be read without the rest."""
-    copied: Stamp | None = None
-    """The file's stamp when it was last copied to its end."""
-    resume: CopyPoint = CopyPoint()
-    length: int = 0
-    checksum: int = 0
-    """Of its first `length` bytes, which are all but any padding at its end."""
-
-
-class StoredChunk(NamedTuple):
-    """A stored part of a source. Its lines are those of a log, or payloads, or parsed rows."""
-
-    id: int
-    source: int
-    number: int
-    line: int
-    """How many lines of the source come before it."""
-    lines: int
-    cost: int
-
-
 ClassesOf = Callable[[StoredChunk], Collection[str] | None]
-"""The classes that a chunk's readings have, or None for a chunk that may go before any other."""
+"""The classes that a chunk's readings have, or None if an edit has replaced them."""
 
 # Caches know a source by its id. So none is used twice, even if a power cut undoes its record.
 new_id = itertools.count(time.time_ns()).__next__
@@ -130,7 +99,8 @@ class ReadingStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.notes: list[str] = []
-        """Damage that was found on opening it."""
+        """Damage that was found."""
+        self._has_label = re.compile(rb"(?!)")
         self._lock = threading.RLock()
         self._limits: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
         try:
@@ -138,10 +108,7 @@ class ReadingStore:
         except sqlite3.OperationalError:
             raise
         except DAMAGE:
-            for damaged in folder.glob(f"{_FILE}*"):
-                damaged.replace(damaged.with_name(f"damaged-{damaged.name}"))
-            self.notes.append(f"{_FILE} was damaged, and is now {folder}/damaged-{_FILE}")
-            self._open()
+            self._salvage([])
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         self._migrate()
         self._topic = StoredSource(new_id(), TOPIC, kind="payloads")
@@ -155,9 +122,28 @@ class ReadingStore:
                 f"{self.folder} was written by a newer Covey (format {found}, not {FORMAT})",
                 "Upgrade Covey.",
             )
-        if found < FORMAT:
+        if found < FORMAT or not db.execute("PRAGMA table_info(labelled)").fetchone():
             db.executescript(_SCHEMA)
         self._load()
+
+    def _salvage(self, known: list[StoredSource]) -> None:
+        """Go on in a new file, with the `known` sources and all that can be read of the old."""
+        damaged = set_aside(self.folder / _FILE)
+        self.notes.append(f"{_FILE} was damaged, and is now {damaged}. What could be read is kept.")
+        self._open()
+        for _, record in readable_rows(damaged, "sources"):
+            with contextlib.suppress(*DAMAGE, TypeError):
+                self._save(from_json(record, StoredSource))
+        for source in [*self.sources(), *known]:
+            source.copied, source.resume = None, CopyPoint()  # Its file may have what was lost.
+            self._save(source)
+        for table in ("facts", "labelled", "chunks"):
+            for row in readable_rows(damaged, table):
+                if table == "facts" or row[table == "chunks"] in self._sources:
+                    self._db.execute(f"REPLACE INTO {table} VALUES (?{',?' * len(row[1:])})", row)
+        self._db.commit()
+        self._load()
+        self._topic = StoredSource(new_id(), TOPIC, kind="payloads")
 
     def _load(self) -> None:
         records = self._db.execute("SELECT id, record FROM sources ORDER BY id")
@@ -169,6 +155,7 @@ class ReadingStore:
             chunks.setdefault(row[1], []).append(StoredChunk(*row))
         self._sources, self._chunks = sources, chunks
         self._facts: dict[str, float] = dict(self._db.execute("SELECT * FROM facts"))
+        self._labelled: set[tuple[int, int]] = set(self._db.execute("SELECT * FROM labelled"))
         self.size = sum(chunk.cost for each in chunks.values() for chunk in each)
 
     @contextlib.contextmanager
@@ -181,6 +168,10 @@ class ReadingStore:
                 with contextlib.suppress(sqlite3.Error):
                     self._db.rollback()
                     self._load()
+                if type(error) is sqlite3.DatabaseError:  # Its subclasses are not damage.
+                    with contextlib.suppress(sqlite3.Error, OSError):
+                        self._db.close()
+                        self._salvage(self.sources())
                 raise disk_error(self.folder, error) from None
 
     def sources(self) -> list[StoredSource]:
@@ -224,6 +215,15 @@ class ReadingStore:
         with self._transaction():
             self._write(source, at.number, at.line, lines, content)
 
+    def share(self, source: StoredSource, original: StoredSource) -> None:
+        """Save a source that another's chunks start with, and so needs none of its own."""
+        with self._transaction():
+            self._delete(self.chunks(source))
+            for each in self.sources():
+                if each is source or each.copy_of == source.id:
+                    each.copy_of = original.id
+                    self._save(each)
+
     def forget(self, source: StoredSource) -> None:
         with self._transaction():
             self._delete(self.chunks(source))
@@ -239,10 +239,28 @@ class ReadingStore:
                 number, line, last = chunks[-1].number, chunks[-1].line, self.payloads(chunks[-1])
             for batch in _in_chunks([*last, *payloads]):
                 self._write(self._topic, number, line, len(batch), msgspec.msgpack.encode(batch))
+                if any(self._has_label.search(payload.content) for payload in batch):
+                    self._note_labelled(self._topic.id, number)
                 number, line = number + 1, line + len(batch)
             # A view knows which readings are of rare classes, so it has the first go at shrinking.
             if self.size > self.limit * _SLACK:
                 self.shrink(lambda chunk: ())
+
+    def expect_labels(self, keys: Collection[str]) -> None:
+        """Payloads with a value for one of these keys are labelled, even before a view has them."""
+        names = "|".join(re.escape(key.rpartition(".")[2]) for key in keys).encode(errors="replace")
+        self._has_label = re.compile(rb'"(?:%s)"\s*:\s*(?!\s|null|"")' % names, re.IGNORECASE)
+
+    def note_labels(self, classes_of: ClassesOf) -> None:
+        """Remember which chunks a view finds labels in, for when another, or none, is open."""
+        with self._transaction():
+            for chunk in itertools.chain(*self._chunks.values()):
+                if (chunk.source, chunk.number) not in self._labelled and classes_of(chunk):
+                    self._note_labelled(chunk.source, chunk.number)
+
+    @property
+    def dropped(self) -> DroppedRows:
+        return DroppedRows(*(int(self._facts.get(fact, 0)) for fact in ("removed", "labelled")))
 
     @property
     def limit(self) -> float:
@@ -261,6 +279,12 @@ class ReadingStore:
         """Remove chunks if the store is over its limit, until it is a little under."""
         if self.size <= self.limit:
             return
+
+        def classes(chunk: StoredChunk) -> Collection[str] | None:
+            found = classes_of(chunk)
+            marked = found is not None and (chunk.source, chunk.number) in self._labelled
+            return found or (LABELLED,) if marked else found
+
         with self._transaction():
             while self.size > (wanted := 0.95 * self.limit):
                 chunks = sorted(
@@ -268,9 +292,8 @@ class ReadingStore:
                 )
                 if not chunks:
                     break
-                for chunk in eviction_order(chunks, classes_of, lambda chunk: chunk.cost):
-                    source = self._sources[chunk.source]
-                    self._delete([chunk] if source.by_lines else self.chunks(source))
+                for chunk in eviction_order(chunks, classes, lambda chunk: chunk.cost, self.limit):
+                    self._evict(chunk, classes(chunk))
                     if self.size <= wanted:
                         break
             self._db.commit()
@@ -278,6 +301,18 @@ class ReadingStore:
                 self._db.executescript(
                     "PRAGMA incremental_vacuum"
                 )  # Gives the disk its space back.
+
+    def _evict(self, chunk: StoredChunk, classes: Collection[str] | None) -> None:
+        source = self._sources[chunk.source]
+        going = [chunk] if source.by_lines else self.chunks(source)
+        readings = sum(each.lines for each in going) if source.by_lines else source.readable
+        self._delete(going)
+        for fact in ["removed", "labelled"][: 1 + bool(classes)] if going else ():
+            self._set(fact, self._facts.get(fact, 0) + readings * (classes is not None))
+
+    def _note_labelled(self, source: int, number: int) -> None:
+        self._db.execute("REPLACE INTO labelled VALUES (?, ?)", (source, number))
+        self._labelled.add((source, number))
 
     def _may_go(self, chunk: StoredChunk) -> bool:
         chunks = self._chunks[chunk.source]
@@ -297,7 +332,10 @@ class ReadingStore:
         packed = gzip.compress(content, 1 if source.kind == "log" else 6, mtime=0)
         cost = max(len(packed), len(content) // _BEST_RATIO) + _CHUNK_OVERHEAD
         fields = source.id, number, line, lines, cost + (0 if number else _SOURCE_OVERHEAD)
+        labelled = (source.id, number) in self._labelled
         self._delete([chunk for chunk in self.chunks(source) if chunk.number >= number])
+        if labelled:
+            self._note_labelled(source.id, number)
         added = self._db.execute("INSERT INTO chunks VALUES (NULL,?,?,?,?,?,?)", (*fields, packed))
         self._chunks.setdefault(source.id, []).append(StoredChunk(added.lastrowid or 0, *fields))
         self.size += fields[-1]
@@ -307,6 +345,9 @@ class ReadingStore:
         for chunk in chunks:
             self._db.execute("DELETE FROM chunks WHERE id = ?", (chunk.id,))
             self._chunks[chunk.source].remove(chunk)
+            if (place := (chunk.source, chunk.number)) in self._labelled:
+                self._db.execute("DELETE FROM labelled WHERE source = ? AND number = ?", place)
+                self._labelled.remove(place)
             self.size -= chunk.cost
 
     def _set(self, fact: str, value: float) -> None:

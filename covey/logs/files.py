@@ -15,6 +15,7 @@ from covey.state.files import is_agents_folder
 
 _NOT_LOGS = re.compile(
     r"^(?:readme|licen[cs]e|notice|changelog|thumbs\.db|desktop\.ini|~\$)"
+    r"|^_(?:success$|(?:common_)?metadata$|committed_|started_)|\.crc$"
     r"|\.(?:md|rst|toml|ya?ml|ini|py|sh|pdf|png|jpe?g|html?|onnx|tmp|part|swp|bak|lock)$|~$",
     re.IGNORECASE,
 )

@@ -125,7 +125,7 @@ def test_the_bound_keeps_rare_classes_and_recent_rows(tmp_path):
     windows = everything(dataset.train)[:, :, 0]
     assert dataset.summary().classes["rare"] == 3
     assert windows.max() > 199_900
-    assert 450 < len(windows) < 590
+    assert 400 < len(windows) < 480
     assert (np.diff(windows) == 1).all()
     assert not ((windows > 10_000) & (windows < 140_000)).any()
     dataset.close()
@@ -375,16 +375,6 @@ def test_payloads_keep_to_the_last_limit_while_no_dataset_is_open(tmp_path):
     windows = everything(view(tmp_path, store_mb=2).train)[:, :, 0]
 
     assert store.size <= 1.25e6 and windows.max() > 29_990 and windows.min() > 5000
-
-
-def test_payloads_from_a_faulty_sensor_are_kept_but_not_trained_on(tmp_path):
-    batch = payloads(range(12))
-    batch[4].faulty = batch[5].faulty = True
-    store = open_store(tmp_path)
-    store.add_payloads(batch)
-
-    assert first_values(view(tmp_path).train) == [0, 6, 8]
-    assert store.payloads(store.chunks(store.sources()[0])[0]) == batch
 
 
 def test_one_bad_payload_costs_the_stored_others_nothing(tmp_path):
