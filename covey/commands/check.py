@@ -91,8 +91,7 @@ def _show(model: Path, report: "CheckReport") -> None:
         click.echo(f"About {memory} for a step of {report.batch_size}, beyond the agent's own")
         click.echo(f"{model} can be trained, on onnxruntime {report.min_onnxruntime} or later.")
         return
-    click.echo(
-        f"{model} can't be trained{'' if report.unsupported else ': it has no free weights'}."
-    )
+    why = report.fault or ("" if report.unsupported else "it has no free weights")
+    click.echo(f"{model} can't be trained{why and ': '}{why}.")
     if report.must_freeze:
         click.echo(f"  To train the rest, freeze: {', '.join(report.must_freeze)}")

@@ -11,12 +11,14 @@ from onnx import numpy_helper
 
 from covey.compiler.architecture import load_network
 from covey.compiler.fine_tuning import Pretrained
+from covey.errors import InputError
 from covey.graph.export import export_graph, export_header
 from covey.graph.objective import Network, Objective
 from covey.graph.selection import Selection, select
 from covey.graph.step import build_step
 from covey.graph.tensor import BATCH, Tensor, placeholder
 from covey.graph.training_mode import for_inference, require_spread
+from covey.graph.verification import step_fault
 from covey.job import Job
 from covey.job.traits import Trait
 from covey.plan import Plan, TensorSpec
@@ -30,7 +32,13 @@ from covey.tasks.task import ModelParts
 
 def compile_plan(job: Job, profile: Profile, seed: int) -> tuple[Plan, np.ndarray]:
     """The plan and the first flat weights. The same arguments give the same bytes."""
-    return assemble(job, profile, build_objective(job, profile, load_network(job)), seed)
+    network = load_network(job)
+    compiled = assemble(job, profile, build_objective(job, profile, network), seed)
+    zeros, targets = (0.0,) * len(profile.mean), len(profile.target_mean)
+    plain = replace(profile, mean=zeros, scale=(1.0,) * len(zeros))
+    plain = replace(plain, target_mean=(0.0,) * targets, target_scale=(1.0,) * targets)
+    _check_network(job, network, plain)
+    return compiled
 
 
 def assemble(
@@ -66,8 +74,27 @@ def assemble(
 def check_architecture(job: Job) -> None:
     """Raise `InputError` for whatever can be found wrong before any device has reported."""
     network = load_network(job)
+    _check_network(job, network, stand_in_profile(job, network))
+
+
+def _check_network(job: Job, network: Network, profile: Profile) -> None:
+    """The profile must be in the units of made-up readings: a mean of 0, and a scale of 1."""
     job = replace(job, model=replace(job.model, class_weights="equal"))
-    _choose(job, build_objective(job, stand_in_profile(job, network), network))
+    objective = build_objective(job, profile, network)
+    if fault := training_fault(job, objective, _choose(job, objective)):
+        raise InputError(
+            f"{job.model.architecture} can't be trained as it would be released: {fault}",
+            "Freeze its layers from the first on (model.freeze) until `covey check` passes, or "
+            "write the last one that you froze with other operators.",
+        )
+
+
+def training_fault(job: Job, objective: Objective, chosen: Selection) -> str | None:
+    """How a step departs from the user's own model, if it does. The zoo's are tested already."""
+    if not (job.model.architecture or "").lower().endswith((".py", ".onnx")):
+        return None
+    weights = [*chosen.trained, *chosen.statistics, *chosen.frozen]
+    return step_fault(objective, chosen, _first_values(weights, seed=0))
 
 
 def _choose(job: Job, objective: Objective) -> Selection:

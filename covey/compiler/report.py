@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from covey.compiler.plan import assemble, build_objective, stand_in_profile
+from covey.compiler.plan import assemble, build_objective, stand_in_profile, training_fault
 from covey.graph.importer.interface import ModelFile
 from covey.graph.importer.obstacles import Obstacle, Unrunnable
 from covey.graph.objective import Network
@@ -56,6 +56,8 @@ class CheckReport(msgspec.Struct, frozen=True):
     memory_bytes: int | None = None
     """Of one step, beyond what onnxruntime itself takes."""
     min_onnxruntime: str | None = None
+    fault: str | None = None
+    """How a step of training departs from the model as onnxruntime runs it, if it does."""
 
 
 def examine_file(path: Path, settings: Sequence[str]) -> tuple[CheckReport, Plan | None]:
@@ -98,6 +100,8 @@ def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, 
     if not report.trainable:
         return report, None
     plan, _ = assemble(job, profile, objective, seed=0)
+    if fault := training_fault(job, objective, chosen):
+        return replace(report, trainable=False, fault=fault), None
     batch = job.optimiser.batch_size or 32
     memory = _memory(job, objective.loss, chosen, batch)
     return replace(

@@ -107,7 +107,10 @@ def _div(node: Node, upstream: Tensor) -> Gradients:
 def _pow(node: Node, upstream: Tensor) -> Gradients:
     x, exponent = node.inputs[0], ops.cast(node.inputs[1])
     log = op("Log", op("Max", x, 1e-30))
-    return upstream * exponent * op("Pow", x, exponent - 1), upstream * node.outputs[0] * log
+    # A root is infinitely steep at zero. As with Sqrt, it gets no gradient there.
+    steep = _is("Less", op("Abs", x), 1e-30) * _is("Less", exponent, 1)
+    slope = exponent * op("Pow", x + steep, exponent - 1) * (1 - steep)
+    return upstream * slope, upstream * node.outputs[0] * log
 
 
 @gradient("Max", "Min")

@@ -10,7 +10,16 @@ from covey.graph.lowering.table import LOWERINGS, Lowering
 from covey.graph.standardise import expand_standardise
 from covey.graph.tensor import Node, Tensor, rewrite
 
-__all__ = ["LOWERINGS", "expand", "lower", "normalisation", "products", "recurrent", "sliding"]
+__all__ = [
+    "LOWERINGS",
+    "expand",
+    "expand_own",
+    "lower",
+    "normalisation",
+    "products",
+    "recurrent",
+    "sliding",
+]
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
@@ -21,10 +30,15 @@ def lower(roots: Sequence[Tensor], trained: Sequence[Tensor]) -> list[Tensor]:
     return _by_table(roots, LOWERINGS, lambda node: node in learning)
 
 
+def expand_own(roots: Sequence[Tensor]) -> list[Tensor]:
+    """Our own operators, in ONNX's."""
+    return _by_table(roots, {"Convolve": expand_convolve, "Standardise": expand_standardise})
+
+
 def expand(roots: Sequence[Tensor]) -> list[Tensor]:
-    """After differentiation: our own operators, in ONNX's."""
-    roots = _by_table(roots, {"Convolve": expand_convolve, "Standardise": expand_standardise})
-    return _by_table(roots, {"Transpose": squeeze_transpose, **dict.fromkeys(_ARITHMETIC, widen)})
+    """After differentiation: in ONNX's operators, and on their fast paths."""
+    fast_paths = {"Transpose": squeeze_transpose, **dict.fromkeys(_ARITHMETIC, widen)}
+    return _by_table(expand_own(roots), fast_paths)
 
 
 def _by_table(

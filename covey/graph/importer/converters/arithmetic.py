@@ -88,7 +88,8 @@ def _cumulative_sum(source: SourceNode) -> Tensor:
 
 def _unit_length(x: Tensor, axis: int, p: int) -> Tensor:
     total = ops.reduce("ReduceSum", op("Abs", x) if p == 1 else x * x, [axis])
-    return x / op("Max", total if p == 1 else op("Sqrt", total), 1e-30)
+    total += ops.cast(op("Equal", total, 0))  # A floor would give a zero vector a vast gradient.
+    return x / (total if p == 1 else op("Sqrt", total))
 
 
 @converter("LpNormalization")

@@ -1,10 +1,15 @@
 """Operators that are whole layers. Most stay as they are, with the batch in their batch axis."""
 
+from typing import Any
+
 import numpy as np
+from onnx import helper
 
 from covey.graph import ops
+from covey.graph.convolution import Axis
 from covey.graph.export import ABSENT
 from covey.graph.importer.lifting import NoGradient, SourceNode, converter, is_batched
+from covey.graph.importer.probe import run_node
 from covey.graph.lowering.recurrent import ACTIVATIONS
 from covey.graph.tensor import BATCH, Node, Tensor, apply, constant
 
@@ -30,7 +35,52 @@ def _channels_first(source: SourceNode) -> Tensor:
     elif source.op == "AveragePool":
         given["_opset"] = 19
     shape = [x.shape[0], *source.result_shape()[1:]]
+    if source.op != "ConvTranspose" and given.get("auto_pad", "").startswith("SAME"):
+        x, given = _without_negative_padding(source, x, given)
     return apply(source.op, [x, *_shared_after_first(source)], shape, **given)
+
+
+def _without_negative_padding(
+    source: SourceNode, x: Tensor, given: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """With a stride above the kernel, "same" windows can cover less than the input.
+
+    onnxruntime then skips some of its start, where ONNX's reference skips none. Devices run the
+    former, so its crop is written out, and the release means the same on every runtime.
+    """
+    taps = source.shape(1)[2:] if source.op == "Conv" else given["kernel_shape"]
+    strides, dilations = (given.get(key, [1] * len(taps)) for key in ("strides", "dilations"))
+    axes, lengths = list(map(Axis, taps, strides, dilations)), x.shape[2:]
+    sizes = zip(axes, source.result_shape()[2:], lengths, strict=True)
+    totals = [(positions - 1) * axis.stride + axis.reach - n for axis, positions, n in sizes]
+    if min(totals) >= 0:
+        return x, given
+    before = [
+        _negative_padding(source, axis, length)
+        if total < 0
+        else (total + (given["auto_pad"] == "SAME_LOWER")) // 2
+        for axis, length, total in zip(axes, lengths, totals, strict=True)
+    ]
+    after = [total - first for total, first in zip(totals, before, strict=True)]
+    crops = {axis: (min(first, 0), 0) for axis, first in enumerate(before, start=2)}
+    kept = {key: value for key, value in given.items() if key not in ("auto_pad", "ceil_mode")}
+    return ops.pad(x, crops), kept | {"pads": [max(width, 0) for width in (*before, *after)]}
+
+
+def _negative_padding(source: SourceNode, axis: Axis, length: int) -> int:
+    """What goes before an axis. It is measured: each operator rounds it its own way."""
+    feed = {"x": np.arange(length, dtype=np.float32).reshape(1, 1, -1)}
+    if source.op == "Conv":
+        feed["mean"] = np.full((1, 1, axis.taps), 1 / axis.taps, np.float32)
+    node = helper.make_node(
+        "Conv" if source.op == "Conv" else "AveragePool",
+        list(feed),
+        ["y"],
+        auto_pad=source.attributes["auto_pad"],
+        kernel_shape=[axis.taps],
+        strides=[axis.stride],
+    )
+    return round((axis.taps - 1) / 2 - float(run_node(node, source.opset, feed).flat[0]))
 
 
 @converter("LayerNormalization")
