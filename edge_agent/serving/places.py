@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.errors import InputError
+from covey.outputs import check_log
 from covey.wire.endpoint import Endpoint, parse_url
 
 _TOPIC_URL = re.compile(r"(mqtts?://[^/]*)/(.+)", re.DOTALL)
 _FILTER = re.compile(r"(([^+#/]*|\+)/)*([^+#/]*|\+|#)")
 _MAX_TOPIC_BYTES = 1000
+_PREDICTION = re.compile(rb'^\{"time":.*"source":|"release":\d+[,}]')
 
 
 @dataclass(frozen=True)
@@ -67,4 +69,12 @@ def _file(path: Path, logs: Path | None) -> Path:
             f"--predictions {path} is not a file in a folder that exists",
             "Name a file such as predictions.jsonl, or a topic: mqtt://localhost:1883/predictions.",
         )
+    for each in (path, path.with_name(f"{path.name}.1")):
+        check_predictions_file(each)
     return path
+
+
+def check_predictions_file(path: Path) -> None:
+    """Raises `InputError` if it holds anything else. /dev/stdout may lead to any log."""
+    if not path.absolute().is_relative_to("/dev"):
+        check_log(path, _PREDICTION, "predictions", "--predictions")

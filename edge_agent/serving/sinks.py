@@ -1,32 +1,44 @@
 """Where predictions go. A sink never waits: what it can't deliver is kept, up to a bound."""
 
+import contextlib
 import math
 import os
 import stat
 from collections import deque
 from pathlib import Path
 
-from covey.events import Publish
+from paho.mqtt import client as mqtt
+
+from covey.errors import InputError
+from covey.faults import Code, Fault
 from covey.reactor import Reactor
-from covey.wire.link import Dial, Link
-from edge_agent.serving.places import Topic
+from edge_agent.serving.connection import Down, Message, Receipt, Up, connect_to_publish
+from edge_agent.serving.places import Topic, check_predictions_file
 
 MAX_WAITING = 10_000
 MAX_FILE_BYTES = 32 << 20
-KEEPALIVE = 30
+_BURST = 10
+"""How many times as many may wait for a sink that works."""
 _RETRY_SECONDS = 1.0
+_PATIENCE_SECONDS = 3.0
+_CLOSING_SECONDS = 2.0
+_LOSS_SHOWN_SECONDS = 3600.0
 
 
 class Sink:
     """Where predictions go. The newest wait in memory while they can't be delivered."""
 
     def __init__(self) -> None:
-        self.waiting: deque[bytes] = deque(maxlen=MAX_WAITING)
+        self.waiting: deque[bytes] = deque()
         self.fault = ""
+        """Why the last attempt failed, for the agent's log."""
+        self._code = Code.PREDICTIONS_UNDELIVERED
+        self._dropped, self._dropped_at, self._worked_at = 0, -math.inf, math.inf
 
     @property
-    def wake_at(self) -> float:
-        return math.inf
+    def delivered(self) -> bool:
+        """Whether every prediction that it was given has arrived, or was dropped."""
+        return not self.waiting
 
     @property
     def behind(self) -> bool:
@@ -38,43 +50,111 @@ class Sink:
 
     def send(self, predictions: list[bytes], now: float) -> None:
         """Call it often, with or without new predictions."""
-        raise NotImplementedError
+        self.waiting += predictions
+        self._deliver(now)
+        self._worked_at = min(self._worked_at, now) if self.fault else now
+        if now > self._dropped_at + _LOSS_SHOWN_SECONDS:
+            self._dropped = 0
+        while len(self.waiting) > MAX_WAITING * (_BURST if self.behind else 1):
+            self.waiting.popleft()
+            self._dropped, self._dropped_at = self._dropped + 1, now
+
+    def trouble(self, now: float) -> Fault | None:
+        """Why predictions don't arrive, once that has lasted: a pipe is often full for a moment."""
+        lasts = self.fault and now > self._worked_at + _PATIENCE_SECONDS
+        return Fault(self._code, detail=self.fault) if lasts else None
+
+    def notices(self, now: float) -> tuple[Fault, ...]:
+        # While it grows the count is left out, as each change is reported.
+        count = 0 if self.fault else self._dropped
+        return (Fault(Code.PREDICTIONS_DROPPED, count=count),) if self._dropped else ()
 
     def close(self) -> bool:
         """Returns whether every prediction was delivered."""
+        return self.delivered
+
+    def _deliver(self, now: float) -> None:
         raise NotImplementedError
 
 
 class TopicSink(Sink):
-    """Publishes each prediction to one topic."""
+    """Publishes each prediction to one topic, and keeps it until the broker has accepted it."""
 
     def __init__(self, topic: Topic, reactor: Reactor) -> None:
         super().__init__()
-        self._name, self._link = topic.name, Link(reactor)
-        self._link.want(Dial(topic.endpoint, (), KEEPALIVE))
+        self._topic, self._reactor = topic, reactor
+        self._connection = connect_to_publish(topic, reactor.wake)
+        self._up: Up | None = None
+        self._in_flight: dict[int, bytes] = {}
+        self._returned: list[bytes] = []
+        """Denied, or in flight when the connection ended."""
+        self._denial = ""
+        self._retry_at = self._answered_at = 0.0
+        self._unheard_since = math.inf
+        """With MQTT 3.1.1: since when predictions have been sent, and none has come back."""
 
     @property
-    def wake_at(self) -> float:
-        return self._link.wake_at
+    def delivered(self) -> bool:
+        return not (self.waiting or self._in_flight or self._returned)
 
     @property
     def behind(self) -> bool:
-        return self._link.queued > 0
+        return bool(self.waiting and self._up and not self.fault)
 
-    def send(self, predictions: list[bytes], now: float) -> None:
-        link = self._link
-        link.poll()
-        self.fault = link.fault.cause if link.fault and link.failures > 1 else ""
-        if not link.connected:
-            self.waiting.extend(predictions)
-        elif self.waiting or predictions:
-            for payload in (*self.waiting, *predictions):
-                link.publish(Publish(self._name, payload))
-            self.waiting.clear()
-            link.poll()
+    def notices(self, now: float) -> tuple[Fault, ...]:
+        unheard = now > self._unheard_since + _PATIENCE_SECONDS and not self.fault
+        return super().notices(now) + (Fault(Code.PREDICTIONS_UNCONFIRMED),) * unheard
 
     def close(self) -> bool:
-        return self._link.close() and not self.waiting
+        reactor, give_up = self._reactor, self._reactor.now() + _CLOSING_SECONDS
+        while self._up and not (self.delivered or self.fault) and reactor.now() < give_up:
+            reactor.wait(give_up)
+            self._deliver(reactor.now())
+        self._connection.close()
+        return self.delivered
+
+    def _deliver(self, now: float) -> None:
+        self._take_events(now)
+        if not self._in_flight:
+            self._answered_at = now
+            self.waiting.extendleft(reversed(self._returned))
+            self._returned = []
+        if (up := self._up) and now >= self._retry_at:
+            # After a denial the oldest is tried alone, so that they arrive in order.
+            while self.waiting and len(self._in_flight) < (1 if self._denial else up.room):
+                payload = self.waiting.popleft()
+                self._in_flight[up.client.publish(self._topic.name, payload, 1).mid] = payload
+                if up.client.protocol != mqtt.MQTTv5:
+                    self._unheard_since = min(self._unheard_since, now)
+        url, stalled = self._topic.endpoint.url, now > self._answered_at + _PATIENCE_SECONDS
+        self._code, self.fault = Code.PREDICTIONS_UNDELIVERED, ""
+        if not self._up:
+            self.fault = self._connection.fault or f"the broker at {url} has not answered"
+        elif stalled:
+            self.fault = f"the broker at {url} has stopped answering"
+        elif self._denial:
+            self._code = Code.PREDICTIONS_DENIED
+            self.fault = (
+                f'the broker at {url} denies publishing to "{self._topic.name}" ({self._denial}), '
+                "so they are kept and tried again. Check its ACL."
+            )
+
+    def _take_events(self, now: float) -> None:
+        for event in self._connection.poll():
+            match event:
+                case Up():
+                    self._up, self._unheard_since = event, math.inf
+                case Down():
+                    self._returned += self._in_flight.values()
+                    self._up, self._in_flight = None, {}
+                case Message(retained=False):
+                    self._unheard_since = math.inf
+                case Receipt() if event.id in self._in_flight:
+                    payload = self._in_flight.pop(event.id)
+                    self._answered_at, self._denial = now, event.refusal
+                    if event.refusal:
+                        self._returned.append(payload)
+                        self._retry_at = now + _RETRY_SECONDS
 
 
 class FileSink(Sink):
@@ -87,21 +167,21 @@ class FileSink(Sink):
         self._unfinished = b""
         """The rest of a line that a full disk or pipe cut short."""
 
-    def send(self, predictions: list[bytes], now: float) -> None:
-        if now < self._retry_at:
-            self.waiting.extend(predictions)
-        elif self._unfinished or self.waiting or predictions:
-            lines = b"".join(line + b"\n" for line in (*self.waiting, *predictions))
-            self.waiting.clear()
-            if rest := self._append(self._unfinished + lines):
-                first, *others = rest.splitlines()
-                self._unfinished, self._retry_at = first + b"\n", now + _RETRY_SECONDS
-                self.waiting.extend(others)
-            else:
-                self._unfinished, self.fault = b"", ""
+    @property
+    def delivered(self) -> bool:
+        return not (self.waiting or self._unfinished)
 
-    def close(self) -> bool:
-        return not self._unfinished
+    def _deliver(self, now: float) -> None:
+        if self.delivered or now < self._retry_at:
+            return
+        lines = b"".join(line + b"\n" for line in self.waiting)
+        self.waiting.clear()
+        if rest := self._append(self._unfinished + lines):
+            first, *others = rest.splitlines()
+            self._unfinished, self._retry_at = first + b"\n", now + _RETRY_SECONDS
+            self.waiting.extend(others)
+        else:
+            self._unfinished, self.fault = b"", ""
 
     def _append(self, content: bytes) -> bytes:
         """Returns what could not be written."""
@@ -115,7 +195,10 @@ class FileSink(Sink):
                 os.close(descriptor)
             status = self._path.lstat()
             if stat.S_ISREG(status.st_mode) and status.st_size >= MAX_FILE_BYTES:
-                self._path.replace(self._path.with_name(f"{self._path.name}.1"))
+                older = self._path.with_name(f"{self._path.name}.1")
+                with contextlib.suppress(InputError):  # A file that has taken that name stays.
+                    check_predictions_file(older)
+                    self._path.replace(older)
         except OSError as error:
             self.fault = f"can't write to {self._path}: {error.strerror}"
         return content
