@@ -72,7 +72,6 @@ def measure(processes, devices):
         report(" ".join(["covey", *map(str, words[:-2] or words)]), times)
     report("the console's start, at the first visit", [timed(lambda: console.call("/"))])
     with chromium(processes.folder) as browser:
-
         browser.get(f"{console.url}/#token={console.token}")
 
         def visit(query):

@@ -161,48 +161,38 @@ class Code(enum.IntEnum):
         40,
         "its sensor {names} is out of range. Check the sensor and its unit, or list its error code "
         "in data.missing.",
-        "is out of range",
     )
     ABSENT = (
         41,
         "its sensor {names} is absent: no readings arrive. Check the wiring and the logger.",
-        " absent: ",
     )
-    STUCK = 42, "its sensor {names} is stuck: it does not change. Check the sensor.", "is stuck"
-    READS_LOWER = 43, "{names} reads lower than when its release trained", "reads lower"
-    READS_HIGHER = 44, "{names} reads higher than when its release trained", "reads higher"
-    VARIES_LESS = 45, "{names} varies less than when its release trained", "varies less"
-    VARIES_MORE = 46, "{names} varies more than when its release trained", "varies more"
+    STUCK = 42, "its sensor {names} is stuck: it does not change. Check the sensor."
+    READS_LOWER = 43, "{names} reads lower than when its release trained"
+    READS_HIGHER = 44, "{names} reads higher than when its release trained"
+    VARIES_LESS = 45, "{names} varies less than when its release trained"
+    VARIES_MORE = 46, "{names} varies more than when its release trained"
     DRIFTED = 47, "its readings differ from the fleet's; its own log says how"
     UNREADABLE_LOG = (
         48,
         f"its newest log can't be read with the release's settings. {_SEE_LOG}",
-        "newest log can't be read",
     )
     UNREADABLE_TIME = (
         49,
         "its payloads have no readable time. Check the publisher, or add the time's new name to "
         "data.aliases.",
-        "no readable time",
     )
     LACKS_COLUMN = (
         50,
         f"{{names}} can't be found in its newest readings. {_RENAMED}",
-        "can't be found in",
     )
     NO_LIVE_READINGS = 51, "no live readings arrive: the machine may be idle or off."
     SHORT_RECORDINGS = (
         52,
-        "gaps in time or missing channels end each recording before it fills a window. Raise "
-        "data.gap, or lower data.window.",
+        "each recording ends before it fills a window: at a gap in time, a missing channel, a step "
+        "back in time, or a new log or group. Raise data.gap, or lower data.window. If several "
+        "units share the stream, set data.group.",
     )
-    TIME_STEPS_BACK = (
-        53,
-        "time keeps stepping back, so no recording fills a window. If several units share the "
-        "stream, set data.group.",
-    )
-    SHORT_GROUPS = 54, "each data.group ends before it fills a window. Lower data.window."
-    SHORT_LOGS = 55, "each log ends before it fills a window. Lower data.window."
+    TOO_SLOW = 53, "its readings come far more slowly than data.sampling_period. Check the logger."
     ONLY_HISTORY = 56, "the readings that arrive have all been scored before. Check the publisher."
     ONLY_RETAINED = (
         57,
@@ -307,7 +297,3 @@ def fault_of(error: Exception, otherwise: Code = Code.OTHER) -> Fault:
         case MemoryError():
             return Fault(Code.MEMORY)
     return Fault(otherwise, detail=str(error))
-
-
-def as_fault(said: Fault | str | None) -> Fault | None:
-    return (fault_of(CoveyError(said)) if said else None) if isinstance(said, str) else said

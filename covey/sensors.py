@@ -1,13 +1,11 @@
-"""The signs of a broken sensor: readings that never change, or that no device in the fleet has.
-
-The texts hold no readings, as each change of text is reported to the aggregator.
-"""
+"""The signs of a broken sensor: readings that never change, or that no device in the fleet has."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from covey.data import Windows
+from covey.faults import Code, Fault
 from covey.job.data import Data
 from covey.predictor import in_batches
 from covey.profile import Profile
@@ -48,21 +46,22 @@ def stillest(windows: Windows, data: Data) -> tuple[int, ...]:
     return tuple(np.where(stillness.longest < len(chosen) * fresh, stillness.longest, 0).tolist())
 
 
-def out_of_range(rows: np.ndarray, channels: Sequence[str], profile: Profile) -> str:
+def out_of_range(rows: np.ndarray, channels: Sequence[str], profile: Profile) -> Fault | None:
     """Most of the rows must be: a spike is an event, and not a broken sensor."""
     mean, reach = np.array(profile.mean), _RANGE * np.array(profile.scale)
     columns = np.ascontiguousarray(rows.T)  # numpy is many times faster along a long row.
     outside = (columns < (mean - reach)[:, None]) | (columns > (mean + reach)[:, None])
     for index in np.flatnonzero(2 * np.count_nonzero(outside, 1) > len(rows)).tolist():
         low, high = mean[index] - reach[index], mean[index] + reach[index]
-        return (
+        detail = (
             f'its sensor "{channels[index]}" is out of range: it reads outside {low:.4g} to '
             f"{high:.4g}. Check the sensor and its unit, or list its error code in data.missing."
         )
-    return ""
+        return Fault(Code.OUT_OF_RANGE, (channels[index],), detail=detail)
+    return None
 
 
-def logs_out_of_range(windows: Windows, data: Data, profile: Profile) -> str:
+def logs_out_of_range(windows: Windows, data: Data, profile: Profile) -> Fault | None:
     count = max(1, _SAMPLED_VALUES // (data.window * len(data.channels)))
     sample = windows.take(np.arange(0, len(windows), -(-len(windows) // count)))
     return out_of_range(sample.reshape(-1, len(data.channels)), data.channels, profile)
@@ -81,11 +80,10 @@ class SensorWatch:
         self._stillness.add(rows)
         self._recent = np.concatenate([self._recent, rows[-_RECENT_ROWS:]])[-_RECENT_ROWS:]
 
-    def fault(self, profile: Profile, absent: Sequence[str] = ()) -> str:
+    def fault(self, profile: Profile, absent: Sequence[str] = ()) -> Fault | None:
         channels = self._data.channels
         if absent:
-            which = "sensors are" if len(absent) == len(channels) else f'sensor "{absent[0]}" is'
-            return f"its {which} absent: no readings arrive. Check the wiring and the logger."
+            return Fault(Code.ABSENT, tuple(absent[:1]))
         if len(self._recent) == _RECENT_ROWS and (
             reason := out_of_range(self._recent, channels, profile)
         ):
@@ -96,8 +94,5 @@ class SensorWatch:
             # A channel that is often still in the fleet's logs, such as a set point, may be so.
             limit = max(_STUCK_FACTOR * usual, _LEAST_STUCK_ROWS)
             if usual and rows >= limit:
-                return (
-                    f'its sensor "{name}" is stuck: it has not changed in {limit:,} rows. '
-                    "Check the sensor."
-                )
-        return ""
+                return Fault(Code.STUCK, (name,))
+        return None

@@ -184,7 +184,8 @@ class _Daemon:
             self._setup.serving.use_aliases(job.data.aliases)
         if self._setup.serving and (health := self._setup.serving.health) != self._health:
             self._health = health
-            events += [Hold("sensors", health.broken), ServingNews(health.drift, health.stopped)]
+            news = ServingNews(health.drift, health.stopped, health.notices)
+            events += [Hold("sensors", health.broken), news]
         while not self._results.empty():
             result = self._results.get()
             if isinstance(result, Exception):

@@ -19,7 +19,7 @@ from covey.wire.token import ENROL_USER
 from covey.wire.topics import Lane, parse
 
 
-class Logins(BaseAuthPlugin):  # type: ignore[misc]
+class Logins(BaseAuthPlugin):
     """Admits a client that has a login, and notes whose topics it may use."""
 
     async def authenticate(self, *, session: Any) -> bool:
@@ -33,7 +33,7 @@ class Logins(BaseAuthPlugin):  # type: ignore[misc]
         return session.covey_user is not None
 
 
-class OwnTopics(BaseTopicPlugin):  # type: ignore[misc]
+class OwnTopics(BaseTopicPlugin):
     """A device has its own two topics, and a token's login can only ask to join."""
 
     async def topic_filtering(self, *, session: Any, topic: str, action: Any) -> bool:

@@ -38,7 +38,7 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     predictor = Predictor.from_file(model)
     job = job_of(predictor, settings)
     notes: list[str] = []
-    outside: dict[str, str] = {}
+    outside: dict[object, str] = {}
 
     def batches() -> Iterator[WindowBatch]:
         for batch in scan_windows(data, job.data, notes):
@@ -48,10 +48,10 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
             yield batch
 
     rows = (
-        {"source": batch.source, "row": row, "time": time, **fields}
+        place | fields
         for batch in batches()
-        for row, time, fields in zip(
-            batch.rows.tolist(), batch.times, describe(predictor, job, batch.windows), strict=True
+        for place, fields in zip(
+            batch.places(), describe(predictor, job, batch.windows), strict=True
         )
     )
     if as_json:

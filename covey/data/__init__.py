@@ -8,12 +8,13 @@ rows in the `cache` and `index` lists their windows. For prediction, `follow`, `
 cut the same rows into windows as they pass.
 """
 
+from covey.data.cutter import WindowBatch
 from covey.data.dataset import Dataset
 from covey.data.feed import SensorFeed
 from covey.data.follow import FileFollower
 from covey.data.scan import scan_windows
 from covey.data.store import Payload, ReadingStore, open_store
-from covey.data.view import WindowBatch, Windows
+from covey.data.view import Windows
 
 __all__ = [
     "Dataset",

@@ -26,6 +26,8 @@ class ColumnNames:
 
     def __init__(self, data: Data, added: Aliases | None = None) -> None:
         self._own = self.data = data
+        self.groups: dict[int, str] = {}
+        """The name of each group that has been read, by the number that its rows hold."""
         if added:
             self.data = msgspec.structs.replace(data, aliases=merged_aliases(data.aliases, added))
 
@@ -131,8 +133,10 @@ class ColumnChoice(msgspec.Struct):
                     series, sensor = Series.of(wanted, data), name if name in sensors else ""
                     part = with_decimal_mark(part, column, data.decimal, self.marks, place)
                     values = read_series(part, column, series, self.units, place, sensor)
+                elif role == "group":
+                    values = _group_codes(part, column, names.groups)
                 else:
-                    values = self._codes(part, column, role)
+                    values = self._codes(part, column)
                 into[rows] = np.where(np.isnan(into[rows]), values, into[rows]) if at else values
 
         out = np.zeros(len(frame), row_type(len(data.channels)))
@@ -150,11 +154,9 @@ class ColumnChoice(msgspec.Struct):
             out["group"] = np.nan_to_num(groups)
         return out
 
-    def _codes(self, frame: Frame, column: str, role: str) -> np.ndarray:
-        """A column of groups, tags or classes as numbers, with NaN where a row has none."""
+    def _codes(self, frame: Frame, column: str) -> np.ndarray:
+        """A column of tags or classes as numbers, with NaN where a row has none."""
         texts, codes = frame.categories(column)
-        if role == "group":
-            return np.array([zlib.crc32(class_name(g).encode()) or np.nan for g in texts])[codes]
         blank = {"", *(class_name(str(value)) for value in frame.missing)}
         if self.target == "tag":
             tags = (tag_number("" if tag in blank else tag) for tag in map(class_name, texts))
@@ -173,6 +175,13 @@ class ColumnChoice(msgspec.Struct):
             frame.tally.add(reason, frame.lines[rows.argmax()], fresh[room], int(rows.sum()))
             self.too_many_labels = True
         return np.array([known.get(label, np.nan) for label in names])[codes]
+
+
+def _group_codes(frame: Frame, column: str, known: dict[int, str]) -> np.ndarray:
+    texts, codes = frame.categories(column)
+    numbered = [(zlib.crc32(name.encode()), name) for name in map(class_name, texts)]
+    known.update(numbered)
+    return np.array([number or np.nan for number, _ in numbered])[codes]
 
 
 def has_readings(readings: np.ndarray) -> np.ndarray:

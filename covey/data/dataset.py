@@ -119,7 +119,8 @@ class Dataset:
         return self._digest != digest
 
     def check(self) -> None:
-        """Raise `InputError`, with the likeliest cause, if there is nothing to train on."""
+        """Raise `InputError` if its labels are ambiguous, or there is nothing to train on."""
+        self._labels.on_disk.check(self._rows.sources.values())
         if len(self.train):
             return
         spec, data, place = self._spec, self._spec.data, self._path or "the sensor topic"
@@ -176,7 +177,9 @@ class Dataset:
         """Each log on disk that is not just a copy, and each side file that could not be read."""
         owners = [part.stretch.piece.source for part in self._parts]
         ends = np.cumsum([part.stretch.rows for part in self._parts])
-        homes = np.searchsorted(ends, np.r_[self.train.starts, self.held_out.starts], "right")
+        homes = ends.searchsorted(
+            np.concatenate([self.train.starts, self.held_out.starts]), "right"
+        )
         counts, sizes = Counter(owners[at] for at in homes.tolist()), Counter[int]()
         for part in self._parts:
             sizes[part.stretch.piece.source] += part.stretch.rows

@@ -1,6 +1,7 @@
 """Windows from a sensor topic as its payloads arrive. The caller owns the socket and the clock."""
 
 import copy
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -9,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.data.columns import ColumnNames
+from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.payload_rows import PayloadRows
-from covey.data.presence import UNREADABLE_TIME, ChannelPresence, lacks
+from covey.data.presence import ChannelPresence
+from covey.data.republished import ReadingHistory
 from covey.data.store import Payload
-from covey.data.view import WindowBatch, WindowCutter
+from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 
 MAX_BACKLOG_BYTES = 8 << 20
@@ -20,31 +23,41 @@ _CHECKPOINT_BYTES = 1 << 18
 _PAYLOADS_AT_ONCE = 1000
 
 
+class _Earlier(Payload):
+    """A payload from before the feed began. It may start a window, but ends none."""
+
+
 @dataclass
 class _Checkpoint:
     """The feed's state at one moment, and the payloads that it read next."""
 
     reader: bytes
+    history: ReadingHistory
     cutter: WindowCutter
     payloads: list[Payload]
-    size: int
+    size: int = 0
 
 
 class SensorFeed:
     """Gives each window once, when the payload that completes it arrives.
 
+    It goes on from the `earlier` payloads, as if it had been there for those.
+
     It remembers the payloads since every channel last had a reading. If one was renamed, they are
     read again when `use_aliases` gives the new name, so their windows come late but do come.
     """
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, earlier: Iterable[Payload] = ()) -> None:
         self._data = data
         self._aliases: Aliases = {}
-        self._reader, self._cutter = PayloadRows(ColumnNames(data), "none"), WindowCutter()
+        self._history, self._cutter = ReadingHistory(), WindowCutter()
+        self._reader = PayloadRows(ColumnNames(data), "none", history=self._history)
         self._presence = ChannelPresence(data.channels)
         self._backlog: deque[_Checkpoint] = deque()
         self._unheard = np.ones(len(data.channels), bool)
-        self._unread: deque[Payload] = deque()
+        self._unread: deque[Payload] = deque(
+            _Earlier(p.topic, p.content, p.arrived) for p in earlier
+        )
         self._given = self._given_before = 0
         self._arrived, self._pause = -math.inf, 0.0
 
@@ -69,10 +82,11 @@ class SensorFeed:
             return
         saved = self._reader.save()
         if self._backlog:
-            saved, self._cutter = self._backlog[0].reader, self._backlog[0].cutter
+            start = self._backlog[0]
+            saved, self._history, self._cutter = start.reader, start.history, start.cutter
             earlier = [payload for point in self._backlog for payload in point.payloads]
             self._unread, self._backlog = deque([*earlier, *self._unread]), deque()
-        self._reader = PayloadRows(ColumnNames(self._data, aliases), "none", saved)
+        self._reader = PayloadRows(ColumnNames(self._data, aliases), "none", saved, self._history)
         self._aliases, self._given_before = aliases, self._given
 
     def push(self, messages: Iterable[tuple[str, bytes]], now: float) -> list[WindowBatch]:
@@ -88,44 +102,52 @@ class SensorFeed:
             self._unread += payloads
             count = min(len(self._unread), _PAYLOADS_AT_ONCE + len(payloads))
             payloads = [self._unread.popleft() for _ in range(count)]
-        return self._read(payloads, now) if payloads else []
+        runs = itertools.groupby(payloads, type)
+        return [batch for kind, run in runs for batch in self._read([*run], kind is Payload, now)]
 
-    def absent(self, now: float) -> tuple[str, ...]:
-        """The channels that have had no reading for too long."""
-        return self._presence.absent(now)
+    def absent(self) -> tuple[str, ...]:
+        """The channels that have gone silent while others go on."""
+        return self._presence.absent_when_last_heard()
 
-    def stopped(self, now: float) -> str:
-        """Why the payloads that arrive give no window, or "" if they do, or none arrive."""
-        arriving = now - self._arrived <= max(self._presence.usual_silence, 5 * self._pause)
-        if not (arriving and (absent := self.absent(now))):
-            return ""
-        return UNREADABLE_TIME if self._reader.untimed else lacks("its payloads", absent)
+    def idle(self, now: float) -> bool:
+        """Whether nothing at all arrives, as from a machine that is switched off."""
+        silent = len(self._presence.absent(now)) == len(self._data.channels)
+        return silent and not self._arriving(now)
 
-    def _read(self, payloads: list[Payload], now: float) -> list[WindowBatch]:
-        reader = self._reader
+    def stopped(self, now: float) -> Fault | None:
+        """Why the payloads that arrive give no window. None if they do, or none arrive."""
+        if self.behind or not self._arriving(now):
+            return None
+        resampler = self._reader.progress.resampler
+        if resampler and resampler.rate and resampler.rate.is_too_slow:
+            return Fault(Code.TOO_SLOW)
+        if not (absent := self._presence.absent(now)):
+            return self._cutter.fault(self._data)
+        if self._reader.untimed:
+            return Fault(Code.UNREADABLE_TIME)
+        return Fault(Code.ONLY_HISTORY) if self._reader.old else Fault(Code.LACKS_COLUMN, absent)
+
+    def _arriving(self, now: float) -> bool:
+        return now - self._arrived <= max(self._presence.usual_silence, 5 * self._pause)
+
+    def _read(self, payloads: list[Payload], live: bool, now: float) -> list[WindowBatch]:
+        reader, backlog = self._reader, self._backlog
+        if not backlog or backlog[-1].size >= _CHECKPOINT_BYTES:
+            states = reader.save(), self._history.copy(), copy.deepcopy(self._cutter)
+            backlog.append(_Checkpoint(*states, []))
+        backlog[-1].payloads += payloads
+        backlog[-1].size += sum(payload.memory_bytes for payload in payloads)
         batches: list[WindowBatch] = []
-        size = sum(payload.memory_bytes for payload in payloads)
-        before = _Checkpoint(reader.save(), copy.copy(self._cutter), payloads, size)
+        after = self._given_before if live else math.inf
         for rows in reader.read(payloads):
-            batches += self._cutter.cut(
-                rows, self._data, payloads[-1].topic, reader.clock, after_row=self._given_before
-            )
-        self._given = int(batches[-1].rows[-1]) if batches else self._given
-        if reader.reported.any() and (resampler := reader.progress.resampler):
+            topic = reader.topics[int(rows["group"][0])]
+            batches += self._cutter.cut(rows, reader.names, topic, reader.clock, after_row=after)
+        self._given = max([self._given, *(int(batch.rows[-1]) for batch in batches)])
+        if live and reader.reported.any() and (resampler := reader.progress.resampler):
             self._presence.hear(reader.reported, resampler, True, now)
-        self._remember(before)
-        return batches
-
-    def _remember(self, point: _Checkpoint) -> None:
-        backlog = self._backlog
-        self._unheard &= ~self._reader.reported
+        self._unheard &= ~reader.reported
         if not self._unheard.any():
-            self._unheard[:] = True
-            backlog.clear()
-        if backlog and backlog[-1].size < _CHECKPOINT_BYTES:
-            backlog[-1].payloads += point.payloads
-            backlog[-1].size += point.size
-        else:
-            backlog.append(point)
-        while sum(each.size for each in backlog) > MAX_BACKLOG_BYTES:
-            backlog.popleft()
+            self._unheard[:], self._backlog = True, deque([backlog[-1]])
+        while sum(each.size for each in self._backlog) > MAX_BACKLOG_BYTES:
+            self._backlog.popleft()
+        return batches

@@ -11,10 +11,11 @@ import msgspec
 import numpy as np
 
 from covey.data.columns import ColumnNames
+from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.disk import from_json, to_json
 from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
-from covey.data.presence import UNREADABLE_LOG, ChannelPresence, lacks
+from covey.data.presence import ChannelPresence
 from covey.data.sources import (
     NOTHING_YET,
     FileChange,
@@ -23,14 +24,14 @@ from covey.data.sources import (
     only_order,
     unreadable,
 )
-from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
+from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 from covey.logs.files import Fingerprint, Stamp, folder_of, is_copy
 from covey.logs.reader import SAMPLE_ROWS
 from covey.logs.rotation import rotated_since, series_of
 
-FORMAT = 2
+FORMAT = 3
 _LACKING_ROWS = 16
 """A log lacks a channel once this many of its newest rows do."""
 _HEADINGS_KEPT = 64
@@ -54,7 +55,7 @@ class FollowedLog(TrackedFile):
     after_time: float | None = None
     """With `after_row`: where the windows start that are new, in a file that is read again."""
     error: tuple[str, str] | None = None
-    trouble: str = ""
+    trouble: Fault | None = None
     """Why its newest rows give no window."""
     has_channels: bool = False
     incomplete: bool = False
@@ -130,7 +131,7 @@ class FileFollower:
         """The channels that the newest rows lack. A logger that rests is no broken sensor."""
         return self._presence.absent_when_last_heard()
 
-    def stopped(self, now: float) -> str:
+    def stopped(self, now: float) -> Fault | None:
         """Why the log that was written last gives no window, unless another still gives them."""
         sources = self._state.sources.values()
         sound = {_series(s.name): s for s in sources if s.readings and not s.trouble}
@@ -141,9 +142,20 @@ class FileFollower:
             if source.trouble or source.readings
             if not sound or source.has_channels or _series(source.name) in sound
         ]
-        if not logs or (sound and now - self._rows_at < self._presence.usual_silence):
-            return ""
-        return max(logs, key=lambda s: (s.stamp.modified if s.stamp else math.inf, s.id)).trouble
+        if not logs:
+            return None
+        *older, newest = sorted(
+            logs, key=lambda s: (s.stamp.modified if s.stamp else math.inf, s.id)
+        )
+        if newest.trouble:
+            others_go_on = sound and now - self._rows_at < self._presence.usual_silence
+            return None if others_go_on else newest.trouble
+        cutters, earlier = self._state.cutters, 0
+        cutter = own = cutters.get(newest.id, WindowCutter())
+        while older and not cutter.windows:
+            cutter = cutters.get(older.pop().id, WindowCutter())
+            earlier += cutter.since_window
+        return own.fault(self._data, earlier)
 
     def save(self) -> bytes:
         return to_json(self._state).encode()
@@ -186,8 +198,8 @@ class FileFollower:
         if source.retry:
             source.saved, source.after_row, source.readings = None, source.given, 0
             state.cutters.pop(source.id, None)
-        source.error, source.trouble, source.retry, reader = None, "", False, None
-        cutter = copy.copy(state.cutters.get(source.id, WindowCutter()))
+        source.error, source.trouble, source.retry, reader = None, None, False, None
+        cutter = copy.deepcopy(state.cutters.get(source.id, WindowCutter()))
         after = math.inf if history else source.after_time or -math.inf
         try:
             names, series = ColumnNames(self._data, state.aliases), series_of(source.name)
@@ -197,7 +209,7 @@ class FileFollower:
                 state.headings = dict([*others, (series, heading)][-_HEADINGS_KEPT:])
             reader.log.order_hint = only_order(each.date_order for each in state.sources.values())
             if not reader.resumed:
-                cutter = WindowCutter(quiet=max(cutter.quiet, cutter.rows))
+                cutter = WindowCutter().skip_past(cutter)
                 source.after_row = source.readings if source.saved else source.after_row
             if history:
                 reader.log.skip_to_last_block()
@@ -207,19 +219,18 @@ class FileFollower:
                     self._rows_at = now
                 source.end = float(rows["time"].max()) if clock and clock.dated else None
                 source.given = max(source.given, last)
-                yield from cutter.cut(rows, self._data, str(path), clock, after, source.after_row)
+                yield from cutter.cut(rows, names, str(path), clock, after, source.after_row)
             self._advance(source, reader, now)
             state.cutters[source.id] = cutter
         except (InputError, OSError) as error:
             self._refuse(source, error, reader)
-            quiet = max(cutter.quiet, cutter.rows)
-            state.cutters.setdefault(source.id, WindowCutter()).quiet = quiet
+            state.cutters.setdefault(source.id, WindowCutter()).skip_past(cutter)
         if history:
             source.given = source.after_row = reader.log.place.rows if reader else 0
         source.given = max(source.given, source.after_row)
         source.has_channels = bool(reader and reader.progress.selection.found)
         if source.trouble and holds_ranges(path, self._data):
-            source.error, source.trouble, source.readings = None, "", 0
+            source.error, source.trouble, source.readings = None, None, 0
 
     def _advance(self, source: FollowedLog, reader: LogRows, now: float) -> None:
         progress, place, path = reader.progress, reader.log.place, reader.log.path
@@ -235,7 +246,9 @@ class FileFollower:
             silent = place.rows - last >= _LACKING_ROWS
             lacking = silent & (np.isnan(resampler.held) | silent.all())
             names = [name for name, lost in zip(self._data.channels, lacking, strict=True) if lost]
-            source.trouble = lacks("its newest log", names) if names else ""
+            source.trouble = Fault(Code.LACKS_COLUMN, tuple(names)) if names else None
+            if resampler.rate and resampler.rate.is_too_slow:
+                source.trouble = Fault(Code.TOO_SLOW)
             source.incomplete = not progress.selection.long and bool((last < place.rows).any())
             if place.rows > source.readings and progress.selection.found:
                 self._presence.hear(last > source.readings, resampler, bool(reader.clock), now)
@@ -257,9 +270,9 @@ class FileFollower:
                 source.fingerprint = Fingerprint.of(path, source.stamp.size)
                 source.header_bytes = _header_bytes(path)
         choice = reader.progress.selection if reader else None
-        lacking = list(choice.lacking(self._data)) if choice and choice.offered else []
+        lacking = tuple(choice.lacking(self._data)) if choice and choice.offered else ()
         source.error = error.cause, error.fix
-        source.trouble = lacks("its newest log", lacking) if lacking else UNREADABLE_LOG
+        source.trouble = Fault(Code.LACKS_COLUMN if lacking else Code.UNREADABLE_LOG, lacking)
 
 
 def _series(name: str) -> str:

@@ -8,7 +8,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -176,9 +176,6 @@ class Labels:
                     times = [f"the times in {log}", f"those in {self._folder / name}"]
                     raise AmbiguousZone.between(*(times if ranges.zoned else times[::-1]))
 
-    def classes_in(self, source: CachedSource, piece: Piece) -> Collection[str]:
-        return {*piece.classes, *(span.label for span in self.spans(source, piece))} - {""}
-
     def _ranges_for(self, source: CachedSource) -> list[Ranges]:
         key = (source.name, source.zoned, source.start is None)
         if self._sides and key not in self._chosen:
@@ -219,7 +216,8 @@ def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
     if source.start is not None and not ranges.dated:
         return None
     mine = np.isin(ranges.files, ["", str(log), log.name, stem])
-    return Ranges(*(part[mine] for part in ranges[:4]), ranges.zoned, ranges.dated)
+    starts, ends, labels, files = (part[mine] for part in ranges[:4])
+    return Ranges(starts, ends, labels, files, ranges.zoned, ranges.dated)
 
 
 def read_ranges(path: Path, data: Data) -> Ranges:

@@ -10,6 +10,7 @@ import numpy as np
 
 from covey.conventions import Conventions
 from covey.data.columns import ColumnChoice, ColumnNames, has_readings
+from covey.data.groups import GroupTurns
 from covey.data.resample import Resampler
 from covey.data.rows import Target, row_type
 from covey.logs.clock import LogClock
@@ -33,6 +34,8 @@ class LogProgress(msgspec.Struct):
     heading: str = ""
     """The lines that name its columns: its own, or those of the file that it was rotated to."""
     resampler: Resampler | None = None
+    turns: GroupTurns = msgspec.field(default_factory=GroupTurns)
+    """When following. A finished log is sorted by its groups instead."""
     unordered: bool = False
     rows: int = 0
     """Complete rows so far."""
@@ -100,7 +103,13 @@ class LogRows:
                 numbers = readings["row"][:, None] * np.isfinite(readings["values"])
                 last = np.maximum(progress.last_reported or 0, numbers.max(0, initial=0))
                 progress.last_reported = last.tolist()
-            yield from self._push(readings)
+            if to_end or not self._data.group:
+                yield from self._push(readings)
+                continue
+            assert progress.resampler is not None
+            for resampler, own in progress.turns.take(progress.resampler, readings):
+                progress.resampler = resampler
+                yield from self._push(own)
         if not to_end or self.line_by_line:
             self.saved = msgspec.msgpack.encode(progress)
         if to_end:
@@ -151,11 +160,16 @@ def _is_unordered(
     frame: Frame, group: str | None, long: LongForm | None, clock: LogClock | None
 ) -> bool:
     """Whether a log that starts like this must be sorted, rather than cut where time goes back."""
-    same_group = np.diff(frame.categories(group or "")[1]) == 0
+    groups = frame.categories(group or "")[1]
+    same_group = np.diff(groups) == 0
     if len(same_group) > 8 and same_group.mean() < 0.5:
         return True
     if clock is None or frame.times is None:
         return False
+    if np.count_nonzero(~same_group) >= len(np.unique(groups)):
+        order = np.argsort(groups, kind="stable")
+        if (np.diff(frame.times[order]) >= 0)[np.diff(groups[order]) == 0].all():
+            return True  # Groups take turns, and each one's time goes on.
     steps = np.diff(frame.times)[same_group]
     back, forward = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
     if long:

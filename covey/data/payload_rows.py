@@ -11,8 +11,10 @@ import numpy as np
 
 from covey.conventions import Conventions
 from covey.data.columns import ColumnChoice, ColumnNames, has_readings
+from covey.data.groups import GroupTurns
+from covey.data.republished import ReadingHistory
 from covey.data.resample import Resampler
-from covey.data.rows import Target
+from covey.data.rows import MOST_GROUPS, Target
 from covey.data.store import Payload
 from covey.errors import InputError
 from covey.logs.clock import LogClock
@@ -23,7 +25,7 @@ from covey.logs.long_form import as_wide
 from covey.logs.time_columns import TimeColumns
 
 _PLACE = "a payload"
-_CLAIM_SECONDS = 3600.0
+_SHORTEST_CLAIM, _LONGEST_CLAIM = 10.0, 3600.0
 
 
 class ChannelOwner(msgspec.Struct):
@@ -31,6 +33,13 @@ class ChannelOwner(msgspec.Struct):
 
     topic: str
     heard: float
+    since: float
+    """When the channel first came from any topic."""
+
+    def holds(self, now: float) -> bool:
+        """A stray message holds a channel for seconds, and a machine that has run for an hour."""
+        seconds = min(max(_SHORTEST_CLAIM, 5 * (self.heard - self.since)), _LONGEST_CLAIM)
+        return now - self.heard < seconds
 
 
 class PayloadProgress(msgspec.Struct):
@@ -40,7 +49,9 @@ class PayloadProgress(msgspec.Struct):
     clock: LogClock
     resampler: Resampler | None = None
     tally: SkipCounts = msgspec.field(default_factory=SkipCounts)
-    owners: dict[str, ChannelOwner] = {}
+    turns: GroupTurns = msgspec.field(default_factory=GroupTurns)
+    owners: dict[str, dict[str, ChannelOwner]] = {}
+    """By group, then by channel."""
     payloads: int = 0
     readings: int = 0
 
@@ -48,7 +59,14 @@ class PayloadProgress(msgspec.Struct):
 class PayloadRows:
     """Turns payloads into rows, both live and from the store. Bad ones are counted in `notes`."""
 
-    def __init__(self, names: ColumnNames, target: Target, saved: bytes | None = None) -> None:
+    def __init__(
+        self,
+        names: ColumnNames,
+        target: Target,
+        saved: bytes | None = None,
+        history: ReadingHistory | None = None,
+    ) -> None:
+        """With a `history`, readings that are published again are left out."""
         progress = None
         with contextlib.suppress(msgspec.DecodeError):
             progress = msgspec.msgpack.decode(saved, type=PayloadProgress) if saved else None
@@ -59,8 +77,12 @@ class PayloadRows:
         """The channels that had a reading in the last `read`."""
         self.untimed = False
         """Whether the newest readings were dropped for having no readable time."""
-        self._names, self._data = names, names.data
-        self._channels_in = functools.lru_cache(256)(functools.partial(_channels_in, names))
+        self.old = False
+        """Whether the newest readings were left out for having come before."""
+        self.topics: dict[int, str] = {}
+        """The topic that each group last came from."""
+        self.names, self._data, self._history = names, names.data, history
+        self._roles_in = functools.lru_cache(256)(functools.partial(_roles_in, names))
 
     @property
     def clock(self) -> LogClock:
@@ -92,23 +114,30 @@ class PayloadRows:
 
     def interrupt(self) -> None:
         """Some payloads are missing here, so the next one starts a new recording."""
-        if self.progress.resampler:
-            self.progress.resampler.interrupt()
+        for resampler in filter(
+            None, (self.progress.resampler, *self.progress.turns.waiting.values())
+        ):
+            resampler.interrupt()
 
     def read(self, payloads: Sequence[Payload]) -> Iterator[np.ndarray]:
-        """The rows that these payloads complete."""
-        self.reported = np.zeros_like(self.reported)
+        """The rows that these payloads complete, in batches of one group each."""
+        progress, self.reported, self.topics = self.progress, np.zeros_like(self.reported), {}
+        self.names.groups.clear()
         records = [r for at, payload in enumerate(payloads) for r in self._records(at, payload)]
-        arrivals = np.array([payload.arrived for payload in payloads])
-        for readings in self._readings(records, arrivals):
-            assert self.progress.resampler is not None
-            readings["row"] = self.progress.readings + 1 + np.arange(len(readings))
-            self.progress.readings += len(readings)
+        for readings in self._readings(records, payloads):
+            assert progress.resampler is not None
+            if self._history and not progress.resampler.by_arrival:
+                readings = self._history.only_new(readings, self.clock.dated)
+                self.old = not len(readings)
+            readings["row"] = progress.readings + 1 + np.arange(len(readings))
+            progress.readings += len(readings)
             self.reported |= np.isfinite(readings["values"]).any(0)
-            try:
-                yield from self.progress.resampler.push(readings, _PLACE)
-            except InputError as error:
-                self._drop(error.cause.partition('"')[0], error.one_line)
+            for resampler, own in progress.turns.take(progress.resampler, readings):
+                progress.resampler = resampler
+                try:
+                    yield from resampler.push(own, _PLACE)
+                except InputError as error:
+                    self._drop(error.cause.partition('"')[0], error.one_line)
 
     def _drop(self, reason: str, example: str, count: int = 1) -> None:
         self.progress.tally.add(reason, self.progress.payloads, example, count)
@@ -123,39 +152,48 @@ class PayloadRows:
                 raise InputError(f"{_PLACE} is not JSON")
             many = isinstance(value, list) and all(isinstance(item, dict) for item in value)
             items = [_named(item, payload.topic) for item in (value if many else [value])]
-            self._claim(self._channels_in(tuple(items[0]) if items else ()), payload)
+            self._claim(items[0] if items else {}, payload)
             return [(number, item) for item in items]
         except InputError as error:
             self._drop(error.cause, payload.content[:80].decode(errors="replace"))
             return []
 
-    def _claim(self, channels: list[str], payload: Payload) -> None:
+    def _claim(self, item: dict[str, Any], payload: Payload) -> None:
         """Two machines under one wildcard must not be mixed into one stream."""
-        owners, claim = self.progress.owners, ChannelOwner(payload.topic, payload.arrived)
-        for channel in channels:
-            owner = owners.get(channel, claim)
-            if owner.topic != claim.topic and claim.heard - owner.heard < _CLAIM_SECONDS:
+        (channels, key), groups, now = (
+            self._roles_in(tuple(item)),
+            self.progress.owners,
+            payload.arrived,
+        )
+        group = str(item[key])[:100] if key else ""
+        owners = groups[group] = groups.pop(group, {})
+        if len(groups) > MOST_GROUPS:
+            del groups[next(iter(groups))]
+        for owner in filter(None, map(owners.get, channels)):
+            if owner.topic != payload.topic and owner.holds(now):
                 raise InputError(
                     f"its channels already come from {owner.topic}; give each machine its own agent"
                 )
-        owners |= dict.fromkeys(channels, claim)
+        for channel in channels:
+            owner = owners.setdefault(channel, ChannelOwner(payload.topic, now, now))
+            owner.topic, owner.heard = payload.topic, now
 
-    def _readings(self, records: list[Record], arrivals: np.ndarray) -> list[np.ndarray]:
+    def _readings(self, records: list[Record], payloads: Sequence[Payload]) -> list[np.ndarray]:
         """Many payloads are read at once. If that fails, each is, so only the bad ones are lost."""
         try:
             frames = record_frames(iter(records), self.progress.tally, _PLACE)
-            return [each for frame in frames if len(each := self._timed(frame, arrivals))]
+            return [each for frame in frames if len(each := self._timed(frame, payloads))]
         except InputError as error:
             if records[0][0] == records[-1][0]:
                 self._drop(error.cause.partition('"')[0], error.one_line)
                 return []
         apart = itertools.groupby(records, lambda record: record[0])
-        return [each for _, own in apart for each in self._readings(list(own), arrivals)]
+        return [each for _, own in apart for each in self._readings(list(own), payloads)]
 
-    def _timed(self, frame: Frame, arrivals: np.ndarray) -> np.ndarray:
+    def _timed(self, frame: Frame, payloads: Sequence[Payload]) -> np.ndarray:
         progress, data = self.progress, self._data
         frame.missing = data.missing
-        readings = progress.choice.readings(frame, self._names, 0, _PLACE, keys_vary=True)
+        readings = progress.choice.readings(frame, self.names, 0, _PLACE, keys_vary=True)
         useful = has_readings(readings)
         if not useful.any():
             self._drop("none of the job's channels", ", ".join(frame.columns))
@@ -165,7 +203,10 @@ class PayloadRows:
             own = LogClock.find(frame.head(200), data, _PLACE)
             progress.clock = own or progress.clock
             progress.resampler = Resampler.start(data, timed=True, by_arrival=own is None)
-        times = arrivals[frame.lines] if progress.resampler.by_arrival else self._times(frame)
+        sent = [payloads[at] for at in frame.lines.tolist()]
+        self.topics.update(zip(readings["group"].tolist(), (p.topic for p in sent), strict=True))
+        by_arrival = progress.resampler.by_arrival
+        times = np.array([p.arrived for p in sent], float) if by_arrival else self._times(frame)
         readings["time"], timed = times, np.isfinite(times)
         self.untimed = not timed[-1]
         if not timed.all():
@@ -186,8 +227,10 @@ class PayloadRows:
         return times
 
 
-def _channels_in(names: ColumnNames, keys: tuple[str, ...]) -> list[str]:
-    return [channel for channel in names.data.channels if names.find(channel, keys, _PLACE)]
+def _roles_in(names: ColumnNames, keys: tuple[str, ...]) -> tuple[list[str], str | None]:
+    """The job's channels among these keys, and the key of its group."""
+    channels = [channel for channel in names.data.channels if names.find(channel, keys, _PLACE)]
+    return channels, names.data.group and names.find(names.data.group, keys, _PLACE)
 
 
 def _named(value: Any, topic: str) -> dict[str, Any]:

@@ -1,9 +1,4 @@
-"""Notices that a live source has stopped reporting a channel, and says why predictions stop.
-
-The texts go to the aggregator, so they hold the job's own names and nothing from the device.
-"""
-
-from collections.abc import Sequence
+"""Notices that a live source has stopped reporting a channel."""
 
 import numpy as np
 
@@ -11,25 +6,6 @@ from covey.data.resample import Resampler
 
 LEAST_SILENCE = 10.0
 """Seconds. Loggers buffer and networks stall, so a shorter silence says nothing."""
-
-UNREADABLE_LOG = (
-    "its newest log can't be read with the release's settings. "
-    "On the device, the agent's log and `covey doctor` name the file and the fix."
-)
-UNREADABLE_TIME = (
-    "its payloads have no readable time. "
-    "Check the publisher, or add the time's new name to data.aliases."
-)
-
-
-def lacks(what: str, names: Sequence[str]) -> str:
-    """Why there are no predictions from `what`, which has no readings under these names."""
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    listed = ", ".join(f'"{name}"' for name in names[:3]) + more
-    return (
-        f"{listed} can't be found in {what}. "
-        "Check the sensor, or if it was renamed, add its new name to data.aliases."
-    )
 
 
 class ChannelPresence:
@@ -40,7 +16,7 @@ class ChannelPresence:
         self._heard = np.full(len(channels), np.nan)
         self._limits = np.full(len(channels), LEAST_SILENCE)
         self._pauses: list[float] = []
-        self._last_news = np.nan
+        self._last_news, self._woke = np.nan, -np.inf
         self._expired = np.zeros(len(channels), bool)
 
     @property
@@ -52,6 +28,8 @@ class ChannelPresence:
 
     def hear(self, reported: np.ndarray, resampler: Resampler, timed: bool, now: float) -> None:
         """New readings arrived at `now`, for the channels marked in `reported`."""
+        if now - self._last_news > self._limits.max():  # After a rest, each gets its time anew.
+            self._heard[:] = self._woke = now
         self._heard = np.where(reported, now, np.nan_to_num(self._heard, nan=now))
         if now > self._last_news:
             self._pauses = [*self._pauses[-8:], now - self._last_news]
@@ -67,5 +45,7 @@ class ChannelPresence:
 
     def absent(self, now: float) -> tuple[str, ...]:
         self._heard = np.nan_to_num(self._heard, nan=now)
-        gone = self._expired | (now - self._heard > self._limits)
+        gone = self._expired & (now - self._woke > self._limits) | (
+            now - self._heard > self._limits
+        )
         return tuple(name for name, lost in zip(self._channels, gone, strict=True) if lost)

@@ -59,6 +59,10 @@ class RateMatcher(msgspec.Struct):
     too_slow: int = 0
     """Rows that were dropped for that."""
 
+    @property
+    def is_too_slow(self) -> bool:
+        return self.stride * SLOWEST < _PARTS
+
     def match(self, rows: np.ndarray, gap: float) -> Iterator[np.ndarray]:
         """The rows at the model's rate. A step over `gap` says nothing of the source's."""
         steps, self.time = np.diff(rows["time"], prepend=self.time), float(rows["time"][-1])
@@ -95,7 +99,7 @@ class RateMatcher(msgspec.Struct):
     def _convert(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         if not len(rows):
             return
-        if self.stride * SLOWEST < _PARTS:
+        if self.is_too_slow:
             self.too_slow, self.recent = self.too_slow + len(rows), b""
         elif self.stride == _PARTS:
             rows["first"][0] |= not self.recent

@@ -52,7 +52,8 @@ class RepeatFinder:
 
     def repeats(self, certain: list[Repeat]) -> list[Repeat]:
         """In order, with no row in two. Those that are `certain` are among them."""
-        pairs, found, at = self._seeds.pairs(), [], 0
+        pairs, at = self._seeds.pairs(), 0
+        found: list[Repeat] = []
         for repeat in certain:
             pairs = pairs[(pairs[:, 0] < repeat.start) | (pairs[:, 0] >= repeat.stop)]
         copies = pairs[:, 0].copy()

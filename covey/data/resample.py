@@ -11,11 +11,13 @@ whether it is read whole or as it is written.
 6. Without `data.period`, rows at another rate than `data.sampling_period` are resampled to it.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from covey.data.marks import Marker
 from covey.data.pace import PATIENCE, Pace, RoutinePauses
@@ -134,6 +136,20 @@ class Resampler(msgspec.Struct):
             resampler.rate = None if by_arrival else RateMatcher(data.sampling_period or 0.0)
             resampler.pauses = None if gap else RoutinePauses(data.window)
         return resampler
+
+    def for_another_group(self) -> "Resampler":
+        """One that has had no reading, but knows the source's pace and its routine pauses."""
+        unknown = [math.nan] * len(self.held)
+        return Resampler(
+            replace(copy.deepcopy(self.pace), latest=list(unknown), previous=b""),
+            list(unknown),
+            unknown,
+            Grid(self.grid.period) if self.grid else None,
+            self.stated_gap,
+            self.by_arrival,
+            rate=replace(self.rate, time=math.nan, recent=b"") if self.rate else None,
+            pauses=replace(self.pauses, readings=0) if self.pauses else None,
+        )
 
     @property
     def sampling_period(self) -> float:

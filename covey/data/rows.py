@@ -13,6 +13,8 @@ from covey.job.data import Data
 Target = Literal["none", "class", "number", "flag", "tag"]
 """How the target column is read. A flag is a number, and a tag a name, that logs need not have."""
 OPTIONAL = ("flag", "tag")
+MOST_GROUPS = 256
+"""How many groups may take turns in a live source."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from covey.data.columns import ColumnNames
+from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
 from covey.data.sources import most_telling, only_order, unreadable
-from covey.data.view import WindowBatch, WindowCutter
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
@@ -15,19 +15,21 @@ from covey.logs.files import folder_of
 
 
 def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iterator[WindowBatch]:
-    """Files that can't be read are added to `notes`. Raises `InputError` if there is no window."""
+    """What gives no window is added to `notes`. Raises `InputError` if there is no window."""
     errors: list[InputError] = []
+    left_out: list[str] = []
     orders: set[str | None] = set()
     any_rows = any_windows = False
 
     def scan(file: Path, order: str | None = None) -> Iterator[WindowBatch]:
         nonlocal any_rows, any_windows
         try:
-            reader, cutter = LogRows(file, ColumnNames(data), "none"), WindowCutter()
+            names = ColumnNames(data)
+            reader, cutter = LogRows(file, names, "none"), WindowCutter()
             reader.log.order_hint = order
             for rows in reader.read(to_end=True):
                 any_rows = True
-                for batch in cutter.cut(rows, data, str(file), reader.clock):
+                for batch in cutter.cut(rows, names, str(file), reader.clock):
                     any_windows = True
                     yield batch
         except OSError as error:
@@ -36,6 +38,12 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
             if path.is_dir() and holds_ranges(file, data):
                 return
             raise
+        left_out.extend(f"{file}: {note}" for note in reader.notes)
+        if unused := cutter.unused(data):
+            left_out.append(
+                f"{file}: {unused:,} of its {reader.progress.rows:,} rows give no prediction, as "
+                f"their recordings are shorter than a window of {data.window:,}"
+            )
         orders.add(reader.clock.order if reader.clock else None)
 
     ambiguous: list[tuple[Path, InputError]] = []
@@ -55,12 +63,13 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
         except InputError as error:
             errors.append(error)
     if notes is not None:
-        notes += [error.one_line for error in errors]
+        notes += [*(error.one_line for error in errors), *left_out]
     if errors and (not any_rows or not path.is_dir()):
         raise most_telling(errors)
     if not any_windows:
         raise InputError(
             f"{path} has no usable window: no recording in it has {data.window:,} rows",
             "A recording ends at a gap in time, a missing channel or a change of group. "
-            "`covey inspect FILE` shows how a log is read.",
+            "`covey inspect FILE` shows how a log is read."
+            + "".join(f" {note}." for note in left_out[:1] if "dropped" in note),
         )

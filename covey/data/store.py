@@ -205,6 +205,18 @@ class ReadingStore:
         content = self.read(chunk)
         return msgspec.msgpack.decode(content, type=list[Payload]) if content else []
 
+    def newest_payloads(self, size: int) -> list[Payload]:
+        """In order, with none missing between them, up to about `size` bytes of memory."""
+        found: list[Payload] = []
+        for source in reversed([each for each in self.sources() if each.kind == "payloads"]):
+            chunks = self.chunks(source)
+            for back, chunk in enumerate(reversed(chunks)):
+                if size <= 0 or chunk.number != chunks[-1].number - back:
+                    return found
+                found[:0] = payloads = self.payloads(chunk)
+                size -= sum(payload.memory_bytes for payload in payloads)
+        return found
+
     def save(self, *sources: StoredSource) -> None:
         with self._transaction():
             for source in sources:

@@ -1,18 +1,11 @@
-"""Windows: as positions in one long table of rows to train on, or in batches to predict from."""
+"""Windows to train on, as positions in one long table of rows."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import msgspec
 import numpy as np
-
-from covey.data.rows import window_ends
-from covey.job.data import Data
-from covey.logs.clock import LogClock
-
-_BATCH_VALUES = 1 << 18
 
 
 class Table(Protocol):
@@ -96,54 +89,3 @@ class Windows:
                     runs, held = [], 0
         if runs:
             yield np.concatenate(runs)
-
-
-class WindowBatch(NamedTuple):
-    """Consecutive windows of one source."""
-
-    source: str
-    """The file, or the topic."""
-    windows: np.ndarray
-    """float32 [n, window, channels], in raw units and always finite."""
-    rows: np.ndarray
-    """int64 [n]: the number of each window's last row among the source's readings, from 1."""
-    times: tuple[str | float | None, ...]
-    """The time of each window's last row: ISO 8601, seconds, or None if the log has none."""
-
-
-class WindowCutter(msgspec.Struct):
-    """Cuts rows into windows as they pass, for prediction."""
-
-    run: int = 0
-    """Rows so far in the current recording."""
-    rows: int = 0
-    quiet: int = 0
-    """How many of the source's first rows end no window, as it is being read a second time."""
-    recent: bytes = b""
-    """The values of the last rows, which the next window will start with."""
-
-    def cut(
-        self,
-        rows: np.ndarray,
-        data: Data,
-        source: str,
-        clock: LogClock | None,
-        after_time: float = -np.inf,
-        after_row: int = 0,
-    ) -> Iterator[WindowBatch]:
-        """The windows that end in these rows, later than `after_time` and `after_row`."""
-        channels = len(data.channels)
-        recent = np.frombuffer(self.recent, np.float32).reshape(-1, channels)
-        values = np.concatenate([recent, rows["values"]])
-        ends, counts = window_ends(rows["first"], self.run, data.window, data.step)
-        self.run = int(counts[-1])
-        self.recent = values[len(values) - min(self.run, data.window - 1) :].tobytes()
-        later = (rows["time"][ends] > after_time) & (rows["row"][ends] > after_row)
-        ends = ends[later & (self.rows + ends >= self.quiet)]
-        self.rows += len(rows)
-        size = 1 + _BATCH_VALUES // (data.window * channels)
-        for at in range(0, len(ends), size):
-            last = ends[at : at + size]
-            windows = MemoryTable(values).gather(last + len(recent) - data.window + 1, data.window)
-            times = tuple(clock.show(t) if clock else None for t in rows["time"][last].tolist())
-            yield WindowBatch(source, windows, rows["row"][last], times)

@@ -25,7 +25,6 @@ from covey.job.model import Optimiser
 
 Feed = dict[str, np.ndarray]
 Arrays = Sequence[np.ndarray]
-Session = onnxruntime.InferenceSession
 
 _WINDOWS = 4
 _TRIALS = 3
@@ -75,14 +74,16 @@ class _Graphs:
 
         def session(
             inputs: list[Tensor], outputs: dict[str, Tensor], fixed: list[Tensor]
-        ) -> Session:
+        ) -> onnxruntime.InferenceSession:
             model = export_header([objective.loss])[0]
             model.graph.CopyFrom(export_graph("check", inputs, outputs))
             stored = (numpy_helper.from_array(values[x], x.node["name"]) for x in fixed)
             model.graph.initializer.extend(stored)
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = 1, 4
-            return Session(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
 
         self._step = session([*objective.inputs, *step.inputs], step.outputs, [*chosen.frozen])
         self._model = session(

@@ -55,7 +55,7 @@ def possible_orders(stamps: Timestamps, seconds: np.ndarray) -> list[str]:
     turns = steps[:, np.ptp(steps, axis=0) > 0]
     if not turns.size:
         return orders
-    past_midnight = (turns < _DAY).any(axis=1)
-    not_yearly = [median(each) < 300 * _DAY for each in turns]
+    past_midnight = np.asarray((turns < _DAY).any(axis=1))
+    not_yearly = np.array([median(each) < 300 * _DAY for each in turns])
     likely = past_midnight if past_midnight.any() else not_yearly
     return [order for order, fits in zip(orders, likely, strict=True) if fits] or orders

@@ -47,7 +47,7 @@ class MarkSigns(msgspec.Struct):
         return (b"." in text or b"," in text) and _MARKED.search(text) is not None
 
     def add(self, text: bytes, least: int, whole: bool = True) -> None:
-        """Look at these lines. One with under `least` cells, or that is not `whole`, may be torn."""
+        """A line with under `least` cells, or that is not `whole`, may be torn."""
         shapes = text.replace(b"0.", b"\1.").replace(b"0,", b"\1,").translate(_SHAPE)
         votes = {".": 0, ",": 0}
         # Lines that differ only in their digits show the same.

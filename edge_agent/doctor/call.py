@@ -20,6 +20,7 @@ from covey.wire.envelope import Signer
 from covey.wire.link import Dial, Link
 from covey.wire.messages import Welcome
 from covey.wire.topics import Lane
+from edge_agent.serving.connection import Message, subscribe
 from edge_agent.serving.places import Topic
 from edge_agent.session.enrolment import Enrolment
 from edge_agent.session.identity import Identity
@@ -70,25 +71,33 @@ def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
     return call
 
 
-def unheard(sensors: Topic, data: Data | None) -> list[str] | None:
-    """The job's channels that no payload brings in time. None if no payload comes at all."""
-    reactor, lacking = Reactor(), None
-    link, give_up = Link(reactor), reactor.now() + ANSWER_SECONDS
-    link.want(Dial(sensors.endpoint, (sensors.name,), _KEEPALIVE))
+@dataclass
+class Heard:
+    """What came on the sensors' topic in `ANSWER_SECONDS`."""
+
+    lacking: list[str]
+    """The job's channels that no live payload brought."""
+    live: bool = False
+    retained: bool = False
+
+
+def listen(sensors: Topic, data: Data | None) -> Heard:
+    reactor, heard = Reactor(), Heard(list(data.channels) if data else [])
+    connection, give_up = subscribe(sensors, reactor.wake), reactor.now() + ANSWER_SECONDS
     reader = PayloadRows(ColumnNames(data), "none") if data else None
-    try:
-        while lacking != [] and (now := reactor.now()) < give_up:
-            received = (event for event in link.poll() if isinstance(event, Received))
-            if payloads := [Payload(each.topic, each.payload, now) for each in received]:
-                if not (data and reader):
-                    return []
-                list(reader.read(payloads))
-                heard = set(compress(data.channels, reader.reported))
-                lacking = [name for name in lacking or data.channels if name not in heard]
-            elif link.fault and link.failures > (not link.check_dates):
-                raise link.fault
-            else:
-                reactor.wait(min(link.wake_at, give_up))
-    finally:
-        link.close()
-    return lacking
+    with contextlib.closing(connection):
+        while (heard.lacking or not heard.live) and (now := reactor.now()) < give_up:
+            if connection.fault:
+                raise CoveyError(connection.fault, "Check --sensors, and that its broker runs.")
+            reactor.wait(give_up)
+            messages = [event for event in connection.poll() if isinstance(event, Message)]
+            live = [
+                Payload(each.topic, each.payload, now) for each in messages if not each.retained
+            ]
+            heard.live |= bool(live)
+            heard.retained |= len(live) < len(messages)
+            if data and reader and live:
+                list(reader.read(live))
+                found = set(compress(data.channels, reader.reported))
+                heard.lacking = [name for name in heard.lacking if name not in found]
+    return heard

@@ -15,6 +15,7 @@ import msgspec
 from covey.commands.progress import reading_logs
 from covey.commands.text import size
 from covey.errors import CoveyError
+from covey.faults import Code, Fault, FaultError
 from covey.job import Job
 from covey.state.files import DATABASE, DEVICE_KEY
 from covey.state.folder import Database
@@ -128,7 +129,7 @@ class _Examination:
         with Database(folder, "agent", to_read=True) as database:
             held = ModelStore(Records(database), NO_MEMO)
         if held.fault:
-            raise CoveyError(held.fault)
+            raise FaultError(held.fault)
         self._job, self._revision = held.job, held.revisions.first
         model = "has a model" if (folder / "model.onnx").exists() else "has no model yet"
         yield Finding("state", "ok", f"{folder} is sound, and {model}")
@@ -205,22 +206,25 @@ class _Examination:
 
         if self._job and (least := standing_requirement(self._flags.state, None)):
             if unmet := unmet_by(self._job, least):
-                raise CoveyError(unmet, "Change the job, or start the agent with --require none.")
+                raise CoveyError(
+                    str(unmet), "Change the job, or start the agent with --require none."
+                )
             yield Finding("requirement", "ok", "the job has the secure aggregation that it asks")
 
     def sensors(self) -> Iterator[Finding]:
-        from covey.data.presence import lacks
         from edge_agent.doctor import call
         from edge_agent.serving.places import parse_places
 
         if (topic := parse_places(None, self._flags.sensors, None).sensors) is None:
             return
-        unheard = call.unheard(topic, self._job.data if self._job else None)
-        if unheard is None:
+        heard = call.listen(topic, self._job.data if self._job else None)
+        if heard.retained and not heard.live:
+            raise FaultError(Fault(Code.ONLY_RETAINED))
+        if not heard.live:
             detail = f"nothing came on {topic.name} in {call.ANSWER_SECONDS:g} s"
             yield Finding("sensors", "warning", detail, "Check the topic, and its publisher.")
-        elif unheard:  # It may only be slow.
-            why = lacks(f"{call.ANSWER_SECONDS:g} s of payloads", unheard)
+        elif heard.lacking:  # It may only be slow.
+            why = Fault(Code.LACKS_COLUMN, tuple(heard.lacking))
             yield Finding("sensors", "warning", f"there can be no predictions while {why}")
         else:
             yield Finding("sensors", "ok", f"readings arrive on {topic.name}")
@@ -277,14 +281,14 @@ class _Examination:
             worker = Worker("doctor", lambda _: dataset, self._runtime, lambda _: None)
             survey = worker.run(Survey(job, self._revision))
             train, held_out = len(dataset.train), len(dataset.held_out)
-            lately = ""
+            lately = None
             if self._revision and train and not task_of(job).calibrates_on_device(job):
                 lately = out_of_range(
                     _newest_rows(dataset), job.data.channels, self._revision.profile
                 )
         assert isinstance(survey, Surveyed)
         if survey.reason:
-            raise CoveyError(survey.reason)
+            raise FaultError(survey.reason)
         counts = f'{train:,} windows to train on and {held_out:,} held out, for "{job.name}"'
         yield Finding("data", "ok", counts)
         if lately:
@@ -308,5 +312,5 @@ def _tls(endpoint: Endpoint, *, pinned: bool, dates_ignored: bool) -> Finding:
         return Finding("TLS", "ok", f"the broker's {trust}")
     if is_loopback(endpoint.host):
         return Finding("TLS", "skipped", "the broker is on this machine")
-    detail = "the link is not encrypted: messages are signed, but the network can read them"
+    detail = "the link is not encrypted: messages are sealed, but topics and logins show"
     return Finding("TLS", "warning", detail, "Use an mqtts:// or wss:// broker.")

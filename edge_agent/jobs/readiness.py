@@ -4,7 +4,7 @@ import math
 
 from covey.conventions import Conventions
 from covey.events import Notice
-from covey.faults import Fault, as_fault
+from covey.faults import Fault
 from covey.job import Job
 from covey.profile import Summary
 from edge_agent.jobs.work import Hold, Surveyed
@@ -29,7 +29,7 @@ class Readiness:
 
     @property
     def conventions(self) -> Conventions | None:
-        found = self._surveyed and self._surveyed.conventions
+        found = self._surveyed.conventions if self._surveyed else None
         return None if found == Conventions() else found
 
     @property
@@ -72,7 +72,7 @@ class Readiness:
         return [Notice(text, True) for text in _lines_for(event) if text not in said]
 
     def on_hold(self, event: Hold) -> list[Notice]:
-        before, self._holds[event.source] = self._holds.get(event.source), as_fault(event.reason)
+        before, self._holds[event.source] = self._holds.get(event.source), event.reason
         if self._holds[event.source] == before:
             return []
         return [Notice(f"resting: {event.reason}" if event.reason else "free to work again")]

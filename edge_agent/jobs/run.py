@@ -12,7 +12,7 @@ from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
 from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
-from covey.faults import Code, Fault, FaultError, as_fault, fault_of
+from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.memo import Memo
@@ -171,7 +171,6 @@ class DeviceJobRun:
         flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
             self._reason and not self._held
         )
-        drift, stopped = as_fault(self._serving.drift), as_fault(self._serving.stopped)
         report = Report(
             0,
             b"",
@@ -181,12 +180,12 @@ class DeviceJobRun:
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer if self._in_touch else None,
             flags=flags,
-            reason=self._reason and self._encode(self._reason),
+            reason=self._encode_any(self._reason),
             summary=summary if models.revisions.first is None else None,
             refused=self._refused,
-            drift=drift and self._encode(drift),
+            drift=self._encode_any(self._serving.drift),
             behind=readiness.behind,
-            stopped=stopped and self._encode(stopped),
+            stopped=self._encode_any(self._serving.stopped),
             notices=self._notices,
             conventions=readiness.conventions if models.revisions.first is None else None,
         )
@@ -196,6 +195,9 @@ class DeviceJobRun:
     def _encode(self, fault: Fault) -> FaultCode:
         """The one way by which anything that is wrong leaves the device."""
         return encode_fault(fault, self.models.job, self.models.revisions.first)
+
+    def _encode_any(self, fault: Fault | None) -> FaultCode | None:
+        return self._encode(fault) if fault else None
 
     @property
     def _refused(self) -> tuple[int, FaultCode] | None:
@@ -227,8 +229,8 @@ class DeviceJobRun:
         classes = summary and self.models.revisions.first is None and tuple(summary.classes)
         fitness = self._held, has_data, classes, self._readiness.behind
         serving = self._serving
-        faults = self._reason, as_fault(serving.drift), as_fault(serving.stopped)
-        faults += (*serving.notices, *self._readiness.notices)
+        faults = [self._reason, serving.drift, serving.stopped, *serving.notices]
+        faults += self._readiness.notices
         # A count that grows rides with other reports, and is news only with each further digit.
         amiss = [each and (each.code, each.names, len(str(each.count))) for each in faults]
         return self.models.setup, release.live, release.refused, amiss, *fitness

@@ -119,16 +119,16 @@ class Hold(_Record, frozen=True):
     """Something on the device, such as its owner's policy, keeps it from work."""
 
     source: str
-    reason: Fault | str | None
+    reason: Fault | None
     """None once it no longer does."""
 
 
 class ServingNews(_Record, frozen=True):
     """What is amiss with live predictions; None once it no longer is. Training goes on."""
 
-    drift: Fault | str | None = None
+    drift: Fault | None = None
     """How the live readings differ from those that the release learned."""
-    stopped: Fault | str | None = None
+    stopped: Fault | None = None
     """Why none is made, though there are readings."""
     notices: tuple[Fault, ...] = ()
 

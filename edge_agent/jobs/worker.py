@@ -14,7 +14,7 @@ from covey.classes import other_classes
 from covey.codec import Vector
 from covey.data import Dataset, Windows
 from covey.errors import CoveyError
-from covey.faults import Code, Fault, as_fault, fault_of
+from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.names import listed
@@ -91,8 +91,9 @@ class Worker:
     def _survey(self, work: Survey) -> Surveyed:
         job, revision, task = work.job, work.revision, task_of(work.job)
         dataset, last, self._surveyed = self._datasets.of(job), self._surveyed, None
-        if dataset.refresh() or last is None or last[0] != job.data:
-            dataset.check()
+        changed = dataset.refresh()
+        dataset.check()
+        if changed or last is None or last[0] != job.data:
             summary = dataset.summary()
             least_counts.require_enough_to_train(summary, job.data)
             if revision is None:  # The profile is still to be made, from what the devices say.
@@ -102,7 +103,7 @@ class Worker:
         else:
             summary = last[1]
         self._surveyed, reason, notes = (job.data, summary), None, dataset.notes
-        notices: tuple[Fault, ...] = getattr(dataset, "notices", ())
+        notices = dataset.notices
         if lost := dataset.windowless:
             notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
         if revision is not None:
@@ -110,7 +111,6 @@ class Worker:
             RevisionView(job, revision, dataset).examples(dataset.train)
             if not task.calibrates_on_device(job):
                 reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
-                reason = as_fault(reason)
             notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
         return Surveyed(job, summary, reason, notes, notices, conventions=dataset.conventions)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from covey.data import Windows
+from covey.faults import Code, Fault
 from covey.job.data import Data
 from covey.predictor import outputs_for
 from covey.profile import Profile
@@ -61,17 +62,17 @@ class DriftWatch:
         self._seen += len(windows)
         self._recent = np.concatenate([self._recent, _features(chosen)])[-self._size :]
 
-    def verdict(self, usual: Usual | None) -> str:
-        """Names the first channel to drift for as long as it does, so the text is steady."""
+    def verdict(self, usual: Usual | None) -> Fault | None:
+        """Names the first channel to drift for as long as it does, so the report is steady."""
         if usual is None or len(usual.low) != self._recent.shape[1]:
-            return ""
+            return None
         sides = self._recent < usual.low, self._recent > usual.high
         shares = np.sum(sides, 1) / self._size
         if self._drifted is None or shares[self._drifted] < _ENDS:
             side, feature = divmod(int(shares.argmax()), shares.shape[1])
             self._drifted = (side, feature) if shares.max() > _STARTS else None
         if self._drifted is None:
-            return ""
+            return None
         is_spread, channel = divmod(self._drifted[1], len(self._channels))
-        how = [["reads lower", "reads higher"], ["varies less", "varies more"]][is_spread]
-        return f'"{self._channels[channel]}" {how[self._drifted[0]]} than when its release trained'
+        how = [[Code.READS_LOWER, Code.READS_HIGHER], [Code.VARIES_LESS, Code.VARIES_MORE]]
+        return Fault(how[is_spread][self._drifted[0]], (self._channels[channel],))

@@ -4,6 +4,7 @@ The serving thread only hands payloads over, so a slow, full or damaged disk nev
 prediction. They are stored whether or not there is a job or a model yet.
 """
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -42,6 +43,10 @@ class PayloadQueue:
                 self._bytes -= self._waiting.popleft().memory_bytes
             if 4 * self._bytes > MAX_WAITING_BYTES:
                 self.filling.set()
+
+    def peek(self) -> list[Payload]:
+        with self._lock:
+            return list(self._waiting)
 
     def take(self) -> list[Payload]:
         with self._lock:
@@ -86,6 +91,15 @@ class Recording:
                 except CoveyError:
                     self.inbox.put(payloads, first=True)
                     raise
+
+    def newest(self, size: int) -> list[Payload]:
+        """The last payloads, stored or waiting, up to about `size` bytes of memory."""
+        stored = []
+        with self._saving:
+            with contextlib.suppress(CoveyError):  # Serving goes on while the disk fails.
+                self._store = self._store or open_store(self.folder)
+                stored = self._store.newest_payloads(size)
+            return stored + self.inbox.peek()
 
     def close(self) -> None:
         """Store the last payloads."""

@@ -7,6 +7,7 @@ import msgspec
 
 from covey.data import WindowBatch
 from covey.evaluation import describe, job_of
+from covey.faults import Fault
 from covey.job import Job
 from covey.job.data import Data
 from covey.predictor import PERSONAL, Predictor
@@ -33,13 +34,14 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class Health:
-    """What serving has to report. Each text is empty if all is well, and holds no reading."""
+    """What serving has to report. Each field is empty if all is well."""
 
-    broken: str = ""
-    drift: str = ""
-    """Always empty while a sensor is broken, as its readings can't show drift."""
-    stopped: str = ""
-    """Why there are no predictions although there is a model and readings arrive, and the fix."""
+    broken: Fault | None = None
+    drift: Fault | None = None
+    """Never while a sensor is broken, as its readings can't show drift."""
+    stopped: Fault | None = None
+    """Why no prediction is made or delivered, although there is a model."""
+    notices: tuple[Fault, ...] = ()
 
 
 class Scorer:
@@ -49,28 +51,25 @@ class Scorer:
         self.data = data
         self._sensors, self._drift = SensorWatch(self.data), DriftWatch(self.data)
 
-    def watch(self, model: ServedModel, batch: WindowBatch) -> str:
+    def watch(self, model: ServedModel, batch: WindowBatch) -> Fault | None:
         """What is wrong with the sensors, as of the batch's end."""
         self._sensors.add(batch.windows)
         self._drift.add(batch.windows)
         return self._sensors.fault(model.profile)
 
-    def health(
-        self, model: ServedModel, absent: Sequence[str], usual: Usual | None, stopped: str
-    ) -> Health:
+    def health(self, model: ServedModel, absent: Sequence[str], usual: Usual | None) -> Health:
         if broken := self._sensors.fault(model.profile, absent):
             self._drift.forget()
-            return Health(broken=broken, stopped=stopped)
-        return Health(drift=self._drift.verdict(usual), stopped=stopped)
+            return Health(broken=broken)
+        return Health(drift=self._drift.verdict(usual))
 
 
-def predictions(model: ServedModel, batch: WindowBatch, fault: str) -> list[bytes]:
+def predictions(model: ServedModel, batch: WindowBatch, fault: Fault | None) -> list[bytes]:
     """One JSON object for each window."""
-    source = batch.source.encode(errors="replace").decode()
-    common = {"release": int(model.release), **({"sensor_fault": fault} if fault else {})}
+    common = {"release": int(model.release), **({"sensor_fault": str(fault)} if fault else {})}
     common |= {"personal": True} if PERSONAL in model.predictor.metadata else {}
     described = describe(model.predictor, model.job, batch.windows)
     return [
-        msgspec.json.encode({"time": time, "source": source, "row": row, **fields, **common})
-        for time, row, fields in zip(batch.times, batch.rows.tolist(), described, strict=True)
+        msgspec.json.encode({"time": place["time"], **place, **fields, **common})
+        for place, fields in zip(batch.places(), described, strict=True)
     ]

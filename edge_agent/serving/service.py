@@ -9,12 +9,13 @@ import contextlib
 import math
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from covey.commands.log import log_notice
-from covey.data import Payload, Windows
+from covey.data import Windows
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.job.data import Aliases, Data, merged_aliases
@@ -25,7 +26,7 @@ from edge_agent.serving.places import Places, Topic
 from edge_agent.serving.recording import Recording
 from edge_agent.serving.scorer import Health, Scorer, ServedModel, predictions
 from edge_agent.serving.sinks import FileSink, Sink, TopicSink
-from edge_agent.serving.sources import FileSource, LiveSource, Messages, TopicSource
+from edge_agent.serving.sources import FileSource, LiveSource, TopicSource
 
 _USUAL_FILE, _MARK_FILE = ".usual", ".followed"
 _SWITCH_SECONDS = 0.0005  # How long another thread may keep Python's lock from this one.
@@ -44,8 +45,6 @@ class Service:
         self._usual: Usual | None = None
         self._scorer: Scorer | None = None
         self._sink, self._source = self._sink_for(places), self._source_for(places)
-        self._bad_readings = ""
-        """Why the newest readings are not to be trained on."""
         self._said: dict[str, str] = {}
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="serving", daemon=True)
@@ -66,7 +65,7 @@ class Service:
     def _source_for(self, places: Places) -> LiveSource:
         if places.sensors:
             own = places.predictions.name if isinstance(places.predictions, Topic) else None
-            return TopicSource(places.sensors, self._reactor, self._record, own)
+            return TopicSource(places.sensors, self._reactor, self.recording, own)
         assert places.logs is not None
         return FileSource(places.logs, self._folder / _MARK_FILE, self._reactor.now)
 
@@ -104,19 +103,15 @@ class Service:
             with contextlib.suppress(OSError):
                 write_atomically(self._folder / _USUAL_FILE, msgspec.json.encode(self._usual))
 
-    def _record(self, messages: Messages, now: float) -> None:
-        faulty = bool(self._bad_readings)
-        self.recording.inbox.put([Payload(*message, now, faulty) for message in messages])
-
     def _run(self) -> None:
         reactor, source, sink = self._reactor, self._source, self._sink
         try:
             while not reactor.stopping:
                 self._turn(reactor.now())
-                reactor.wait(min(source.wake_at, sink.wake_at if sink else math.inf))
+                reactor.wait(source.wake_at)
             if sink and sink.close():
                 source.mark(math.inf)
-            source.close()
+            source.close(reactor.now())
         except Exception as error:
             self._error = error
             self._agent.stop()
@@ -127,7 +122,7 @@ class Service:
         data = msgspec.structs.replace(model.job.data, aliases={}) if model else None
         if data != (self._scorer.data if self._scorer else None):
             self._scorer = Scorer(data) if data else None
-            self._bad_readings = ""
+            source.faulty = False
             source.read_as(model.job.data if model else None)
         if model and (aliases := self._aliases) is not None:
             source.use_aliases(merged_aliases(model.job.data.aliases, aliases))
@@ -135,25 +130,31 @@ class Service:
         batches = source.poll(now, bool(sink and sink.behind))
         if model and scorer:
             for batch in batches:
-                self._bad_readings = scorer.watch(model, batch)
-                made += predictions(model, batch, self._bad_readings) if sink else []
-            health = scorer.health(model, source.absent(now), self._usual, source.stopped(now))
+                source.faulty = bool(fault := scorer.watch(model, batch))
+                made += predictions(model, batch, fault) if sink else []
+            health = scorer.health(model, source.absent(), self._usual)
+            if idle := source.idle(now):  # What it has stored is as good to train on as ever.
+                health = Health(drift=health.drift, notices=(idle,))
+            health = replace(health, stopped=source.stopped(now))
+        self._say("sensors", health.broken, "they are no longer found broken")
+        self._say("scoring", health.stopped, "it has resumed")
+        self._say("drift", health.drift, "it has ended")
         if sink:
             sink.send(made, now)
-            self._say("predictions", sink.fault, "they can be delivered again")
-        if not (sink and (sink.waiting or sink.behind)):
+            trouble, notices = sink.trouble(now), health.notices + sink.notices(now)
+            health = replace(health, stopped=health.stopped or trouble, notices=notices)
+            self._say("predictions", trouble, "they can be delivered again")
+        self._say("serving", " ".join(map(str, health.notices)), "that has ended")
+        if sink is None or sink.delivered:
             source.mark(now)
         self._say("live readings", source.fault, "they can be read again")
         if health != self.health:
             self.health = health
-            self._say("sensors", health.broken, "they work again")
-            self._say("scoring", health.stopped, "it has resumed")
-            self._say("drift", health.drift, "it has ended")
             self._agent.wake()
 
-    def _say(self, subject: str, trouble: str, relief: str) -> None:
-        if trouble != self._said.get(subject, ""):
-            self._said[subject] = trouble
+    def _say(self, subject: str, trouble: object, relief: str) -> None:
+        if (text := str(trouble or "")) != self._said.get(subject, ""):
+            self._said[subject] = text
             log_notice(Notice(f"{subject}: {trouble or relief}", bool(trouble)))
 
 

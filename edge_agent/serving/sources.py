@@ -6,22 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from covey.data import FileFollower, SensorFeed, WindowBatch
-from covey.data.presence import UNREADABLE_LOG
+from covey.data import FileFollower, Payload, SensorFeed, WindowBatch
 from covey.errors import CoveyError
-from covey.events import Received
+from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 from covey.reactor import Reactor
-from covey.wire.link import Dial, Link
+from edge_agent.serving.connection import Message, subscribe
 from edge_agent.serving.places import Topic
-from edge_agent.serving.sinks import KEEPALIVE
+from edge_agent.serving.recording import Recording
 
 _GATHER_SECONDS = 0.02  # Reading many payloads at once costs little more than reading one.
 _POLL_SECONDS = 0.2
 _MARK_SECONDS = 2.0
-
-Messages = list[tuple[str, bytes]]
-"""Each one's topic and payload."""
+_EARLIER_BYTES = 6 << 20
+"""How much of the newest stored payloads is read again at a start, as `Payload.memory_bytes`."""
 
 
 class LiveSource(Protocol):
@@ -29,6 +27,8 @@ class LiveSource(Protocol):
 
     fault: str
     """For the agent's log: it may name files and quote readings."""
+    faulty: bool
+    """Set while a sensor is stuck or out of range, so that what is stored of it says so."""
 
     @property
     def wake_at(self) -> float: ...
@@ -41,80 +41,95 @@ class LiveSource(Protocol):
 
     def poll(self, now: float, hold_back: bool) -> Sequence[WindowBatch]: ...
 
-    def absent(self, now: float) -> Sequence[str]: ...
+    def absent(self) -> Sequence[str]: ...
 
-    def stopped(self, now: float) -> str:
-        """Why the readings that arrive give no window, in the job's own names, or ""."""
+    def idle(self, now: float) -> Fault | None:
+        """That no readings arrive at all, which is no fault of a sensor."""
+
+    def stopped(self, now: float) -> Fault | None:
+        """Why the readings that arrive give no window."""
 
     def mark(self, now: float) -> None:
         """Every window so far has been delivered."""
 
-    def close(self) -> None: ...
+    def close(self, now: float) -> None: ...
 
 
 class TopicSource:
-    """Windows from a subscription. Every payload is also given to `record`."""
+    """Windows from a subscription. Its live payloads are also put in the `recording`."""
 
     def __init__(
-        self,
-        topic: Topic,
-        reactor: Reactor,
-        record: Callable[[Messages, float], None],
-        own_topic: str | None,
+        self, topic: Topic, reactor: Reactor, recording: Recording, own_topic: str | None
     ) -> None:
         """`own_topic` carries the predictions, which a wide subscription would bring back."""
-        self._link, self._record, self._own_topic = Link(reactor), record, own_topic
-        self._link.want(Dial(topic.endpoint, (topic.name,), KEEPALIVE))
+        self._connection = subscribe(topic, reactor.wake)
+        self._recording, self._own_topic = recording, own_topic
         self._feed: SensorFeed | None = None
-        self._gathered: Messages = []
+        self._gathered: list[Message] = []
         self._read_at = 0.0
-        self.fault = ""
+        self._retained = self._live = False
+        """Whether a message of each kind has come."""
+        self.fault, self.faulty = "", False
 
     @property
     def wake_at(self) -> float:
-        return min(self._link.wake_at, self._read_at if self._has_work else math.inf)
+        return self._read_at if self._has_work else math.inf
 
     @property
     def _has_work(self) -> bool:
         return bool(self._gathered or (self._feed and self._feed.behind))
 
     def read_as(self, data: Data | None) -> None:
-        self._feed = SensorFeed(data) if data else None
+        self._feed = SensorFeed(data, self._recording.newest(_EARLIER_BYTES)) if data else None
 
     def use_aliases(self, aliases: Aliases) -> None:
         if self._feed:
             self._feed.use_aliases(aliases)
 
     def poll(self, now: float, hold_back: bool) -> Sequence[WindowBatch]:
-        link, feed = self._link, self._feed
-        self._gathered += [
-            (event.topic, event.payload)
-            for event in link.poll()
-            if isinstance(event, Received) and event.topic != self._own_topic
-        ]
+        self._gather()
         # Without the counts, which would make each bad payload a new line in the log.
-        dropped = feed.reasons if feed else []
+        dropped = self._feed.reasons if self._feed else []
         self.fault = f"some payloads were dropped: {'; '.join(dropped)}" if dropped else ""
-        if link.fault and link.failures > 1:
-            self.fault = link.fault.cause
+        self.fault = self._connection.fault or self.fault
         if not self._has_work or now < self._read_at:
             return ()
-        messages, self._gathered, self._read_at = self._gathered, [], now + _GATHER_SECONDS
-        self._record(messages, now)
-        return feed.push(messages, now) if feed else ()
+        self._read_at, messages = now + _GATHER_SECONDS, self._record(now)
+        return self._feed.push(messages, now) if self._feed else ()
 
-    def absent(self, now: float) -> Sequence[str]:
-        return self._feed.absent(now) if self._feed else ()
+    def absent(self) -> Sequence[str]:
+        return self._feed.absent() if self._feed else ()
 
-    def stopped(self, now: float) -> str:
-        return self._feed.stopped(now) if self._feed else ""
+    def idle(self, now: float) -> Fault | None:
+        if not (self._feed and self._feed.idle(now)):
+            return None
+        only_retained = self._retained and not self._live
+        return Fault(Code.ONLY_RETAINED if only_retained else Code.NO_LIVE_READINGS)
+
+    def stopped(self, now: float) -> Fault | None:
+        if self._connection.fault:
+            return Fault(Code.SENSORS_UNREACHABLE)
+        return self._feed.stopped(now) if self._feed else None
 
     def mark(self, now: float) -> None:
         pass  # A broker keeps nothing for an agent that is away.
 
-    def close(self) -> None:
-        self._record(self._gathered, self._read_at)
-        self._link.close()
+    def close(self, now: float) -> None:
+        self._gather()
+        self._record(now)
+        self._connection.close()
+
+    def _gather(self) -> None:
+        for event in self._connection.poll():
+            if isinstance(event, Message) and event.topic != self._own_topic:
+                self._retained |= event.retained
+                self._live |= not event.retained
+                self._gathered += [] if event.retained else [event]
+
+    def _record(self, now: float) -> list[tuple[str, bytes]]:
+        messages, self._gathered = [(each.topic, each.payload) for each in self._gathered], []
+        self._recording.inbox.put([Payload(*message, now, self.faulty) for message in messages])
+        return messages
 
 
 class FileSource:
@@ -131,7 +146,8 @@ class FileSource:
         self._marked: bytes | None = None
         with contextlib.suppress(OSError):
             self._marked = mark.read_bytes()
-        self.fault = self._stopped = ""
+        self._stopped: Fault | None = None
+        self.fault, self.faulty = "", False
 
     @property
     def wake_at(self) -> float:
@@ -139,7 +155,7 @@ class FileSource:
 
     def read_as(self, data: Data | None) -> None:
         self._follower = FileFollower(self._logs, data, self._marked) if data else None
-        self._reading, self._stopped = None, ""
+        self._reading, self._stopped = None, None
 
     def use_aliases(self, aliases: Aliases) -> None:
         if self._follower:
@@ -159,15 +175,18 @@ class FileSource:
             self._stopped = self._follower.stopped(now)
         except (CoveyError, OSError) as error:
             self.fault = error.one_line if isinstance(error, CoveyError) else str(error)
-            self._stopped = UNREADABLE_LOG
+            self._stopped = Fault(Code.UNREADABLE_LOG)
         # A folder of many files is slow to look through, and must not take the whole CPU.
         self._reading, self._poll_at = None, now + max(_POLL_SECONDS, 4 * (self._clock() - now))
         return ()
 
-    def absent(self, now: float) -> Sequence[str]:
+    def absent(self) -> Sequence[str]:
         return self._follower.absent() if self._follower and not self._reading else ()
 
-    def stopped(self, now: float) -> str:
+    def idle(self, now: float) -> Fault | None:
+        return None  # A logger may write once a day.
+
+    def stopped(self, now: float) -> Fault | None:
         return self._stopped
 
     def mark(self, now: float) -> None:
@@ -182,5 +201,5 @@ class FileSource:
                 part.replace(self._mark)
             self._marked = position
 
-    def close(self) -> None:
+    def close(self, now: float) -> None:
         pass

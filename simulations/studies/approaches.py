@@ -30,7 +30,7 @@ from covey.profile import pool
 from covey.queries.picks import choose, record_type
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
-from covey.wire.envelope import Signer
+from covey.wire.envelope import Signer, sealed_size
 from covey.wire.messages import Chunk
 from covey.wire.topics import Lane, address_of, fleet_of, topic
 from edge_agent.jobs.runtime import Runtime
@@ -159,7 +159,7 @@ def _on_the_wire(content: bytes) -> int:
         Chunk(bytes(8), index, packed[at : at + CHUNK_BYTES])
         for index, at in enumerate(range(0, len(packed), CHUNK_BYTES))
     )
-    sizes = (cost.publish_bytes(name, len(signer.seal(name, each))) for each in chunks)
+    sizes = (cost.publish_bytes(name, sealed_size(each)) for each in chunks)
     return sum(size + cost.PUBACK_BYTES for size in sizes)
 
 

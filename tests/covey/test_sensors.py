@@ -23,7 +23,7 @@ def fault_after(rows, absent=()):
     watch = SensorWatch(DATA)
     for window in sliding_window_view(rows, 8, 0)[::4].transpose(0, 2, 1):
         watch.add(window[None])
-    return watch.fault(PROFILE, absent)
+    return str(watch.fault(PROFILE, absent) or "")
 
 
 @pytest.mark.parametrize("seed", range(10))

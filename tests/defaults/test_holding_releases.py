@@ -6,6 +6,7 @@ from support.logs import make_job, write_fleet
 
 from aggregator.controls import Approve, Rollback, Unpin
 from aggregator.core import Edited
+from covey.faults import Code, Fault
 from edge_agent.jobs.work import ServingNews
 
 EACH_ROUND_SHIPS = "release.every=1", "release.rule=always", "train.steps=3"
@@ -73,7 +74,7 @@ def test_a_canary_that_goes_bad_after_five_minutes_stops_the_release(working_fle
     if mishap == "went silent":
         fleet.cut_off(fleet.canary)
     else:
-        fleet.devices[fleet.canary].feed(ServingNews(stopped="its logs give no window"))
+        fleet.devices[fleet.canary].feed(ServingNews(stopped=Fault(Code.SHORT_RECORDINGS)))
     fleet.wait(1000)
     assert served(fleet).count(1) >= 2 and fleet.status.release == 1
     assert mishap in fleet.lineage[-1].reason
@@ -83,7 +84,7 @@ def test_predictions_that_had_stopped_before_are_not_blamed_on_the_release(pump_
     fleet = Fleet(make_job(*EACH_ROUND_SHIPS, "train.interval=500", rounds=2), pump_logs)
     fleet.until(lambda: served(fleet) == [1, 1, 1])
     for host in fleet.devices.values():
-        host.feed(ServingNews(stopped="its logs give no window"))
+        host.feed(ServingNews(stopped=Fault(Code.SHORT_RECORDINGS)))
     assert fleet.finish().status.release == 2
 
 

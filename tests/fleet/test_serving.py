@@ -146,7 +146,8 @@ def test_an_agent_fed_by_a_topic_alone_learns_misses_it_and_restarts_on_a_full_d
         processes.until(lambda: processes.status.done)
 
     assert processes.status.release
-    processes.until(lambda: "sensors are absent" in (processes.status.devices[0].reason or ""))
+    processes.until(lambda: "may be idle" in (processes.status.devices[0].reason or ""))
+    assert processes.status.devices[0].state == "ready"
 
     processes.kill("pump")
     token = (processes.folder / "pump" / "token").read_text().strip()
@@ -210,7 +211,7 @@ def test_predictions_resume_from_a_renamed_column_once_the_job_has_its_alias(pro
     (logs / "labels.csv").write_text("start,end,label\n1,2,idle\n")
     rows = (",".join(map(str, reading(row, random).values())) for row in range(120))
     (logs / "2.csv").write_text("\n".join(["time,Q,heat,state", *rows, ""]))
-    processes.says("pump", 'scoring: "flow" can\'t be found in its newest log')
+    processes.says("pump", 'scoring: "flow" can\'t be found in its newest readings')
     assert '2.csv has no column "flow"' in model_check(1)["fix"]
 
     write_job(processes, 6, 'aliases = { flow = "Q" }')

@@ -21,7 +21,11 @@ __all__ = [
     "sliding",
 ]
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_FAST_PATHS: dict[str, Lowering] = {
+    "Transpose": squeeze_transpose,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), widen),
+}
+_OWN: dict[str, Lowering] = {"Convolve": expand_convolve, "Standardise": expand_standardise}
 
 
 def lower(roots: Sequence[Tensor], trained: Sequence[Tensor]) -> list[Tensor]:
@@ -32,13 +36,12 @@ def lower(roots: Sequence[Tensor], trained: Sequence[Tensor]) -> list[Tensor]:
 
 def expand_own(roots: Sequence[Tensor]) -> list[Tensor]:
     """Our own operators, in ONNX's."""
-    return _by_table(roots, {"Convolve": expand_convolve, "Standardise": expand_standardise})
+    return _by_table(roots, _OWN)
 
 
 def expand(roots: Sequence[Tensor]) -> list[Tensor]:
     """After differentiation: in ONNX's operators, and on their fast paths."""
-    fast_paths = {"Transpose": squeeze_transpose, **dict.fromkeys(_ARITHMETIC, widen)}
-    return _by_table(expand_own(roots), fast_paths)
+    return _by_table(expand_own(roots), _FAST_PATHS)
 
 
 def _by_table(

@@ -103,12 +103,12 @@ def test_a_channel_that_stops_is_absent_until_it_returns():
     feed = SensorFeed(JOB.data)
     for now in range(40):
         push(feed, {"x": 1, "y": 2} if now < 20 else {"x": 1}, now)
-        assert feed.absent(now) == (("y",) if now >= 30 else ())
+        assert feed.absent() == (("y",) if now >= 30 else ())
 
     push(feed, {"x": 1, "y": 2}, 40)
 
-    assert feed.absent(40) == ()
-    assert feed.absent(99) == ("x", "y")
+    assert feed.absent() == () and not feed.idle(40)
+    assert feed.idle(99) and feed.absent() == ()
 
 
 def test_two_machines_under_one_wildcard_are_not_woven_together():
@@ -132,20 +132,19 @@ def test_an_alias_resumes_a_renamed_stream_with_each_window_once(renamed):
             )
             batches = feed.push([("t", json.dumps(dict.fromkeys(keys, n)).encode())], n)
             rows.extend(row for batch in batches for row in batch.rows.tolist())
-            feed.absent(n)
 
     publish(range(20))
-    assert feed.stopped(19) == ""
+    assert feed.stopped(19) is None
     publish(range(20, 1500))
-    assert ("no readable time" if renamed == ["time"] else '"y" can') in feed.stopped(1499)
-    assert "new_" not in feed.stopped(1499) and max(rows) < 30
-    assert feed.stopped(9999) == ""  # Nothing arrives any more.
+    assert ("no readable time" if renamed == ["time"] else '"y" can') in str(feed.stopped(1499))
+    assert "new_" not in str(feed.stopped(1499)) and max(rows) < 30
+    assert feed.stopped(9999) is None  # Nothing arrives any more.
 
     feed.use_aliases({name: f"new_{name}" for name in renamed})
     publish(range(1500, 1510))
 
     assert rows == list(range(4, 1511, 2))
-    assert feed.stopped(1509) == "" and not feed.behind
+    assert feed.stopped(1509) is None and not feed.behind
 
 
 def test_added_aliases_come_after_a_releases_own_names():

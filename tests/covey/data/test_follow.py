@@ -128,7 +128,7 @@ def test_an_alias_resumes_a_renamed_column_with_each_window_once(tmp_path, form,
     append(log, log_text(form, "secret", range(440, 460), header=False))
     seen += last_values(follower, 3)
 
-    stopped = follower.stopped(60)
+    stopped = str(follower.stopped(60))
     assert '"x" can' in stopped and "data.aliases" in stopped
     assert "secret" not in stopped and "log-" not in stopped
     follower = FileFollower(tmp_path, DATA, follower.save()) if restart else follower
@@ -138,7 +138,7 @@ def test_an_alias_resumes_a_renamed_column_with_each_window_once(tmp_path, form,
     seen += last_values(follower, 62)
 
     assert seen == [n for n in range(301, 470, 2) if n != 401 or how != "new file"]
-    assert follower.stopped(999) == "" and follower.notes == ()
+    assert follower.stopped(999) is None and follower.notes == ()
 
 
 def test_history_that_an_alias_makes_readable_is_still_history(tmp_path):
@@ -159,11 +159,11 @@ def test_an_unreadable_log_stops_predictions_but_a_stray_file_does_not(tmp_path)
     write(tmp_path / "pump-1.csv", "time,x", *ramp(0, 9))
     follower = FileFollower(tmp_path, DATA)
     write(tmp_path / "other.csv", "a,b", "1,2")
-    assert last_values(follower) == [] and follower.stopped(60) == ""
+    assert last_values(follower) == [] and follower.stopped(60) is None
 
     write(tmp_path / "pump-2.csv", "date,x", "03/04/2025 08:00,1")
 
-    assert last_values(follower) == [] and "can't be read" in follower.stopped(60)
+    assert last_values(follower) == [] and "can't be read" in str(follower.stopped(60))
 
 
 @pytest.mark.parametrize(
@@ -183,4 +183,4 @@ def test_a_file_of_labels_is_no_log_though_the_release_does_not_name_it(tmp_path
 
     assert last_values(follower, 30) == [] and follower.notes == () and follower.absent() == ()
     append(log, "9,9\n")
-    assert last_values(follower, 31) == [9] and follower.stopped(99) == ""
+    assert last_values(follower, 31) == [9] and follower.stopped(99) is None

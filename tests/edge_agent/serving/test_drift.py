@@ -24,7 +24,7 @@ def verdicts(random, stream):
     said = [""]
     for batch in np.split(windows, np.unique(random.integers(1, len(windows), len(windows) // 5))):
         watch.add(batch)
-        if (verdict := watch.verdict(usual)) != said[-1]:
+        if (verdict := str(watch.verdict(usual) or "")) != said[-1]:
             said.append(verdict)
     return said[1:]
 

@@ -1,0 +1,55 @@
+"""Knows a reading that is published again, by its time and its values together.
+
+Its time alone would not do: a clock that is set back gives new readings old times.
+"""
+
+import numpy as np
+
+from covey.data.marks import hash_rows
+from covey.data.rows import MOST_GROUPS
+
+_BLOCK_BYTES, _BLOCKS = 1 << 15, 32
+
+
+class ReadingHistory:
+    """A hash of each of a topic's last 130,000 readings or so, and each group's newest time."""
+
+    def __init__(self) -> None:
+        self._blocks = [b""]
+        self._newest: dict[int, float] = {}
+
+    def copy(self) -> "ReadingHistory":
+        other = ReadingHistory()
+        other._blocks, other._newest = list(self._blocks), dict(self._newest)
+        return other
+
+    def only_new(self, readings: np.ndarray, dated: bool) -> np.ndarray:
+        """Those that have not come before."""
+        known = np.zeros(len(readings), bool)
+        for group in np.unique(readings["group"]):
+            own = readings["group"] == group
+            known[own] = self._known(readings.compress(own), dated)
+        return readings.compress(~known)
+
+    def _known(self, readings: np.ndarray, dated: bool) -> np.ndarray:
+        group, times = int(readings["group"][0]), np.ascontiguousarray(readings["time"])
+        hashes = hash_rows(readings["values"], times.view(np.uint64) + np.uint64(group))
+        newest = np.maximum.accumulate(np.r_[self._newest.pop(group, -np.inf), times])
+        late = times < newest[:-1]
+        self._add(hashes[~late])
+        known = late.copy()
+        if late.any():
+            known[late] = np.isin(hashes[late], np.frombuffer(b"".join(self._blocks), np.uint64))
+        if not dated and (restarts := late & ~known).any():
+            # Time counts from 0 again, and a new recording may repeat a reading by chance.
+            known[restarts.argmax() :], newest = False, times
+        self._add(hashes[late & ~known])
+        self._newest[group] = float(newest[-1])
+        if len(self._newest) > MOST_GROUPS:
+            del self._newest[next(iter(self._newest))]
+        return known
+
+    def _add(self, hashes: np.ndarray) -> None:
+        if len(self._blocks[-1]) >= _BLOCK_BYTES:
+            self._blocks = [*self._blocks[1 - _BLOCKS :], b""]
+        self._blocks[-1] += hashes.tobytes()
