@@ -24,7 +24,12 @@ class Edited:
     job: Job
 
 
-Event = LinkEvent | Tick | Request | Compiled | Edited
+@dataclass(frozen=True, slots=True)
+class PrivacyUnread:
+    """An event: the job's file has new lines on privacy, and a mistake that keeps it from use."""
+
+
+Event = LinkEvent | Tick | Request | Compiled | Edited | PrivacyUnread
 Effect = FleetEffect | Compile | UploadsArrived
 
 
@@ -67,6 +72,9 @@ class Aggregator:
                 self.run.begin(event)
             case Edited():
                 self._edit(event.job, "the job file, when it was saved")
+            case PrivacyUnread():
+                self.run.stop_training("the saved job changes its privacy, but has a mistake")
+                self.fleet.on_edited()
             case _:
                 self.fleet.take(event)
         return [*self.fleet.settle(), *self.run.drain()]

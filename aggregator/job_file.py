@@ -4,6 +4,7 @@ A `--set` stands until `--unset` names its key, or the job file's own value for 
 whichever a person did last is what they want.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -15,8 +16,9 @@ from aggregator.controls import job_values
 from aggregator.overrides import Override
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
-from covey.job.toml_file import read_table
+from covey.job.toml_file import MAX_JOB_BYTES, read_table
 from covey.job_file import FILE_KEYS, load_job
+from covey.privacy.strictness import privacy_lines
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class JobFile:
         except OSError:
             return None
         return status.st_mtime_ns, status.st_size
+
+    def privacy_lines(self) -> list[str]:
+        """Those that may be meant for privacy, even if the file is not valid."""
+        with contextlib.suppress(OSError), self.path.open(errors="replace") as file:
+            return privacy_lines(file.read(MAX_JOB_BYTES))
+        return []
 
     def start(self, earlier: Mapping[str, Override]) -> LoadedJob:
         """This start's flags replace the earlier overrides of their keys."""

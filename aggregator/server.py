@@ -3,7 +3,7 @@
 from aggregator.brokers.choice import BrokerFlags
 from aggregator.build import build
 from aggregator.console.process import ConsoleProcess
-from aggregator.core import Aggregator, Edited
+from aggregator.core import Aggregator, Edited, PrivacyUnread
 from aggregator.fleet.roster import FleetState
 from aggregator.hosting import FleetShell
 from aggregator.job_file import JobFile
@@ -41,6 +41,7 @@ class Server(FleetShell):
             )
         self._source, secret = source, load_secret(folder / KEY_FILE)
         self._stamp = self._settling = source.stamp()
+        self._privacy_lines = source.privacy_lines()
         loaded = source.start(read_overrides(Records(database)))
         self.core = Aggregator(loaded.job, secret, database, reactor.now())
         self._check(loaded.job)
@@ -68,9 +69,11 @@ class Server(FleetShell):
             self._check(loaded.job)
             self.core.records.put(OVERRIDES, loaded.overrides)
             self._pending.append(Edited(loaded.job))
+            self._privacy_lines = self._source.privacy_lines()
         except InputError as error:
             self.core.log.note("edit", f"the edited job was not applied: {error.one_line}")
-            self._pending.append(Tick())
+            asks = set(self._source.privacy_lines()) - set(self._privacy_lines)
+            self._pending.append(PrivacyUnread() if asks else Tick())
 
     def _write_uploads(self) -> None:
         try:

@@ -92,7 +92,7 @@ def _needs(job: Job) -> Iterator[Need]:
         yield Need(
             Trait.CLASSES | Trait.VALUES,
             'a personal model must win on known answers, and the task "{task}" has none',
-            "Remove [personal]." + ' Try anomaly.scope = "device".' * task_of(job).has_threshold,
+            "Remove [personal].",
         )
     if job.upload.bytes:
         reason = 'uploads are for labelling, and the task "{task}" learns from no labels'

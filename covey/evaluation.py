@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from covey.classes import other_classes
 from covey.data import Windows
 from covey.errors import InputError
 from covey.job import Job
 from covey.job_file import parse_job
+from covey.logs.names import listed
 from covey.predictor import Predictor
 from covey.tasks import task_of
 from covey.tasks.task import Metrics, Prediction, ScoredSet
@@ -52,6 +54,21 @@ def evaluate_each(
         raise InputError("there are no windows to score", "Give it longer logs.")
     outputs = test.each(Predictor.__call__)
     return {**task_of(job).metrics(test, outputs), "windows": len(outputs)}
+
+
+def unknown_classes(model: Predictor, windows: Windows) -> dict[str, int]:
+    """The labels that the model lacks, each with its number of windows."""
+    others = other_classes(windows.classes, model.classes) if windows.classes else []
+    return {name: int(np.sum(windows.targets == windows.classes.index(name))) for name in others}
+
+
+def unknown_classes_note(model: Predictor, windows: Windows) -> list[str]:
+    if not (unknown := unknown_classes(model, windows)):
+        return []
+    return [
+        f"{sum(unknown.values()):,} of {len(windows):,} windows count as misses, as the model "
+        f"lacks their labels: {listed(list(unknown))}. Its classes are {listed(model.classes)}."
+    ]
 
 
 def caveats(job: Job, metrics: Metrics) -> list[str]:

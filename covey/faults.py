@@ -222,7 +222,7 @@ class Code(enum.IntEnum):
         66,
         "it has no room to train on {count} stored row(s). Raise data.store_mb or data.stride.",
     )
-    LINES_SKIPPED = 61, f"it has skipped {{count}} line(s) or payload(s). {_SEE_LOG}"
+    LINES_SKIPPED = 61, f"it could not read {{count}} line(s), cell(s) or payload(s). {_SEE_LOG}"
     FILES_SKIPPED = 62, f"it has left out {{count}} file(s) that it can't read. {_SEE_LOG}"
     CLASS_WITHOUT_WINDOW = (
         63,
@@ -230,8 +230,7 @@ class Code(enum.IntEnum):
     )
     UNKNOWN_LABELS = (
         64,
-        f"{{count}} of its windows have labels that the model lacks, and are left out. A label "
-        f"becomes a class if some device has 3 windows of it before round 1. {_SEE_LOG}",
+        f"{{count}} of its windows have labels that the model lacks, and are left out. {_SEE_LOG}",
     )
 
     # A gateway.

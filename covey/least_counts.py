@@ -6,7 +6,6 @@ whole groups (microaggregation: Domingo-Ferrer and Mateo-Sanz, 2002).
 """
 
 import numpy as np
-from msgspec.structs import replace
 
 from covey.faults import Code, Fault, FaultError
 from covey.job.data import Data
@@ -15,7 +14,6 @@ from covey.profile import Summary
 LEAST_ROWS = 10
 LEAST_WINDOWS = 5
 """For figures that have one value from each window, such as its target or its features."""
-LEAST_CLASS_WINDOWS = 3
 
 
 def require(count: int, least: int) -> None:
@@ -32,16 +30,6 @@ def require_enough_to_train(summary: Summary, data: Data) -> None:
     require(rows_in(summary.train, data), LEAST_ROWS)
     if summary.target_mean:
         require(summary.train, LEAST_WINDOWS)
-
-
-def without_rare_classes(summary: Summary, data: Data) -> Summary:
-    """A label that few rows have may be a note or an id, and every device would be sent it."""
-    common = {
-        name: windows
-        for name, windows in summary.classes.items()
-        if windows >= LEAST_CLASS_WINDOWS and rows_in(windows, data) >= LEAST_ROWS
-    }
-    return replace(summary, classes=common)
 
 
 def gather_bins(counts: np.ndarray) -> np.ndarray:

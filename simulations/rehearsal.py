@@ -6,20 +6,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from aggregator.monitoring.status import read_status
+from covey.classes import other_classes
 from covey.data import Dataset
-from covey.datasets import open_dataset
 from covey.errors import InputError
-from covey.evaluation import evaluate, job_of
+from covey.evaluation import evaluate, job_of, unknown_classes_note
 from covey.events import Notice
 from covey.job import Job
 from covey.job_file import named_files
+from covey.logs.names import listed
 from covey.outputs import Outputs
 from covey.predictor import Predictor
 from covey.state.records import Records
 from simulations import scorecard
 from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running
-from simulations.fleet.corpus import read_sources
+from simulations.fleet.corpus import DataSource, classes_of, open_test, read_sources
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Partition, Split
 from simulations.outputs import CANDIDATE, MODEL, PAGE, check_apart, event_files, rehearsal_outputs
@@ -44,6 +45,9 @@ def report_on(records: Records, out: Outputs, test: Dataset | None) -> Simulatio
         notes.append(f"{offline:,} of {len(status.devices):,} devices were offline at the end")
     model = Predictor.from_file(path)
     metrics = evaluate(model, job_of(model), test.train) if test else {}
+    if test:
+        lacking = unknown_classes_note(model, test.train)
+        notes += [f"in the test logs, {note}" for note in (*test.notes[:10], *lacking)]
     return SimulationReport(
         status.round,
         str(path.resolve()),
@@ -80,9 +84,10 @@ def simulate(
     inputs = [fleet, *filter(None, [test]), *named_files(job).values()]
     outputs = rehearsal_outputs(out, inputs, own_models=scorecard.has_own_models(job))
     job = for_fleet_of(job, split.devices) if split.devices else job
-    partition = Partition(read_sources(fleet, job), split, job.train.seed)
+    sources = read_sources(fleet, job)
+    partition = Partition(sources, split, job.train.seed)
     settled = replace(job, data=job.data.settled(partition.conventions))
-    test_data = open_dataset(test, settled, held_out=0) if test else None
+    test_data = open_test(test, settled) if test else None
     out.mkdir(parents=True, exist_ok=True)
     with running(job, partition, scenario, pool, on_notice) as run:
         tracker = measures.CurveTracker(run, test_data.train if test_data else None)
@@ -91,7 +96,7 @@ def simulate(
             on_round(round)
         outputs.clear()
         report = report_on(run.aggregator.records, outputs, test_data)
-        report.notes[:0] = [*partition.notes, *_membership_notes(run)]
+        report.notes[:0] = [*partition.notes, *_source_notes(sources), *_membership_notes(run)]
         if test and test.resolve() == fleet.resolve():
             report.notes.append("--test is the training folder, so the score flatters the model")
         report.curve, report.seconds = tracker.curve, run.seconds
@@ -105,6 +110,14 @@ def simulate(
     report.page = str((out / PAGE).resolve())
     outputs.write({PAGE: render_page(report, job, split, scenario)})
     return report
+
+
+def _source_notes(sources: list[DataSource]) -> list[str]:
+    """A device's report names no file or label, but here its logs are at hand."""
+    notes = [f"{each.name}: {note}" for each in sources if each.notices for note in each.notes]
+    lost = other_classes((n for each in sources for n in each.windowless), classes_of(sources))
+    unlearned = f"{listed(lost)} is not learned: no event of it lasts data.window rows"
+    return [unlearned] * bool(lost) + notes[:10]
 
 
 def _membership_notes(run: Run) -> list[str]:

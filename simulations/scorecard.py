@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from covey.data import Dataset, Windows
-from covey.datasets import open_dataset
 from covey.evaluation import caveats, evaluate_each
 from covey.job import Job
 from covey.outputs import Outputs
@@ -14,15 +13,13 @@ from covey.predictor import PERSONAL, Predictor
 from covey.tasks import task_of
 from covey.tasks.task import Metrics
 from simulations.engine.run import Run
-from simulations.fleet.corpus import find_devices
+from simulations.fleet.corpus import find_devices, open_test
 from simulations.outputs import OWN_MODEL
 from simulations.report import measures
 from simulations.report.records import SimulationReport
 
 Models = Mapping[str, Predictor]
 """By device."""
-
-_UNLIKE = 3
 
 _UNMATCHED = (
     "the test logs were scored with the fleet's model; to use each device's own, name every "
@@ -37,13 +34,12 @@ def score(
     run: Run, report: SimulationReport, out: Outputs, test: Path | None, test_data: Dataset | None
 ) -> list[Windows]:
     """Fills in the report's scores. Returns the windows that were scored."""
-    job, path = run.job, Path(report.model)
+    job, path = run.aggregator.core.run.settings.job, Path(report.model)
     # A device that sat out, as for absurd readings, says nothing of the model.
     declined = {each.id for each in report.devices if each.state == "declined"}
     devices = measures.scored_devices(run)
-    datasets = {each.name: each.dataset(honest=True).open(job) for each in devices}
     devices = [each for each in devices if each.name not in declined] or devices
-    sound = {each.name: datasets[each.name] for each in devices}
+    sound = {each.name: each.dataset(honest=True).open(job) for each in devices}
     own: Models = {}
     if has_own_models(job):
         served = {each.name: model for each in devices if (model := run.served(each))}
@@ -61,13 +57,13 @@ def score(
             report.scored_on = f"the held-out windows of {len(sound)} of the training devices"
         report.notes += [_SET_THE_THRESHOLD] * task_of(job).has_threshold
     elif own and (tests := find_devices(test, job)).keys() <= own.keys():  # Or some are left out.
-        pairs = [(own[name], open_dataset(p, job, held_out=0).train) for name, p in tests.items()]
+        pairs = [(own[name], open_test(logs, job).train) for name, logs in tests.items()]
         report.metrics = evaluate_each(job, pairs)
         report.scored_on = "the test logs, each by its device's model"
     elif own:
         report.notes.append(_UNMATCHED)
     report.notes += _personal_notes(own, job, on_held_out=test is None)
-    report.notes += caveats(job, report.metrics) + _scope_advice(datasets, job)
+    report.notes += caveats(job, report.metrics)
     report.confusion = measures.confusion_of(pairs)
     report.spread = measures.spread_of(run, devices, path.read_bytes())
     return parts
@@ -103,21 +99,6 @@ def _personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]
     count = sum(PERSONAL in model.metadata for model in models.values())
     flattered = "; the held-out windows also chose them, so only --test can show their true gain"
     return [f"{count} of {len(models)} devices serve a personal model" + flattered * on_held_out]
-
-
-def _scope_advice(datasets: Mapping[str, Dataset], job: Job) -> list[str]:
-    """Warns if devices differ so much that a fault would only make one look like another."""
-    if not task_of(job).has_threshold or task_of(job).calibrates_on_device(job):
-        return []
-    summaries = [dataset.summary() for dataset in datasets.values()]
-    between = np.std([each.mean for each in summaries], 0)
-    within = np.median([each.std for each in summaries], 0)
-    unlike = np.flatnonzero((within > 0) & (between > _UNLIKE * within)).tolist()
-    return [
-        f'"{job.data.channels[index]}" differs far more between devices than it varies on one, '
-        'which can hide a fault; try anomaly.scope = "device"'
-        for index in unlike[:1]
-    ]
 
 
 def _flags(windows: Windows) -> np.ndarray:

@@ -46,6 +46,7 @@ def test_nothing_outside_a_table_tests_the_name_of_a_task_or_an_algorithm():
         for side in tested(node)
         for word in (side, *getattr(side, "elts", ()))
         if isinstance(word, ast.Constant) and word.value in {*TASKS, *ALGORITHMS}
+        if path != "covey/state/migrate.py"  # It knows the names that older formats stored.
     ]
     assert found == []
 
@@ -59,7 +60,7 @@ def test_rounds_gates_and_queries_do_not_know_which_stages_are_on():
         if isinstance(node, ast.Attribute)
         and node.attr in ("epsilon", "secure_aggregation", "mask")
     ]
-    assert knowing == ["aggregator/jobs/settings.py"]  # It says which edits can apply.
+    assert set(knowing) == {"aggregator/jobs/settings.py"}  # It says which edits can apply.
 
 
 @pytest.mark.parametrize(

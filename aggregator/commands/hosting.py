@@ -58,7 +58,7 @@ def unset_option(about: str) -> Decorator:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostedFolder:
     """An open state folder, with its console, and a gateway's tags."""
 
     database: "Database"
@@ -73,7 +73,7 @@ def hosted(
     console_address: str | None,
     unset: tuple[str, ...],
     tags: tuple[str, ...] = (),
-) -> Iterator[Host]:
+) -> Iterator[HostedFolder]:
     """Takes the folder. A flag that is left out is as at the last start."""
     from aggregator.console.process import run_console
     from aggregator.overrides import standing_flags
@@ -95,7 +95,7 @@ def hosted(
         with run_console(state, "".join(flags["console"]), reactor) as console:
             for save in records.drain():  # They commit with the core's first, so only if it starts.
                 database.apply(save)
-            yield Host(database, console, flags["tag"])
+            yield HostedFolder(database, console, flags["tag"])
 
 
 def greet(shell: "FleetShell", console: "ConsoleProcess | None") -> None:

@@ -154,6 +154,9 @@ class Rounds:
         """No round opens while other rounds have the devices."""
         self._held = held
 
+    def wait_for(self, reason: str) -> None:
+        self.progress.waiting = reason
+
     def on_edited(self) -> None:
         self.progress.first, self._look_at = None, self._clock.now
         self._open_soon()

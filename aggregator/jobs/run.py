@@ -178,7 +178,7 @@ class JobRun(JobHost):
 
     def stop_training(self, why: str) -> None:
         """For privacy that is wanted and is not in force. With no reason, training goes on."""
-        text, progress = why and f"{_STOPPED}: {why}", self.rounds.progress
+        text = why and f"{_STOPPED}: {why}"
         if bool(why) != self.settings.stopped:
             self._abandon_polls()
             self._drop_candidate()
@@ -186,8 +186,8 @@ class JobRun(JobHost):
             self.rounds.on_edited()
             self.reviews.add_everyone()
         self._log.note("privacy", text)
-        if why or progress.waiting.startswith(_STOPPED):
-            progress.waiting = text
+        if why or self.rounds.progress.waiting.startswith(_STOPPED):
+            self.rounds.wait_for(text)
 
     def _abandon_polls(self) -> None:
         """Their answers are forgotten unread, before the stages that they were put with change."""

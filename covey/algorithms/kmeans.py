@@ -84,15 +84,15 @@ class KMeans(SumAlgorithm):
         job, revision = state.job, state.revision
         count, rows, _ = revision.plan.tensors[0].shape
         whole, table = _totals((each[1:].reshape(count, -1) for each in sums), state.devices)
-        members, (gaps, squares) = table[:, :1], np.hsplit(table[:, 1:], 2)
+        members, (gaps, squares) = whole[:, :1].clip(1), np.hsplit(whole[:, 1:], 2)
         units = np.tile(units_of(revision.profile, job.model.normalise), rows)
-        still, empty = members[:, 0] < 0.5, whole[:, 0] < 0.5
-        shifts = np.where(still[:, None], 0, gaps / members.clip(1))
-        variances = np.where(still[:, None], 0, squares / members.clip(1) - shifts**2).clip(0)
+        still, empty = table[:, 0] < 0.5, whole[:, 0] < 0.5
+        shifts = np.where(still[:, None], 0, table[:, 1 : 1 + len(units)] / table[:, :1].clip(1))
+        variances = np.where(empty[:, None], 0, squares / members - (gaps / members) ** 2).clip(0)
         centres = state.weights.reshape(count, -1) + shifts * units
         _refill(centres, np.flatnonzero(empty).tolist(), variances, whole[:, 0], units)
         readings = len(units) / (1 if job.cluster.features == "raw" else rows)
-        loss = float(whole[:, 1 + len(units) :].sum() / whole[:, 0].sum() / readings)
+        loss = float(squares.sum() / whole[:, 0].sum() / readings)
         held = np.count_nonzero(still & ~empty)
         remark = f"{held} of {count} centres were not moved, as each would be one device's own"
         return Solution(centres.ravel().astype(np.float32), loss, remark if held else "")

@@ -21,6 +21,7 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     from covey.commands.progress import reading_logs, working
     from covey.commands.text import metric_rows, print_notes, table
     from covey.datasets import open_dataset
+    from covey.errors import InputError
     from covey.evaluation import job_of
     from covey.predictor import Predictor
     from covey.sensors import logs_out_of_range
@@ -29,12 +30,16 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
     job = job_of(predictor, settings)
     with reading_logs():
         dataset = open_dataset(data, job, held_out=0)
+    unknown = evaluation.unknown_classes(predictor, dataset.train)
+    lacking = evaluation.unknown_classes_note(predictor, dataset.train)
+    if sum(unknown.values()) == len(dataset.train):
+        raise InputError(f"{data} has none of the model's classes", lacking[0])
     with working("scoring"):
         metrics = evaluation.evaluate(predictor, job, dataset.train)
     outside = logs_out_of_range(dataset.train, job.data, predictor.profile)
-    print_notes((*dataset.notes, *evaluation.caveats(job, metrics)))
-    print_notes([f"{data}: {outside}"] if outside else [])
+    notes = [*dataset.notes, *lacking, *evaluation.caveats(job, metrics)]
+    print_notes(notes := notes + [f"{data}: {outside}"] * bool(outside))
     if as_json:
-        print_json({"metrics": metrics})
+        print_json({"metrics": metrics, "unknown_classes": unknown, "notes": notes})
     else:
         click.echo(table(metric_rows(metrics)))

@@ -118,6 +118,7 @@ class RowCache:
     def __init__(self, folder: Path | None, settings: str, channels: int, span: int) -> None:
         self.dtype = cached_row_type(channels)
         self._piece_rows = max(_PIECE_BYTES // self.dtype.itemsize, min(span, 1 << 13))
+        self._evicted = False
         self.version = 0
         """Counts changes to the rows, and to the paths of their sources."""
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
@@ -180,6 +181,9 @@ class RowCache:
 
     def commit(self) -> None:
         self._db.commit()
+        if self._evicted:
+            self._evicted = False
+            self._db.executescript("PRAGMA incremental_vacuum")
 
     def forget(self, source: CachedSource) -> None:
         self.truncate(source, 0)
@@ -226,7 +230,7 @@ class RowCache:
     def evict(self, size: float, classes_of: Callable[[Piece], Collection[str] | None]) -> None:
         """Shrink to `size` bytes, keeping labels, rare classes and recent rows."""
         pieces = sorted(piece for pieces in self.pieces.values() for piece in pieces)
-        touched = set()
+        touched, self._evicted = set(), True
         for piece in eviction_order(pieces, classes_of, self._cost, size):
             if self.size <= size:
                 break

@@ -21,6 +21,7 @@ from covey.job.data import Aliases, Data
 MAX_BACKLOG_BYTES = 8 << 20
 _CHECKPOINT_BYTES = 1 << 18
 _PAYLOADS_AT_ONCE = 1000
+_FIRST_PAYLOADS = 500
 
 
 class _Earlier(Payload):
@@ -78,16 +79,20 @@ class SensorFeed:
 
     def use_aliases(self, aliases: Aliases) -> None:
         """Further names for the columns, which are tried after those in `data`."""
-        if aliases == self._aliases:
-            return
+        if aliases != self._aliases:
+            self._aliases = aliases
+            self._rewind()
+
+    def _rewind(self) -> None:
         saved = self._reader.save()
         if self._backlog:
             start = self._backlog[0]
             saved, self._history, self._cutter = start.reader, start.history, start.cutter
             earlier = [payload for point in self._backlog for payload in point.payloads]
             self._unread, self._backlog = deque([*earlier, *self._unread]), deque()
-        self._reader = PayloadRows(ColumnNames(self._data, aliases), "none", saved, self._history)
-        self._aliases, self._given_before = aliases, self._given
+        names = ColumnNames(self._data, self._aliases)
+        self._reader = PayloadRows(names, "none", saved, self._history)
+        self._given_before = self._given
 
     def push(self, messages: Iterable[tuple[str, bytes]], now: float) -> list[WindowBatch]:
         """The windows that these (topic, payload) pairs complete. Bad ones go to `notes`.
@@ -98,12 +103,15 @@ class SensorFeed:
         if payloads and now > self._arrived:
             self._pause = now - self._arrived if self._arrived > -math.inf else 0
             self._arrived = now
-        if self._unread:
-            self._unread += payloads
-            count = min(len(self._unread), _PAYLOADS_AT_ONCE + len(payloads))
-            payloads = [self._unread.popleft() for _ in range(count)]
-        runs = itertools.groupby(payloads, type)
-        return [batch for kind, run in runs for batch in self._read([*run], kind is Payload, now)]
+        self._unread += payloads
+        gap, most = self._first_gap, _PAYLOADS_AT_ONCE + len(payloads)
+        batches = self._read_on(most, now)
+        if gap and self._first_gap not in (None, gap):
+            # A log's first rows are cut by what all of them show of its pace, so these are too.
+            self._rewind()
+            batches = self._read_on(most, now)
+        self._given = max([self._given, *(int(batch.rows[-1]) for batch in batches)])
+        return batches
 
     def absent(self) -> tuple[str, ...]:
         """The channels that have gone silent while others go on."""
@@ -127,6 +135,17 @@ class SensorFeed:
             return Fault(Code.UNREADABLE_TIME)
         return Fault(Code.ONLY_HISTORY) if self._reader.old else Fault(Code.LACKS_COLUMN, absent)
 
+    @property
+    def _first_gap(self) -> float | None:
+        progress = self._reader.progress
+        young = progress.payloads <= _FIRST_PAYLOADS
+        return progress.resampler.gap if progress.resampler and young else None
+
+    def _read_on(self, most: int, now: float) -> list[WindowBatch]:
+        payloads = [self._unread.popleft() for _ in range(min(most, len(self._unread)))]
+        runs = itertools.groupby(payloads, type)
+        return [batch for kind, run in runs for batch in self._read([*run], kind is Payload, now)]
+
     def _arriving(self, now: float) -> bool:
         return now - self._arrived <= max(self._presence.usual_silence, 5 * self._pause)
 
@@ -142,7 +161,6 @@ class SensorFeed:
         for rows in reader.read(payloads):
             topic = reader.topics[int(rows["group"][0])]
             batches += self._cutter.cut(rows, reader.names, topic, reader.clock, after_row=after)
-        self._given = max([self._given, *(int(batch.rows[-1]) for batch in batches)])
         if live and reader.reported.any() and (resampler := reader.progress.resampler):
             self._presence.hear(reader.reported, resampler, True, now)
         self._unheard &= ~reader.reported

@@ -16,7 +16,8 @@ class ReadingHistory:
 
     def __init__(self) -> None:
         self._blocks = [b""]
-        self._newest: dict[int, float] = {}
+        self._newest: dict[int, tuple[float, bool]] = {}
+        """With whether its last reading was new though it was late."""
 
     def copy(self) -> "ReadingHistory":
         other = ReadingHistory()
@@ -34,17 +35,20 @@ class ReadingHistory:
     def _known(self, readings: np.ndarray, dated: bool) -> np.ndarray:
         group, times = int(readings["group"][0]), np.ascontiguousarray(readings["time"])
         hashes = hash_rows(readings["values"], times.view(np.uint64) + np.uint64(group))
-        newest = np.maximum.accumulate(np.r_[self._newest.pop(group, -np.inf), times])
+        latest, set_back = self._newest.pop(group, (-np.inf, False))
+        newest = np.maximum.accumulate(np.r_[latest, times])
         late = times < newest[:-1]
         self._add(hashes[~late])
         known = late.copy()
         if late.any():
             known[late] = np.isin(hashes[late], np.frombuffer(b"".join(self._blocks), np.uint64))
-        if not dated and (restarts := late & ~known).any():
-            # Time counts from 0 again, and a new recording may repeat a reading by chance.
-            known[restarts.argmax() :], newest = False, times
-        self._add(hashes[late & ~known])
-        self._newest[group] = float(newest[-1])
+        # After a clock is set back, a new reading may equal an old one by chance.
+        behind = late & ~known
+        known &= ~np.r_[set_back, behind[:-1]]
+        if not dated and behind.any():  # Its time counts from 0 again.
+            known[behind.argmax() :], newest = False, times
+        self._add(hashes[behind])
+        self._newest[group] = float(newest[-1]), bool(behind[-1])
         if len(self._newest) > MOST_GROUPS:
             del self._newest[next(iter(self._newest))]
         return known

@@ -53,7 +53,7 @@ class Splicer:
         bounds = list(itertools.pairwise(np.cumsum([0, *sizes]).tolist()))
         spans = dict(zip(ranked, bounds, strict=True))
         found = RepeatFinder(table, self._seeds, self._data).repeats(self._identical(spans))
-        repeats = _resolved([each for each in found if each.sure or not self._contradicts(each)])
+        repeats = _resolved([each for each in found if not self._is_only_alike(each)])
         edited = [
             span for source in ranked for span in self._edited(source, spans[source], repeats)
         ]
@@ -84,6 +84,12 @@ class Splicer:
             if original < start < stop and not self._contradicts(Repeat(start, stop, original)):
                 found.append(Repeat(start, stop, original))
         return found
+
+    def _is_only_alike(self, repeat: Repeat) -> bool:
+        """A label in a column may have been corrected since a copy. One in a path was chosen."""
+        by_path = self._data.labels and not self._data.target
+        filed_apart = by_path and not _BACKUP.search(self._source_at(repeat.start).name)
+        return bool(filed_apart or not repeat.sure) and self._contradicts(repeat)
 
     def _contradicts(self, repeat: Repeat) -> bool:
         """Whether its two sides have no label in common, and are not versions of one file."""

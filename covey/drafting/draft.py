@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from covey.conventions import agree
 from covey.data.rate import SLOWEST
 from covey.drafting import roles
-from covey.drafting.fleet import FleetSurvey, survey_fleet
-from covey.drafting.windows import Trial
+from covey.drafting.fleet import FleetSurvey, refuse_ambiguity, survey_fleet
+from covey.drafting.windows import DraftTrial
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.data import Data
@@ -71,6 +71,7 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
     trial = _fit(table, settings, surveyed, reasons, fixed="window" in stated)
+    refuse_ambiguity(trial.errors)
     if not (counts := trial.counts):
         raise trial.errors[0]
     if Trait.CLASSES in TASKS[task].gives and len(trial.classes) < 2:
@@ -230,14 +231,14 @@ def _fit(
     surveyed: FleetSurvey,
     reasons: dict[str, str],
     fixed: bool,
-) -> Trial:
+) -> DraftTrial:
     """State the logs' conventions, and unless the window is `fixed`, shorten it to suit them."""
     data, first_window, events = table["data"], table["data"]["window"], ""
     with tempfile.TemporaryDirectory() as scratch:
 
-        def attempt() -> Trial:
+        def attempt() -> DraftTrial:
             job = parse_job(table, settings, source="--set")
-            return Trial.of(job, surveyed.devices, Path(scratch))
+            return DraftTrial.of(job, surveyed.devices, Path(scratch))
 
         trial = attempt()
         usual = agree(trial.conventions, [1] * len(trial.conventions))

@@ -1,6 +1,7 @@
 """Surveys a spread of a fleet's devices, and pools what their columns hold."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +11,7 @@ import msgspec
 from covey.data.labels import is_side_file, sort_files
 from covey.data.sources import most_telling, only_order
 from covey.errors import InputError
+from covey.faults import Code, fault_of
 from covey.job.data import Data
 from covey.logs.clock import AmbiguousDates
 from covey.logs.files import folder_of, is_log_name, natural_order
@@ -98,6 +100,7 @@ def survey_fleet(fleet: Path, data: Data) -> FleetSurvey:
             ordered = msgspec.structs.replace(data, date_order=order)
             surveys[path] = survey(path, ordered, _MAX_ROWS)
             del errors[path]
+    refuse_ambiguity(errors.values())
     if not surveys:
         empty = InputError(
             f"{fleet} has no logs", "Put a sub-folder or a log in it for each device."
@@ -108,6 +111,13 @@ def survey_fleet(fleet: Path, data: Data) -> FleetSurvey:
     notes += [f"{path} has other columns than most logs" for path in surveys if path not in alike]
     usable = list(dict.fromkeys(owners[path] for path in alike))
     return FleetSurvey(usable, len(devices) or 1, alike, _pool(list(alike.values())), notes)
+
+
+def refuse_ambiguity(errors: Iterable[InputError]) -> None:
+    """Only a setting can settle it, so a job written without one would leave those logs out."""
+    for error in errors:
+        if fault_of(error).code is Code.AMBIGUOUS:
+            raise error
 
 
 def spread(items: list[Item], most: int) -> list[Item]:

@@ -24,7 +24,7 @@ _COMMON_SHARE = 0.01
 
 
 @dataclass
-class Trial:
+class DraftTrial:
     """What a job makes of some devices' logs."""
 
     job: Job
@@ -36,7 +36,7 @@ class Trial:
     """For each class, how many of its events have each number of rows."""
 
     @classmethod
-    def of(cls, job: Job, devices: Sequence[Path], scratch: Path) -> "Trial":
+    def of(cls, job: Job, devices: Sequence[Path], scratch: Path) -> "DraftTrial":
         trial, spellings = cls(job), dict[str, str]()
         for number, device in enumerate(devices):
             try:

@@ -12,14 +12,14 @@ import numpy as np
 import onnxruntime
 from onnx import numpy_helper
 
-from covey.graph.autodiff import FLAT, path
+from covey.graph.autodiff import FLAT
 from covey.graph.export import export_graph, export_header
 from covey.graph.importer.reading import one_line
 from covey.graph.lowering import expand_own
 from covey.graph.objective import Objective
 from covey.graph.selection import Selection
 from covey.graph.step import build_step
-from covey.graph.tensor import Tensor
+from covey.graph.tensor import Tensor, walk
 from covey.graph.training_mode import for_training
 from covey.job.model import Optimiser
 
@@ -69,8 +69,7 @@ class _Graphs:
         self._first = [values[x] for x in chosen.trained]
         self._statistics = _flat([values[x] for x in chosen.statistics])
         # Rounding has no gradient, though many small stairs look like a slope.
-        nodes = path([objective.loss], chosen.trained)[0]
-        self._stairs = any(x.node.op in FLAT for node in nodes for x in node.inputs)
+        self._stairs = any(node.op in FLAT for node in walk([objective.loss]))
 
         def session(
             inputs: list[Tensor], outputs: dict[str, Tensor], fixed: list[Tensor]

@@ -20,8 +20,8 @@ class Anomaly(Section, frozen=True, kw_only=True):
     ] = 0.01
     scope: Annotated[
         Literal["fleet", "device"],
-        Meta(description="Whose normal counts: the fleet's, or each device's own."),
-    ] = "fleet"
+        Meta(description="Whose normal counts: each device's own, or the fleet's."),
+    ] = "device"
 
 
 class Cluster(Section, frozen=True, kw_only=True):

@@ -45,6 +45,7 @@ def migrate(records: Records, owner: str, version: int) -> None:
     if version < 3:
         _drop_device_texts(records)
         _drop_cluster_rounds(records)
+        _keep_anomaly_scope(records)
 
 
 def _read(records: Records, key: str) -> Any:
@@ -178,3 +179,10 @@ def _drop_cluster_rounds(records: Records) -> None:
         if subject[0] == _QUERY and subject[2] == "cluster":
             for each in (key, f"sum/{name}", *records.names(f"answer/{name}/")):
                 records.delete(each)
+
+
+def _keep_anomaly_scope(records: Records) -> None:
+    """Before format 3 the default was "fleet", and a default was not always stored."""
+    for key in ("job", "settings", "uplink/settings"):
+        if (job := _read(records, key)) and job["model"]["task"] == "anomaly":
+            records.put(key, job | {"anomaly": {"scope": "fleet"} | job.get("anomaly", {})})

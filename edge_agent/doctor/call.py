@@ -22,7 +22,7 @@ from covey.wire.messages import Welcome
 from covey.wire.topics import Lane
 from edge_agent.serving.connection import Message, subscribe
 from edge_agent.serving.places import Topic
-from edge_agent.session.enrolment import Enrolment
+from edge_agent.session.enrolment import DeviceEnrolment
 from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
 
@@ -43,7 +43,7 @@ class Call:
 
 def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
     endpoint, reactor = with_login(endpoint, identity), Reactor()
-    enrolment = Enrolment(identity, Signer(identity.secret), Records(MemoryStore()))
+    enrolment = DeviceEnrolment(identity, Signer(identity.secret), Records(MemoryStore()))
     link, call, ask_at, give_up = Link(reactor), Call(), 0.0, math.inf
     link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), _KEEPALIVE))
     try:

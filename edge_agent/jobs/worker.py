@@ -99,7 +99,6 @@ class Worker:
             if revision is None:  # The profile is still to be made, from what the devices say.
                 still = replace(summary, stillest=sensors.stillest(dataset.train, job.data))
                 summary = task.summarise(still, dataset.train, job.data)
-                summary = least_counts.without_rare_classes(summary, job.data)
         else:
             summary = last[1]
         self._surveyed, reason, notes = (job.data, summary), None, dataset.notes

@@ -56,7 +56,7 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class Acknowledgement:
     """The broker's answer to a published message."""
 
     id: int
@@ -64,7 +64,7 @@ class Receipt:
     """Only MQTT 5 can give one. In 3.1.1 a denied message is acknowledged too [MQTT-3.3.5-2]."""
 
 
-Event = Up | Down | Message | Receipt
+Event = Up | Down | Message | Acknowledgement
 
 
 class Connection:
@@ -163,7 +163,7 @@ class Connection:
         client.on_subscribe = lambda _, __, ___, codes, ____: self._on_subscribe(client, codes)
         client.on_message = lambda _, __, message: self._on_message(message)
         client.on_publish = lambda _, __, id, code, ___: self._put(
-            Receipt(id, str(code) if code.is_failure else "")
+            Acknowledgement(id, str(code) if code.is_failure else "")
         )
         return client
 

@@ -12,7 +12,7 @@ from paho.mqtt import client as mqtt
 from covey.errors import InputError
 from covey.faults import Code, Fault
 from covey.reactor import Reactor
-from edge_agent.serving.connection import Down, Message, Receipt, Up, connect_to_publish
+from edge_agent.serving.connection import Acknowledgement, Down, Message, Up, connect_to_publish
 from edge_agent.serving.places import Topic, check_predictions_file
 
 MAX_WAITING = 10_000
@@ -149,7 +149,7 @@ class TopicSink(Sink):
                     self._up, self._in_flight = None, {}
                 case Message(retained=False):
                     self._unheard_since = math.inf
-                case Receipt() if event.id in self._in_flight:
+                case Acknowledgement() if event.id in self._in_flight:
                     payload = self._in_flight.pop(event.id)
                     self._answered_at, self._denial = now, event.refusal
                     if event.refusal:

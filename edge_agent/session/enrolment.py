@@ -21,7 +21,7 @@ class _Stored(msgspec.Struct):
     """The two keys of the aggregator that welcomed it."""
 
 
-class Enrolment:
+class DeviceEnrolment:
     """Asks to join, and then seals, opens and numbers the device's messages."""
 
     def __init__(self, identity: Identity, signer: Signer, records: Records) -> None:

@@ -34,7 +34,7 @@ from covey.wire.envelope import Signer
 from covey.wire.fields import Blob, Ref
 from covey.wire.messages import Chunk, Flag, Message, Order, Report, Want, Welcome
 from covey.wire.topics import Lane
-from edge_agent.session.enrolment import Enrolment
+from edge_agent.session.enrolment import DeviceEnrolment
 from edge_agent.session.identity import Identity
 from edge_agent.session.meter import Meter
 from edge_agent.session.retries import Retries
@@ -108,7 +108,7 @@ class Session:
         now: float,
     ) -> None:
         self._identity, self._job, self._records = identity, job, records
-        self._enrolment = Enrolment(identity, signer, records)
+        self._enrolment = DeviceEnrolment(identity, signer, records)
         self.address = self._enrolment.address
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)

@@ -30,7 +30,6 @@ architecture = "pca"
 
 [anomaly]
 false_alarm_rate = 0.01
-scope = "device"
 """
 
 

@@ -13,9 +13,11 @@ from covey.classes import other_classes
 from covey.conventions import Conventions, agree
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
+from covey.data.sources import NOTHING_YET
 from covey.data.view import MemoryTable, Table
 from covey.datasets import example_spec, open_dataset
 from covey.errors import CoveyError, InputError
+from covey.faults import Fault
 from covey.job import Job
 from covey.logs.files import is_log_name
 from covey.tasks.classify import fleet_labels
@@ -33,6 +35,7 @@ class DataSource:
     conventions: Conventions = field(default_factory=Conventions)
     """The whole fleet's, in which its rows are."""
     windowless: tuple[str, ...] = ()
+    notices: tuple[Fault, ...] = ()
 
 
 class FixedDataset(Dataset):
@@ -41,6 +44,7 @@ class FixedDataset(Dataset):
     def __init__(self, source: DataSource, job: Job) -> None:
         self._source, self._spec, self.notes = source, example_spec(job), source.notes
         self.conventions, self.windowless = source.conventions, source.windowless
+        self.notices = source.notices
         if not source.sets:
             self.check()
         self.train, self.held_out = source.sets["train"], source.sets["held_out"]
@@ -106,7 +110,20 @@ def _read(name: str, path: Path, job: Job) -> DataSource:
             dataset.check()
     except CoveyError as error:
         return DataSource(name, sets, (), type(error)(error.cause, error.fix), conventions)
-    return DataSource(name, sets, dataset.notes, None, conventions, dataset.windowless)
+    return DataSource(
+        name, sets, dataset.notes, None, conventions, dataset.windowless, dataset.notices
+    )
+
+
+def open_test(test: Path, job: Job) -> Dataset:
+    """Refuses a file that is named like the logs and can't be read: the score would lack it."""
+    dataset = open_dataset(test, job, held_out=0)
+    files = dataset.files()
+    kinds = {Path(each.name).suffix.lower() for each in files if each.windows}
+    for name, _, error in files:
+        if error and Path(name).suffix.lower() in kinds and not error.cause.endswith(NOTHING_YET):
+            raise InputError(error.cause, f"{error.fix} Or move it out of {test}.".strip())
+    return dataset
 
 
 def readable(sources: Sequence[DataSource]) -> list[DataSource]:

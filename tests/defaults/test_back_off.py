@@ -10,11 +10,12 @@ from support.processes import free_port
 from support.proxy import CountingProxy
 
 from aggregator.controls import Revoke
-from covey.events import Disconnected, Failure, LinkFailed, Overhead
+from covey.events import Disconnected, Failure, LinkFailed, Overhead, Received
 from covey.reactor import Reactor
 from covey.wire import cost
 from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
+from covey.wire.topics import Lane, parse
 from simulations.virtual import DeviceHost
 
 HOUR, DAY, MONTH = 3600, 86400, cost.SECONDS_A_MONTH
@@ -49,6 +50,11 @@ class Watched(DeviceHost):
                         self.apply(effect)
         super().settle()
 
+    def feed(self, event):
+        if isinstance(event, Received):  # What is sent while it is hung up never reaches it.
+            self.billed += cost.billed_publish(event.topic, len(event.payload))
+        super().feed(event)
+
     def drop(self, fault):
         self.fault = fault
         self.subscribe(None)
@@ -57,8 +63,10 @@ class Watched(DeviceHost):
 
     @property
     def bill(self):
-        mine = [e for e in self.world.wire[self._mark :] if self.core.session.address in e.topic]
-        return self.billed + sum(cost.billed_publish(e.topic, len(e.payload)) for e in mine)
+        sent = [
+            e for e in self.world.wire[self._mark :] if parse(e.topic)[1] in (Lane.UP, Lane.JOIN)
+        ]
+        return self.billed + sum(cost.billed_publish(e.topic, len(e.payload)) for e in sent)
 
     @property
     def gaps(self):

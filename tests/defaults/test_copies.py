@@ -61,7 +61,8 @@ def test_a_backup_does_not_get_noise_through_the_gate(tmp_path):
         shutil.copytree(logs, logs / "backup")
     (tmp_path / "job.toml").write_text(
         'name = "noise"\n[data]\nchannels = ["x", "y"]\ntarget = "state"\nwindow = 16\n'
-        'held_out = 0.3\n[model]\narchitecture = "mlp"\n[train]\nrounds = 12\nmin_devices = 2\n'
+        'held_out = 0.3\n[model]\ntask = "classify"\narchitecture = "mlp"\n'
+        "[train]\nrounds = 12\nmin_devices = 2\n"
         '[optimiser]\nrate = 0.02\n[release]\nrule = "always"\n'
     )
 

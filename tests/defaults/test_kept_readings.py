@@ -63,6 +63,7 @@ def test_unlabelled_ones_are_trained_on_once_the_job_leaves_out_the_faulty_chann
 
 
 def test_units_that_take_turns_on_a_topic_each_give_their_windows(tmp_path):
+    _one_run = data.open_store(tmp_path)
     for n in range(0, 100, 2):
         for unit in (1, 2):
             publish(tmp_path, range(n, n + 2), unit=unit, state="run")

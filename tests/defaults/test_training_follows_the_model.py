@@ -82,7 +82,7 @@ def test_a_function_that_is_steep_at_zero_leaves_the_weights_finite(name, tmp_pa
     windows = WINDOWS.copy()
     windows[0] = 0  # A stuck sensor.
 
-    moved, loss = Trainer(plan).train(first, [(windows, TARGETS)], 1e-4)
+    moved, loss = Trainer(plan).train(first, [(windows, TARGETS)], 1e-6)
 
     assert np.mean((predict(plan, moved, windows) - TARGETS) ** 2) < loss
 

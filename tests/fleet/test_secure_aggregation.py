@@ -77,7 +77,7 @@ def test_no_message_says_anything_of_one_devices_data(logs, tmp_path):
     ]
     for report in fleet.sent(Report):
         assert report.summary is None and report.windows in (None, (1, 1))
-        assert "3.2" not in report.drift and not isinstance(report.answer, Scores)
+        assert not (report.drift and report.drift.names) and not isinstance(report.answer, Scores)
         if isinstance(report.answer, Update):
             assert (report.answer.examples, report.answer.loss) == (0, 0)
     assert fleet.device("pump-0").drift and fleet.device("odd").reason == Code.WITHHELD.sentence

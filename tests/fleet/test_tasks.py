@@ -179,11 +179,11 @@ def test_evaluate_and_predict_need_only_the_exported_file(anomaly_run):
     assert [row["anomaly"] == "True" for row in table] == alarms(report.model, test)[0].tolist()
 
 
-def test_with_scope_device_each_unlike_device_finds_its_own_faults(tmp_path):
+def test_by_default_each_unlike_device_finds_its_own_faults(tmp_path):
     levels = [0, 100, -5000]
     fleet = [pump(seed, level=level) for seed, level in enumerate(levels)]
     tests = [pump(9 + seed, level=level, faults=True) for seed, level in enumerate(levels)]
-    settings = job("anomaly", 'anomaly.scope="device"', target="fault")
+    settings = job("anomaly", target="fault")
 
     report = rehearsed(tmp_path, settings, fleet, tests)
 
@@ -196,18 +196,9 @@ def test_with_scope_device_each_unlike_device_finds_its_own_faults(tmp_path):
     assert np.abs(restored[:, -1] - last[:, :3]).mean() < 1
 
 
-def test_only_a_fleet_of_unlike_devices_is_told_to_try_scope_device(anomaly_run, tmp_path):
-    fleet = [pump(0), pump(1, level=100)]
-
-    report = rehearsed(tmp_path, job("anomaly", "train.rounds=1"), fleet, [pump(9)])
-
-    assert any('"flow" differs' in note and "anomaly.scope" in note for note in report.notes)
-    assert not any("anomaly.scope" in note for note in anomaly_run[2].notes)
-
-
 def test_a_restart_keeps_a_devices_own_model_though_its_logs_now_hold_a_fault(tmp_path):
     logs = write(tmp_path / "fleet", [pump(0)])
-    fleet = Fleet(job("anomaly", 'anomaly.scope="device"'), logs).finish()
+    fleet = Fleet(job("anomaly"), logs).finish()
     host = fleet.devices["pump-0.csv"]
     model = host.model
     with (logs / "pump-0.csv").open("a") as log:

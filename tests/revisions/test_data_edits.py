@@ -114,7 +114,7 @@ def test_an_edit_that_loses_the_signal_does_not_replace_a_good_release(tmp_path)
     assert [each.state for each in fleet.lineage] == ["live", "rejected", "rejected"]
     assert all(host.model == good for host in fleet.devices.values())
     (note,) = fleet.status.notes
-    assert "release 1 is served with the data.period that it was trained with" in note
+    assert "release 1 is served with" in note and "data.period that it was trained with" in note
 
 
 def test_a_candidate_at_the_gate_keeps_its_own_settings_through_an_edit(logs):

@@ -36,7 +36,7 @@ from covey.stages import masked_sum
 from covey.state.folder import FORMAT_VERSION, Database, FolderLock, StorageError
 from covey.state.records import Records
 from edge_agent.jobs import outbox, releases
-from edge_agent.session import meter, session
+from edge_agent.session import enrolment, meter
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 FOLDERS = sorted(str(each.parent.relative_to(FORMAT_1)) for each in FORMAT_1.rglob("state.db"))
@@ -73,7 +73,7 @@ TYPES = {
     r"reply/.*": Reply,
     r"rollout": RolloutState,
     r"run": RunState,
-    r"session": session._Enrolment,
+    r"session": enrolment._Stored,
     r"sum/.*": masked_sum._State,
     r"summary/.*": Summary,
     r"ticket/.*": TicketRecord,

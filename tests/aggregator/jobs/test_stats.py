@@ -43,7 +43,8 @@ def test_every_row_is_counted_labelled_or_not_while_training_goes_on(fleet):
     assert (spread.mean, spread.std) == pytest.approx((rows.mean(), rows.std()), rel=1e-6)
     expected = np.quantile(rows, [0.01, 0.5, 0.9])
     np.testing.assert_allclose(list(spread.quantiles.values()), expected, atol=0.06 * rows.std())
-    np.testing.assert_allclose(spread.counts, np.histogram(rows, spread.edges)[0], atol=20)
+    # Each of three devices may count a group of ten on the wrong side of an edge.
+    np.testing.assert_allclose(spread.counts, np.histogram(rows, spread.edges)[0], atol=30)
     assert fleet.finish().round == 30
 
 

@@ -16,6 +16,8 @@ def test_readings_far_outside_what_was_learned_get_a_note(command, pump_logs, tm
     def notes(data):
         return CliRunner().invoke(command, [str(model), str(data)], catch_exceptions=False).stderr
 
-    log.write_text("time,flow,heat,state\n" + "".join(f"{n},1e6,300,idle\n" for n in range(99)))
+    log.write_text(
+        "time,flow,heat,state\n" + "".join(f"{n / 10},1e6,300,idle\n" for n in range(99))
+    )
     assert notes(log).count('"flow" is out of range') == 1
     assert "out of range" not in notes(pump_logs / "pump-0")

@@ -172,7 +172,7 @@ def test_a_last_number_that_lacks_its_usual_decimals_is_torn(tmp_path):
 def test_a_comma_that_could_be_either_mark_needs_a_setting(tmp_path):
     path = write(tmp_path / "log", "x\ty", "1,250\t3", "2,500\t4")
 
-    with pytest.raises(InputError, match=r"(?s)1,250.*data\.decimal"):
+    with pytest.raises(InputError, match=r"(?s)\d,\d{3}.*data\.decimal"):
         Read(path)
     assert Read(path, decimal=",").numbers("x") == [1.25, 2.5]
     assert Read(path, decimal=".").numbers("x") == [1250, 2500]

@@ -42,14 +42,15 @@ def test_a_full_pipe_never_blocks_and_never_tears_a_line(tmp_path):
 
 
 def test_the_file_is_rotated_so_that_it_stays_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(sinks, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(sinks, "MAX_FILE_BYTES", 400)
     sink = sinks.FileSink(tmp_path / "out")
 
-    for line in numbered(100, 210):
+    lines = [b'{"release":%s}' % each for each in numbered(100, 210)]
+    for line in lines:
         sink.send([line], 0)
 
     kept = [path.read_bytes().split() for path in sorted(tmp_path.iterdir())]
-    assert kept == [numbered(200, 210), numbered(175, 200)]
+    assert kept == [lines[100:], lines[75:100]]
 
 
 def test_predictions_wait_for_a_broker_in_order(processes):

@@ -78,7 +78,9 @@ def test_shortcuts_processes_and_swapping_change_no_byte(name, pump_logs, pool, 
 
 
 def test_nor_do_they_under_a_rough_scenario(sources, pool, cramped):
-    job = make_job("train.rounds=6", "train.devices_per_round=8", "train.interval=1000")
+    job = make_job(
+        "train.rounds=6", "train.devices_per_round=8", "train.interval=1000", "release.rule=always"
+    )
     fleet, scenario = Partition(sources, Split(20), 0), load_scenario(ROUGH)
     with running(job, fleet, scenario, shortcuts=False) as run:
         expected = outcome_of(run)
