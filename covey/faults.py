@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from covey.errors import CoveyError
 
-_SEE_LOG = "On the device, the agent's log and `covey doctor` say more."
+SEE_LOG = "On the device, the agent's log and `covey doctor` say more."
 _RENAMED = "Check the sensor, or if it was renamed, add its new name to data.aliases."
 _KEY = re.compile(r"\b(?:data|model|optimiser|train|privacy|personal|upload|link)\.[a-z_]+\b")
 _QUOTED = re.compile(r'"([^"]+)"')
@@ -32,39 +32,39 @@ class Code(enum.IntEnum):
         code._value_, code.sentence, code.phrases = number, sentence, phrases
         return code
 
-    OTHER = 0, f"it met a fault. {_SEE_LOG}"
+    OTHER = 0, f"it met a fault. {SEE_LOG}"
 
     # Its readings give nothing to train on.
-    UNUSABLE_LOGS = 1, f"its logs can't be used. {_SEE_LOG}"
+    UNUSABLE_LOGS = 1, f"its logs can't be used. {SEE_LOG}"
     SILENT_TOPIC = (
         2,
         "the sensor topic gives no window. Publish JSON objects whose keys are the job's "
-        f"channels. {_SEE_LOG}",
+        f"channels. {SEE_LOG}",
         "the sensor topic gives no window",
     )
     NO_COLUMN = (
         3,
         "its logs have no column {names}. If they call it something else, add that name to "
-        f"data.aliases. {_SEE_LOG}",
+        f"data.aliases. {SEE_LOG}",
         "has no column",
     )
     SEVERAL_COLUMNS = (
         4,
         "its logs have several columns that could be {names}. Write the one you mean in full, in "
-        f"the job or in data.aliases. {_SEE_LOG}",
+        f"the job or in data.aliases. {SEE_LOG}",
         "several columns that could be",
     )
-    AMBIGUOUS = 5, f"its logs are ambiguous. Set {{keys}} in the job. {_SEE_LOG}", "ambiguous"
+    AMBIGUOUS = 5, f"its logs are ambiguous. Set {{keys}} in the job. {SEE_LOG}", "ambiguous"
     EXTRA_CELLS = (
         6,
         "its logs have more cells than column names. If their commas are decimal marks, save them "
-        f"with semicolons between the columns. {_SEE_LOG}",
+        f"with semicolons between the columns. {SEE_LOG}",
         "more cells than column names",
     )
     NEEDS_PYARROW = 7, "its logs are Parquet. Run `pip install pyarrow` on it.", "needs pyarrow"
     NO_LOGS = (
         8,
-        f"it has no logs with readings for every channel. Check its --data. {_SEE_LOG}",
+        f"it has no logs with readings for every channel. Check its --data. {SEE_LOG}",
         "has no logs with",
         "has no rows",
         "does not exist",
@@ -78,7 +78,7 @@ class Code(enum.IntEnum):
     )
     NO_WINDOW = (
         10,
-        f"it has no usable window. Collect more data, or lower data.window. {_SEE_LOG}",
+        f"it has no usable window. Collect more data, or lower data.window. {SEE_LOG}",
         "has no usable window",
         "has no window",
         "too few windows",
@@ -92,7 +92,7 @@ class Code(enum.IntEnum):
     NO_KNOWN_CLASS = (
         12,
         "none of its classes is one of the model's. Correct its labels, or start a new job that "
-        f"includes them. {_SEE_LOG}",
+        f"includes them. {SEE_LOG}",
         "none of its classes",
     )
     ALL_ANOMALIES = (
@@ -115,16 +115,16 @@ class Code(enum.IntEnum):
     # The device itself.
     DISK = (
         20,
-        f"its disk fails or is full. Check it. {_SEE_LOG}",
+        f"its disk fails or is full. Check it. {SEE_LOG}",
         "can't keep",
     )
     MEMORY = 21, "it ran out of memory. Lower optimiser.batch_size, or use a smaller model."
     TOO_NEW = 22, "this agent can't read the fleet's job. Upgrade the agent.", "this agent "
-    BAD_RELEASE = 23, f"its smoke test failed. Upgrade onnxruntime. {_SEE_LOG}", "smoke test"
+    BAD_RELEASE = 23, f"its smoke test failed. Upgrade onnxruntime. {SEE_LOG}", "smoke test"
     RUNTIME = (
         24,
         "its onnxruntime can't run the model. Upgrade it, check --provider, or if memory ran out, "
-        f"lower optimiser.batch_size. {_SEE_LOG}",
+        f"lower optimiser.batch_size. {SEE_LOG}",
         "onnxruntime",
         "did not start",
     )
@@ -154,7 +154,7 @@ class Code(enum.IntEnum):
         "privacy.secure_aggregation = true and privacy.min_group = {count}.",
     )
     ONLY_MASKED = 37, "it gives only masked answers"
-    LEFT_SUM = 38, f"it left a masked sum. {_SEE_LOG}", "left a masked sum"
+    LEFT_SUM = 38, f"it left a masked sum. {SEE_LOG}", "left a masked sum"
 
     # Its sensors, and its live predictions.
     OUT_OF_RANGE = (
@@ -174,7 +174,7 @@ class Code(enum.IntEnum):
     DRIFTED = 47, "its readings differ from the fleet's; its own log says how"
     UNREADABLE_LOG = (
         48,
-        f"its newest log can't be read with the release's settings. {_SEE_LOG}",
+        f"its newest log can't be read with the release's settings. {SEE_LOG}",
     )
     UNREADABLE_TIME = (
         49,
@@ -198,7 +198,7 @@ class Code(enum.IntEnum):
         57,
         "only retained messages have come, which are not live readings. Check the publisher.",
     )
-    SENSORS_UNREACHABLE = 58, f"the broker of --sensors is unreachable, or refuses it. {_SEE_LOG}"
+    SENSORS_UNREACHABLE = 58, f"the broker of --sensors is unreachable, or refuses it. {SEE_LOG}"
     PREDICTIONS_DENIED = (
         80,
         "the broker denies publishing to --predictions, so they are kept and tried again. Check "
@@ -206,7 +206,7 @@ class Code(enum.IntEnum):
     )
     PREDICTIONS_UNDELIVERED = (
         81,
-        f"--predictions can't be reached or written, so they are kept and tried again. {_SEE_LOG}",
+        f"--predictions can't be reached or written, so they are kept and tried again. {SEE_LOG}",
     )
     PREDICTIONS_DROPPED = 82, "too many waited for --predictions, and the oldest were dropped."
     PREDICTIONS_UNCONFIRMED = (
@@ -222,15 +222,15 @@ class Code(enum.IntEnum):
         66,
         "it has no room to train on {count} stored row(s). Raise data.store_mb or data.stride.",
     )
-    LINES_SKIPPED = 61, f"it could not read {{count}} line(s), cell(s) or payload(s). {_SEE_LOG}"
-    FILES_SKIPPED = 62, f"it has left out {{count}} file(s) that it can't read. {_SEE_LOG}"
+    LINES_SKIPPED = 61, f"it could not read {{count}} line(s), cell(s) or payload(s). {SEE_LOG}"
+    FILES_SKIPPED = 62, f"it has left out {{count}} file(s) that it can't read. {SEE_LOG}"
     CLASS_WITHOUT_WINDOW = (
         63,
-        f"{{count}} of its labelled classes give(s) no window. Lower data.window. {_SEE_LOG}",
+        f"{{count}} of its labelled classes give(s) no window. Lower data.window. {SEE_LOG}",
     )
     UNKNOWN_LABELS = (
         64,
-        f"{{count}} of its windows have labels that the model lacks, and are left out. {_SEE_LOG}",
+        f"{{count}} of its windows have labels that the model lacks, and are left out. {SEE_LOG}",
     )
 
     # A gateway.

@@ -10,6 +10,7 @@ import msgspec
 from aggregator.fleet.roster import CLONED, OUTDATED, REVOKED, Device
 from aggregator.jobs.records import Participation
 from aggregator.moments import moment
+from covey.faults import SEE_LOG
 
 STATES = (
     "training",
@@ -123,6 +124,8 @@ def describe_device(device: Device, part: Participation, chosen: set[str]) -> De
     for also in (stopped, device.conflict, *(() if device.revoked else said.notices)):
         if also and also not in reason:
             reason = f"{reason} Also, {also}" if reason else also
+    if reason.count(SEE_LOG) > 1:
+        reason = f"{reason.replace(f' {SEE_LOG}', '')} {SEE_LOG}"
     return DeviceStatus(
         device.name,
         state,

@@ -240,12 +240,8 @@ class Dataset:
         index = build_index(self._rows, parts, self._labels, self._spec, memory)
         self.train, self.held_out = split(index, self._spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, index.digest
-        self._summary, self._parts, self.events, self._faulty = (
-            None,
-            parts,
-            index.events,
-            index.faulty,
-        )
+        self._summary, self._parts = None, parts
+        self.events, self._faulty = index.events, index.faulty
         self.windowless = tuple(sorted(set(index.events) - set(index.windows.classes)))
 
     def _windowless_note(self) -> str:
@@ -257,6 +253,8 @@ class Dataset:
 
     def _collect_notices(self) -> tuple[Fault, ...]:
         sources = self._rows.sources.values()
+        topic = [s for s in sources if s.name == TOPIC and not s.part_of]
+        current = [s for s in sources if s.present and s.name != TOPIC] + topic[-1:]
         counts = {
             Code.STORE_FULL: self.dropped.removed,
             Code.LABELS_DROPPED: self.dropped.labelled,
@@ -264,7 +262,7 @@ class Dataset:
             Code.FILES_SKIPPED: sum(
                 not s.error[0].endswith(STRAY) for s in sources if s.error and s.present
             ),
-            Code.LINES_SKIPPED: sum(source.skipped for source in sources if source.present),
+            Code.LINES_SKIPPED: sum(source.skipped for source in current),
         }
         return tuple(Fault(code, count=count) for code, count in counts.items() if count)
 
