@@ -22,6 +22,7 @@ from aggregator.monitoring.lineage import read_model
 
 RECORDED = Path(__file__).with_name("runs.json")
 FORECAST = "model.task=forecast", "data.target=flow"
+ANOMALY = "model.task=anomaly", "model.architecture=pca"
 UNLABELLED = ("data.target=''",)
 MASKS = ("privacy.secure_aggregation=true",)
 EPSILON = (
@@ -34,8 +35,8 @@ JOBS = {
     "ratio goal": ("model.architecture=mlp", "compression.ratio=5", "train.selection=fair"),
     "regress": ("model.task=regress", "data.target=heat", 'data.channels=["flow"]'),
     "forecast": (*FORECAST, "model.architecture=autoregressive", "aggregate.optimiser=adam"),
-    "anomaly": ("model.task=anomaly", "model.architecture=pca", *UNLABELLED),
-    "own normal": ("model.task=anomaly", "model.architecture=pca", "anomaly.scope=device"),
+    "anomaly": (*ANOMALY, "anomaly.scope=fleet", *UNLABELLED),
+    "own normal": ANOMALY,
     "cluster": ("model.task=cluster", "cluster.k=3"),
     "pretrain": ("model.task=pretrain", "model.architecture=cnn"),
     "scaffold": ("train.method=scaffold", "optimiser.proximal=0.1"),
