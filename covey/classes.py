@@ -1,10 +1,17 @@
 """Which labels name one class: "Idle" and "idle" do, on one device or on two."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 _TRUTHS = {"0": "false", "1": "true"}
 """A model with these classes takes booleans for them."""
+
+
+def is_reading(label: str) -> bool:
+    """A fraction with five digits or more is no class. It has slipped in from another column."""
+    parts = re.fullmatch(r"[-+]?(\d+)[.,](\d+)", label)
+    return parts is not None and len("".join(parts.groups()).strip("0")) >= 5
 
 
 def class_key(label: str) -> str:

@@ -265,7 +265,10 @@ class Fault:
             count=f"{self.count:,}" if self.count else "some",
         )
         unsaid = [name for name in (*names[:_MOST_SHOWN], *keys) if name not in text]
-        return f"{text} It concerns {', '.join(unsaid)}." if unsaid else text
+        if not unsaid:
+            return text
+        cause, pointer, _ = text.partition(f" {SEE_LOG}")
+        return f"{cause} It concerns {', '.join(unsaid)}.{pointer}"
 
 
 def _listed(names: list[str]) -> str:

@@ -20,7 +20,14 @@ from covey.state.records import Records
 from simulations import scorecard
 from simulations.engine.pools import Pool
 from simulations.engine.run import Run, check_job, running
-from simulations.fleet.corpus import DataSource, classes_of, open_test, read_sources
+from simulations.fleet.corpus import (
+    DataSource,
+    classes_of,
+    open_test,
+    read_sources,
+    readable,
+    share_in_training,
+)
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Partition, Split
 from simulations.outputs import CANDIDATE, MODEL, PAGE, check_apart, event_files, rehearsal_outputs
@@ -85,6 +92,10 @@ def simulate(
     outputs = rehearsal_outputs(out, inputs, own_models=scorecard.has_own_models(job))
     job = for_fleet_of(job, split.devices) if split.devices else job
     sources = read_sources(fleet, job)
+    readable(sources)
+    for each in sources:  # Its report would name no file or column, but here its logs are at hand.
+        if each.error:
+            on_notice(Notice(f"{each.name}: {each.error.one_line}", True))
     partition = Partition(sources, split, job.train.seed)
     settled = replace(job, data=job.data.settled(partition.conventions))
     test_data = open_test(test, settled) if test else None
@@ -97,8 +108,9 @@ def simulate(
         outputs.clear()
         report = report_on(run.aggregator.records, outputs, test_data)
         report.notes[:0] = [*partition.notes, *_source_notes(sources), *_membership_notes(run)]
-        if test and test.resolve() == fleet.resolve():
-            report.notes.append("--test is the training folder, so the score flatters the model")
+        if test_data and (share := share_in_training(test_data.train, sources)) >= 0.01:
+            seen = f"{share:.0%} of the test readings were trained on"
+            report.notes.append(f"{seen}, so the score flatters the model")
         report.curve, report.seconds = tracker.curve, run.seconds
         report.mb_per_month = measures.bill_of(run)
         scored = scorecard.score(run, report, outputs, test, test_data)

@@ -119,10 +119,14 @@ def _completed(flags: BrokerFlags, last: BrokerLocation) -> BrokerFlags:
         )
     broker, listen, advertise = last.flags
     given = flags.broker if flags.broker in _COVEYS_OWN else parse_url(flags.broker or "").url
-    if given not in (None, broker) or flags.listen not in (None, listen):
+    stays = broker in _COVEYS_OWN and given in (None, "mosquitto")
+    if not stays and (given not in (None, broker) or (flags.listen and not last.port)):
         return flags
     return replace(
-        flags, broker=flags.broker or broker, listen=listen, advertise=flags.advertise or advertise
+        flags,
+        broker=flags.broker or broker,
+        listen=flags.listen or listen,
+        advertise=flags.advertise or advertise,
     )
 
 

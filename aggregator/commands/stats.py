@@ -111,3 +111,4 @@ def stats(
     most = max(1, *(count for _, count in counts))
     bars = [(name, f"{count:,}", "#" * math.ceil(_BAR * count / most)) for name, count in counts]
     click.echo(f"{table(rows)}\n\n{table(bars)}")
+    click.echo("\nA device counts rare readings with their neighbours, so 0 is not always none.")

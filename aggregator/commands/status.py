@@ -105,7 +105,7 @@ def _text(fleet: "Status", most_rows: int) -> str:
             each.updates["merged"],
             size(each.traffic.up),
             size(each.traffic.down),
-            each.reason or (f"drift: {each.drift}" if each.drift else ""),
+            " ".join(filter(None, [each.reason, each.drift and f"drift: {each.drift}"])),
         )
         for each in sorted(fleet.devices, key=lambda each: each.attention)[:most_rows]
     ]

@@ -1,6 +1,9 @@
 """`covey token`."""
 
+import contextlib
+import os
 import re
+import stat
 import sys
 import time
 from pathlib import Path
@@ -102,6 +105,9 @@ def _issue(state: Path, lifetime: float, uses: int, gateway: bool, as_json: bool
     with snapshot(state) as records:
         minted = mint(state, records, issue).encode()
     result = request(state, issue)
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):  # `covey token > FILE`
+            os.fchmod(sys.stdout.fileno(), 0o600)
     if as_json:
         print_json({"token": minted, "id": issue.token})
         return

@@ -92,6 +92,10 @@ class JobHost(HostedJob):
     def asked_count(self) -> int:
         return len(self.polls.by_address)
 
+    def objection_to(self, participant: Participant) -> str:
+        """Why the device may have no part in the job."""
+        return self.gateway_objection if participant.device.gateway else ""
+
     def release_for(self, participant: Participant) -> Release | None:
         """The one that the device should serve."""
         entry = self.releases.live_for(self.participants.cohort_of(participant))
@@ -151,7 +155,7 @@ class JobHost(HostedJob):
     def on_report(self, address: str, report: Report) -> None:
         participant, compiled = self.participants[address], self.revisions.first is not None
         gateway, current = participant.device.gateway, report.setup.startswith(self.settings.id)
-        reason = (gateway and self.gateway_objection) or self._describe(report.reason)
+        reason = self.objection_to(participant) or self._describe(report.reason)
         windows = report.windows
         if not compiled:
             windows = windows if current else None
@@ -166,7 +170,8 @@ class JobHost(HostedJob):
             report.release,
             windows,
             wants_snapshot=bool(report.flags & Flag.WANTS_SNAPSHOT),
-            queries_only=bool(report.flags & Flag.QUERIES_ONLY) and not gateway,
+            queries_only=bool(report.flags & Flag.QUERIES_ONLY)
+            and not (gateway or self.objection_to(participant)),
             reason=reason,
             drift=self._describe(report.drift),
             stopped=self._describe(report.stopped),

@@ -44,6 +44,8 @@ class Progress(msgspec.Struct):
     allowance: Allowance | None = None
     cohort: str = ""
     """Whose model this is, if not the fleet's."""
+    owner: str = ""
+    """The address of the one device that may have these weights, if they show its readings."""
 
 
 class RolloutState(msgspec.Struct):

@@ -326,7 +326,7 @@ class Rounds:
         }
         weights = self._history.weights(progress.head)
         step_bytes = progress.allowance.step if progress.allowance else 0
-        devices = self._participants.enrolled_count
+        devices = 1 if progress.owner else self._participants.enrolled_count
         state = ServerState(
             job, self._revisions[revision], codec, weights, step_bytes, memory, devices
         )
@@ -334,6 +334,9 @@ class Rounds:
         step = algorithm_of(job).apply(state, answers)
         if step.remark:
             self._log.notice(step.remark)
+        self._log.note("algorithm", step.warning)
+        if step.private:
+            progress.owner = self.open[0].contributors()[0].address
         for name, vector in step.memory.items():
             self._records.put_bytes(prefix + name, to_bytes(vector))
         moved = apply_steps(codec, weights, [step.payload])

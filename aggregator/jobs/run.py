@@ -103,7 +103,17 @@ class JobRun(JobHost):
     def _heads(self) -> tuple[bytes, bytes]:
         return self.rounds.progress.head, self.cohorts.rounds.progress.head
 
+    def objection_to(self, participant: Participant) -> str:
+        if self.rounds.progress.owner in ("", participant.address):
+            return super().objection_to(participant)
+        return (
+            "the model was made while the fleet had one device, and shows that one's readings. "
+            "To include others, start a new fleet, and set train.min_devices."
+        )
+
     def release_for(self, participant: Participant) -> Release | None:
+        if self.rounds.progress.owner not in ("", participant.address):
+            return None
         if self.rollout.is_canary(participant.address) and self.rollout.current:
             return self.rollout.current.release
         return super().release_for(participant)

@@ -76,6 +76,10 @@ class Step:
     """The entries of `ServerState.memory` that have changed."""
     remark: str = ""
     """For the operator's log."""
+    warning: str = ""
+    """It stands in `covey status` until the next step."""
+    private: bool = False
+    """The weights show one device's own readings, so no other may ever have them."""
 
 
 class Algorithm(TableRow, abc.ABC):
@@ -114,6 +118,8 @@ class Solution:
     weights: Vector
     loss: float
     remark: str = ""
+    warning: str = ""
+    private: bool = False
 
 
 class SumAlgorithm(Algorithm, Sums):
@@ -130,7 +136,9 @@ class SumAlgorithm(Algorithm, Sums):
             raise CoveyError(
                 "the devices' sums have no finite solution", "Look for absurd readings."
             )
-        return Step(to_bytes(change), solution.loss, remark=solution.remark)
+        return Step(
+            to_bytes(change), solution.loss, {}, solution.remark, solution.warning, solution.private
+        )
 
     def instruct(self, round: Train, job: Job, revision: Revision) -> Query:
         query = Query(round.id, self.kind, 0, round.weights, (float(job.model.normalise),))

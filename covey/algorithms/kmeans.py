@@ -94,8 +94,12 @@ class KMeans(SumAlgorithm):
         readings = len(units) / (1 if job.cluster.features == "raw" else rows)
         loss = float(squares.sum() / whole[:, 0].sum() / readings)
         held = np.count_nonzero(still & ~empty)
-        remark = f"{held} of {count} centres were not moved, as each would be one device's own"
-        return Solution(centres.ravel().astype(np.float32), loss, remark if held else "")
+        warning = (
+            f"{held} of {count} centres lie off their windows: one device alone has those, and "
+            "every device would learn where they are. Add devices that share those states."
+        )
+        weights = centres.ravel().astype(np.float32)
+        return Solution(weights, loss, warning=warning * bool(held), private=state.devices == 1)
 
 
 _Batch = tuple[slice, np.ndarray, np.ndarray]
@@ -138,7 +142,7 @@ def _totals(answers: Iterable[np.ndarray], devices: int) -> tuple[np.ndarray, np
         total += answer
         largest = np.where(answer[:, :1] > largest[:, :1], answer, largest)
     whole, others = total[:, 1:], (total - largest)[:, 1:]
-    if devices == 1:  # There is nobody to keep them from.
+    if devices == 1:  # The model is then its own.
         return whole, whole
     excess = np.sqrt(largest[:, 0].clip(0) * _SQUARE_UNIT) - _MOST_SHARE * largest[:, 1]
     room = _MOST_SHARE * others[:, 0]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from covey.classes import is_reading
 from covey.conventions import Conventions
 from covey.data.rows import Target, row_type, tag_number
 from covey.errors import InputError
@@ -136,7 +137,7 @@ class ColumnChoice(msgspec.Struct):
                 elif role == "group":
                     values = _group_codes(part, column, names.groups)
                 else:
-                    values = self._codes(part, column)
+                    values = self._codes(part, column, wanted)
                 into[rows] = np.where(np.isnan(into[rows]), values, into[rows]) if at else values
 
         out = np.zeros(len(frame), row_type(len(data.channels)))
@@ -154,14 +155,19 @@ class ColumnChoice(msgspec.Struct):
             out["group"] = np.nan_to_num(groups)
         return out
 
-    def _codes(self, frame: Frame, column: str) -> np.ndarray:
+    def _codes(self, frame: Frame, column: str, wanted: str) -> np.ndarray:
         """A column of tags or classes as numbers, with NaN where a row has none."""
         texts, codes = frame.categories(column)
-        blank = {"", *(class_name(str(value)) for value in frame.missing)}
+        blank = {"", *(class_name(str(value)) for value in frame.missing_in(column, wanted))}
         if self.target == "tag":
             tags = (tag_number("" if tag in blank else tag) for tag in map(class_name, texts))
             return np.fromiter(tags, float)[codes]
         names = [class_name(text) for text in texts]
+        # Class names go to every device, so a stray reading must not become one.
+        if (stray := np.array([is_reading(name) for name in names])[codes]).any():
+            at, reason = stray.argmax(), "a reading in place of a label"
+            frame.tally.add(reason, frame.lines[at], names[codes[at]], int(stray.sum()))
+            blank |= set(filter(is_reading, names))
         known = {label: float(code) for code, label in enumerate(self.labels)}
         fresh = [
             label for label in dict.fromkeys(names) if label not in known and label not in blank

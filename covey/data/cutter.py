@@ -85,8 +85,12 @@ class WindowCutter(msgspec.Struct):
         clock: LogClock | None,
         after_time: float = -np.inf,
         after_row: float = 0,
+        known: np.ndarray | None = None,
     ) -> Iterator[WindowBatch]:
-        """The windows that end in these rows, later than `after_time` and `after_row`."""
+        """The windows that end in these rows, later than `after_time` and `after_row`.
+
+        None ends in a row that is `known` to have come before.
+        """
         data, channels = names.data, len(names.data.channels)
         stream = self.streams.pop(int(rows["group"][0]), None) or _Stream()
         self.streams[int(rows["group"][-1])] = stream
@@ -103,6 +107,7 @@ class WindowCutter(msgspec.Struct):
         stream.run = int(counts[-1])
         stream.recent = values[len(values) - min(stream.run, data.window - 1) :].tobytes()
         later = (rows["time"][ends] > after_time) & (rows["row"][ends] > after_row)
+        later &= True if known is None else ~known[ends]
         ends = ends[later & (stream.rows + ends >= stream.quiet)]
         stream.rows += len(rows)
         size = 1 + _BATCH_VALUES // (data.window * channels)

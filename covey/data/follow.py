@@ -16,6 +16,7 @@ from covey.data.disk import from_json, to_json
 from covey.data.labels import holds_ranges, sort_files
 from covey.data.log_rows import LogRows
 from covey.data.presence import ChannelPresence
+from covey.data.republished import RowHistory
 from covey.data.sources import (
     NOTHING_YET,
     FileChange,
@@ -93,7 +94,7 @@ class FileFollower:
             self._state.headings = state.headings
             if (state.format, state.settings) == (FORMAT, settings):
                 self._state = state
-        self._aliases = self._state.aliases
+        self._aliases, self._history = self._state.aliases, RowHistory()
         self._presence, self._rows_at = ChannelPresence(data.channels), -math.inf
 
     @property
@@ -219,7 +220,8 @@ class FileFollower:
                     self._rows_at = now
                 source.end = float(rows["time"].max()) if clock and clock.dated else None
                 source.given = max(source.given, last)
-                yield from cutter.cut(rows, names, str(path), clock, after, source.after_row)
+                known = self._history.has(rows) if clock and clock.dated else None
+                yield from cutter.cut(rows, names, str(path), clock, after, source.after_row, known)
             self._advance(source, reader, now)
             state.cutters[source.id] = cutter
         except (InputError, OSError) as error:

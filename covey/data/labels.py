@@ -22,7 +22,7 @@ from covey.job.data import Data
 from covey.logs.clock import LogClock
 from covey.logs.converting import Series, read_series
 from covey.logs.date_order import AmbiguousDates
-from covey.logs.files import Stamp, folder_of, is_log_name, list_files
+from covey.logs.files import Stamp, folder_of, is_log_name, list_files, starts_alike
 from covey.logs.frame import Frame, text_column
 from covey.logs.names import find_column, listed, words
 from covey.logs.numbers import class_name
@@ -97,7 +97,7 @@ def sort_files(root: Path, data: Data, outside: Path | None = None) -> DeviceFil
         # While a log is being zipped, both copies are there.
         if is_log_name(name)
         and name not in sides
-        and not (name[-3:] == ".gz" and name[:-3] in files)
+        and not (name[-3:] == ".gz" and name[:-3] in files and starts_alike(root, name, name[:-3]))
     }
     others = [name for name in files if name not in logs and name not in sides]
     return DeviceFiles(logs, sides, others)

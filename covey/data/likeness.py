@@ -27,6 +27,16 @@ def is_rounded(one: np.ndarray, other: np.ndarray) -> bool:
     return bool((still | (errors <= _ROUNDING**2 * steps)).all()) and is_noisy(one)
 
 
+def has_fewer_digits(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether one is just the other, rounded. Two runs that follow one script closely are not."""
+    for a, b in zip(one.T.astype(np.float64), other.T.astype(np.float64), strict=True):
+        if not np.allclose(a, b, rtol=1e-5, atol=0):
+            steps = 10 ** np.floor(-np.log10(1.9 * np.abs(a - b).max()))
+            if not any(np.allclose(x * steps, np.rint(x * steps), 1e-6, 1e-3) for x in (a, b)):
+                return False
+    return True
+
+
 def share_noise(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether some channel has the same noise in both, in whatever unit."""
     rough = turns(one) >= max(_LEAST_TURNS, len(one) / 2)

@@ -3,15 +3,16 @@
 From each seed, a match is extended both ways. An export overlaps another end to end: the match
 starts where a recording does, and ends where one does. Such a match needs little more evidence.
 One that stops short, as in an edited copy, must be long and noisy. Logs with dates must also agree
-on the time, so a signal that repeats on another day is new.
+on the time but for its zone, so a signal that repeats on another day is new.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from covey.data.cache import CachedSource
-from covey.data.likeness import is_noisy, is_rounded
+from covey.data.likeness import has_fewer_digits, is_noisy, is_rounded
 from covey.data.marks import hash_rows
 from covey.data.seeds import EDGE_ROWS, SeedIndex
 from covey.data.table import CachedTable
@@ -23,6 +24,7 @@ _BRIDGED_ROWS = 32
 _CONTEXT_ROWS = 256
 _JUDGED_ROWS = 1 << 17
 _BLOCK_BYTES = 1 << 19
+_ZONE_STEP, _FURTHEST_ZONE = 1800, 14 * 3600 + 60
 
 
 class Repeat(NamedTuple):
@@ -81,7 +83,9 @@ class RepeatFinder:
         one, other = self._source_at(copy), self._source_at(original)
         dated = one.dated and other.dated and one.zoned == other.zoned
         if dated and not self._at_one_time(copy, original):
-            return None, copy + room.on
+            if not self._at_one_time(copy, original, any_zone=True):
+                return None, copy + room.on
+            dated = False
         exact = self._extend(copy, original, room, loosely=False)
         reach = exact if exact == room else self._extend(copy, original, room, loosely=True)
         whole = Repeat(copy - room.back, copy + room.on, original - room.back)
@@ -99,17 +103,21 @@ class RepeatFinder:
             return None, match.stop
         if exact == room and (dated or self._is_varied(whole, Repeat(began, ended, 0))):
             return whole._replace(sure=dated), whole.stop
-        if dated and is_rounded(self._around(copy, whole), self._around(copy, whole, original)):
+        sides = self._around(copy, whole), self._around(copy, whole, original)
+        if is_rounded(*sides) and (dated or has_fewer_digits(*sides)):
             return whole, whole.stop
         return None, match.stop
 
     def _source_at(self, position: int) -> CachedSource:
         return self._table.cache.sources[self._table.piece_at(position).source]
 
-    def _at_one_time(self, copy: int, original: int) -> bool:
+    def _at_one_time(self, copy: int, original: int, any_zone: bool = False) -> bool:
         """An export may cut times to whole seconds, and resampling may shift them."""
         one, other = (float(self._table.read(at, at + 1, "time")[0]) for at in (copy, original))
-        return abs(one - other) <= max(1, self._data.period or self._data.sampling_period or 0)
+        apart = abs(one - other)
+        if any_zone and apart <= _FURTHEST_ZONE:
+            apart = abs(math.remainder(apart, _ZONE_STEP))
+        return apart <= max(1, self._data.period or self._data.sampling_period or 0)
 
     def _extend(self, copy: int, original: int, room: _Room, loosely: bool) -> _Room:
         reaches = []

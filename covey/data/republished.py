@@ -11,6 +11,33 @@ from covey.data.rows import MOST_GROUPS
 _BLOCK_BYTES, _BLOCKS = 1 << 15, 32
 
 
+class RowHistory:
+    """The marks and times of the last 130,000 rows or so of some logs with dates."""
+
+    def __init__(self) -> None:
+        self._blocks = [b""]
+        self._newest = -np.inf
+
+    def has(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows have come before, in any of the logs. The others are remembered."""
+        times = np.rint(rows["time"] * 1e3)
+        hashes = hash_rows(rows["mark"].astype(np.float32)[:, None], times.astype(np.int64))
+        known = (rows["mark"] != 0) & (times <= self._newest)
+        if known.any():
+            known[known] = np.isin(hashes[known], np.frombuffer(b"".join(self._blocks), np.uint64))
+        self._blocks, self._newest = (
+            _with(self._blocks, hashes[~known]),
+            times.max(initial=self._newest),
+        )
+        return known
+
+
+def _with(blocks: list[bytes], hashes: np.ndarray) -> list[bytes]:
+    if len(blocks[-1]) >= _BLOCK_BYTES:
+        blocks = [*blocks[1 - _BLOCKS :], b""]
+    return [*blocks[:-1], blocks[-1] + hashes.tobytes()]
+
+
 class ReadingHistory:
     """A hash of each of a topic's last 130,000 readings or so, and each group's newest time."""
 
@@ -38,7 +65,7 @@ class ReadingHistory:
         latest, set_back = self._newest.pop(group, (-np.inf, False))
         newest = np.maximum.accumulate(np.r_[latest, times])
         late = times < newest[:-1]
-        self._add(hashes[~late])
+        self._blocks = _with(self._blocks, hashes[~late])
         known = late.copy()
         if late.any():
             known[late] = np.isin(hashes[late], np.frombuffer(b"".join(self._blocks), np.uint64))
@@ -47,13 +74,8 @@ class ReadingHistory:
         known &= ~np.r_[set_back, behind[:-1]]
         if not dated and behind.any():  # Its time counts from 0 again.
             known[behind.argmax() :], newest = False, times
-        self._add(hashes[behind])
+        self._blocks = _with(self._blocks, hashes[behind])
         self._newest[group] = float(newest[-1]), bool(behind[-1])
         if len(self._newest) > MOST_GROUPS:
             del self._newest[next(iter(self._newest))]
         return known
-
-    def _add(self, hashes: np.ndarray) -> None:
-        if len(self._blocks[-1]) >= _BLOCK_BYTES:
-            self._blocks = [*self._blocks[1 - _BLOCKS :], b""]
-        self._blocks[-1] += hashes.tobytes()

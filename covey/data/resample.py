@@ -32,8 +32,8 @@ _NETWORK_SECONDS = 10.0
 _MAX_REPEATS = 100_000
 _BATCH_BYTES = 1 << 20
 _TOO_SLOW = (
-    "logged far more slowly than data.sampling_period (set it to 0 to take rows as they are, or "
-    "set data.period to repeat them)"
+    "logged far more slowly than data.sampling_period (set data.time_unit if times are not in "
+    "seconds; a sampling_period of 0 takes rows as they are, and data.period repeats them)"
 )
 
 

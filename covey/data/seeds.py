@@ -3,6 +3,7 @@
 Two kinds of key are looked up. One is the largest of each few marks: winnowing (Schleimer,
 Wilkerson and Aiken 2003), by which any long overlap has a key on both sides. The other is the
 first and last rows of each recording, as even the shortest overlap starts and ends with those.
+A recording also has keys for the outline of its start, which rounding leaves as it is.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from covey.data.table import CachedTable
 
 EDGE_ROWS = 4
 _WINNOWED = 32
+_OUTLINED = np.arange(48).reshape(6, 8)
 
 
 class _Keyed(NamedTuple):
@@ -30,6 +32,7 @@ class _PieceKeys(NamedTuple):
     firsts: np.ndarray
     marks: _Keyed
     edges: np.ndarray
+    outlines: _Keyed
 
 
 class SeedIndex:
@@ -65,7 +68,9 @@ class SeedIndex:
         at_edge = np.isin(edges.rows, np.r_[bounds, bounds - 1, bounds - EDGE_ROWS])
         at_edges = _with_first(edges, at_edge)
         ends = np.minimum(at_edges + EDGE_ROWS - 1, len(self._table) - 1)
-        found = np.r_[_with_first(marks, np.ones(len(marks.rows), bool)), at_edges, ends]
+        outlines = self._rare([keys.outlines for keys in self._pieces.values()], untimed)
+        alike = [_with_first(each, np.ones(len(each.rows), bool)) for each in (marks, outlines)]
+        found = np.concatenate([*alike, at_edges, ends])
         found = np.sort(found, axis=1)[:, ::-1]
         found = found[found[:, 0] > found[:, 1]]
         return np.asarray(found[np.lexsort((found[:, 1], found[:, 0]))])
@@ -78,7 +83,8 @@ class SeedIndex:
         for keys in self._row_keys(piece, rows):
             places = np.r_[bounds, bounds - 1 - (len(rows) - len(keys))]
             edges.append(keys[places[(places >= 0) & (places < len(keys))]])
-        return _PieceKeys(firsts, _winnow(rows["mark"] * ~rows["first"]), np.concatenate(edges))
+        marks = _winnow(rows["mark"] * ~rows["first"])
+        return _PieceKeys(firsts, marks, np.concatenate(edges), _outlines(rows["values"], firsts))
 
     def _row_keys(self, piece: Piece, rows: np.ndarray) -> list[np.ndarray]:
         readings = hash_rows(rows["values"])
@@ -116,6 +122,15 @@ class SeedIndex:
         pattern = again & (~lenient | np.r_[False, again[:-1]])
         rare = ~np.isin(keys, keys[1:][pattern])
         return _Keyed(keys[rare], rows[rare])
+
+
+def _outlines(values: np.ndarray, firsts: np.ndarray) -> _Keyed:
+    """Where the first two channels peak in each of a recording's first blocks, and dip."""
+    firsts = firsts[np.diff(firsts, append=len(values)) >= _OUTLINED.size]
+    blocks = values[:, :2][firsts[:, None, None] + _OUTLINED]
+    places = np.concatenate([blocks.argmax(2), blocks.argmin(2) + _OUTLINED.size])
+    places = places.reshape(len(places), len(_OUTLINED) * blocks.shape[3]).astype(np.float32)
+    return _Keyed(hash_rows(places), np.tile(firsts, 2))
 
 
 def _winnow(marks: np.ndarray) -> _Keyed:

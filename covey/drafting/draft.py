@@ -56,9 +56,9 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     stated = given["data"] if isinstance(given.get("data"), dict) else {}
     surveyed = survey_fleet(fleet, replace(reading, labels=side_files))
     reasons: dict[str, str] = {}
-    missing = [] if "missing" in stated else roles.find_missing(surveyed.columns)
+    missing = () if "missing" in stated else roles.find_missing(surveyed.columns)
     if missing:
-        surveyed = survey_fleet(fleet, replace(reading, labels=side_files, missing=tuple(missing)))
+        surveyed = survey_fleet(fleet, replace(reading, labels=side_files, missing=missing))
         reasons["data.missing"] = "These lie far from all other readings, as error codes do."
     task, data = _choose_task(surveyed, side_files, reading, stated_task, reasons)
     data = _choose_channels(surveyed, data, reading, reasons, TASKS[task]) | data

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from covey.data.labels import path_label
 from covey.drafting.fleet import FleetColumn, FleetSurvey
+from covey.job.data import Missing
 from covey.logs.files import is_log_name, list_files
 from covey.logs.names import fold, without_unit, words
 from covey.logs.time_units import is_time_name
@@ -107,19 +108,27 @@ def why_not_a_channel(column: FleetColumn, files: int) -> str:
     return ""
 
 
-def find_missing(columns: list[FleetColumn]) -> list[float]:
-    """The numbers that loggers write for no reading, where they stand apart from a column's own."""
-    found: set[float] = set()
+def find_missing(columns: list[FleetColumn]) -> Missing:
+    """The numbers that loggers write for no reading, where they stand apart from a column's own.
+
+    They are given by column if one column's code could be another's reading.
+    """
+    found: dict[str, tuple[float | str, ...]] = {}
+    spans = []
     for column in columns:
         ends = [end for part in column.parts for end in part.plain_span or ()]
         if not ends or _named(column, _GROUP_WORDS | _ID_WORDS):
             continue
         low, high = min(ends), max(ends)
-        for code in {code for part in column.parts for code in part.error_codes}:
+        spans.append((low, high))
+        for code in sorted({code for part in column.parts for code in part.error_codes}):
             # A sensor that is driven to its limit has readings just short of it.
             if code < 0 <= low or 0 < high - low < 2 * max(low - code, code - high):
-                found.add(code)
-    return [int(code) if code.is_integer() else code for code in sorted(found)]
+                written = int(code) if code.is_integer() else code
+                found[column.name] = (*found.get(column.name, ()), written)
+    every = sorted({code for codes in found.values() for code in codes}, key=float)
+    possible = any(low <= float(code) <= high for code in every for low, high in spans)
+    return found if possible else tuple(every)
 
 
 def find_side_files(fleet: Path) -> str | None:

@@ -15,6 +15,7 @@ from covey.job.section import Section
 TimeUnit = Literal["ns", "us", "ms", "s", "min", "h", "day", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 Seconds = Annotated[float, Meta(gt=0)]
+Missing = tuple[float | str, ...] | dict[str, tuple[float | str, ...]]
 Aliases = Mapping[str, str | tuple[str, ...]]
 
 
@@ -85,7 +86,8 @@ class Data(Section, frozen=True, kw_only=True):
         ),
     ] = {}
     missing: Annotated[
-        tuple[float | str, ...], Meta(description="Values that mean no reading, such as [-200].")
+        Missing,
+        Meta(description="Values that mean no reading: [-200], or by column, { wind = [999] }."),
     ] = ()
     date_order: Annotated[
         DateOrder | None,
@@ -120,10 +122,10 @@ class Data(Section, frozen=True, kw_only=True):
                     f'data.encoding = "{self.encoding}" is not a text encoding',
                     'Use a name such as "shift_jis", "gbk" or "cp1251".',
                 ) from None
-        if any(isinstance(value, float) and math.isinf(value) for value in self.missing):
-            raise InputError("data.missing lists infinity", "Remove it: it is always missing.")
-        # So is NaN, which JSON can't hold and which would make the settings differ from themselves.
-        force_setattr(self, "missing", tuple(value for value in self.missing if value == value))
+        if isinstance(self.missing, dict):
+            force_setattr(self, "missing", {k: _finite(v) for k, v in self.missing.items()})
+        else:
+            force_setattr(self, "missing", _finite(self.missing))
 
     def settled(self, usual: Conventions) -> "Data":
         """With the sampling period and the units that it leaves open taken from the logs'."""
@@ -148,6 +150,13 @@ class Data(Section, frozen=True, kw_only=True):
     def can_persist(self) -> bool:
         """Whether a forecast's windows hold its target's last value."""
         return self.target is None or self.target in self.channels
+
+
+def _finite(missing: tuple[float | str, ...]) -> tuple[float | str, ...]:
+    if any(isinstance(value, float) and math.isinf(value) for value in missing):
+        raise InputError("data.missing lists infinity", "Remove it: it is always missing.")
+    # So is NaN, which JSON can't hold and which would make the settings differ from themselves.
+    return tuple(value for value in missing if value == value)
 
 
 def merged_aliases(first: Aliases, then: Aliases) -> dict[str, str | tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """Reads a column's numbers in one unit, whichever its name, unit row or cells state."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,8 @@ def read_series(
     values, first = cells.values, series.name not in units
     stated = {} if series.unit == "" else _rows_by_unit(frame, column, name, cells.units)
     if not stated:
+        if series.unit and (unknown := _in_brackets(name or column, series.name)):
+            raise _unconvertible(place, name or column, unknown, series.name, series.unit)
         if first and not np.isnan(values).all():
             units[series.name] = series.unit or ""
         return values
@@ -61,6 +64,12 @@ def read_series(
     if present.any():
         units[series.name] = wanted
     return values
+
+
+def _in_brackets(name: str, series: str) -> str:
+    """What a column adds to the channel's name where a unit would stand."""
+    added = re.fullmatch(r"(.+?)\s*[(\[]([^()\[\]]+)[)\]]\s*", name)
+    return added[2] if added and fold(added[1]) == fold(split_unit(series).stem) else ""
 
 
 def _in_heading(frame: Frame, column: str, name: str) -> str:

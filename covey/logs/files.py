@@ -98,6 +98,14 @@ def is_copy(path: Path, of: Path) -> bool:
     return False
 
 
+def starts_alike(folder: Path, name: str, other: str) -> bool:
+    """Whether a file, unzipped and as far as it goes, starts as the other does."""
+    with contextlib.suppress(OSError):
+        heads = [peek(folder / each, 0, _HEAD_BYTES) for each in (name, other)]
+        return heads[1].startswith(heads[0])
+    return False
+
+
 def natural_order(name: str) -> str:
     """A sort key that puts run2 before run10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

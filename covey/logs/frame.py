@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from covey.job.data import Missing
 from covey.logs.limits import MAX_TEXT_BYTES
 from covey.logs.names import excerpt, words
 from covey.logs.numbers import (
@@ -80,7 +81,7 @@ class Frame:
     tally: SkipCounts = field(default_factory=SkipCounts)
     commas: frozenset[str] = frozenset()
     """The columns whose decimal mark is a comma."""
-    missing: tuple[float | str, ...] = ()
+    missing: Missing = ()
     """The values that stand for no reading (data.missing)."""
     times: np.ndarray | None = None
     """Each row's time in seconds; None if the log has no time."""
@@ -105,6 +106,11 @@ class Frame:
         sample.tally = SkipCounts()
         return sample
 
+    def missing_in(self, name: str, series: str) -> tuple[float | str, ...]:
+        if isinstance(self.missing, dict):
+            return self.missing.get(series, self.missing.get(name, ()))
+        return self.missing
+
     def numbers(self, name: str, series: str = "") -> np.ndarray:
         """The column as float64, with NaN wherever there is no finite reading."""
         return self.measurements(name, series).values
@@ -117,7 +123,7 @@ class Frame:
         read = self._parse(name, cells, series) if cells.dtype.kind == "S" else None
         values = read.values if read else cells
         absent = np.abs(values) > np.float64(FLOAT32_MAX)
-        for sentinel in self.missing:
+        for sentinel in self.missing_in(name, series):
             number = read_number(sentinel) if isinstance(sentinel, str) else sentinel
             if number is not None:
                 absent |= values == number
@@ -160,7 +166,8 @@ class Frame:
     def _parse(self, name: str, cells: np.ndarray, series: str) -> Measurements:
         comma = name in self.commas
         values = []
-        known: dict[bytes, float | None] = {str(word).encode(): math.nan for word in self.missing}
+        absent = self.missing_in(name, series)
+        known: dict[bytes, float | None] = {str(word).encode(): math.nan for word in absent}
         reasons: dict[bytes, str] = {}
         letters: dict[str, float | str | None] = {}
         units: dict[bytes, str] = {}

@@ -23,7 +23,8 @@ from covey.logs.sorting import DistinctTimes
 MAX_LEVELS = 50
 _NINES = (99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999)
 _LIMITS = (-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1)
-_ERROR_CODES = np.array([*_NINES[2:], *np.negative(_NINES), -99, -127, -200, -999.25, *_LIMITS])
+_OTHERS = (-99, -127, -200, -777, -888, -999.25, -7777, -8888)
+_ERROR_CODES = np.array([*_NINES[2:], *np.negative(_NINES), *_OTHERS, *_LIMITS])
 """What loggers write in place of a reading."""
 
 

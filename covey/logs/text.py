@@ -73,6 +73,16 @@ def read_bytes(file: io.BufferedIOBase, size: int) -> bytes:
     return b"".join(parts)
 
 
+def is_cut_short(path: Path) -> bool:
+    """Whether it is a gzip file that does not end as one."""
+    try:
+        with open_bytes(path) as file:
+            file.seek(0, io.SEEK_END)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        return True
+    return False
+
+
 def peek(path: Path, offset: int, size: int) -> bytes:
     with open_bytes(path) as file:
         return read_bytes(file, size) if _seek(file, offset) else b""

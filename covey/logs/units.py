@@ -49,6 +49,8 @@ _TABLE: tuple[tuple[str, float, str, str], ...] = (
     ("atm", 101325, "Pa", ""),
     ("mmHg", 133.322387415, "Pa", ""),
     ("inHg", 25.4, "mmHg", ""),
+    ("mmH2O", _G, "Pa", ""),
+    ("inH2O", 25.4 * _G, "Pa", ""),
     ("Torr", 101325 / 760, "Pa", "m"),
     ("barg", 1, "pressure above the air's", "m"),
     ("psig", _G * _LB / 0.0254**2 / 1e5, "barg", ""),

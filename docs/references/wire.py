@@ -32,17 +32,18 @@ key, in URL-safe base64.
 The protocol is not a promised interface: a fleet speaks one version of it at a time. A release that
 changes it gives the upgrade step in [the changelog](../CHANGELOG.md).
 
-A payload is the byte 2, a random 12-byte nonce, and a msgpack array sealed with ChaCha20-Poly1305. A
-record is an array: its tag if it has one, then its fields in order. Trailing defaults may be left out.
+A payload is the byte 2, a random 12-byte nonce, and a msgpack array sealed with ChaCha20-Poly1305.
+A record is an array: its tag if it has one, then its fields in order. Trailing defaults may be left
+out.
 
 Each side has an Ed25519 key, and an X25519 *exchange key* that is derived from the same secret. The
 aggregator's are in the join token. Each topic has a key of its own: HKDF-SHA256 of the two sides'
 shared secret and both exchange keys, for the purpose `covey seal`, the byte 2 and the topic.
 
-A `Join` has the device's exchange key after its first byte. Inside the seal, a signature of that key
-and the topic comes before the array. A device whose token lacks the aggregator's exchange key first
-sends the byte 2 alone, and is sent that key, signed. A `Release` is signed as well as sealed, so a
-gateway can't make one up.
+A `Join` has the device's exchange key after its first byte. Inside the seal, a signature of that
+key and the topic comes before the array. A device whose token lacks the aggregator's exchange key
+first sends the byte 2 alone, and is sent that key, signed. A `Release` is signed as well as sealed,
+so a gateway can't make one up.
 
 A device's *settings* are its part of the job: a msgpack map with the job file's keys, less those
 that have their defaults. They are read strictly, since a key that an agent skipped might be a

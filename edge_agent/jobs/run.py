@@ -168,8 +168,10 @@ class DeviceJobRun:
         models, readiness, live = self.models, self._readiness, self.release.live
         summary, self._said = readiness.summary, self._news()
         self._answer_is_due &= not self._in_touch
+        # If it said that it rests before its answer could follow, the round would not wait for it.
+        reason = None if self.answer and not self._in_touch else self._reason
         flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
-            self._reason and not self._held
+            reason and not self._held
         )
         report = Report(
             0,
@@ -180,7 +182,7 @@ class DeviceJobRun:
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer if self._in_touch else None,
             flags=flags,
-            reason=self._encode_any(self._reason),
+            reason=self._encode_any(reason),
             summary=summary if models.revisions.first is None else None,
             refused=self._refused,
             drift=self._encode_any(self._serving.drift),
@@ -189,7 +191,7 @@ class DeviceJobRun:
             notices=self._notices,
             conventions=readiness.conventions if models.revisions.first is None else None,
         )
-        blames_data = bool(readiness.data_fault and not self._barred)
+        blames_data = bool(reason and readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)
 
     def _encode(self, fault: Fault) -> FaultCode:

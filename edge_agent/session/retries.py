@@ -7,7 +7,8 @@
 | was refused | doubles, to 6 hours |
 
 Under `link.budget_mb`, tries may not cost more than the budget has for them. The waits outlive the
-agent, but not its token, its broker's settings or its version.
+agent, but not its token, its broker's settings or its version. Whoever restarts an agent has most
+likely mended something, so a start tries at once, if the budget allows and none has just done so.
 """
 
 import hashlib
@@ -49,6 +50,9 @@ class _Setbacks(msgspec.Struct):
     """Calls and refusals since `rejoining` last changed."""
     held_until: float = 0.0
     """By the meter's age, which no wrong clock can move."""
+    affordable_at: float = 0.0
+    pardon_at: float = 0.0
+    """From then on, a start ends the wait."""
 
 
 class Retries:
@@ -67,6 +71,10 @@ class Retries:
         """The first answer since the link last failed."""
         self._paid: int | None = None
         """The meter's total at the last try."""
+        state = self._state
+        if self.held_for(now) and meter.age(now) >= state.pardon_at:
+            state.held_until, state.pardon_at = state.affordable_at, meter.age(now) + _LONGEST
+            records.put("setbacks", state)
         self._held_at, self.wake_at = now, math.inf
         self._watch_hold(now)
 
@@ -159,13 +167,15 @@ class Retries:
         """
         state, total, spare = self._state, self._meter.total, self._spare(link, now)
         billed = cost.billed_call() if self._paid is None else total - self._paid
-        self._paid = total
+        self._paid, state.affordable_at = total, 0.0
         tries = state.calls + state.cuts + state.refusals + self._unreached + self._brief
         if spare is None or (spare and tries <= _UNPACED_TRIES):
             return 0.0
         share = min(1.0, billed / (1 + link.idle_bytes_a_period + spare / 2))
         # A budget that was lowered below what is spent must not keep a rollback away for weeks.
-        return max(share * link.period_seconds, min(self._meter.room_in(link, now), _DAY))
+        wait = max(share * link.period_seconds, min(self._meter.room_in(link, now), _DAY))
+        state.affordable_at = self._meter.age(now) + wait
+        return wait
 
     def _hold(self, seconds: float, now: float) -> None:
         self._state.held_until = self._meter.age(now) + seconds if seconds else 0.0

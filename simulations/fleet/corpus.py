@@ -1,7 +1,7 @@
 """A folder of logs, read once into windows that can be dealt out and sent to other machines."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +13,15 @@ from covey.classes import other_classes
 from covey.conventions import Conventions, agree
 from covey.data import Dataset, Windows
 from covey.data.labels import is_side_file
+from covey.data.marks import SPAN, hash_rows, rolling_hash
 from covey.data.sources import NOTHING_YET
 from covey.data.view import MemoryTable, Table
 from covey.datasets import example_spec, open_dataset
 from covey.errors import CoveyError, InputError
 from covey.faults import Fault
 from covey.job import Job
-from covey.logs.files import is_log_name
+from covey.logs.files import folder_of, is_log_name
+from covey.logs.text import is_cut_short
 from covey.tasks.classify import fleet_labels
 
 
@@ -123,7 +125,27 @@ def open_test(test: Path, job: Job) -> Dataset:
     for name, _, error in files:
         if error and Path(name).suffix.lower() in kinds and not error.cause.endswith(NOTHING_YET):
             raise InputError(error.cause, f"{error.fix} Or move it out of {test}.".strip())
+        if not error and is_cut_short(path := folder_of(test) / name):
+            raise InputError(f"{path} is cut short", f"Copy it again, or move it out of {test}.")
     return dataset
+
+
+def share_in_training(test: Windows, sources: Sequence[DataSource]) -> float:
+    """About what share of the test's readings a device trains on, but for patterns that recur."""
+
+    def keys(windows: Windows) -> Iterator[np.ndarray]:
+        blocks = (each for each in windows.row_blocks(1 << 16) if len(each) >= SPAN)
+        return (rolling_hash(hash_rows(each), SPAN) for each in blocks)
+
+    own, counts = np.unique(
+        np.concatenate([np.zeros(0, np.uint64), *keys(test)]), return_counts=True
+    )
+    shared = np.zeros(len(own), bool)
+    for source in sources:
+        for found in keys(source.sets["train"]) if source.sets and len(own) else ():
+            at = own.searchsorted(found) % len(own)
+            shared[at[own[at] == found]] = True
+    return float((shared & (counts == 1)).sum() / max(counts.sum(), 1))
 
 
 def readable(sources: Sequence[DataSource]) -> list[DataSource]:

@@ -139,7 +139,18 @@ def test_restarts_neither_end_the_wait_nor_make_it_endless(way, clock, fleet_of_
         host.start()
         fleet.wait(900)
 
-    assert 3 <= len(host.dials) <= 17
+    assert 3 <= len(host.dials) <= 25
+
+
+def test_a_restart_tries_at_once_what_may_have_been_mended(fleet_of_one):
+    fleet, host = fleet_of_one()
+    REFUSALS["the login is refused"](fleet, host)
+    fleet.wait(2 * DAY)
+    host.watch()
+    host.start()
+    fleet.wait(5)
+
+    assert len(host.dials) == 1
 
 
 def test_a_new_token_is_tried_at_once(fleet_of_one):

@@ -207,3 +207,71 @@ def test_readings_that_are_only_alike_all_count(tmp_path, first, second):
     dataset = open_dataset(tmp_path, job(group="unit" if "unit" in first else None))
 
     assert count(dataset) == ROWS + len(second.get("rows", range(ROWS)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"values": NOISE.round(3)}),
+        ({"clock": "none"}, {"values": NOISE.round(2), "rows": range(900), "clock": "none"}),
+        ({"clock": "dated"}, {"values": NOISE.round(3)}),
+        ({"clock": "dated"}, {"clock": "dated", "day": 1 / 24}),
+        ({"clock": "dated"}, {"values": NOISE.round(3), "clock": "dated", "day": -5.5 / 24}),
+    ],
+)
+def test_an_export_with_fewer_digits_or_another_clock_counts_once(tmp_path, first, second):
+    export(tmp_path / "a.csv", **first)
+    export(tmp_path / "b.csv", **second)
+
+    assert count(open_dataset(tmp_path, job())) == ROWS
+
+
+def test_two_runs_of_one_script_both_count(tmp_path):
+    for run in range(2):
+        tremor = np.random.default_rng(run + 5).normal(0, 0.003, NOISE.shape)
+        export(tmp_path / f"{run}.csv", (NOISE + tremor).round(3))
+
+    assert count(open_dataset(tmp_path, job())) == 2 * ROWS
+
+
+def test_a_zipped_log_counts_beside_a_new_one_of_its_name(tmp_path):
+    log = export(tmp_path / "log.csv")
+    (tmp_path / "log.csv.gz").write_bytes(gzip.compress(log.read_bytes()))
+    assert count(open_dataset(tmp_path, job())) == ROWS
+    export(log, -NOISE)
+
+    assert count(open_dataset(tmp_path, job())) == 2 * ROWS
+
+
+def test_an_export_of_followed_rows_gives_no_window_again(tmp_path):
+    follower = data.FileFollower(tmp_path, job().data)
+
+    def windows_now():
+        return sum(len(batch.rows) for batch in follower.poll(0))
+
+    windows_now()
+    export(tmp_path / "log.csv", clock="dated")
+    assert windows_now() == ROWS // 8 - 1
+    export(tmp_path / "export.jsonl", rows=range(333, 900), clock="dated")
+    assert windows_now() <= 1
+    export(tmp_path / "other unit.csv", -NOISE, clock="dated")
+    assert windows_now() == ROWS // 8 - 1
+
+
+def test_a_rehearsal_says_when_it_has_trained_on_its_test_logs(tmp_path):
+    for device, values in enumerate((NOISE, -NOISE)):
+        export(tmp_path / f"fleet/{device}.csv", values)
+    settings = {"train.rounds": 1, "model.architecture": "logistic"}
+    table = {"name": "n", "data": {"channels": ["x", "y"], "target": "state", "window": 16}}
+
+    def notes(test):
+        given = {"test": test, "out": tmp_path / "out", "settings": settings, "processes": 1}
+        job = table | {"model": {"task": "classify"}}
+        return " ".join(covey.simulate(job, tmp_path / "fleet", **given).notes)
+
+    assert "were trained on" in notes(export(tmp_path / "copy.jsonl", rows=range(99, ROWS)))
+    fresh = export(tmp_path / "fresh.csv", NOISE[::-1])
+    assert "were trained on" not in notes(fresh)
+    fresh.write_bytes(gzip.compress(fresh.read_bytes())[:4000])
+    with pytest.raises(covey.InputError, match="cut short"):
+        notes(fresh)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support.fleet import Fleet
+from support.logs import make_job, write_log
 
 from aggregator.controls import Stats
 from aggregator.jobs.stats import StatsResult
@@ -123,3 +124,33 @@ def test_a_device_with_a_handful_of_readings_gives_no_summary_of_them(tmp_path):
 
     assert not any(each.summary or each.answer for each in fleet.sent(Report, "new.csv"))
     assert "too little data" in fleet.device("new.csv").reason
+
+
+def test_a_centre_that_is_held_back_is_said_so(tmp_path):
+    fleet = Fleet(cluster_job(["x", "y"], "cluster.k=4"), vans(tmp_path, 300)).finish()
+
+    assert any("centres lie off their windows" in note for note in fleet.status.notes)
+
+
+def test_a_lone_devices_centres_reach_no_device_that_joins_later(tmp_path):
+    fleet = Fleet(cluster_job(["x", "y"], "cluster.k=3", "train.rounds=0", "train.interval=30"))
+    first = fleet.add("first", vans(tmp_path, 60) / "1.csv")
+    fleet.until(lambda: first.model, 10_000)
+    later = fleet.add("later", tmp_path / "0.csv")
+    fleet.wait(2000)
+
+    assert np.linalg.norm(fleet.weights.reshape(3, 2, 2)[:, 0] - PARKED, axis=1).min() < 10
+    assert later.model is None and not later.core.run.models.ids
+    assert "shows that one's readings" in fleet.device("later").reason
+
+
+def test_a_reading_that_slips_into_the_label_column_is_no_class(tmp_path):
+    for device in range(2):
+        log = write_log(tmp_path / f"{device}.csv", device)
+    with log.open("a") as file:
+        file.writelines(f"{1000 + row / 10},0,5,52.520017\n" for row in range(40))
+
+    fleet = Fleet(make_job(devices=2), tmp_path).finish()
+
+    assert fleet.core.run.revisions.first.profile.classes == ("idle", "run", "stall")
+    assert "could not read 40" in fleet.device("1.csv").reason

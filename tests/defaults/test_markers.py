@@ -16,7 +16,7 @@ from support.processes import COVEY
 from support.wiretap import Wiretap
 
 from aggregator.tokens import KEY_FILE
-from covey.faults import Code, Fault
+from covey.faults import SEE_LOG, Code, Fault
 from covey.wire.messages import Report
 from edge_agent.jobs.work import Failed, Fit, Hold, Install, Installed, ServingNews
 
@@ -99,7 +99,9 @@ def test_no_code_carries_its_details_by_any_way_that_a_fault_can_leave(fleet):
         held.feed(ServingNews(fault, fault, (fault,)))
         held.feed(Hold("sensors", fault))
         fleet.wait(2)
-        assert fleet.device("pump-0").reason.startswith(Fault(code, ("flow",), 3).sentence)
+        assert fleet.device("pump-0").reason.startswith(
+            Fault(code, ("flow",), 3).sentence.removesuffix(SEE_LOG)
+        )
         held.feed(Hold("sensors", None))
         fleet.wait(10)
 

@@ -1,6 +1,7 @@
 """What is certain is converted. The rest is refused, with the key that settles it."""
 
 import time
+import tomllib
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,9 @@ from log_samples import Read, append, everything, job_for, write
 
 from covey.datasets import open_dataset
 from covey.drafting.draft import draft_job
+from covey.drafting.render import render
 from covey.errors import InputError
+from covey.job_file import parse_job
 
 NOISE = np.random.default_rng(0).normal(size=4000).round(3).tolist()
 
@@ -121,3 +124,26 @@ def test_a_log_that_starts_with_nuls_is_read(tmp_path):
     log.write_bytes(bytes(8192) + b"x\n" + "".join(f"{x}\n" for x in NOISE[:50]).encode())
 
     assert sum(map(len, open_dataset(log, job_for(), tmp_path / "store").rows())) == 50
+
+
+def test_one_columns_error_code_may_be_anothers_reading(tmp_path):
+    random = np.random.default_rng(0)
+    wind = np.where(np.arange(2000) % 50 == 7, 999, random.integers(0, 360, 2000))
+    wind[9::50] = -888
+    rows = np.c_[wind, random.integers(997, 1002, 2000)]
+    np.savetxt(tmp_path / "a.csv", rows, "%d", ",", header="wind,pressure", comments="")
+
+    draft = draft_job(tmp_path)
+
+    assert draft.job.data.missing == {"wind": (-888, 999)}
+    assert parse_job(tomllib.loads(render(draft))) == draft.job
+    values = np.concatenate([each["values"] for each in open_dataset(tmp_path, draft.job).rows()])
+    assert len(values) == 2000 and values[:, 0].max() < 360 and 999 in values[:, 1]
+
+
+def test_a_unit_that_is_not_known_is_not_taken_for_the_jobs(tmp_path):
+    (tmp_path / "a.csv").write_text("time,p (ksi)\n" + "".join(f"{n},{n % 7}\n" for n in range(99)))
+    data = {"channels": ["p"], "window": 4, "units": {"p": "mbar"}}
+
+    with pytest.raises(InputError, match="is in ksi, which does not convert to mbar"):
+        open_dataset(tmp_path, parse_job({"name": "p", "data": data, "model": {"task": "anomaly"}}))

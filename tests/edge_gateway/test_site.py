@@ -53,7 +53,7 @@ def serves_the_release(fleet):
     [
         (),
         ("train.method=scaffold",),
-        ("model.task=anomaly", "model.architecture=pca", "data.target=''"),
+        ("model.task=anomaly", "model.architecture=pca", "data.target=''", "anomaly.scope=fleet"),
         ("model.task=forecast", "data.target=flow", "train.method=ridge", "optimiser.l2=0.01"),
     ],
 )

@@ -125,6 +125,7 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     page.click("Unpin")
     page.click("Unpin", "//dialog")
     processes.until(lambda: not processes.status.pinned)
+    page.sees("Pin", "tbody")
     page.click("Download", "//tr[contains(., 'Release 1')]")
     saved = tmp_path / "release-1.onnx"
     page.until(lambda: saved.exists() and saved.read_bytes() == release_1)

@@ -7,7 +7,6 @@ import sys
 import msgspec
 import pytest
 from click.testing import CliRunner
-from paho.mqtt.publish import single
 from support.logs import job_text
 from support.processes import Processes, covey, free_port, need_mosquitto
 
@@ -114,9 +113,13 @@ def test_it_sees_what_would_keep_a_sound_device_from_work(
     (tmp_path / "agent" / "require").write_text("secure-aggregation\n")
     assert result("requirement") == "failed"
     broker = f"mqtt://127.0.0.1:{(port := processes.mosquitto())}"
-    for topic, name in (("sound", "flow"), ("renamed", "Durchfluss")):
-        payload = json.dumps({name: 1.0, "heat": 2.0})
-        single(topic, payload, qos=1, retain=True, hostname="127.0.0.1", port=port)
+    publisher = (
+        "import json, time; from paho.mqtt.publish import single\n"
+        "while not time.sleep(0.1):\n"
+        "  for topic, name in (('sound', 'flow'), ('renamed', 'Durchfluss')):\n"
+        f"    single(topic, json.dumps({{name: 1, 'heat': 2}}), hostname='127.0.0.1', port={port})"
+    )
+    processes.start("publisher", sys.executable, "-c", publisher)
     assert result("sensors", "--sensors", f"{broker}/sound") == "ok"
     monkeypatch.setattr(call, "ANSWER_SECONDS", 1.5)
     assert result("sensors", "--sensors", f"{broker}/readings") == "warning"

@@ -16,7 +16,7 @@ from support.processes import children_of, covey, covey_json, free_port, listeni
 from support.proxy import CountingProxy
 
 from covey.wire.endpoint import parse_url
-from covey.wire.token import decode_token
+from covey.wire.token import ENROL_USER, decode_token
 
 BARE_SESSION = """
 import csv, json, sys
@@ -97,8 +97,9 @@ def test_kill_9_of_each_part_still_ends_in_a_release(processes, job, pump_logs):
     assert [each.updates["merged"] for each in processes.status.devices] == [12, 12]
 
     inbox = f"cv/{decode_token(token).fleet}/stranger"
-    junk = [(f"{inbox}/u", b"\xff" * 100), (f"{inbox}/j", b""), (f"{inbox}/j", bytes(200_000))]
-    publish.multiple([(*each, 1, False) for each in junk], broker.host, broker.port)
+    junk = [(f"{inbox}/j", b"\xff" * 100), (f"{inbox}/j", b""), (f"{inbox}/j", bytes(200_000))]
+    login = {"username": ENROL_USER, "password": decode_token(token).password}
+    publish.multiple([(*each, 1, False) for each in junk], broker.host, broker.port, auth=login)
     processes.until(lambda: processes.status.dropped["garbage"] == 3)
 
 

@@ -65,7 +65,7 @@ def test_a_stream_is_served_through_a_shift_a_release_and_broken_sensors(process
         assert accuracy(next_predictions(90)) < 0.7
         processes.until(lambda: device().drift)
         assert "reads higher" in covey("status", "--state", processes.state).stdout
-        assert (device().state, device().reason) == ("ready", None)
+        assert device().state == "ready" and "could not read" in device().reason
 
         processes.until(lambda: machine.rows > shifted_at + 1200)
         write_job(processes, 50)

@@ -110,7 +110,9 @@ def test_a_forecast_of_a_random_walk_is_plainly_no_better_than_persistence(tmp_p
 def anomaly_run(tmp_path_factory):
     folder, test = tmp_path_factory.mktemp("anomaly"), pump(9, 8000, faults=True)
     fleet = [pump(seed, 4000, faults=seed == 0) for seed in range(3)]
-    settings = job("anomaly", "anomaly.false_alarm_rate=0.05", target="fault")
+    settings = job(
+        "anomaly", "anomaly.false_alarm_rate=0.05", "anomaly.scope=fleet", target="fault"
+    )
     return folder, test, rehearsed(folder, settings, fleet, [test])
 
 
@@ -212,7 +214,7 @@ def test_a_restart_keeps_a_devices_own_model_though_its_logs_now_hold_a_fault(tm
 
 
 def test_an_ungated_anomaly_release_has_a_threshold_too(tmp_path):
-    settings = job("anomaly", 'release.rule="always"', "train.rounds=2")
+    settings = job("anomaly", "release.rule=always", "train.rounds=2", "anomaly.scope=fleet")
 
     report = rehearsed(tmp_path, settings, [pump(0)], [pump(1)])
 

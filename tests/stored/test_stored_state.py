@@ -331,5 +331,5 @@ def test_recorded_rows_are_still_there(processes, tmp_path, keep_publishing):
     processes.until(lambda: 0 < (processes.status.devices[0].windows or 0) < 10)
 
     for channel, least in (("flow", 0), ("heat", -39)):  # Each has 40 whole numbers in a row.
-        bins = "--range", least - 0.5, least + 39.5, "--bins", 40
-        assert covey_json("stats", channel, *bins, "--state", processes.state)["counts"] == [1] * 40
+        bins = "--range", least - 0.5, least + 39.5, "--bins", 1
+        assert covey_json("stats", channel, *bins, "--state", processes.state)["counts"] == [40]

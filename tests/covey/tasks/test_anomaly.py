@@ -11,7 +11,7 @@ SKETCHES = [sketch_of(scores) for scores in SCORES]
 
 
 def job(rate):
-    return make_job('model.task="anomaly"', f"anomaly.false_alarm_rate={rate}")
+    return make_job("model.task=anomaly", "anomaly.scope=fleet", f"anomaly.false_alarm_rate={rate}")
 
 
 def scores_of(sketches):
