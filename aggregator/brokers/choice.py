@@ -122,6 +122,8 @@ def _completed(flags: BrokerFlags, last: BrokerLocation) -> BrokerFlags:
     stays = broker in _COVEYS_OWN and given in (None, "mosquitto")
     if not stays and (given not in (None, broker) or (flags.listen and not last.port)):
         return flags
+    if flags.listen and advertise and advertise.endswith(f":{last.port}"):  # It was the same port.
+        advertise = f"{advertise.rpartition(':')[0]}:{parse_address(flags.listen, '--listen')[1]}"
     return replace(
         flags,
         broker=flags.broker or broker,

@@ -14,6 +14,7 @@ from covey.job.section import canonical, in_full
 from covey.privacy.strictness import SILENCE
 from covey.revision import id_of
 from covey.state.records import Records
+from covey.tasks import task_of
 
 # What was compiled into the plan. The rest of these sections only says how logs are read and
 # how fast to learn.
@@ -53,7 +54,7 @@ def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
     """The job to go on with, and the keys whose edits were set aside."""
     fixed = {
         "data": _FIXED_DATA,
-        "anomaly": ("scope",),
+        "anomaly": ("scope",) * task_of(running).has_threshold,
         "cluster": running.cluster.__struct_fields__,
         "train": ("method",),
         "privacy": _fixed_privacy(running.privacy, edited.privacy),

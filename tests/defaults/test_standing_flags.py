@@ -96,4 +96,12 @@ def test_the_address_for_devices_outlasts_a_start_without_it(flags, tmp_path):
     first = location(None, **flags, advertise="fleet.test:1883")
     assert location(first, **flags).url == "mqtt://fleet.test:1883"
     assert "secret" not in repr(first)
-    assert location(first, listen="127.0.0.1:18831").url == "mqtt://127.0.0.1:18831"
+    assert location(first, broker="mqtt://other:1").url == "mqtt://other:1"
+
+
+def test_a_new_port_keeps_mosquitto_and_the_advertised_host(tmp_path):
+    flags = BrokerFlags("mosquitto", "127.0.0.1:18830", "fleet.test:18830")
+    first = choose(flags, tmp_path, "fleet", bytes(32), None).location
+    moved = choose(BrokerFlags(listen="127.0.0.1:18831"), tmp_path, "fleet", bytes(32), first)
+
+    assert moved.location.url == "mqtts://fleet.test:18831"

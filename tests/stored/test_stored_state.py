@@ -12,6 +12,7 @@
 At the top of `format-1` is a fleet of one that finished, and `recorded`, 40 rows from a topic.
 """
 
+import functools
 import hashlib
 import json
 import shutil
@@ -59,6 +60,11 @@ class StoredFleet:
                 move = f"UPDATE {table} SET {column} = replace({column}, '/FLEET', ?)"
                 rows.execute(move, [str(self.folder)])
 
+    @functools.cached_property
+    def plant(self):
+        """The address of the sensors' broker."""
+        return f"127.0.0.1:{self.processes.mosquitto(name='plant')}"
+
     def ask(self, *words, server="aggregator"):
         return covey_json(*words, "--state", self.folder / server)
 
@@ -78,7 +84,7 @@ class StoredFleet:
     def start_agent(self, name, *flags):
         server, tags = self.agents[name]
         broker, logs = f"mqtt://{self.addresses[server]}", self.folder / "logs" / name
-        words = ["--data", logs] if logs.exists() else ["--sensors", f"{broker}/plant/#"]
+        words = ["--data", logs] if logs.exists() else ["--sensors", f"mqtt://{self.plant}/plant/#"]
         words += [f"--tag={key}={value}" for key, value in tags.items()]
         words += ["--state", self.folder / name, "--broker", broker, *flags]
         self.processes.start(name, *COVEY, "agent", *words)
@@ -121,7 +127,7 @@ class StoredFleet:
             for old, new in zip(before["devices"], after["devices"], strict=True):
                 assert new["updates"] | {"merged": 0} == old["updates"] | {"merged": 0}
                 assert all(new["traffic"][way] > old["traffic"][way] for way in ("up", "down"))
-            assert after["refused"] == []
+            assert after["refused"] == [] and "not applied" not in str(after["notes"])
         audit = self.shown["aggregator"]["audit"]["audit"]
         assert differences(audit, self.ask("audit")["audit"][: len(audit)]) == []
 
@@ -230,7 +236,7 @@ def test_a_fleet_killed_in_mid_round_goes_on(version, processes, keep_publishing
     # These two may not train, so round 8 can have their updates only from their outboxes.
     fleet.ask("pause")
     fleet.start(resting=["pump-1", "pump-4"])
-    keep_publishing(fleet.addresses["aggregator"], flow=19)  # Above all that were stored.
+    keep_publishing(fleet.plant, flow=19)  # Above all that were stored.
     status = fleet.until(lambda now: now["round"] == 8)
     assert merged(status) == dict.fromkeys(["depot", "pump-0", "pump-1", "pump-2"], 8)
     assert merged(fleet.ask("status", server="depot")) == {k: n + 1 for k, n in at_site.items()}
@@ -325,9 +331,10 @@ def test_recorded_rows_are_still_there(processes, tmp_path, keep_publishing):
         shutil.copytree(HERE / "format-1" / name, tmp_path / place)
     address = f"127.0.0.1:{free_port()}"
     processes.serve(HERE / "format-1" / "job.toml", "--listen", address, "--console", "off")
-    places = "--broker", f"mqtt://{address}", "--sensors", f"mqtt://{address}/plant/#"
+    plant = f"127.0.0.1:{processes.mosquitto()}"
+    places = "--broker", f"mqtt://{address}", "--sensors", f"mqtt://{plant}/plant/#"
     processes.start("agent", *COVEY, "agent", "--state", tmp_path / "agent", *places)
-    keep_publishing(address, flow=41)
+    keep_publishing(plant, flow=41)
     processes.until(lambda: 0 < (processes.status.devices[0].windows or 0) < 10)
 
     for channel, least in (("flow", 0), ("heat", -39)):  # Each has 40 whole numbers in a row.
