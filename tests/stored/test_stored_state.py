@@ -251,7 +251,7 @@ def test_a_fleet_killed_in_mid_round_goes_on(version, processes, keep_publishing
     numbers = [each["release"] for each in fleet.ask("releases")["releases"] if each["release"]]
     assert numbers == list(range(1, status["release"] + 1)) and status["release"] > 3
     found = fleet.ask("stats", "flow", "--tag", "source=topic", "--range", 0, 18)
-    assert sum(found["counts"]) == 240
+    assert 240 <= sum(found["counts"]) < 250  # A few new ones may be counted in their group.
 
 
 def test_the_last_reset_of_training_and_a_wish_for_a_snapshot_are_remembered(processes):
