@@ -9,7 +9,8 @@ from covey.revision import pack_revision
 def build(effect: Compile) -> Compiled:
     job = effect.job
     plan, weights = compile_plan(job, effect.profile, job.train.seed)
-    if job.privacy.epsilon and any(tensor.role == "statistic" for tensor in plan.tensors):
+    running = not plan.head and any(tensor.role == "statistic" for tensor in plan.tensors)
+    if job.privacy.epsilon and running:
         raise InputError(
             "the model has running statistics, which the noise of privacy.epsilon would ruin",
             "Use layer normalisation in place of batch normalisation.",

@@ -7,7 +7,7 @@ keys, below.
 import itertools
 from collections.abc import Iterator
 
-from covey.algorithms import algorithm_of
+from covey.algorithms import algorithm_of, first_algorithm
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.aggregate import ROBUST_RULES, Aggregate, CohortSettings
@@ -28,7 +28,8 @@ def check_combination(job: Job) -> None:
     traits = task.gives | algorithm.gives | Trait.EACH_ANSWER | Trait.EXACT_SUMS
     for stage in stages:
         traits &= ~stage.hides
-    for need in itertools.chain(_needs(job), *(row.needs(job) for row in rows)):
+    needing = [*rows, first_algorithm(job)]
+    for need in itertools.chain(_needs(job), *(row.needs(job) for row in needing)):
         if not need.any_of & traits:
             hider = next((stage.key for stage in stages if stage.hides & need.any_of), "")
             names = {"task": job.model.task, "algorithm": algorithm.title, "stage": hider}
@@ -80,13 +81,18 @@ def _needs(job: Job) -> Iterator[Need]:
         )
     if model.start:
         reason = "model.start is for fine-tuning a network to classify or regress"
-        for trait in (Trait.LABELS, Trait.UPDATES):
-            yield Need(trait, reason, "Remove it, or change model.task and train.method.")
+        yield Need(Trait.LABELS, reason, "Remove it, or change model.task.")
+    if first_algorithm(job) is not algorithm_of(job):
+        yield Need(
+            Trait.EXACT_SUMS,
+            "{stage} is shared out among rounds of one kind, and train.warm_start adds another",
+            'Set train.method = "ridge", or train.warm_start = false.',
+        )
     if merging.mode == "async" or merging.rule != "mean" or job.augment != Augment():
         yield Need(
             Trait.UPDATES,
             "{algorithm} is solved from plain sums of the devices' windows",
-            "Remove aggregate.mode, aggregate.rule and [augment].",
+            'Remove aggregate.mode, aggregate.rule and [augment], or set train.method = "local".',
         )
     if job.personal.layers:
         yield Need(

@@ -23,6 +23,9 @@ FILE_KEYS = ("model", "architecture"), ("model", "start"), ("aggregate", "rule")
 """The keys that may name a file."""
 
 
+_IMPLIED_BY_MODELS: dict[tuple[str, str], Mapping[str, object]] = {
+    ("model.architecture", "features"): {"train.method": "ridge", "train.warm_start": True},
+}
 _IMPLIED_BY_MERGING: dict[tuple[str, str], Mapping[str, object]] = {
     ("aggregate.optimiser", "adam"): {"aggregate.rate": 0.01},
     ("aggregate.optimiser", "yogi"): {"aggregate.rate": 0.01},
@@ -54,7 +57,8 @@ def implied_defaults() -> dict[tuple[str, str], Mapping[str, object]]:
     """Defaults that follow from a key's value. What the job file sets always wins."""
     tasks = {("model.task", name): row.implied for name, row in TASKS.items()}
     algorithms = {("train.method", name): row.implied for name, row in ALGORITHMS.items()}
-    return {k: v for k, v in (tasks | algorithms | _IMPLIED_BY_MERGING).items() if v}
+    every = tasks | _IMPLIED_BY_MODELS | algorithms | _IMPLIED_BY_MERGING
+    return {cause: defaults for cause, defaults in every.items() if defaults}
 
 
 def load_job(path: Path, settings: Iterable[str] = ()) -> Job:
@@ -172,7 +176,12 @@ def _with_implied(table: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(filled.get(section), dict) and filled[section].get(key) == value:
             for name, default in defaults.items():
                 section, key = name.split(".")
-                if isinstance(filled.setdefault(section, {}), dict):
+                if isinstance(default, Mapping):
+                    model = filled.get("model")
+                    default = (
+                        default.get(str(model.get("task"))) if isinstance(model, dict) else None
+                    )
+                if default is not None and isinstance(filled.setdefault(section, {}), dict):
                     filled[section].setdefault(key, default)
     return filled
 

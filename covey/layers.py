@@ -1,4 +1,9 @@
 """The layers that a `.py` architecture is built from. docs/models.md describes them."""
 
+from covey.graph import front_ends, layers
+from covey.graph.front_ends import *  # noqa: F403
 from covey.graph.layers import *  # noqa: F403
-from covey.graph.layers import __all__ as __all__
+
+__all__ = []
+__all__ += layers.__all__
+__all__ += front_ends.__all__

@@ -9,6 +9,7 @@ import statistics
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,9 +20,10 @@ from aggregator.jobs.polls import Poll
 from aggregator.jobs.profiling import conventions_of, forget_summaries, read_summary
 from aggregator.jobs.records import Progress
 from aggregator.jobs.releases import ReleaseRecord, job_hash
-from covey.algorithms import kind_of
-from covey.algorithms.algorithm import Change
+from covey.algorithms import algorithm_of, kind_of
+from covey.algorithms.algorithm import Change, SumAlgorithm
 from covey.codec import apply_steps, weights_id
+from covey.data.changes import sketch_of_version
 from covey.events import Clock
 from covey.faults import Code, Fault
 from covey.job import Job
@@ -90,6 +92,8 @@ class SiteJob(JobHost):
         self._instruction: DataInstruction | None = None
         self._installing: _Installing | None = None
         self._look_at = math.inf
+        self._sketch = b""
+        """It changes whenever the site has sums that the aggregator lacks."""
 
     @property
     def wake_at(self) -> float:
@@ -103,6 +107,7 @@ class SiteJob(JobHost):
     def apply_settings(self, job: Job, notice: str = "applied the edited job") -> None:
         if stricter_keys(job, self.settings.job):
             self.stats.abandon()
+            self.contributions.forget()
             if self._poll:
                 self._abandon(self._poll)
         super().apply_settings(job, notice)
@@ -178,7 +183,11 @@ class SiteJob(JobHost):
             summary = Summary(sum(w[0] for w in windows), sum(w[1] for w in windows), (), ())
         behind = sum(each.device_count for each in ready)
         reason, usual = None if summary else _NOBODY, conventions_of(ready)
-        return Surveyed(work.job, summary, reason, behind=behind, conventions=usual)
+        if algorithm_of(work.job).keeps_answers and (
+            self.contributions.unsolved or self.participants.trainers(with_news=True)
+        ):
+            self._sketch = sketch_of_version(round(1000 * self._clock.now))
+        return Surveyed(work.job, summary, reason, (), (), behind, usual, self._sketch)
 
     def _relay(self) -> Outcome | None:
         if (instruction := self._instruction) is None:
@@ -187,7 +196,10 @@ class SiteJob(JobHost):
         trains = isinstance(instruction, Train)
         if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
             return None
-        outcome = self._sum(poll) if poll and poll.useful else Failed(_NOBODY)
+        if self._is_kept(instruction):
+            outcome = self._sum_kept(poll, instruction)
+        else:
+            outcome = self._sum(poll) if poll and poll.useful else Failed(_NOBODY)
         if poll and trains:
             self.participants.had_turn(poll.answered, poll.id)
             if self._clock.now >= poll.deadline:
@@ -207,12 +219,32 @@ class SiteJob(JobHost):
             chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
         elif isinstance(instruction, Score):
             chosen = participants.sample(participants.scorers(), most, f"gate {instruction.id}")
+        elif self._is_kept(instruction):
+            self.contributions.follow(instruction.revision)
+            chosen = [each.address for each in participants.trainers(with_news=True)]
         else:
             by = self._clock.now + self.timing.patience
             chosen = [each.address for each in participants.members() if each.can_answer(by)]
             seconds = DEADLINE_SHARE * instruction.seconds or None
             instruction = replace(instruction, seconds=seconds or 0.0)
         return self.polls.open("relayed", instruction, chosen, seconds) if chosen else None
+
+    def _is_kept(self, instruction: DataInstruction) -> TypeGuard[Query]:
+        kind = kind_of(instruction) if isinstance(instruction, Query) else None
+        return isinstance(kind, SumAlgorithm) and kind.keeps_answers
+
+    def _sum_kept(self, poll: Poll | None, query: Query) -> Outcome:
+        """Of all the site's devices, whether they were asked this time or not."""
+        kind, revision = kind_of(query), self.revisions[query.revision]
+        assert isinstance(kind, SumAlgorithm)
+        kept = self.contributions.including(poll, query)
+        left_out = kind.screen(kept, revision)
+        self.participants.leave_out(left_out)
+        self.contributions.on_solved()
+        if not (used := [read for address, read in kept.items() if address not in left_out]):
+            return Failed(_NOBODY)
+        total = np.asarray(sum(read() for read in used))
+        return QueryAnswer(kind.pack(total, query, revision), self._sketch or sketch_of_version(0))
 
     def _sum(self, poll: Poll) -> Outcome:
         subject, stages = poll.subject, self.polls.stages
@@ -221,7 +253,8 @@ class SiteJob(JobHost):
         if isinstance(subject, Query):
             kind = kind_of(subject)
             assert isinstance(kind, Sums)  # A gateway never offers to upload windows.
-            return QueryAnswer(kind.pack(np.asarray(sum(stages.sums(poll)))))
+            total = np.asarray(sum(stages.sums(poll)))
+            return QueryAnswer(kind.pack(total, subject, self.revisions[subject.revision]))
         merged = stages.merge([poll], subject.round - 1)
         mean = merged.mean
         self.participants.count_doubts(merged.doubts)

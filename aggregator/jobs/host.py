@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from aggregator.controls import AnyControl, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
+from aggregator.jobs.contributions import ContributionStore
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
 from aggregator.jobs.orders import weights_for, write_order
@@ -71,6 +72,7 @@ class JobHost(HostedJob):
             entropy,
             scheme,
         )
+        self.contributions = ContributionStore(self.participants, self.revisions, records)
         self.journal = Journal(self.participants, records, clock, log)
         self.stats = StatsQueries(
             settings, self.participants, self.revisions, self.polls, records, clock
@@ -110,9 +112,15 @@ class JobHost(HostedJob):
         self.settings.apply(job)
         self.participants.index.forget()
         self._log.notice(notice)
+        for address in self.participants.by_address:
+            self._reselect(address)
         for gateway in self.participants.gateways if self.gateway_objection else ():
             self.participants.bar(gateway.address, self.gateway_objection)
         self.reviews.add_everyone()
+
+    def _reselect(self, address: str) -> None:
+        if self.participants.reselect(self.participants[address]):
+            self.contributions.remove(address)
 
     def keep_weights(self, wanted: Iterable[bytes]) -> None:
         """Forget all others, but for the releases' and those that an open poll asks about."""
@@ -138,11 +146,13 @@ class JobHost(HostedJob):
 
     def on_changed(self, address: str) -> None:
         self.participants.index.touch(address)
+        self._reselect(address)
         self.reviews.add([address])
         for poll in self.polls.of(address):
             poll.reconsider(self.participants[address])
 
     def on_revoked(self, address: str) -> None:
+        self.contributions.remove(address)
         for poll in self.polls.of(address):
             if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
                 self.participants.count_discarded([self.participants[address]])
@@ -178,6 +188,7 @@ class JobHost(HostedJob):
             refused=report.refused and (report.refused[0], self._describe(report.refused[1])),
             notices=tuple(map(self._describe, report.notices)),
             conventions=report.conventions if current and not compiled else None,
+            new_data=bool(report.flags & Flag.NEW_DATA),
         )
         self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
 

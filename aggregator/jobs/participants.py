@@ -66,11 +66,17 @@ class Participant:
 
     def can_train(self, by: float) -> bool:
         said = self.record.reported
-        return bool(said.windows and said.windows[0] and not said.reason and self.present(by))
+        able = said.windows and said.windows[0] and not said.reason
+        return bool(able and not self.record.passed_over and self.present(by))
+
+    def has_news(self, by: float) -> bool:
+        """Whether it can give sums that the aggregator does not have."""
+        return (self.reported.new_data or not self.record.contributed) and self.can_train(by)
 
     def can_score(self, by: float) -> bool:
         said = self.record.reported
-        return bool(said.windows and said.windows[1] and not said.reason and self.present(by))
+        able = said.windows and said.windows[1] and not said.reason
+        return bool(able and not self.record.left_out and self.present(by))
 
     def can_answer(self, by: float) -> bool:
         """A query needs no labels."""
@@ -141,10 +147,14 @@ class Participants:
         behind = sum(each.device_count - 1 for each in self.gateways if not each.device.revoked)
         return len(self.fleet.by_name) + behind
 
-    def trainers(self, cohort: str = "") -> DeviceGroup[Participant]:
+    def trainers(self, cohort: str = "", *, with_news: bool = False) -> DeviceGroup[Participant]:
         """Under fair selection, those that have waited longest to train come first."""
         fair = self._settings.job.train.selection == "fair"
-        return self.index.group(Participant.can_train, cohort, _last_chance if fair else None)
+        return self.index.group(
+            Participant.has_news if with_news else Participant.can_train,
+            cohort,
+            _last_chance if fair else None,
+        )
 
     def scorers(self, cohort: str = "") -> DeviceGroup[Participant]:
         return self.index.group(Participant.can_score, cohort)
@@ -226,6 +236,32 @@ class Participants:
         for each in participants:
             record = self._changed(each.address)
             record.merged, record.last_merged = record.merged + 1, round or record.last_merged
+
+    def count_contributed(self, participants: Iterable[Participant]) -> None:
+        for each in participants:
+            record = self._changed(each.address)
+            record.contributed, record.fault = True, ""
+
+    def forget_contributions(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            record = self._changed(address)
+            record.contributed, record.left_out = False, ""
+
+    def leave_out(self, reasons: Mapping[str, str]) -> None:
+        """Those whose sums the newest weights were solved without, by address."""
+        for each in self.by_address.values():
+            if (reason := reasons.get(each.address, "")) != each.record.left_out:
+                self._changed(each.address).left_out = reason
+                self._log.notice(
+                    f"{each.name}: {reason or 'its sums are used again'}", warning=bool(reason)
+                )
+
+    def reselect(self, participant: Participant) -> bool:
+        """True if `train.devices` has just come to leave it out."""
+        passed_over = not self._settings.job.train.chooses(participant.name, participant.tags)
+        if changed := passed_over != participant.record.passed_over:
+            self._changed(participant.address).passed_over = passed_over
+        return changed and passed_over
 
     def count_doubts(self, doubts: Iterable[Doubt]) -> None:
         for doubt in doubts:

@@ -46,6 +46,8 @@ class Progress(msgspec.Struct):
     """Whose model this is, if not the fleet's."""
     owner: str = ""
     """The address of the one device that may have these weights, if they show its readings."""
+    ended: bool = False
+    """It has stopped short of `train.rounds`, until the job is edited."""
 
 
 class RolloutState(msgspec.Struct):
@@ -73,6 +75,8 @@ class RolloutState(msgspec.Struct):
     """When this run of training made its first candidate; 0 if it has made none."""
     stopped_before: tuple[str, ...] = ()
     """The canaries whose predictions had stopped before they got the release."""
+    losses: int = 0
+    """The fleet's candidates in a row that have lost at the gate."""
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -103,6 +107,7 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     refused: tuple[int, str] | None = None
     notices: tuple[str, ...] = ()
     conventions: Conventions | None = None
+    new_data: bool = False
 
 
 class Participation(msgspec.Struct, omit_defaults=True):
@@ -127,3 +132,9 @@ class Participation(msgspec.Struct, omit_defaults=True):
     needed: list[bytes] = []
     """Models that it was sent for, which `dense` counts once it holds them."""
     counted: list[bytes] = []
+    contributed: bool = False
+    """The weights have been solved with sums of its windows."""
+    left_out: str = ""
+    """Why those sums are not used."""
+    passed_over: bool = False
+    """It is not among `train.devices`."""

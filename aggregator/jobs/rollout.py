@@ -92,9 +92,9 @@ class Rollout:
     def is_canary(self, address: str) -> bool:
         return address in self._canaries
 
-    def is_due(self, round: int) -> bool:
+    def is_due(self, round: int, *, ended: bool = False) -> bool:
         job, last = self._settings.job, self.state.last_round
-        final = 0 < job.train.rounds <= round
+        final = ended or 0 < job.train.rounds <= round
         crossed = round // job.release.every > last // job.release.every
         return round > last and (final or crossed or self.state.due_again) and not self.state.pinned
 
@@ -147,6 +147,10 @@ class Rollout:
     def skip_to(self, round: int) -> None:
         """No candidate is due until a later round."""
         self.state.last_round, self.state.due_again = round, False
+
+    def forgive(self) -> None:
+        """The candidates that have lost so far no longer count against `train.patience`."""
+        self.state.losses = 0
 
     def pin(self, pinned: bool) -> None:
         self.state.pinned = pinned
@@ -222,6 +226,8 @@ class Rollout:
     def _judge(self, entry: ReleaseRecord) -> None:
         objection = self._gate.verdict(entry, self.state.tries)
         self.state.tries += self.poll is not None
+        if objection is not None and entry.metrics and not entry.cohort:
+            self.state.losses = self.state.losses + 1 if objection else 0
         if objection:
             self._end(entry, "rejected", objection)
         elif objection is not None:

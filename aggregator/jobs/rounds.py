@@ -5,31 +5,33 @@ buffer is full it is merged, and a new poll puts as many devices back to work on
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
+from aggregator.jobs.answers import PolledAnswers
+from aggregator.jobs.contributions import ContributionStore
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
 from aggregator.jobs.participants import Participant, Participants
-from aggregator.jobs.polls import Poll, Polls
+from aggregator.jobs.polls import Polls
 from aggregator.jobs.profiling import Profiling
 from aggregator.jobs.records import Progress, RunState
 from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import JobSettings
-from covey.algorithms import algorithm_of
-from covey.algorithms.algorithm import MeanUpdate, ServerState
-from covey.codec import apply_steps, from_bytes, to_bytes
+from covey.algorithms import algorithm_of, first_algorithm
+from covey.algorithms.algorithm import Algorithm, ServerState, Step, SumAlgorithm
+from covey.codec import Vector, apply_steps, from_bytes, to_bytes
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job.aggregate import ROBUST_RULES, Aggregate
+from covey.job.traits import Trait
 from covey.operator_log import OperatorLog
 from covey.plan import learning_rate
 from covey.revision import FIRST, RevisionStore, split_setup
 from covey.stages.allowance import Outlook
-from covey.stages.stage import NoMoreRoundsError, ServerHalf
+from covey.stages.stage import NoMoreRoundsError
 from covey.state.records import Records
 from covey.wire.cost import Allowance
 from covey.wire.instructions import Query, Train
@@ -45,24 +47,6 @@ def buffer_size(settings: Aggregate, at_work: int) -> int:
         return at_work
     least = 5 if settings.rule in ROBUST_RULES else 2
     return min(at_work, settings.buffer or max(least, math.ceil(_BUFFER_SHARE * at_work)))
-
-
-class _Answers:
-    """A round's answers, as its algorithm reads them."""
-
-    def __init__(
-        self, polls: list[Poll], stages: ServerHalf, rounds_done: int, participants: Participants
-    ) -> None:
-        self._polls, self._stages, self._rounds_done = polls, stages, rounds_done
-        self._participants = participants
-
-    def mean(self) -> MeanUpdate:
-        merged = self._stages.merge(self._polls, self._rounds_done)
-        self._participants.count_doubts(merged.doubts)
-        return merged.mean
-
-    def sums(self) -> Iterator[np.ndarray]:
-        return (each for poll in self._polls for each in self._stages.sums(poll))
 
 
 def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
@@ -85,6 +69,7 @@ class Rounds:
     _history: History
     _journal: Journal
     _run: RunState
+    _contributions: ContributionStore
     _profiling: Profiling | None
     _records: Records
     _clock: Clock
@@ -109,7 +94,21 @@ class Rounds:
 
     @property
     def _at_end(self) -> bool:
-        return 0 < self.total <= self.progress.round
+        return self.progress.ended or 0 < self.total <= self.progress.round
+
+    @property
+    def _algorithm(self) -> Algorithm:
+        first = not self._prefix and not self.progress.round
+        return (first_algorithm if first else algorithm_of)(self._settings.job)
+
+    @property
+    def _keeps_answers(self) -> bool:
+        """Not for a cohort, nor for a round that only starts the training."""
+        return algorithm_of(self._settings.job).keeps_answers and not self._prefix
+
+    @property
+    def _sync(self) -> bool:
+        return self._settings.job.aggregate.mode == "sync" or self._algorithm.keeps_answers
 
     @property
     def _least(self) -> int:
@@ -136,7 +135,7 @@ class Rounds:
     def _places(self) -> int:
         """How many more devices may start now."""
         job = self._settings.job
-        if self.open and job.aggregate.mode == "sync":
+        if self.open and self._sync:
             return 0
         most = job.train.devices_per_round
         if job.aggregate.rule != "mean":
@@ -158,8 +157,13 @@ class Rounds:
         self.progress.waiting = reason
 
     def on_edited(self) -> None:
-        self.progress.first, self._look_at = None, self._clock.now
+        self.progress.first, self.progress.ended, self._look_at = None, False, self._clock.now
         self._open_soon()
+
+    def end(self) -> None:
+        """Stop short of `train.rounds`."""
+        self.abandon()
+        self.progress.ended, self.progress.waiting = True, ""
 
     def _open_soon(self) -> None:
         latest = self._clock.now + self._settings.job.train.interval
@@ -181,7 +185,7 @@ class Rounds:
         self, cohort: str, release: ReleaseRecord, allowance: Allowance | None
     ) -> None:
         progress = self.progress
-        progress.cohort, progress.round, progress.failures = cohort, 0, 0
+        progress.cohort, progress.round, progress.failures, progress.ended = cohort, 0, 0, False
         progress.allowance, progress.waiting, progress.opens_at = allowance, "", 0.0
         self.reset(release)
 
@@ -225,17 +229,22 @@ class Rounds:
         needed = max(needed, self._least, stages.least_devices)
         short = (ready := self._participants.device_count(trainers)) < needed
         progress.waiting = f"{ready} of {needed} devices are ready" if short else ""
+        free: Sequence[Participant]
         free = trainers.without(address for poll in self.open for address in poll.chosen)
         if short or not free:
             return
+        if self._keeps_answers:
+            free = self._with_news(free)
+            if not free and not self._contributions.unsolved:
+                progress.ended = bool(self.total)
+                return
         try:
             chosen = stages.choose(free, self._polls.last_id)
         except CoveyError as error:
             progress.waiting = error.one_line
             return
-        except (
-            NoMoreRoundsError
-        ) as reason:  # What the rounds so far have bought becomes a candidate.
+        except NoMoreRoundsError as reason:
+            # What the rounds so far have bought becomes a candidate.
             self._settings.end_after(progress.round)
             self._log.note("budget", f"training stops after {progress.round} rounds: {reason}")
             return
@@ -251,6 +260,19 @@ class Rounds:
             self._close()
             self.open = []
 
+    def _with_news(self, trainers: Sequence[Participant]) -> Sequence[Participant]:
+        """A sum that hides its devices is taken again from all, once enough have changed."""
+        stages = self._polls.stages
+        self._contributions.follow(self._revisions.name_for(self._settings.job.data))
+        changed = self._participants.trainers(with_news=True)
+        if Trait.EACH_ANSWER not in stages.hides:
+            return changed
+        return trainers if len(changed) >= stages.least_devices else []
+
+    def _recall(self, name: str) -> Vector | None:
+        content = self._records.get_bytes(f"{self._prefix}algorithm/{name}")
+        return None if content is None else from_bytes(content)
+
     def _instruction(self, merged_at_once: int) -> Train | Query:
         job, progress, stages = self._settings.job, self.progress, self._polls.stages
         number, revision = progress.round + 1, self._revisions.name_for(job.data)
@@ -264,7 +286,7 @@ class Rounds:
             progress.restart,
             revision=revision,
         )
-        instruction = algorithm_of(job).instruct(round, job, self._revisions[revision])
+        instruction = self._algorithm.instruct(round, job, self._revisions[revision], self._recall)
         if not isinstance(instruction, Train):
             return instruction
         if not (progress.cohort and progress.allowance):  # A cohort keeps its size.
@@ -287,17 +309,18 @@ class Rounds:
     def _is_ready(self) -> bool:
         """An async buffer with too few updates for the rule waits for the next poll."""
         job = self._settings.job
-        if job.aggregate.mode == "sync":
+        if self._sync:
             return all(poll.over(job.train.quorum) for poll in self.open)
         size, least = buffer_size(job.aggregate, self._at_work), 1 if self._held else self._least
         return not size or sum(poll.useful for poll in self.open) >= max(size, least)
 
     def _close(self) -> None:
-        progress, useful = self.progress, sum(poll.useful for poll in self.open)
+        progress, useful, sync = self.progress, sum(poll.useful for poll in self.open), self._sync
+        needs_none = self._polls.stages.merges_empty_rounds or self._contributions.unsolved
         try:
             if failure := self.open[0].failure:
                 raise CoveyError(f"{failure}; trying again")
-            if not useful and not self._polls.stages.merges_empty_rounds:
+            if not useful and not needs_none:
                 raise CoveyError("no device sent an update in the last round; trying again")
             if 0 < useful < self._least:
                 raise CoveyError("too few updates came for aggregate.rule to judge; trying again")
@@ -309,7 +332,7 @@ class Rounds:
             progress.opens_at = max(progress.opens_at, self._clock.now + pause)
             progress.waiting = error.one_line
             self._log.notice(progress.waiting, warning=True)
-        overlap = self._settings.job.aggregate.mode == "async" and not self._at_end
+        overlap = not sync and not self._at_end
         for poll in self.open:
             self._participants.had_turn(poll.answered, progress.round)
             if poll.answered or not overlap:
@@ -330,22 +353,44 @@ class Rounds:
         state = ServerState(
             job, self._revisions[revision], codec, weights, step_bytes, memory, devices
         )
-        answers = _Answers(self.open, self._polls.stages, progress.round, self._participants)
-        step = algorithm_of(job).apply(state, answers)
+        kept = self._contributions if self._keeps_answers else None
+        answers = PolledAnswers(
+            self.open, self._polls.stages, progress.round, self._participants, self._revisions, kept
+        )
+        step = self._algorithm.apply(state, answers)
+        for name, vector in step.memory.items():
+            self._records.put_bytes(prefix + name, to_bytes(vector))
+        if step.final:
+            moved = apply_steps(codec, weights, [step.payload])
+            progress.head = self._history.extend(progress.head, step.payload, moved)
+            self._count(step)
+            progress.round, progress.revision = progress.round + 1, revision
+            progress.loss, progress.failures = step.loss, 0
+
+    def _count(self, step: Step) -> None:
+        """What a round that has moved the weights says of its devices."""
+        progress, participants, algorithm = self.progress, self._participants, self._algorithm
+        answered, query = (
+            [p for poll in self.open for p in poll.contributors()],
+            self.open[0].subject,
+        )
         if step.remark:
             self._log.notice(step.remark)
         self._log.note("algorithm", step.warning)
         if step.private:
-            progress.owner = self.open[0].contributors()[0].address
-        for name, vector in step.memory.items():
-            self._records.put_bytes(prefix + name, to_bytes(vector))
-        moved = apply_steps(codec, weights, [step.payload])
-        progress.head = self._history.extend(progress.head, step.payload, moved)
-        sync, merged = (
-            job.aggregate.mode == "sync",
-            [p for poll in self.open for p in poll.contributors()],
-        )
-        asked = sum(poll.asked if sync else len(poll.answered) for poll in self.open)
+            progress.owner = answered[0].address
+        if isinstance(algorithm, SumAlgorithm) and isinstance(query, Query):
+            for each in answered:
+                size = algorithm.size(query, self._revisions[query.revision])
+                participants.count_dense(each.address, 4 * size)
+        if self._keeps_answers:
+            participants.count_contributed(answered)
+            participants.leave_out(step.left_out)
+            self._contributions.on_solved()
+        else:
+            for address, reason in step.left_out.items():
+                participants.blame(address, reason)
+        progress.ended = algorithm.keeps_answers and bool(self._prefix)
+        merged = [each for each in answered if each.address not in step.left_out]
+        asked = sum(poll.asked if self._sync else len(poll.answered) for poll in self.open)
         self._journal.count(progress, progress.round + 1, step.loss, merged, asked)
-        progress.round, progress.revision = progress.round + 1, revision
-        progress.loss, progress.failures = step.loss, 0

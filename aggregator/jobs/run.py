@@ -62,7 +62,15 @@ class JobRun(JobHost):
         self.state = records.get("run", RunState) or RunState()
         self._profiling = Profiling(settings, participants, polls, records, clock, log)
         rounds = partial(
-            Rounds, settings, participants, polls, revisions, history, self.journal, self.state
+            Rounds,
+            settings,
+            participants,
+            polls,
+            revisions,
+            history,
+            self.journal,
+            self.state,
+            self.contributions,
         )
         self.rounds = rounds(self._profiling, records, clock, log)
         self.rollout = Rollout(
@@ -159,6 +167,7 @@ class JobRun(JobHost):
         )
         if stricter_keys(job, before):
             self._abandon_polls()
+            self.contributions.forget()
         unmet, was_stopped = ", ".join(stricter_keys(edited, job)), self.settings.stopped
         self.stop_training(
             f"the stricter {unmet} can't be applied to a model that has trained without it. Start "
@@ -169,8 +178,10 @@ class JobRun(JobHost):
         if job == before:
             return was_stopped != self.settings.stopped
         self.apply_settings(job)
-        self.state.done &= self.rounds.finished
         self.rounds.on_edited()
+        self.rollout.forgive()
+        self._log.note("patience", "")
+        self.state.done &= self.rounds.finished
         if not compiled and (job.data, job.model, job.privacy) != (
             before.data,
             before.model,
@@ -254,14 +265,27 @@ class JobRun(JobHost):
             self._settle(self._profiling.settled)
             self._profiling.forget()
         rollout.advance()
+        self._stop_if_patience_is_out()
         self.cohorts.advance()
         free = rollout.current is None and not self.cohorts.busy
-        if free and rollout.is_due(rounds.progress.round):
+        if free and rollout.is_due(rounds.progress.round, ended=rounds.progress.ended):
             rollout.propose(rounds.progress.round, rounds.progress)
         rollout.advance()  # A new candidate, a cohort's too, goes to the gate at once.
         self.stats.advance()
         self._uploads.advance(self.releases.live)
         return before != (self.releases.catalogue.serials, rollout.state.current)
+
+    def _stop_if_patience_is_out(self) -> None:
+        patience, round = self.settings.job.train.patience, self.rounds.progress.round
+        if patience and self.rollout.state.losses >= patience and not self.rounds.finished:
+            self.rounds.end()
+            self.rollout.skip_to(round)
+            text = f"training stopped after round {round}, as {patience} candidate(s) in a row lost"
+            self._log.note("patience", f"{text} (train.patience). Any edit of the job resumes it.")
+
+    def on_revoked(self, address: str) -> None:
+        super().on_revoked(address)
+        self.rounds.look_soon()
 
     def conclude(self, delivered: bool) -> None:
         busy = self.rollout.current or self.cohorts.busy or self._uploads.poll

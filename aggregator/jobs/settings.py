@@ -5,12 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from aggregator.fleet.hosted import Timing
+from covey.algorithms import algorithm_of
 from covey.combinations import check_combination
 from covey.device_settings import pack_settings
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.privacy import Privacy
 from covey.job.section import canonical, in_full
+from covey.job.traits import Trait
 from covey.privacy.strictness import SILENCE
 from covey.revision import id_of
 from covey.state.records import Records
@@ -56,7 +58,7 @@ def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
         "data": _FIXED_DATA,
         "anomaly": ("scope",) * task_of(running).has_threshold,
         "cluster": running.cluster.__struct_fields__,
-        "train": ("method",),
+        "train": ("method", "warm_start")[: 1 + (Trait.UPDATES in algorithm_of(running).gives)],
         "privacy": _fixed_privacy(running.privacy, edited.privacy),
         "release": ("rule",) if running.privacy.epsilon else (),  # The gate's budget is set.
         "model": running.model.__struct_fields__,

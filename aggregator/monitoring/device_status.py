@@ -107,7 +107,13 @@ def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[st
         return "joining", "it has not yet read its logs."
     if not said.windows[0]:
         return "declined", "it has no window to train on. Collect more data, or lower data.window."
-    trouble = part.fault or device.conflict
+    if part.left_out:
+        return "failing", part.left_out
+    trouble = (
+        part.fault
+        or device.conflict
+        or "train.devices leaves it out of training." * part.passed_over
+    )
     if said.refused:
         trouble = f"it did not install release {said.refused[0]}: {said.refused[1]}"
     if device.back_at is not None:

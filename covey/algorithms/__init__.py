@@ -8,6 +8,7 @@ from covey.algorithms.ridge import Ridge
 from covey.algorithms.scaffold import Scaffold
 from covey.errors import CoveyError
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.queries import QUERIES
 from covey.queries.kind import QueryKind
 from covey.tasks import TASKS, task_of
@@ -31,6 +32,12 @@ def methods() -> list[str]:
 
 def algorithm_of(job: Job) -> Algorithm:
     return ALGORITHMS[task_of(job).algorithm or job.train.method]
+
+
+def first_algorithm(job: Job) -> Algorithm:
+    """That of round 1."""
+    own = algorithm_of(job)
+    return ALGORITHMS["ridge"] if job.train.warm_start and Trait.UPDATES in own.gives else own
 
 
 def kind_of(query: Query) -> QueryKind:

@@ -4,16 +4,14 @@ Between the two, the stages carry the answers, and an algorithm does not know wh
 """
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-from msgspec.structs import replace
 
 from covey.algorithms.training import LocalTraining
-from covey.codec import Codec, Vector, to_bytes
-from covey.errors import CoveyError
+from covey.codec import Codec, Vector
 from covey.job import Job
 from covey.job.traits import Conflict, TableRow, Trait
 from covey.queries.kind import Sums
@@ -49,6 +47,15 @@ class RoundAnswers(Protocol):
     def sums(self) -> Iterator[np.ndarray]:
         """Each device's numbers, or only their total."""
 
+    def contributions(self) -> "Contributions":
+        """The same, with the earlier answers of other devices if the algorithm keeps those."""
+
+
+Contributions = Mapping[str, Callable[[], np.ndarray]]
+"""By a device's address: a function that reads its numbers."""
+Recall = Callable[[str], Vector | None]
+"""Reads an entry of `ServerState.memory`."""
+
 
 @dataclass(frozen=True)
 class ServerState:
@@ -80,6 +87,10 @@ class Step:
     """It stands in `covey status` until the next step."""
     private: bool = False
     """The weights show one device's own readings, so no other may ever have them."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why, by the address of each device whose contribution was not used."""
+    final: bool = True
+    """If not, only the memory has changed, and the round goes on with another question."""
 
 
 class Algorithm(TableRow, abc.ABC):
@@ -89,9 +100,11 @@ class Algorithm(TableRow, abc.ABC):
     """Its name in the field."""
     device_keys: tuple[str, ...] = ()
     """The keys of `[aggregate]` that its device half reads."""
+    keeps_answers = False
+    """An answer holds until the device's data changes, so a round asks only those whose has."""
 
     @abc.abstractmethod
-    def instruct(self, round: Train, job: Job, revision: Revision) -> Train | Query:
+    def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Train | Query:
         """What the round's devices are told to do."""
 
     @abc.abstractmethod
@@ -102,24 +115,13 @@ class Algorithm(TableRow, abc.ABC):
 class UpdateAlgorithm(Algorithm):
     """Devices answer with a change to the weights, which the stages may compress and clip."""
 
-    gives = Trait.UPDATES
+    gives = Trait.UPDATES | Trait.BOUNDED
 
-    def instruct(self, round: Train, job: Job, revision: Revision) -> Train:
+    def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Train:
         return round
 
     @abc.abstractmethod
     def local(self, training: LocalTraining) -> Change: ...
-
-
-@dataclass(frozen=True)
-class Solution:
-    """The weights that a round's sums call for."""
-
-    weights: Vector
-    loss: float
-    remark: str = ""
-    warning: str = ""
-    private: bool = False
 
 
 class SumAlgorithm(Algorithm, Sums):
@@ -128,30 +130,14 @@ class SumAlgorithm(Algorithm, Sums):
     kind: str
     """Of its rounds' queries."""
 
-    def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
-        with np.errstate(all="ignore"):
-            solution = self.solve(state, answers.sums())
-            change = solution.weights - state.weights
-        if not np.isfinite(change).all():
-            raise CoveyError(
-                "the devices' sums have no finite solution", "Look for absurd readings."
-            )
-        return Step(
-            to_bytes(change), solution.loss, {}, solution.remark, solution.warning, solution.private
-        )
-
-    def instruct(self, round: Train, job: Job, revision: Revision) -> Query:
-        query = Query(round.id, self.kind, 0, round.weights, (float(job.model.normalise),))
-        return self.with_room(replace(query, revision=round.revision), revision)
-
-    @abc.abstractmethod
-    def solve(self, state: ServerState, sums: Iterable[np.ndarray]) -> Solution:
-        """The aggregator's half. Its result is broadcast without loss."""
+    def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
+        """Why any of them must be left out."""
+        return {}
 
 
 def takes_no_steps(job: Job) -> Conflict:
     return (
         job.train.steps or job.train.epochs or job.optimiser.proximal,
         f'train.method = "{job.train.method}" takes no local steps',
-        "Remove train.steps, train.epochs and optimiser.proximal.",
+        'Remove train.steps, train.epochs and optimiser.proximal, or set train.method = "local".',
     )

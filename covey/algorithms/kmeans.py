@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
-from covey.algorithms.algorithm import ServerState, Solution, SumAlgorithm
+from covey.algorithms.algorithm import Recall, RoundAnswers, ServerState, Step, SumAlgorithm
+from covey.codec import to_bytes
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.aggregate import Aggregate
@@ -25,7 +27,7 @@ from covey.profile import Profile
 from covey.queries.kind import LocalQuery
 from covey.revision import Revision
 from covey.tasks.cluster import units_of
-from covey.wire.instructions import Query
+from covey.wire.instructions import Query, Train
 
 _HALF_MEAN = 0.8  # Of one half of a normal distribution, in deviations.
 _LOOSE = 0.5  # A cluster is split only if its squared error is this share of the largest.
@@ -80,8 +82,13 @@ class KMeans(SumAlgorithm):
             np.add.at(sums, nearest[at], np.c_[np.ones(len(gaps)), gaps, gaps**2])
         return np.r_[len(groups), np.c_[sums[:, 0] ** 2 / _SQUARE_UNIT, sums].ravel()]
 
-    def solve(self, state: ServerState, sums: Iterable[np.ndarray]) -> Solution:
-        job, revision = state.job, state.revision
+    def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Query:
+        query = Query(round.id, self.kind, 0, round.weights, (float(job.model.normalise),))
+        return self.with_room(replace(query, revision=round.revision), revision)
+
+    @np.errstate(all="ignore")
+    def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
+        job, revision, sums = state.job, state.revision, answers.sums()
         count, rows, _ = revision.plan.tensors[0].shape
         whole, table = _totals((each[1:].reshape(count, -1) for each in sums), state.devices)
         members, (gaps, squares) = whole[:, :1].clip(1), np.hsplit(whole[:, 1:], 2)
@@ -98,8 +105,13 @@ class KMeans(SumAlgorithm):
             f"{held} of {count} centres lie off their windows: one device alone has those, and "
             "every device would learn where they are. Add devices that share those states."
         )
-        weights = centres.ravel().astype(np.float32)
-        return Solution(weights, loss, warning=warning * bool(held), private=state.devices == 1)
+        if not np.isfinite(change := centres.ravel().astype(np.float32) - state.weights).all():
+            raise CoveyError(
+                "the devices' sums have no finite solution", "Look for absurd readings."
+            )
+        return Step(
+            to_bytes(change), loss, warning=warning * bool(held), private=state.devices == 1
+        )
 
 
 _Batch = tuple[slice, np.ndarray, np.ndarray]

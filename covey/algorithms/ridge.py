@@ -1,130 +1,293 @@
-"""Ridge regression in one round, from each device's sums of products.
+"""Ridge regression on a model's last layer, in one round (as in Fed3R, arXiv:2406.01116).
 
-With z = [1, readings, targets] in the model's own units, a device sends the upper half of ΣzzT.
-Any group of devices can then be fitted, or scored, from the sum of theirs.
+A device sends the Gram matrix of its targets and features. The aggregator keeps each device's, so
+one that changes or leaves is replaced or taken out, and the head is solved again from the rest.
 """
 
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
-from covey.algorithms.algorithm import ServerState, Solution, SumAlgorithm, takes_no_steps
+from covey.algorithms.algorithm import (
+    Contributions,
+    Recall,
+    RoundAnswers,
+    ServerState,
+    Step,
+    SumAlgorithm,
+    takes_no_steps,
+)
+from covey.codec import Vector, from_bytes, to_bytes
+from covey.data.changes import sketch_examples
+from covey.errors import CoveyError, GarbageError
 from covey.job import Job
 from covey.job.traits import Conflict, Need, Trait
+from covey.least_counts import LEAST_WINDOWS, require
+from covey.plan import Head, Plan
 from covey.predictor import in_batches
-from covey.queries.kind import LocalQuery
+from covey.queries.kind import LocalQuery, QueryAnswer, check_sums
 from covey.revision import Revision
-from covey.tasks import TASKS
-from covey.wire.instructions import Query
+from covey.solver import gram, private, screening
+from covey.solver.calibration import calibrated
+from covey.solver.fit import CrossValidation, fold_count, squared_error
+from covey.solver.private import Batch, FeatureFrame
+from covey.tasks import TASKS, task_of
+from covey.tasks.classify import class_weights
+from covey.wire.instructions import Query, Train
 
-MAX_RIDGE_FEATURES = 2048
-_FOLDS = 5
-PENALTIES = 10.0 ** np.arange(-8, 3.1, 0.5)
-"""Values of `optimiser.l2` to choose from."""
-_SOLVES_ONLY = (
-    'ridge regression solves only the whole "linear" model for squared error, to regress or '
-    "forecast",
-    "Remove model.architecture, model.loss, model.freeze and optimiser.l1, or train.method.",
-)
+_EXACT, _COMPRESSED = b"\0", b"\1"
+_BYTES_A_FEATURE, _VALUE_BITS, _ALWAYS_EXACT = 38, 16, 4096
+_STANDARDISED_BITS = 12
+_LINEAR = Head("head.weight", "head.bias", scaled=False)
+"""That of a plan in format 1 or 2, which is always the `linear` model's."""
+
+
+def _head(plan: Plan) -> Head:
+    return plan.head or _LINEAR
+
+
+def _shape(revision: Revision) -> tuple[int, int]:
+    """How many targets, and how many features."""
+    name = _head(revision.plan).weight
+    features, targets = next(each.shape for each in revision.plan.tensors if each.name == name)
+    return targets, features
+
+
+def _frame(query: Query, revision: Revision) -> FeatureFrame:
+    return FeatureFrame.read(from_bytes(query.frame), _shape(revision)[1])
 
 
 class Ridge(SumAlgorithm):
     """The penalty is `optimiser.l2`, or is cross-validated by leaving devices out."""
 
     title, kind = "ridge regression", "ridge"
-    implied = {"model.architecture": "linear", "train.rounds": 1}
+    gives = Trait.BOUNDED | Trait.SOLVED_HEAD
+    keeps_answers = True
+    implied = {
+        "model.architecture": {"classify": "features", "regress": "linear", "forecast": "linear"},
+        "train.rounds": 1,
+        "train.devices_per_round": 1000,
+        "release.every": 1,
+    }
 
     def needs(self, job: Job) -> Iterator[Need]:
-        yield Need(Trait.VALUES, *_SOLVES_ONLY)
-
-    def conflicts(self, job: Job) -> Iterator[Conflict]:
-        model = job.model
-        yield takes_no_steps(job)
-        plain = (model.architecture, model.loss or "mse") == ("linear", "mse")
-        yield (not plain or model.freeze or job.optimiser.l1, *_SOLVES_ONLY)
-        yield (
-            (features := job.data.window * len(job.data.channels)) > MAX_RIDGE_FEATURES,
-            f"ridge regression takes up to {MAX_RIDGE_FEATURES:,} readings in a window, not "
-            f"{features:,}, as its statistics grow with the square",
-            "Lower data.window, or remove train.method.",
+        yield Need(
+            Trait.CLASSES | Trait.VALUES,
+            'ridge regression solves only for known answers, and the task "{task}" has none',
+            "Remove train.method and train.warm_start, or choose another model.architecture.",
         )
 
+    def conflicts(self, job: Job) -> Iterator[Conflict]:
+        yield takes_no_steps(job)
+        yield (
+            job.model.loss not in (None, task_of(job).losses[0]) or job.optimiser.l1,
+            "ridge regression solves only for squared error, with a penalty on squared weights",
+            'Remove model.loss and optimiser.l1, or set train.method = "local".',
+        )
+
+    # The question.
+
+    def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Query:
+        weights = class_weights(job, revision.profile)
+        numbers = tuple(weights.tolist()) if (weights != 1).any() else ()
+        numbers = numbers if revision.plan.head else (float(job.model.normalise),)
+        query = Query(round.id, self.kind, 0, round.weights, numbers, revision=round.revision)
+        if job.privacy.epsilon:
+            frame = FeatureFrame.read(recall("frame"), _shape(revision)[1])
+            query = replace(query, share=private.SHARES[frame.done], frame=to_bytes(frame.pack()))
+        exact = self.with_room(query, revision)
+        if job.privacy.on or job.compression.ratio == 1:
+            return exact
+        budget = max(self._budget(job, exact, revision), gram.least_bytes(*_shape(revision)))
+        return replace(exact, answer_bytes=min(budget, exact.answer_bytes))
+
+    def _budget(self, job: Job, exact: Query, revision: Revision) -> int:
+        """Features that predict values are often all but collinear, so those get more bits."""
+        size, goal, (targets, features) = (
+            self.size(exact, revision),
+            job.compression,
+            _shape(revision),
+        )
+        if job.train.method == self.kind and (goal.update_bytes or goal.ratio):
+            return goal.update_bytes or int(4 * size / (goal.ratio or 1))
+        if revision.profile.classes:
+            return max(_ALWAYS_EXACT, (_BYTES_A_FEATURE + targets) * features)
+        return max(_ALWAYS_EXACT, size * _VALUE_BITS // 8)
+
     def size(self, query: Query, revision: Revision) -> int:
-        return _side(revision) * (_side(revision) + 1) // 2
+        targets, features = _shape(revision)
+        if query.share:
+            return 1 + _frame(query, revision).size(targets)
+        return 1 + (1 + targets + features) * (2 + targets + features) // 2
+
+    # The device's half.
 
     def local(self, asked: LocalQuery) -> np.ndarray:
-        revision, windows = asked.revision, asked.dataset.train
         asked.dataset.check()
-        assert windows.targets is not None
-        profile, products = revision.profile, np.zeros((_side(revision),) * 2)
-        mean, scale = (profile.mean, profile.scale) if asked.query.numbers[0] else (0.0, 1.0)
-        for indices, batch in in_batches(windows, np.arange(len(windows)), 1 << 17):
-            x = batch.astype(np.float64)
-            base = TASKS[revision.task].baseline(x, revision.data, profile)
-            y = (windows.targets[indices] - base) / profile.target_scale
-            z = np.c_[np.ones(len(x)), ((x - mean) / scale).reshape(len(x), -1), y]
-            products += z.T @ z
-        return products[np.triu_indices(len(products))]
+        targets, count = _shape(asked.revision)[0], len(asked.examples().indices)
+        require(count, LEAST_WINDOWS)
+        if asked.query.share:
+            return np.r_[1, _frame(asked.query, asked.revision).answer(_guarded(asked), targets)]
+        total = _gram_of(_guarded(asked))
+        if not total[0, 0]:
+            raise CoveyError("none of its classes has a weight (model.class_weights)")
+        return np.r_[count, gram.to_triangle(total)]
 
-    def solve(self, state: ServerState, sums: Iterable[np.ndarray]) -> Solution:
-        revision, given = state.revision, state.job.optimiser.l2
-        side, targets = _side(revision), len(revision.profile.target_mean)
-        halves: dict[int, np.ndarray] = {}
-        for index, each in enumerate(sums):
-            halves[index % _FOLDS] = halves.get(index % _FOLDS, 0) + each
-        folds = [np.zeros((side, side)) for _ in halves]
-        for fold, half in zip(folds, halves.values(), strict=True):
-            fold[np.triu_indices(side)] = fold.T[np.triu_indices(side)] = half
-        total = sum(folds[1:], folds[0])
-        fit = _Fit(total, targets)
-        l2 = given or _best_penalty(folds, fit, targets)
-        coefficients = fit.coefficients(l2)
-        parts = {"head.weight": coefficients[1:], "head.bias": coefficients[0]}
-        weights = np.concatenate([parts[each.name].ravel() for each in revision.plan.tensors])
-        loss = _squared_error(total, coefficients) / float(fit.count * targets)
-        remark = "" if given else f"cross-validation chose optimiser.l2 = {l2:.3g}"
-        return Solution(weights.astype(np.float32), loss, remark)
+    def answer(self, asked: LocalQuery) -> QueryAnswer:
+        payload, examples = (
+            self.pack(self.local(asked), asked.query, asked.revision),
+            asked.examples(),
+        )
+        return QueryAnswer(
+            payload, sketch_examples(examples.windows, examples.indices, examples.targets)
+        )
+
+    def pack(self, numbers: np.ndarray, query: Query, revision: Revision) -> bytes:
+        if not np.isfinite(numbers).all():
+            raise CoveyError("the loss turned NaN: its features are not numbers")
+        if query.answer_bytes >= self.with_room(query, revision).answer_bytes:
+            return _EXACT + super().pack(numbers, query, revision)
+        matrix, targets = gram.from_triangle(numbers[1:]), _shape(revision)[0]
+        head = _COMPRESSED + round(numbers[0]).to_bytes(5)
+        return head + gram.compress(matrix, targets, query.answer_bytes - len(head))
+
+    # The aggregator's half.
+
+    def read(self, payload: bytes, query: Query, revision: Revision) -> np.ndarray:
+        if payload[:1] == _EXACT:
+            numbers = super().read(payload[1:], query, revision)
+        elif payload[:1] == _COMPRESSED and not query.share:
+            with np.errstate(all="ignore"):
+                matrix = gram.expand(payload[6:], *_shape(revision))
+            numbers = check_sums(np.r_[int.from_bytes(payload[1:6]), gram.to_triangle(matrix)])
+        else:
+            raise GarbageError("its sums are misshapen")
+        if not query.share and numbers[1] < 1e-9:
+            raise GarbageError("its sums are out of range")
+        return numbers
+
+    def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
+        classes, scaled = bool(revision.profile.classes), _head(revision.plan).scaled
+        return screening.screen(_grams(contributions), _shape(revision)[0], scaled, classes)
+
+    def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
+        if state.job.privacy.epsilon:
+            return _apply_privately(state, next(answers.sums()))
+        revision, contributions = state.revision, answers.contributions()
+        left_out, (targets, features) = self.screen(contributions, revision), _shape(revision)
+        grams = [read for name, read in _grams(contributions).items() if name not in left_out]
+        if not grams:
+            raise CoveyError("no device's sums are left to solve from")
+        side = 1 + targets + features
+        folds = np.zeros((fold_count(len(grams), side), side, side))
+        for at, read in enumerate(grams):
+            folds[at % len(folds)] += read()
+        tried = CrossValidation(list(folds), targets, _head(revision.plan).scaled)
+        given = state.job.optimiser.l2 if state.job.train.method == self.kind else 0
+        fit, l2 = tried.whole, given or tried.best_penalty()
+        coefficients = calibrated(tried, l2) if revision.profile.classes else fit.coefficients(l2)
+        return Step(
+            _step_to(state, coefficients, fit.mean, fit.spread),
+            squared_error(tried.total, fit.coefficients(l2)) / (fit.count * targets),
+            remark="" if given else f"cross-validation chose optimiser.l2 = {l2:.3g}",
+            left_out=left_out,
+        )
 
 
-def _side(revision: Revision) -> int:
-    data = revision.data
-    return 1 + data.window * len(data.channels) + len(revision.profile.target_mean)
+def _batches(asked: LocalQuery) -> Iterator[Batch]:
+    revision, examples = asked.revision, asked.examples()
+    extract = asked.extractor() if revision.plan.head else None
+    profile, weights = revision.profile, np.array(asked.query.numbers)
+    assert examples.targets is not None
+    for indices, windows in in_batches(examples.windows, examples.indices, 1 << 17):
+        known, ones = examples.targets[indices], np.ones(len(indices))
+        if extract:
+            x = extract(windows).astype(np.float64)
+        else:  # In formats 1 and 2, the features are the readings.
+            mean, scale = (profile.mean, profile.scale) if weights[0] else (0.0, 1.0)
+            x = ((windows - np.array(mean)) / scale).reshape(len(ones), -1)
+        if profile.classes:
+            y = np.equal.outer(known, range(len(profile.classes))).astype(np.float64)
+            yield y, x, weights[known] if len(weights) else ones
+        else:
+            base = TASKS[revision.task].baseline(windows.astype(np.float64), revision.data, profile)
+            yield (known - base) / profile.target_scale, x, ones
 
 
-class _Fit:
-    """One eigendecomposition serves every penalty. The intercept is not penalised."""
-
-    def __init__(self, products: np.ndarray, targets: int) -> None:
-        self.count, self._targets = products[0, 0], targets
-        self._means = products[0, 1:] / self.count
-        centred = products[1:, 1:] - self.count * np.outer(self._means, self._means)
-        values, self._basis = np.linalg.eigh(centred[:-targets, :-targets])
-        self._values = values.clip(0)[:, None]
-        self._projected = self._basis.T @ centred[:-targets, -targets:]
-
-    def coefficients(self, l2: float) -> np.ndarray:
-        """The intercept, then a row for each reading."""
-        slopes = self._basis @ (self._projected / (self._values + self.count * l2 / 2))
-        split = -self._targets
-        return np.vstack([self._means[split:] - self._means[:split] @ slopes, slopes])
-
-    def freedom(self, l2: float) -> float:
-        return 1 + float((self._values / (self._values + self.count * l2 / 2)).sum())
+def _gram_of(batches: Iterable[Batch]) -> np.ndarray:
+    rows = (np.c_[np.ones(len(x)), y, x] * np.sqrt(w)[:, None] for y, x, w in batches)
+    return np.asarray(sum(each.T @ each for each in rows))
 
 
-def _squared_error(products: np.ndarray, coefficients: np.ndarray) -> float:
-    residual = np.vstack([coefficients, -np.eye(coefficients.shape[1])])
-    return max(0.0, float(((products @ residual) * residual).sum()))
+def _guarded(asked: LocalQuery) -> Iterator[Batch]:
+    """The mean of a class with few windows would all but be one of them, so those are blurred."""
+    examples, classes = asked.examples(), len(asked.revision.profile.classes)
+    assert examples.targets is not None
+    counts = np.bincount(examples.targets[examples.indices], None, classes) if classes else 0
+    if not np.any(few := (counts > 0) & (counts < LEAST_WINDOWS)):
+        yield from _batches(asked)
+        return
+    spread = _spread_within(_gram_of(_batches(asked)), classes)
+    for y, x, weights in _batches(asked):
+        for at in np.flatnonzero(y @ few):
+            # A window always gets the same noise, so that asking again does not average it away.
+            random = np.random.default_rng(zlib.crc32(x[at].astype(np.float32).tobytes()))
+            x[at] += spread * random.standard_normal(len(spread))
+        yield y, x, weights
 
 
-def _best_penalty(folds: list[np.ndarray], whole: _Fit, targets: int) -> float:
-    total, errors = sum(folds[1:], folds[0]), np.zeros(len(PENALTIES))
-    if len(folds) == 1:  # One device, or one masked sum: generalised cross-validation.
-        for index, l2 in enumerate(PENALTIES):
-            spare = max(1 - whole.freedom(l2) / whole.count, 1e-9)
-            errors[index] = _squared_error(total, whole.coefficients(l2)) / spare**2
-    else:
-        for fold in folds:
-            fit = _Fit(total - fold, targets)
-            errors += [_squared_error(fold, fit.coefficients(l2)) for l2 in PENALTIES]
-    return float(PENALTIES[errors.argmin()])
+def _spread_within(total: np.ndarray, classes: int) -> np.ndarray:
+    """Each feature's deviation within a class, but at least a quarter of its whole deviation."""
+    counts, sums = total[0, 1 : classes + 1, None], total[1 : classes + 1, classes + 1 :]
+    within = total.diagonal()[classes + 1 :] - (sums**2 / counts.clip(1e-30)).sum(0)
+    whole = gram.moments(total)[1].diagonal()[classes:]
+    return np.sqrt(np.maximum(within / max(total[0, 0], 1e-30), whole / 16).clip(0))
+
+
+def _grams(contributions: Contributions) -> Mapping[str, Callable[[], np.ndarray]]:
+    def reader(read: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+        return lambda: gram.from_triangle(read()[1:])
+
+    return {name: reader(read) for name, read in contributions.items()}
+
+
+def _apply_privately(state: ServerState, noisy: np.ndarray) -> Step:
+    (targets, features), noise, total = _shape(state.revision), float(noisy[0]), noisy[1:]
+    frame = FeatureFrame.read(state.memory.get("frame"), features)
+    if frame.done + 1 < len(private.SHARES):
+        return Step(b"", None, {"frame": frame.after(total, noise, targets).pack()}, final=False)
+    classes = bool(state.revision.profile.classes)
+    coefficients = frame.solve(total, noise, targets, classes, state.job.optimiser.l2)
+    return Step(_step_to(state, coefficients, frame.centre, frame.spread), None)
+
+
+def _step_to(
+    state: ServerState, coefficients: np.ndarray, mean: np.ndarray, spread: np.ndarray
+) -> bytes:
+    """The payload that gives the model this head, and standardises its features if it can."""
+    plan, codec, goal = state.revision.plan, state.codec, state.job.compression
+    head, places, change = _head(plan), plan.places(), np.zeros(codec.size, np.float32)
+    budget = 4 * coefficients.size + 64
+    if head.shift:
+        budget = coefficients.size * _STANDARDISED_BITS // 8 + 4 * len(mean) + 64
+    own = state.job.train.method == Ridge.kind and goal.step_bytes
+    budget = codec.lossless_bytes if goal.ratio == 1 else own or budget
+
+    def move(name: str, values: np.ndarray) -> Vector:
+        change[places[name]] = values.ravel() - state.weights[places[name]]
+        if not np.isfinite(change).all():
+            raise CoveyError(
+                "the devices' sums have no finite solution", "Look for absurd readings."
+            )
+        return change
+
+    intercepts, slopes = coefficients[0], coefficients[1:]
+    if head.shift:  # The head makes up for how these two are rounded on the way.
+        move(head.log_gain, -np.log(spread))
+        sent = state.weights + codec.decode(codec.encode(move(head.shift, -mean / spread), budget))
+        slopes = slopes / np.exp(sent[places[head.log_gain]], dtype=np.float64)[:, None]
+        intercepts = intercepts - sent[places[head.shift]] @ slopes
+    move(head.weight, slopes)
+    return codec.encode(move(head.bias, intercepts), budget)

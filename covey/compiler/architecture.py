@@ -7,13 +7,16 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from covey.algorithms import first_algorithm
 from covey.compiler.fine_tuning import Pretrained
+from covey.compiler.head import with_solved_head
 from covey.errors import InputError, did_you_mean
 from covey.graph.importer.interface import ModelFile
 from covey.graph.objective import Network
 from covey.graph.parameters import fresh_names
-from covey.graph.tensor import Tensor
+from covey.graph.tensor import Tensor, placeholder
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.tasks import task_of
 from covey.tasks.pretrain import ENCODER, Pretrain
 from covey.user_code import run_user_code
@@ -28,6 +31,11 @@ def zoo() -> dict[str, Path]:
 
 
 def load_network(job: Job) -> Network:
+    network = _unsolved(job)
+    return with_solved_head(network) if Trait.SOLVED_HEAD in first_algorithm(job).gives else network
+
+
+def _unsolved(job: Job) -> Network:
     if not task_of(job).architecture:  # Its head is all the model that it has.
         return lambda x, outputs: x
     if not job.model.start:
@@ -79,7 +87,11 @@ def _load_onnx(path: Path, job: Job) -> Network:
         )
     if file.dtype.kind != "f" and job.model.normalise:
         raise InputError(f"{path} takes integers", "Set model.normalise = false.")
-    return file.fit(job.data.window, len(job.data.channels))
+    network = file.fit(job.data.window, len(job.data.channels))
+    if "covey.profile" not in file.metadata:
+        return network
+    # A release normalises its own input.
+    return lambda x, outputs: network(placeholder("windows", x.shape), outputs)
 
 
 def _check_options(name: str, build: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -11,17 +11,19 @@ from onnx import numpy_helper
 
 from covey.compiler.architecture import load_network
 from covey.compiler.fine_tuning import Pretrained
+from covey.compiler.head import find_head, frozen_patterns
 from covey.errors import InputError
 from covey.graph.export import export_graph, export_header
 from covey.graph.objective import Network, Objective
 from covey.graph.selection import Selection, select
 from covey.graph.step import build_step
-from covey.graph.tensor import BATCH, Tensor, placeholder
+from covey.graph.tensor import BATCH, Tensor, placeholder, rewrite
 from covey.graph.training_mode import for_inference, require_spread
 from covey.graph.verification import step_fault
 from covey.job import Job
 from covey.job.traits import Trait
 from covey.plan import Plan, TensorSpec
+from covey.plan.features import FEATURES
 from covey.plan.patterns import personal_names
 from covey.plan.seeding import uniform
 from covey.profile import Profile, Summary, profile_of
@@ -48,9 +50,18 @@ def assemble(
     flat = [*chosen.trained, *chosen.statistics]
     values = _first_values([*flat, *chosen.frozen], seed)
 
-    graph = build_step(objective.loss, chosen.trained, chosen.statistics, job.optimiser)
-    step = export_graph("step", [*objective.inputs, *graph.inputs], graph.outputs)
-    release = export_graph("model", objective.inputs[:1], _for_inference(objective))
+    loss, inputs, outputs = objective.loss, list(objective.inputs), dict(objective.outputs)
+    head, features = find_head(loss, flat) or (None, None)
+    if head and features:
+        outputs[FEATURES] = features
+        if head.fixed:
+            inputs.append(given := placeholder(FEATURES, features.shape))
+            [loss] = rewrite([loss], lambda node, _: given if node is features.node else None)
+    graph = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
+    step = export_graph("step", [*inputs, *graph.inputs], graph.outputs)
+    released = dict(zip(outputs, for_inference(list(outputs.values())), strict=True))
+    release = export_graph("model", inputs[:1], released)
+    del release.output[len(objective.outputs) :]  # The features keep their name inside.
     header, oldest = export_header([objective.loss])
     shared = [numpy_helper.from_array(values[x], x.node["name"]) for x in chosen.frozen]
     plan = Plan(
@@ -67,6 +78,7 @@ def assemble(
         metadata=_metadata(job, profile)
         | objective.metadata
         | {"covey.data": encode_data(job.data)},
+        head=head,
     )
     return plan, np.concatenate([values[x].ravel() for x in flat])
 
@@ -81,6 +93,7 @@ def _check_network(job: Job, network: Network, profile: Profile) -> None:
     """The profile must be in the units of made-up readings: a mean of 0, and a scale of 1."""
     job = replace(job, model=replace(job.model, class_weights="equal"))
     objective = build_objective(job, profile, network)
+    find_head(objective.loss, [])
     if fault := training_fault(job, objective, _choose(job, objective)):
         raise InputError(
             f"{job.model.architecture} can't be trained as it would be released: {fault}",
@@ -98,7 +111,7 @@ def training_fault(job: Job, objective: Objective, chosen: Selection) -> str | N
 
 
 def _choose(job: Job, objective: Objective) -> Selection:
-    chosen = select(objective.loss, job.model.freeze)
+    chosen = select(objective.loss, frozen_patterns(job, objective.loss))
     chosen.require_trainable(job.model.architecture or "the model")
     require_spread(objective.loss, chosen.statistics, job.optimiser.batch_size)
     if job.personal.layers:
@@ -123,11 +136,6 @@ def _spec(x: Tensor, role: Literal["trained", "statistic"]) -> TensorSpec:
     return TensorSpec(
         given["name"], x.shape, role, given.get("centre", 0.0), given.get("spread", 0.0)
     )
-
-
-def _for_inference(objective: Objective) -> dict[str, Tensor]:
-    outputs = for_inference(list(objective.outputs.values()))
-    return dict(zip(objective.outputs, outputs, strict=True))
 
 
 def _metadata(job: Job, profile: Profile) -> dict[str, str]:

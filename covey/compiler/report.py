@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from covey.compiler.head import frozen_patterns
 from covey.compiler.plan import assemble, build_objective, stand_in_profile, training_fault
 from covey.graph.importer.interface import ModelFile
 from covey.graph.importer.obstacles import Obstacle, Unrunnable
@@ -83,7 +84,7 @@ def examine_file(path: Path, settings: Sequence[str]) -> tuple[CheckReport, Plan
 def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, Plan | None]:
     job = replace(job, model=replace(job.model, class_weights="equal"))
     objective = build_objective(job, profile, network)
-    chosen = select(objective.loss, job.model.freeze)
+    chosen = select(objective.loss, frozen_patterns(job, objective.loss))
     noted = [n["_obstacle"] for n in walk([objective.loss]) if "_obstacle" in n.attributes]
     roles = dict.fromkeys(chosen.trained, "trained") | dict.fromkeys(chosen.statistics, "statistic")
     report = CheckReport(

@@ -55,6 +55,9 @@ def select(loss: Tensor, freeze: Sequence[str]) -> Selection:
         and all(x in free and x.node["role"] == "statistic" for x in node.inputs[3:])
         for x in node.inputs[3:]
     }
+    statistics |= {
+        x: None for x in free if x.node["role"] == "statistic" and "part" in x.node.attributes
+    }
     stuck = [node for node in reversed(nodes) if "_obstacle" in node.attributes]
     below = set(weights_of(x for node in stuck for x in node.inputs))
     return Selection(

@@ -1,7 +1,8 @@
 """The job file's `[train]` and `[augment]` sections: how rounds run, and how windows are varied."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -18,6 +19,9 @@ class TrainSettings(Section, frozen=True, kw_only=True):
     rounds: Annotated[
         int, Meta(ge=0, le=10**9, description="How many rounds to run; 0 is no end.")
     ] = 60
+    patience: Annotated[
+        Count | None, Meta(description="Stop once this many candidates in a row lose at the gate.")
+    ] = None
     min_devices: Annotated[
         Count | None,
         Meta(
@@ -33,6 +37,14 @@ class TrainSettings(Section, frozen=True, kw_only=True):
             description="The most devices to choose for a round; in async mode, to keep at work.",
         ),
     ] = 100
+    devices: Annotated[
+        tuple[str, ...],
+        Meta(
+            max_length=10_000,
+            description='Which devices train, by name or tag: ["pump-*", "city=oslo", "!pump-7"]. '
+            "All if omitted. The others still score and serve releases.",
+        ),
+    ] = ()
     selection: Annotated[
         Literal["random", "fair"],
         Meta(description='"fair" first chooses those that have waited longest to be merged.'),
@@ -57,9 +69,12 @@ class TrainSettings(Section, frozen=True, kw_only=True):
         str,
         Meta(
             description="The algorithm: local steps (FedAvg), steps with the scaffold "
-            "correction, one gradient (FedSGD), or sums for ridge regression."
+            "correction, one gradient (FedSGD), or ridge regression on the last layer."
         ),
     ] = "local"
+    warm_start: Annotated[
+        bool, Meta(description="Round 1 solves the last layer by ridge, and steps go on from that.")
+    ] = False
     epochs: Annotated[
         Annotated[float, Meta(gt=0, le=1e4)] | None,
         Meta(
@@ -73,6 +88,16 @@ class TrainSettings(Section, frozen=True, kw_only=True):
     seed: Annotated[
         int, Meta(ge=0, lt=2**32, description="Fixes first weights, selection and batches.")
     ] = 0
+
+    def chooses(self, name: str, tags: Mapping[str, str]) -> bool:
+        """Patterns apply in order, and a leading ! takes away."""
+        names = name, *(f"{key}={value}" for key, value in tags.items())
+        chosen = not self.devices or self.devices[0].startswith("!")
+        for pattern in self.devices:
+            glob = pattern.removeprefix("!")
+            if any(each == glob or fnmatchcase(each, glob) for each in names):
+                chosen = glob == pattern
+        return chosen
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:

@@ -22,6 +22,10 @@ class Trait(enum.Flag):
     """It learns from labels that a person can add."""
     UPDATES = enum.auto()
     """A device answers a round with a change to the weights, not with sums."""
+    BOUNDED = enum.auto()
+    """A device's answer can be held to a length, which noise is then calibrated to."""
+    SOLVED_HEAD = enum.auto()
+    """The model's last layer is solved, and not trained."""
     EACH_ANSWER = enum.auto()
     """The aggregator may use each device's answer apart, not only their sum."""
     EXACT_SUMS = enum.auto()
@@ -51,7 +55,10 @@ class TableRow:
     gives = Trait.NONE
     hides = Trait.NONE
     implied: Mapping[str, object] = {}
-    """Defaults that follow from choosing it, by "section.key". The job file always wins."""
+    """Defaults that follow from choosing it, by "section.key". The job file always wins.
+
+    A value may be a table, by task.
+    """
 
     def needs(self, job: Job) -> Iterator[Need]:
         """What it needs of the job's other rows."""

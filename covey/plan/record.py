@@ -5,6 +5,7 @@ message belong to it. So adding weights and metadata takes a few field numbers f
 and no `onnx` package.
 """
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -30,7 +31,24 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
         return math.prod(self.shape)
 
 
-class Plan(msgspec.Struct, frozen=True, array_like=True):
+class Head(msgspec.Struct, frozen=True, array_like=True):
+    """The names of the tensors that ridge regression solves.
+
+    The outputs are (features × exp(log_gain) + shift) @ weight + bias, or with no `shift`,
+    features @ weight + bias.
+    """
+
+    weight: str
+    bias: str
+    log_gain: str = ""
+    shift: str = ""
+    scaled: bool = True
+    """Whether the penalty is on the weights of standardised features."""
+    fixed: bool = True
+    """Whether no round changes the features. The step then takes them as an input."""
+
+
+class Plan(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Two ONNX graphs, in pieces that `render` joins into files.
 
     The step maps `windows`, `targets`, `rate`, `weights` and optimiser state to `loss` and, for
@@ -51,10 +69,16 @@ class Plan(msgspec.Struct, frozen=True, array_like=True):
     frozen: bytes
     """A GraphProto of the initializers that both graphs use."""
     metadata: dict[str, str]
+    head: Head | None = None
 
     @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors)
+
+    def places(self) -> dict[str, slice]:
+        """Each tensor's part of the flat weights."""
+        ends = itertools.accumulate(tensor.size for tensor in self.tensors)
+        return {x.name: slice(end - x.size, end) for x, end in zip(self.tensors, ends, strict=True)}
 
 
 _MODEL_GRAPH, _MODEL_METADATA = 7, 14
@@ -65,11 +89,8 @@ def render_model(plan: Plan, weights: np.ndarray, metadata: Mapping[str, str]) -
     """A release: one self-contained ONNX file."""
     if weights.shape != (plan.size,):
         raise ValueError(f"the plan has {plan.size} weights, not {weights.shape}")
-    graph, start = [plan.release, plan.frozen], 0
-    for tensor in plan.tensors:
-        values = weights[start : start + tensor.size]
-        graph.append(initializer(tensor.name, tensor.shape, values))
-        start += tensor.size
+    graph, places = [plan.release, plan.frozen], plan.places()
+    graph += [initializer(x.name, x.shape, weights[places[x.name]]) for x in plan.tensors]
     model = [plan.header, bytes_field(_MODEL_GRAPH, b"".join(graph))]
     for key, value in sorted({**plan.metadata, **metadata}.items()):
         entry = bytes_field(_ENTRY_KEY, key.encode()) + bytes_field(_ENTRY_VALUE, value.encode())

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import onnxruntime
 
 from covey.errors import CoveyError, did_you_mean
+from covey.plan.features import FEATURES, FeatureCache, render_features
 from covey.plan.record import Plan, render_step
 
 _CPU = "CPUExecutionProvider"
@@ -15,18 +17,26 @@ _DIVERGED = "Lower optimiser.rate or set optimiser.clip, and look for absurd val
 
 
 class Trainer:
-    """A loaded plan. It keeps nothing between calls, so many devices can share one."""
+    """A loaded plan. It keeps no weights between calls, so many devices can share one."""
 
     def __init__(self, plan: Plan, provider: str | None = None, threads: int = 1) -> None:
-        self._session = _open_session(plan, provider, threads)
+        self._plan, self._open = plan, partial(_open_session, plan, provider, threads)
+        self._session = self._open(render_step(plan))
         shapes = {x.name: x.shape for x in self._session.get_inputs()}
         outputs = {y.name for y in self._session.get_outputs()}
         self._state = {name: shape for name, shape in shapes.items() if f"next_{name}" in outputs}
         self._noise = {name: shape[1] for name, shape in shapes.items() if name.startswith("noise")}
         self._trained = shapes["weights"][0]
+        self._fixed: FeatureCache | None = None
         # The first step runs with no memory plan, in blocks that no later step uses: free them.
         self._options: onnxruntime.RunOptions | None = onnxruntime.RunOptions()
         self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+
+    def features(self, weights: np.ndarray) -> FeatureCache:
+        """What the solved head reads. Those of a fixed front end are kept for each window."""
+        features = self._fixed or FeatureCache(self._open(render_features(self._plan, weights)))
+        self._fixed = features if self._plan.head and self._plan.head.fixed else None
+        return features
 
     def train(
         self,
@@ -56,6 +66,8 @@ class Trainer:
         total, seen = 0.0, 0
         for windows, targets in batches:
             feed["windows"] = np.ascontiguousarray(windows)
+            if self._plan.head and self._plan.head.fixed:
+                feed[FEATURES] = self.features(weights)(feed["windows"])
             if targets is not None:
                 feed["targets"] = np.ascontiguousarray(targets)
             for name, width in self._noise.items():
@@ -92,7 +104,9 @@ def _bind_output(binding: onnxruntime.IOBinding, name: str, array: np.ndarray) -
     binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
 
 
-def _open_session(plan: Plan, provider: str | None, threads: int) -> onnxruntime.InferenceSession:
+def _open_session(
+    plan: Plan, provider: str | None, threads: int, model: bytes
+) -> onnxruntime.InferenceSession:
     installed = onnxruntime.__version__
     if _version(installed) < _version(plan.min_onnxruntime):
         raise CoveyError(
@@ -108,7 +122,7 @@ def _open_session(plan: Plan, provider: str | None, threads: int) -> onnxruntime
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
         session = onnxruntime.InferenceSession(
-            render_step(plan), options, providers=list(dict.fromkeys([chosen, _CPU]))
+            model, options, providers=list(dict.fromkeys([chosen, _CPU]))
         )
     except Exception as error:
         raise CoveyError(

@@ -110,6 +110,17 @@ class PrivacyBudget:
         self._write(ledger)
         return total + ledger.calibration.multiplier * gaussian(self._entropy, len(total))
 
+    def spend_on_part(self, total: np.ndarray, share: float) -> tuple[np.ndarray, float]:
+        """A share of the precision of the job's one round. Precisions add up."""
+        ledger = self.read()
+        assert ledger.calibration is not None
+        if ledger.parts + share > 1 + 1e-9:
+            raise CoveyError("the privacy budget is spent")
+        ledger.turns, ledger.parts = 1, ledger.parts + share
+        self._write(ledger)
+        deviation = ledger.calibration.multiplier / math.sqrt(share)
+        return total + deviation * gaussian(self._entropy, len(total)), deviation
+
     def _spend(
         self, ledger: Ledger, total: np.ndarray, bound: float, precision: float
     ) -> tuple[np.ndarray, float]:

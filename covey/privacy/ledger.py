@@ -37,6 +37,8 @@ class Ledger(msgspec.Struct):
     """The longest that the next round's updates may be."""
     noise_to_signal: float = 0.0
     devices_needed: int = 0
+    parts: float = 0.0
+    """How much is spent of a round that takes several sums."""
 
 
 def read_ledger(records: Records) -> Ledger:

@@ -95,7 +95,9 @@ class Histogram(Sums):
 
     def answer(self, asked: LocalQuery) -> QueryAnswer:
         sums, told = self._count(asked)
-        return QueryAnswer(self.pack(sums), msgspec.msgpack.encode(told))
+        return QueryAnswer(
+            self.pack(sums, asked.query, asked.revision), msgspec.msgpack.encode(told)
+        )
 
     def _count(self, asked: LocalQuery) -> tuple[np.ndarray, _Told]:
         (position, *numbers), profile = asked.query.numbers, asked.revision.profile

@@ -14,6 +14,8 @@ from covey.errors import GarbageError
 from covey.job import Job
 from covey.predictor import Predictor
 from covey.revision import Revision
+from covey.tasks import TASKS
+from covey.tasks.task import Examples
 from covey.wire.instructions import Query
 
 _LARGEST = 1e100  # So that no sum or product of sums overflows.
@@ -31,6 +33,11 @@ class LocalQuery:
     load: Callable[[Revision, Vector], Predictor]
     memory: bytes = b""
     """What this kind left with its last accepted answer."""
+    extractor: Callable[[], Callable[[np.ndarray], np.ndarray]] = lambda: np.asarray
+    """Gives the function from windows to the features of the model's solved head."""
+
+    def examples(self) -> Examples:
+        return TASKS[self.revision.task].examples(self.dataset.train, self.revision.profile)
 
 
 @dataclass(frozen=True)
@@ -72,9 +79,9 @@ class Sums(QueryKind):
         return replace(query, answer_bytes=81 * self.size(query, revision) // 10 + 64)
 
     def answer(self, asked: LocalQuery) -> QueryAnswer:
-        return QueryAnswer(self.pack(self.local(asked)))
+        return QueryAnswer(self.pack(self.local(asked), asked.query, asked.revision))
 
-    def pack(self, numbers: np.ndarray) -> bytes:
+    def pack(self, numbers: np.ndarray, query: Query, revision: Revision) -> bytes:
         """With like bytes side by side, which compress."""
         cells = np.ascontiguousarray(numbers, "<f8").view(np.uint8).reshape(-1, 8)
         return zlib.compress(cells.T.tobytes())
@@ -87,7 +94,10 @@ class Sums(QueryKind):
             plain = b""
         if len(plain) != size:
             raise GarbageError("its sums are misshapen")
-        numbers = np.frombuffer(plain, np.uint8).reshape(8, -1).T.copy().view("<f8")[:, 0]
-        if not (np.abs(numbers) < _LARGEST).all() or numbers[0] < 1:
-            raise GarbageError("its sums are out of range")
-        return numbers
+        return check_sums(np.frombuffer(plain, np.uint8).reshape(8, -1).T.copy().view("<f8")[:, 0])
+
+
+def check_sums(numbers: np.ndarray) -> np.ndarray:
+    if not (np.abs(numbers) < _LARGEST).all() or numbers[0] < 1:
+        raise GarbageError("its sums are out of range")
+    return numbers

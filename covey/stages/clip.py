@@ -13,7 +13,7 @@ from covey.privacy.ledger import read_ledger
 from covey.privacy.projection import UpdateSum
 from covey.stages.stage import Answered, DeviceHalf, EncodedUpdate, ServerHalf, Stage
 from covey.wire.answers import Update
-from covey.wire.instructions import Train
+from covey.wire.instructions import Query, Train
 
 
 def length_of(change: np.ndarray) -> float:
@@ -55,6 +55,12 @@ class ClipServer(ServerHalf):
             count, loss, clipped = count + 1, loss + update.loss, clipped + update.clipped
         return UpdateSum(total, count, loss, 0.0, clipped)
 
+    def sums(self, poll: Answered) -> Iterator[np.ndarray]:
+        query = poll.exchange.subject
+        for each in super().sums(poll):
+            bounded = isinstance(query, Query) and query.share
+            yield np.r_[1, each[1:] / max(1, length_of(each[1:]))] if bounded else each
+
 
 class Clip(Stage):
     """On under differential privacy."""
@@ -67,8 +73,8 @@ class Clip(Stage):
 
     def needs(self, job: Job) -> Iterator[Need]:
         yield Need(
-            Trait.UPDATES,
+            Trait.BOUNDED,
             "{algorithm} is solved from sums that no bound limits, so privacy.epsilon can't "
             "cover them",
-            "Train a model by steps, or use privacy.secure_aggregation alone.",
+            "Use another task or train.method, or privacy.secure_aggregation alone.",
         )

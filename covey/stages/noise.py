@@ -13,6 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import MeanUpdate
 from covey.job import Job
 from covey.job.traits import Conflict, Trait
@@ -23,6 +24,7 @@ from covey.privacy.ledger import Calibration
 from covey.privacy.log_histogram import typical_size
 from covey.privacy.profiling import ProfileSurvey
 from covey.privacy.scores import votes_of
+from covey.queries.kind import Sums
 from covey.sampling import Member, by_name, draw
 from covey.stages.stage import (
     Answered,
@@ -34,6 +36,7 @@ from covey.stages.stage import (
 )
 from covey.tasks import task_of
 from covey.wire.answers import DeviceScore
+from covey.wire.instructions import Query
 
 _COUNT_SHARE = 0.03  # Of a round's precision, for counting the updates that were clipped.
 _ADAPTATION = 0.5
@@ -61,6 +64,8 @@ class NoiseServer(ServerHalf):
 
     def choose(self, free: Sequence[Member], turn: int) -> list[str]:
         train = self._job.train
+        if Trait.UPDATES not in algorithm_of(self._job).gives:
+            return self._choose_for_sums(free)
         calibration = self._budget.read().calibration or self._begin(len(free))
         if not self._takes_turns:
             chance = min(
@@ -74,6 +79,28 @@ class NoiseServer(ServerHalf):
             raise NoMoreRoundsError("the devices in reach have spent their budgets")
         first = sorted(rested, key=lambda each: each.rounds_merged)[: train.devices_per_round]
         return [each.address for each in by_name(first)]
+
+    def _choose_for_sums(self, free: Sequence[Member]) -> list[str]:
+        """Their round is one release, in parts, and every device is in it."""
+        ledger = self._budget.read()
+        if ledger.calibration is None:
+            self._budget.begin(self._budget.calibrate(1, 1.0), 1.0, len(free), 0)
+        elif ledger.parts > 0.999:
+            raise NoMoreRoundsError("the privacy budget is spent")
+        return [each.address for each in free]
+
+    def sums(self, poll: Answered) -> Iterator[np.ndarray]:
+        """For a query with a share of the budget: the noise's deviation, then the noisy total."""
+        query = poll.exchange.subject
+        if not (isinstance(query, Query) and query.share):
+            return super().sums(poll)
+        kind = kind_of(query)
+        assert isinstance(kind, Sums)
+        total = sum(
+            super().sums(poll), np.zeros(kind.size(query, self._setup.revisions[query.revision]))
+        )
+        noisy, deviation = self._budget.spend_on_part(total[1:], query.share)
+        return iter([np.r_[deviation, noisy]])
 
     def _begin(self, ready: int) -> Calibration:
         """Before round 1: fix the noise and the first bound, and say what they will cost."""

@@ -69,7 +69,7 @@ class Classify(Task):
                 scores = logits
             probabilities = ops.softmax(scores)
         with scope("loss"):
-            value = losses.class_loss(loss, logits, labels, _class_weights(job, profile))
+            value = losses.class_loss(loss, logits, labels, class_weights(job, profile))
         return Objective([model.windows, labels], {"probabilities": probabilities}, value)
 
     def loss(self, outputs: Array, targets: Array, profile: Profile) -> Array:
@@ -133,7 +133,7 @@ def _unshaped(x: Tensor) -> Tensor:
     return x.node.inputs[0] if x.node.op == "Reshape" else x
 
 
-def _class_weights(job: Job, profile: Profile) -> np.ndarray:
+def class_weights(job: Job, profile: Profile) -> np.ndarray:
     setting = job.model.class_weights
     if setting == "balanced":
         counts = np.maximum(profile.class_counts, 1)

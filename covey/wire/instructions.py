@@ -70,6 +70,10 @@ class Query(Record, frozen=True, tag=3):
     seconds: Annotated[float, Meta(ge=0, le=1e7)] = 0.0
     """How long it is open, if not for the job's deadline. A gateway must answer sooner."""
     revision: Short = b""
+    share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """Of the privacy budget. If it has one, an answer's numbers after the first have length ≤ 1."""
+    frame: Annotated[bytes, Meta(max_length=1 << 16)] = b""
+    """The units to answer in: see `covey.solver.private`."""
 
 
 class Advertise(Record, frozen=True, tag=4):

@@ -108,6 +108,8 @@ class Flag(enum.IntFlag):
     """Its `reason` is only that it has nothing to train on, so it still answers queries."""
     MAY_UPLOAD = 16
     """Its owner lets it upload raw windows."""
+    NEW_DATA = 32
+    """Its windows have changed since the sums that the aggregator keeps of them."""
 
 
 class Usage(Record, frozen=True):

@@ -33,6 +33,10 @@ class Readiness:
         return None if found == Conventions() else found
 
     @property
+    def sketch(self) -> bytes:
+        return self._surveyed.sketch if self._surveyed else b""
+
+    @property
     def behind(self) -> int:
         return self._surveyed.behind if self._surveyed else 0
 

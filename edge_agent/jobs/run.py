@@ -10,18 +10,20 @@ from contextlib import contextmanager
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
+from covey.data.changes import has_changed
 from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
 from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
 from covey.job.traffic import LinkSettings
+from covey.least_counts import LEAST_WINDOWS
 from covey.memo import Memo
 from covey.privacy.strictness import stricter_keys
 from covey.queries.kind import QueryAnswer
 from covey.reporting import encode_fault
 from covey.stages import DeviceStages
 from covey.state.records import Records
-from covey.wire.answers import Answer, Decline, FaultCode, Scores
+from covey.wire.answers import Answer, Decline, FaultCode, Findings, Scores
 from covey.wire.envelope import Signer
 from covey.wire.fields import Blob
 from covey.wire.instructions import (
@@ -82,7 +84,7 @@ class DeviceJobRun:
         """It has heard, since it connected, that its settings are still the job's."""
         self._work_is_void = False
         """What it is working on was asked under weaker privacy than the job now has."""
-        self._serving = ServingNews()
+        self._serving, self._compared = ServingNews(), (b"", b"", False)
         self._said: tuple[object, ...] = ()
         self._effects: list[Notice | Work | FollowedPath] = []
 
@@ -181,7 +183,7 @@ class DeviceJobRun:
             release=live.number,
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer if self._in_touch else None,
-            flags=flags,
+            flags=flags + Flag.NEW_DATA * self._has_new_data,
             reason=self._encode_any(reason),
             summary=summary if models.revisions.first is None else None,
             refused=self._refused,
@@ -212,6 +214,16 @@ class DeviceJobRun:
         return tuple(map(self._encode, by_code.values()))
 
     @property
+    def _has_new_data(self) -> bool:
+        job, now = self.models.job, self._readiness.sketch
+        if not (now and job) or isinstance(self.answer, Findings):
+            return False
+        summed = self.outbox.memory(job.train.method)
+        if self._compared[:2] != (summed, now):
+            self._compared = summed, now, bool(summed) and has_changed(summed, now, LEAST_WINDOWS)
+        return self._compared[2]
+
+    @property
     def _barred(self) -> Fault | None:
         return self.models.fault or self._stages.unmet(self.models.job)
 
@@ -229,7 +241,7 @@ class DeviceJobRun:
         summary, release = self._readiness.summary, self.release
         has_data = summary and (summary.train > 0, summary.held_out > 0)
         classes = summary and self.models.revisions.first is None and tuple(summary.classes)
-        fitness = self._held, has_data, classes, self._readiness.behind
+        fitness = self._held, has_data, classes, self._readiness.behind, self._has_new_data
         serving = self._serving
         faults = [self._reason, serving.drift, serving.stopped, *serving.notices]
         faults += self._readiness.notices

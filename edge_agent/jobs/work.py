@@ -47,6 +47,8 @@ class Surveyed(_Record, frozen=True):
     behind: int = 0
     """For a gateway: how many devices the summary is of."""
     conventions: Conventions = Conventions()
+    sketch: bytes = b""
+    """Of its examples, for an algorithm that keeps answers: see `covey.data.changes`."""
 
 
 class Fit(_Record, frozen=True):

@@ -13,11 +13,13 @@ from covey.algorithms.training import LocalTraining
 from covey.classes import other_classes
 from covey.codec import Vector
 from covey.data import Dataset, Windows
+from covey.data.changes import sketch_examples
 from covey.errors import CoveyError
 from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.names import listed
+from covey.plan.features import FeatureCache
 from covey.profile import Profile, Summary
 from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
@@ -59,6 +61,7 @@ class Worker:
         self._datasets = Datasets(open_data)
         self.installer = Installer(self._datasets, swap, installed, runtime.memo)
         self._surveyed: tuple[Data, Summary] | None = None
+        self._sketch = b""
         self.cancelled = False
         """Set from another thread to end training early."""
 
@@ -94,7 +97,7 @@ class Worker:
         changed = dataset.refresh()
         dataset.check()
         if changed or last is None or last[0] != job.data:
-            summary = dataset.summary()
+            summary, self._sketch = dataset.summary(), b""
             least_counts.require_enough_to_train(summary, job.data)
             if revision is None:  # The profile is still to be made, from what the devices say.
                 still = replace(summary, stillest=sensors.stillest(dataset.train, job.data))
@@ -107,12 +110,14 @@ class Worker:
             notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
         if revision is not None:
             self._runtime.trainer(revision.plan)
-            RevisionView(job, revision, dataset).examples(dataset.train)
+            found = RevisionView(job, revision, dataset).examples(dataset.train)
+            if algorithm_of(job).keeps_answers and not self._sketch:
+                self._sketch = sketch_examples(found.windows, found.indices, found.targets)
             if not task.calibrates_on_device(job):
                 reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
             notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
-        return Surveyed(job, summary, reason, notes, notices, conventions=dataset.conventions)
+        return Surveyed(job, summary, reason, notes, notices, 0, dataset.conventions, self._sketch)
 
     def _training(
         self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""
@@ -141,9 +146,14 @@ class Worker:
 
     def _measure(self, work: Measure) -> QueryAnswer:
         query, view = work.instruction, self._datasets.view(work.job, work.revision)
-        load = self._runtime.predictor
+        load, revision = self._runtime.predictor, work.revision
+
+        def extractor() -> FeatureCache:
+            assert work.weights is not None
+            return self._runtime.trainer(revision.plan).features(work.weights)
+
         asked = LocalQuery(
-            query, view.job, work.revision, work.weights, view.dataset, load, work.memory
+            query, view.job, revision, work.weights, view.dataset, load, work.memory, extractor
         )
         return kind_of(query).answer(asked)
 

@@ -1,0 +1,1 @@
+"""The linear algebra of a solved head. `covey.algorithms.ridge` runs it on a fleet."""
