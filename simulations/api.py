@@ -1,5 +1,6 @@
-"""The Python API's functions. `covey simulate` and `covey sweep` are thin shells over them."""
+"""The Python API's functions. `covey simulate`, `sweep` and `tune` are thin shells over them."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -15,8 +16,10 @@ from simulations.job_source import JobSource, as_settings
 from simulations.progress import Bars
 from simulations.report.records import SimulationReport
 from simulations.studies import sweep as search
+from simulations.studies import tune as tuning
 from simulations.studies.space import candidates, parse_space
 from simulations.studies.sweep import Ranking
+from simulations.studies.tune import Tuning
 
 PathName = str | os.PathLike[str]
 Table = Mapping[str, Any]
@@ -93,6 +96,42 @@ def sweep(
             split=dealing,
             scenario=conditions,
             on_trial=lambda *count: bars.update("trial", *count),
+        )
+
+
+def tune(
+    job: PathName | Table,
+    fleet: PathName,
+    *,
+    out: PathName = "tuned.toml",
+    minutes: float = 10,
+    metric: str | None = None,
+    settings: Table | Iterable[str] = (),
+    devices: int | None = None,
+    split: str = "file",
+    alpha: float | None = None,
+    windows: int | None = None,
+    scenario: PathName | Table | None = None,
+    processes: int | None = None,
+    cluster: str | None = None,
+    progress: bool = False,
+) -> Tuning:
+    """What `covey tune` runs."""
+    source, conditions = _load(job, scenario, settings)
+    dealing, limit = Split(devices, split, alpha, windows), math.ceil(60 * minutes)
+    with open_pool(processes, cluster) as pool, Bars(shown=progress) as bars:
+        return tuning.tune(
+            source,
+            Path(fleet),
+            Path(out),
+            pool,
+            minutes=minutes,
+            metric=metric,
+            split=dealing,
+            scenario=conditions,
+            on_trial=lambda seconds, name: bars.update(
+                "second", min(int(seconds), limit), limit, name
+            ),
         )
 
 

@@ -62,12 +62,12 @@ class Bars(ExitStack):
         self._shown, self._label = shown, ""
         self._bar: Bar | None = None
 
-    def update(self, label: str, done: int, total: int) -> None:
+    def update(self, label: str, done: int, total: int, detail: str = "") -> None:
         if self._shown and label != self._label:
             self.close()
             self._label, self._bar = label, self.enter_context(progress_bar(label, total))
         if self._bar:
-            self._bar.update(done)
+            self._bar.update(done, detail)
 
     def warn(self, notice: Notice) -> None:
         if self._bar:

@@ -50,7 +50,8 @@ def init(logs: Path, out: Path, force: bool, settings: tuple[str, ...], as_json:
     print_notes(draft.notes)
     job = draft.job
     if as_json:
-        print_json({"job": out, "fleet": draft.fleet, "task": job.model.task, "data": job.data})
+        chosen = {"task": job.model.task, "data": job.data, "model": job.model}
+        print_json({"job": out, "fleet": draft.fleet, **chosen, "method": job.train.method})
         return
     channels = len(job.data.channels)
     rehearse = ["covey", "simulate", *map(click.format_filename, (out, draft.fleet))]

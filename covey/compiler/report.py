@@ -23,6 +23,8 @@ from covey.profile import Profile
 _ARENA = 2.5
 """Resident memory for each live byte. onnxruntime keeps what its first step took, and then takes
 one more block, laid out for the steps that follow."""
+_GRAM_COPIES = 8
+"""Of a solved head's Gram matrix, at most, while a device factors it."""
 
 
 class TensorRow(msgspec.Struct, frozen=True):
@@ -110,6 +112,12 @@ def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, 
     ), plan
 
 
+def memory_needed(job: Job, profile: Profile, network: Network) -> int:
+    objective = build_objective(job, profile, network)
+    chosen = select(objective.loss, frozen_patterns(job, objective.loss))
+    return _memory(job, objective.loss, chosen, job.optimiser.batch_size or 32)
+
+
 def _unsupported(obstacle: Obstacle, blocks: bool) -> Unsupported:
     return Unsupported(obstacle.node, obstacle.operator, obstacle.reason, blocks)
 
@@ -137,4 +145,6 @@ def _memory(job: Job, loss: Tensor, chosen: Selection, batch: int) -> int:
     leaves = {n.attributes.get("name", n): n.outputs[0] for n in nodes if not n.inputs}
     # Frozen tensors are in the plan too, and the agent keeps the weights it started from.
     copies = sum(map(size, [*chosen.frozen, *chosen.trained]))
+    heads = (x for x in chosen.trained if x.node.attributes.get("part") == "weight")
+    copies += sum(_GRAM_COPIES * 8 * (1 + sum(x.shape)) ** 2 for x in heads)
     return round(peak * _ARENA) + sum(map(size, leaves.values())) + copies

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from covey.conventions import agree
 from covey.data.rate import SLOWEST
-from covey.drafting import roles
+from covey.drafting import recipe, roles
 from covey.drafting.fleet import FleetSurvey, refuse_ambiguity, survey_fleet
 from covey.drafting.windows import DraftTrial
 from covey.errors import InputError
@@ -70,7 +70,13 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     }
     for setting in settings:
         reasons.pop(setting.partition("=")[0].strip(), None)
+    if solved := recipe.can_be_solved(table, settings):
+        step = _usual_step(surveyed)
+        data["window"] = recipe.window_for(step) or data["window"]
     trial = _fit(table, settings, surveyed, reasons, fixed="window" in stated)
+    if solved and not step and "window" not in stated and (longer := recipe.untimed_window(trial)):
+        data["window"] = longer
+        trial = _fit(table, settings, surveyed, reasons, fixed=False)
     refuse_ambiguity(trial.errors)
     if not (counts := trial.counts):
         raise trial.errors[0]
@@ -88,6 +94,8 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
         "and have windows."
     )
     table["train"] = {"min_devices": len(counts)}
+    if solved:
+        table = with_settings(table, recipe.choose(trial.job, step, reasons))
     table = with_settings(table, settings)
     notes = surveyed.notes + trial.notes
     return Draft(parse_job(table, source="--set"), table, fleet, test, reasons, notes)
@@ -193,11 +201,18 @@ def _choose_channels(
     return {"channels": [column.name for column in channels]}
 
 
+def _usual_step(surveyed: FleetSurvey) -> float:
+    """The seconds between rows; 0 if the logs have no times."""
+    return statistics.median_high(
+        [each.step for each in surveyed.surveys.values() if each.step] or [0]
+    )
+
+
 def _choose_pace(surveyed: FleetSurvey, given: Data, reasons: dict[str, str]) -> dict[str, Any]:
     steps = sorted(found.step for found in surveyed.surveys.values() if found.step)
     if not steps:
         return {"window": 32}
-    step = statistics.median_high(steps)
+    step = _usual_step(surveyed)
     # About 2.5 s catches a stride or a few turns of a shaft. Slower logs get 32 rows.
     pace: dict[str, Any] = {"window": 2 ** min(8, max(5, round(math.log2(2.5 / step))))}
     if not given.time_unit and (doubt := _doubt_about_time_unit(surveyed, steps)):

@@ -11,7 +11,7 @@ from covey.drafting.draft import Draft
 from covey.job import Job
 
 _WIDTH = 100
-_SHOWN_UNSET = {"data": ("stride", "held_out"), "train": ("rounds",)}
+_SHOWN_UNSET = {"data": ("stride", "held_out"), "train": ("rounds", "method")}
 """Keys worth knowing of, written as comments with their defaults."""
 
 

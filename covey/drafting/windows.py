@@ -76,7 +76,7 @@ class DraftTrial:
         window, least = self.job.data.window, task_of(self.job).least_window
         for name, lengths in sorted(self.events.items()):
             # Wherever it starts, an event of a window and a stride holds a whole window.
-            rows = _usual_length(lengths)
+            rows = usual_length(lengths)
             if 3 * window > 2 * rows and window > max(least, self._floor(lengths, first_window)):
                 return f'An event of "{name}" usually lasts {rows:,} rows.'
         usual = statistics.median_high([*self.counts, *(0 for _ in self.errors)])
@@ -95,7 +95,7 @@ def _rows(lengths: Counter[int]) -> int:
     return sum(rows * count for rows, count in lengths.items())
 
 
-def _usual_length(lengths: Counter[int]) -> int:
+def usual_length(lengths: Counter[int]) -> int:
     """That of the event that a class's median row is in, so that flickers count for little."""
     ordered = sorted(lengths)
     totals = np.cumsum([rows * lengths[rows] for rows in ordered])

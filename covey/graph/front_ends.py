@@ -53,7 +53,7 @@ def _steps(x: Tensor) -> Tensor:
 
 
 def statistics(x: Tensor) -> Tensor:
-    """Each channel's level, spread and shape, and the spread and skew of its steps."""
+    """Each channel's level, slope, bend, spread and shape, and the spread and skew of its steps."""
     rows = x.shape[1]
     with layer("statistics", None) as name:
         if rows == 1:
@@ -64,8 +64,11 @@ def statistics(x: Tensor) -> Tensor:
         results = [(x.shape, x.dtype), (x.shape, np.dtype(np.int64))]
         ranked = Node("TopK", [x, constant([rows], np.int64)], settings, results).outputs[0]
         ranks = constant([round(share * (rows - 1)) for share in QUANTILES], np.int64)
+        angles = (ops.cast(ops.arange(rows)) + 0.5) * constant([[1.0], [2.0]]) * (math.pi / rows)
+        half_waves = op("Cos", angles) * (2 / rows)
         return _flat(
             _mean(x),
+            half_waves @ x,
             op("Log", deviation),
             _mean(z * z * z),
             op("Log", _mean((z * z) * (z * z)) + 0.1),

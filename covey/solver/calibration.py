@@ -18,6 +18,7 @@ _SAMPLES = 2048
 _SHARPNESSES = 2.0 ** np.arange(-14, 0.1, 0.25)
 _NEAR_ENOUGH = 1e-3  # Of the log loss. Classes that never overlap would be sharpened for ever.
 _NEVER = -30.0
+_STEEPEST = 32.0
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,18 @@ def calibrated(tried: CrossValidation, l2: float) -> np.ndarray:
         known = own.counts < 0.9 * groups[0].counts
         groups.append(ClassScores(own.counts * known, own.means, own.covariance))
     slopes, intercepts = _discriminant(groups)
-    sharpness = _sharpness(groups, slopes, intercepts)
+    priors = _log_shares(groups[0].counts)
+    sharpness = _sharpness(groups, slopes, intercepts, priors)
     logits = sharpness * coefficients @ slopes
-    logits[0] += sharpness * intercepts + _log_shares(groups[0].counts)
+    logits[0] += sharpness * intercepts + priors
     return np.asarray(logits - logits.mean(1, keepdims=True))
+
+
+def tempered(gram: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    """With a temperature alone, for a matrix that is too noisy to show more."""
+    slopes, zeros = _STEEPEST * np.eye(coefficients.shape[1]), np.zeros(coefficients.shape[1])
+    sharpness = _sharpness([ClassScores.of(gram, coefficients)], slopes, zeros, zeros)
+    return np.asarray(sharpness * coefficients @ slopes)
 
 
 def _log_shares(counts: np.ndarray) -> np.ndarray:
@@ -74,9 +83,11 @@ def _discriminant(groups: Sequence[ClassScores]) -> tuple[np.ndarray, np.ndarray
     return slopes, -((centre + apart / 2) * slopes.T).sum(1)
 
 
-def _sharpness(groups: Sequence[ClassScores], slopes: np.ndarray, intercepts: np.ndarray) -> float:
+def _sharpness(
+    groups: Sequence[ClassScores], slopes: np.ndarray, intercepts: np.ndarray, priors: np.ndarray
+) -> float:
     """One over the temperature, by the log loss of scores that are drawn for each class."""
-    classes, priors = len(slopes), _log_shares(groups[0].counts)
+    classes = len(slopes)
     noise = np.random.default_rng(0).standard_normal((max(1, _SAMPLES // classes), 1, classes))
     losses = np.zeros(len(_SHARPNESSES))
     for each in groups:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.solver.calibration import calibrated
-from covey.solver.fit import CrossValidation
+from covey.solver.calibration import tempered
+from covey.solver.fit import RidgeFit
 from covey.solver.gram import from_triangle, moments, to_triangle
 
 SHARES = 0.03, 0.03, 0.03, 0.16, 0.75
@@ -107,7 +107,7 @@ class FeatureFrame:
         gram[targets + 1 :, targets + 1 :] = cleared + np.outer(mean[targets:], mean[targets:])
         if classes:
             gram[0, 1 : targets + 1] = gram[1 : targets + 1, 0] = mean[:targets].clip(1e-3)
-        tried, l2 = CrossValidation([1e9 * gram], targets, False), l2 * self.gain**2 or blur
-        found = calibrated(tried, l2) if classes else tried.whole.coefficients(l2)
+        found = RidgeFit(gram, targets, False).coefficients(l2 * self.gain**2 or 2 * blur)
+        found = tempered(gram, found) if classes else found
         slopes = self._shrunk(found[1:].T).T / self.spread[:, None]
         return np.vstack([found[0] - self.centre @ slopes, slopes])

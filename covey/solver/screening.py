@@ -4,7 +4,9 @@ A device is mislabelled if the others' model does no better on it than guessing,
 on the usual device. One that is only unusual is kept: a model that includes it can fit it.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,45 +19,64 @@ CONTRARY = (
 )
 _LEAST_DEVICES = 4
 _ABSURD_SIZE = 30.0
-_TIMES_USUAL = 2.5
-_NO_SKILL = {True: 0.8, False: 1.5}
+_TIMES_USUAL = 2.0
+_NO_SKILL = {True: 1.0, False: 1.5}
 """A device's error as a share of guessing's, by whether the targets are classes."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Judges devices by models to which none has given more than the usual weight."""
+
+    grams: Mapping[str, Callable[[], np.ndarray]]
+    weights: Mapping[str, float]
+    targets: int
+    scaled: bool
+
+    def errors(self, among: list[str], judged: list[str]) -> np.ndarray:
+        """For each that is `judged`, as shares of guessing's: without it, and with all `among`."""
+        side = len(self.grams[among[0]]())
+        folds = np.zeros((fold_count(len(among), side), side, side))
+        homes = {name: at % len(folds) for at, name in enumerate(among)}
+        for name, home in homes.items():
+            folds[home] += self.grams[name]() * self.weights[name]
+        tried = CrossValidation(list(folds), self.targets, self.scaled)
+        l2, guess = tried.best_penalty(), tried.whole.coefficients(np.inf)
+        models = [fit.coefficients(l2) for fit in (*tried.without, tried.whole)]
+        variance = squared_error(tried.total, guess) / tried.whole.count + 1e-30
+        errors = np.zeros((len(judged), 2))
+        for row, name in zip(errors, judged, strict=True):
+            gram = self.grams[name]()
+            row[:] = [squared_error(gram, models[at]) for at in (homes.get(name, -1), -1)]
+            row /= max(squared_error(gram, guess), variance * gram[0, 0])
+        return errors
 
 
 def screen(
     grams: Mapping[str, Callable[[], np.ndarray]], targets: int, scaled: bool, classes: bool
 ) -> dict[str, str]:
-    """Why each of some devices is left out. They are fewer than half."""
+    """Why each of some devices is left out."""
     if len(grams) < _LEAST_DEVICES - 1:
         return {}
-    counts, sizes, present = {}, {}, {}
+    counts, sizes, shares = {}, {}, {}
     for name, read in grams.items():
         gram = read()
-        counts[name], present[name] = gram[0, 0], gram[0, 1 : targets + 1] / gram[0, 0]
+        counts[name], shares[name] = gram[0, 0], gram[0, 1 : targets + 1] / gram[0, 0]
         sizes[name] = np.sqrt(abs(gram.diagonal()[1:].mean()) / gram[0, 0])
     most = _ABSURD_SIZE * max(1, np.median(list(sizes.values())))
     found = {name: ABSURD for name, size in sizes.items() if size > most}
     if len(names := [name for name in grams if name not in found]) < _LEAST_DEVICES:
         return found
-    # No device has more than the usual say in judging the others.
-    usual, folds = (
-        np.median(list(counts.values())),
-        np.zeros((fold_count(len(names), len(gram)), *gram.shape)),
-    )
-    for at, name in enumerate(names):
-        folds[at % len(folds)] += grams[name]() * min(1, usual / counts[name])
-    tried = CrossValidation(list(folds), targets, scaled)
-    l2, guess = tried.best_penalty(), tried.whole.coefficients(np.inf)
-    models = [fit.coefficients(l2) for fit in (*tried.without, tried.whole)]
-    variance = squared_error(tried.total, guess) / tried.whole.count + 1e-30
-    errors = np.zeros((len(names), 2))
-    for at, name in enumerate(names):
-        gram = grams[name]()
-        guessed = max(squared_error(gram, guess), variance * gram[0, 0])
-        errors[at] = [squared_error(gram, models[n]) / guessed for n in (at % len(folds), -1)]
-    limit = max(_NO_SKILL[classes], _TIMES_USUAL * np.median(errors[:, 0]))
-    contrary = (errors[:, 0] > limit) & (errors[:, 1] > _NO_SKILL[classes] / 2)
+    usual, no_skill = np.median(list(counts.values())), _NO_SKILL[classes]
+    trial = _Trial(grams, {name: min(1, usual / counts[name]) for name in names}, targets, scaled)
+    without, within = trial.errors(names, names).T
+    doubted = (without > max(0.7 * no_skill, np.median(without))) & (within > 0.4 * no_skill)
     if classes:  # Of a class that few have, the others can't say.
-        shares = np.array([present[name] for name in names])
-        contrary &= shares @ ((shares > 0).sum(0) >= _LEAST_DEVICES) > 0.75
-    return found | {name: CONTRARY for name, bad in zip(names, contrary, strict=True) if bad}
+        own = np.array([shares[name] for name in names])
+        doubted &= own @ ((own > 0).sum(0) >= _LEAST_DEVICES) > 0.75
+    if not doubted.any():
+        return found
+    # Each has blurred the others' models, so all are judged again without those in doubt.
+    without = trial.errors(list(itertools.compress(names, ~doubted)), names)[:, 0]
+    contrary = doubted & (without > max(no_skill, _TIMES_USUAL * np.median(without[~doubted])))
+    return found | dict.fromkeys(itertools.compress(names, contrary), CONTRARY)

@@ -15,12 +15,18 @@ from simulations.commands.options import out_option, seed_option, with_seed
 
 @click.command()
 @out_option("covey-demo", "Where to leave the logs, job.toml and model.onnx.")
+@click.option("--neural", is_flag=True, help="Train a network in rounds, not a head in one.")
 @seed_option
 @click.option("--broker", metavar="embedded|mosquitto|URL", help="As for `covey serve`.")
 @set_option
 @json_option
 def demo(
-    out: Path, seed: int | None, broker: str | None, settings: tuple[str, ...], as_json: bool
+    out: Path,
+    neural: bool,
+    seed: int | None,
+    broker: str | None,
+    settings: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Watch 8 smartwatches learn 7 exercises together, over real MQTT.
 
@@ -44,10 +50,15 @@ def demo(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings = with_seed(settings, seed)
-    job = parse_job(tomllib.loads(smartwatch.JOB), settings, "the demo's job")
+    try:
+        text = smartwatch.JOB if neural else smartwatch.SOLVED_JOB
+        job = parse_job(tomllib.loads(text), settings)
+    except InputError:  # A --set may need gradient rounds.
+        text = smartwatch.JOB
+        job = parse_job(tomllib.loads(text), settings, "the demo's job")
     if not job.train.rounds or Trait.CLASSES not in task_of(job).gives:
         raise InputError("the demo classifies, for a set number of rounds", "Leave that --set out.")
-    outputs = lay_out(out, named_files(job).values())
+    outputs = lay_out(out, text, named_files(job).values())
     test, wearers = open_dataset(out / "test", job, held_out=0), sorted((out / "fleet").iterdir())
     if job.privacy.epsilon:  # Noise would hide what so few devices say of their data.
         units = ", ".join(f"{channel} = [0, 1]" for channel in job.data.channels)

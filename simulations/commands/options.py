@@ -1,4 +1,4 @@
-"""The flags that `covey demo`, `covey simulate` and `covey sweep` share."""
+"""The flags that `covey demo`, `simulate`, `sweep` and `tune` share."""
 
 from collections.abc import Callable
 from pathlib import Path

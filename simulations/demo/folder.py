@@ -20,15 +20,16 @@ _OF_PROCESSES = (
 """These are known by name, as they change whenever `covey serve` opens the run again."""
 
 
-def lay_out(out: Path, inputs: Iterable[Path]) -> Outputs:
+def lay_out(out: Path, job: str, inputs: Iterable[Path]) -> Outputs:
     """Raises `InputError`, with nothing changed, if anything else is in the way."""
-    files = {"job.toml": smartwatch.JOB.encode(), **smartwatch.logs()}
+    files = {"job.toml": job.encode(), **smartwatch.logs()}
     marked = (out / _MARK).exists()
 
     def is_ours(path: Path) -> bool:
         name = path.relative_to(out)
         if name.as_posix() in files:
-            return path.read_bytes() == files[name.as_posix()]
+            own = files[name.as_posix()], smartwatch.JOB.encode(), smartwatch.SOLVED_JOB.encode()
+            return path.read_bytes() in own
         if any(fnmatchcase(x.as_posix(), y) for x in (name, *name.parents) for y in _OF_PROCESSES):
             return marked
         before_manifests = marked and not is_listed(out, "job.toml")

@@ -36,6 +36,8 @@ task = "classify"
 [train]
 min_devices = 8
 """
+"""With the default network, which takes gradient rounds."""
+SOLVED_JOB = JOB.replace('task = "classify"', 'task = "classify"\narchitecture = "features"')
 
 
 class _ArraysOnly(pickle.Unpickler):

@@ -1,9 +1,11 @@
 """A sweep's trials: train without a fold of the devices, score on that fold, and log it."""
 
 import hashlib
+import math
 import os
 import random
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,14 @@ from typing import Any
 import msgspec
 
 from aggregator.monitoring.status import read_status
+from covey.compiler.architecture import load_network
+from covey.compiler.report import memory_needed
 from covey.data.view import MemoryTable
 from covey.errors import CoveyError, InputError
 from covey.evaluation import evaluate
 from covey.outputs import check_log
 from covey.predictor import Predictor
+from covey.revision import FIRST
 from covey.version import VERSION
 from simulations.engine.run import running
 from simulations.fleet.corpus import DataSource
@@ -36,6 +41,8 @@ class TrialResult(msgspec.Struct, frozen=True):
     traffic: int = 0
     released: bool = False
     error: str = ""
+    device_seconds: float = 0.0
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,14 @@ def deal_folds(names: Sequence[str], folds: int, seed: int) -> list[tuple[str, .
     return [tuple(sorted(shuffled[first::folds])) for first in range(folds)]
 
 
-def run_trial(sources: Sequence[DataSource], trial: Trial) -> TrialResult:
+def run_trial(sources: Sequence[DataSource], trial: Trial, until: float = math.inf) -> TrialResult:
     try:
-        return _run(sources, trial)
+        return _run(sources, trial, until)
     except CoveyError as error:
         return TrialResult(error=error.one_line)
 
 
-def _run(sources: Sequence[DataSource], trial: Trial) -> TrialResult:
+def _run(sources: Sequence[DataSource], trial: Trial, until: float) -> TrialResult:
     unseen = [each for each in sources if each.name in trial.held_back]
     kept = [each for each in sources if each.name not in trial.held_back]
     if not kept or not unseen:
@@ -74,12 +81,17 @@ def _run(sources: Sequence[DataSource], trial: Trial) -> TrialResult:
         fleet = Partition(kept, trial.split, job.train.seed)
         job = for_fleet_of(job, len(fleet.names))
         with running(job, fleet, trial.scenario.lenient()) as run:
-            run.finish()
+            for _ in run.rounds():
+                if time.time() > until and not run.aggregator.core.run.rounds.finished:
+                    raise CoveyError("it ran out of time")
+        profile = run.aggregator.core.run.revisions[FIRST].profile
+        memory = memory_needed(job, profile, load_network(job))
     status = read_status(run.aggregator.records, running=False)
     model = Predictor(final_model(run.aggregator.records, status))
     parts = [each.sets[key] for each in unseen for key in ("train", "held_out")]
     traffic = status.traffic.up + status.traffic.down
-    return TrialResult(dict(evaluate(model, job, *parts)), traffic, status.release is not None)
+    metrics, seconds = evaluate(model, job, *parts), run.env.scheduler.seconds / len(fleet.names)
+    return TrialResult(dict(metrics), traffic, status.release is not None, "", seconds, memory)
 
 
 class _LogLine(msgspec.Struct, frozen=True):
@@ -129,6 +141,7 @@ class TrialLog:
 
     def add(self, key: str, settings: dict[str, Any], trial: Trial, result: TrialResult) -> None:
         line = msgspec.json.encode(_LogLine(key, settings, trial.held_back, result), enc_hook=str)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab") as file:
             file.write(b"\n" * self._torn + line + b"\n")
             file.flush()
