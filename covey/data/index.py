@@ -93,7 +93,7 @@ def build_index(
         found = None
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
     events = codes.lengths() if codes else {}
-    digest = zlib.crc32(repr((classes, sorted(events))).encode(), digest)
+    digest = zlib.crc32(repr((classes, codes and codes.names)).encode(), digest)
     return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, faulty, events)
 
 

@@ -32,7 +32,7 @@ from simulations.commands.options import fleet_options, with_seed
 def tune(seed: int | None, settings: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Find a good window, front end and model for a job, and write the best job.
 
-    Each is rehearsed, and scored on devices that did not train. Keep your test devices out of FLEET.
+    Each is rehearsed, and scored on devices that did not train. Keep test devices out of FLEET.
 
     \b
     Example:

@@ -44,6 +44,11 @@ class CandidateScore(msgspec.Struct, frozen=True):
     folds: list[float] = []
     bytes: int = 0
     note: str = ""
+
+
+class CostedScore(CandidateScore, frozen=True):
+    """With what it asks of a device, which differs from run to run."""
+
     device_seconds: float = 0.0
     """One device's CPU time, on this machine."""
     memory_bytes: int = 0
@@ -113,7 +118,7 @@ class Search:
         """As the job itself reads them."""
         return self._corpus(self._base).sources
 
-    def ranked(self, rows: Sequence[CandidateScore]) -> list[CandidateScore]:
+    def ranked(self, rows: Sequence[CostedScore]) -> list[CostedScore]:
         """The best first, and of two that are level, the one with less traffic."""
         sign = task_of(self._base).ranking[self.metric]
         return sorted(
@@ -130,7 +135,7 @@ class Search:
         candidates: Sequence[Candidate],
         on_trial: Callable[[int, int], None],
         until: float = math.inf,
-    ) -> list[CandidateScore]:
+    ) -> list[CostedScore]:
         """A trial that is still running at the time `until` is given up."""
         seed, entries = self._base.train.seed, [*map(self._entry, candidates)]
         self.scenario.assign(Partition(self.sources(), self.split, seed).names, 0)
@@ -178,20 +183,20 @@ class Search:
                 tasks[key] = _Pending(key, entry.candidate, trial, corpus.shared)
         return tasks
 
-    def _row(self, entry: _Entry, results: Sequence[TrialResult]) -> CandidateScore:
+    def _row(self, entry: _Entry, results: Sequence[TrialResult]) -> CostedScore:
         if entry.refusal:
-            return CandidateScore(entry.candidate, note=entry.refusal.one_line)
+            return CostedScore(entry.candidate, note=entry.refusal.one_line)
         if errors := [each.error for each in results if each.error]:
-            return CandidateScore(entry.candidate, note=errors[0])
+            return CostedScore(entry.candidate, note=errors[0])
         values = [each.metrics.get(self.metric) for each in results]
         scores = [each for each in values if each is not None and math.isfinite(each)]
         if len(scores) < len(values):
             note = f"a fold has no {self.metric}. Choose another --metric."
-            return CandidateScore(entry.candidate, note=note)
+            return CostedScore(entry.candidate, note=note)
         lost = sum(not each.released for each in results)
         notes = [f"nothing passed the gate in {lost} of {len(results)} folds"] * (lost > 0)
         assert entry.job is not None
-        return CandidateScore(
+        return CostedScore(
             entry.candidate,
             statistics.mean(scores),
             scores,

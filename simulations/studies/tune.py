@@ -25,7 +25,7 @@ from simulations.fleet.corpus import DataSource, classes_of
 from simulations.fleet.scenario import Scenario
 from simulations.fleet.splits import Split
 from simulations.job_source import JobSource
-from simulations.studies.search import CandidateScore, Search, job_file, metric_for
+from simulations.studies.search import CostedScore, Search, job_file, metric_for
 from simulations.studies.space import Candidate
 from simulations.studies.trials import TrialLog
 
@@ -41,13 +41,13 @@ class Tuning(msgspec.Struct, frozen=True):
     best: dict[str, Any]
     job: str
     """The path of the best job file."""
-    trials: list[CandidateScore]
+    trials: list[CostedScore]
     """The best first."""
     out_of_time: bool
     """Whether some candidates were left untried."""
 
 
-def _recipe(architecture: str, method: str = "", **options: int) -> Candidate:
+def _recipe(architecture: str, method: str = "", /, **options: int) -> Candidate:
     keys = {"model.architecture": architecture, "train.method": method}
     return {k: v for k, v in keys.items() if v} | {
         f"model.options.{k}": v for k, v in options.items()
@@ -126,7 +126,7 @@ def tune(
     table = bare.table()
     if not job.train.rounds:
         table["train"] = {k: v for k, v in table["train"].items() if k != "rounds"}
-    rows: list[CandidateScore] = []
+    rows: list[CostedScore] = []
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
         log = TrialLog(Path(folder, "trials.jsonl"))
         search = Search(JobSource(table), fleet, pool, log, _MOST_FOLDS, metric, split, scenario)
@@ -144,14 +144,16 @@ def tune(
                 def show(done: int, total: int, name: str = describe(tried[0])) -> None:
                     on_trial(time.time() - began, name)
 
-                rows += search.score(tried, show, limit)
-    rows = search.ranked(rows)
-    if (best := rows[0]).score is None:
+                rows.extend(search.score(tried, show, limit))
+    ranked = search.ranked(rows)
+    if (best := ranked[0]).score is None:
         raise InputError("no candidate could be scored", best.note)
     kept = {k: v for k, v in best.settings.items() if job.train.rounds or k != "train.rounds"}
     heading = f"# Written by `covey tune`: {metric} {best.score:.4g} on devices left out.\n"
     write_output(out, heading.encode() + job_file(bare, kept), "tune", "-o")
-    return Tuning(metric, best.settings, str(out.resolve()), rows, untried or time.time() >= until)
+    return Tuning(
+        metric, best.settings, str(out.resolve()), ranked, untried or time.time() >= until
+    )
 
 
 def describe(candidate: Candidate) -> str:
