@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hapt import WATCH_JOB
 from real_fleet import disk_mb, memory_mb, real_fleet, settings
 
 from simulations.demo import smartwatch
@@ -32,7 +33,7 @@ if __name__ == "__main__":
     with real_fleet() as fleet:
         folder, url = fleet.folder, f"mqtt://127.0.0.1:{fleet.mosquitto()}"
         smartwatch.write_logs(folder)
-        (folder / "job.toml").write_text(smartwatch.JOB)
+        (folder / "job.toml").write_text(WATCH_JOB)
         # Two steps a round keep it short. Every candidate ships, so releases are exercised too.
         job = settings("train.rounds=0", "train.min_devices=1", "train.steps=2")
         job += settings("release.rule=always", "release.every=20", "release.keep=10")

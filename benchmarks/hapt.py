@@ -1,4 +1,6 @@
-"""The job that the benchmarks run on the HAPT activity recordings."""
+"""The jobs that the benchmarks run with the `cnn`: on the HAPT recordings, and on the demo's."""
+
+from simulations.demo import smartwatch
 
 HAPT_JOB = """\
 name = "activity"
@@ -9,4 +11,6 @@ window = 128
 stride = 64
 [model]
 task = "classify"
+architecture = "cnn"
 """
+WATCH_JOB = smartwatch.JOB.replace('task = "classify"', 'task = "classify"\narchitecture = "cnn"')

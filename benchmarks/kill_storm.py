@@ -5,6 +5,7 @@ import collections
 import random
 import time
 
+from hapt import WATCH_JOB
 from real_fleet import real_fleet, settings
 from support.processes import children_of, covey, covey_json
 
@@ -16,7 +17,7 @@ def run(kills, seed):
     with real_fleet() as fleet:
         folder = fleet.folder
         smartwatch.write_logs(folder)
-        (folder / "job.toml").write_text(smartwatch.JOB)
+        (folder / "job.toml").write_text(WATCH_JOB)
         # The pause between rounds keeps the run going for as long as the kills take.
         pace = settings(f"train.seed={seed}", f"train.interval={2 if kills else 0}")
         token = fleet.serve(folder / "job.toml", "--broker", "mosquitto", *pace)

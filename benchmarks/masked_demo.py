@@ -12,6 +12,7 @@ import random
 import statistics
 import sys
 
+from hapt import WATCH_JOB
 from real_fleet import real_fleet, settings
 from support.processes import covey, covey_json
 
@@ -23,7 +24,7 @@ def run(seed, masks, kills):
     with real_fleet() as fleet:
         folder = fleet.folder
         smartwatch.write_logs(folder)
-        (folder / "job.toml").write_text(smartwatch.JOB)
+        (folder / "job.toml").write_text(WATCH_JOB)
         # A shorter deadline gives up on a dead agent sooner.
         keys = f"train.seed={seed}", "train.deadline=100", f"privacy.secure_aggregation={masks}"
         token = fleet.serve(folder / "job.toml", *settings(*keys))

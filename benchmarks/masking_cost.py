@@ -20,6 +20,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from hapt import WATCH_JOB
+
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.job_file import parse_job
@@ -45,8 +47,8 @@ def timed(host: AggregatorHost | DeviceHost, clock: dict[str, float], side: str)
 
 
 def covey_round(devices: int, data: Dataset) -> Costs:
-    summary, channels = data.summary(), tomllib.loads(smartwatch.JOB)["data"]["channels"]
-    table = tomllib.loads(smartwatch.JOB) | {
+    summary, channels = data.summary(), tomllib.loads(WATCH_JOB)["data"]["channels"]
+    table = tomllib.loads(WATCH_JOB) | {
         "train": {"min_devices": devices, "devices_per_round": devices, "steps": 1},
         "privacy": {
             "secure_aggregation": True,
@@ -96,7 +98,7 @@ def main() -> int:
     each: dict[int, tuple[float, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         smartwatch.write_logs(Path(folder))
-        job = parse_job(tomllib.loads(smartwatch.JOB))
+        job = parse_job(tomllib.loads(WATCH_JOB))
         data = open_dataset(Path(folder, "fleet", "wearer-01"), job)
         for devices in args.devices:
             graph = graph_for(devices, job.privacy.corrupt, job.privacy.dropouts)

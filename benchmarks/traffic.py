@@ -19,7 +19,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from hapt import HAPT_JOB
+from hapt import HAPT_JOB, WATCH_JOB
 
 from aggregator.monitoring.lineage import render_entry
 from aggregator.monitoring.status import read_status
@@ -148,7 +148,7 @@ def main() -> int:
             source = HAPT_JOB, args.hapt / "train", args.hapt / "test"
         else:
             smartwatch.write_logs(Path(folder))
-            source = smartwatch.JOB, Path(folder, "fleet"), Path(folder, "test")
+            source = WATCH_JOB, Path(folder, "fleet"), Path(folder, "test")
         for ratio, seed in itertools.product(args.ratios, args.seeds):
             key = base | {"ratio": ratio, "seed": seed}
             run = next((each for each in read_runs(args.results) if each["key"] == key), None)

@@ -29,7 +29,11 @@ _IMPLIED_BY_MODELS: dict[tuple[str, str], Mapping[str, object]] = {
 _IMPLIED_BY_MERGING: dict[tuple[str, str], Mapping[str, object]] = {
     ("aggregate.optimiser", "adam"): {"aggregate.rate": 0.01},
     ("aggregate.optimiser", "yogi"): {"aggregate.rate": 0.01},
-    ("aggregate.mode", "async"): {"aggregate.momentum": 0.5},
+    ("aggregate.mode", "async"): {
+        "aggregate.momentum": 0,
+        "train.rounds": 300,
+        "release.every": 50,
+    },
     ("aggregate.rule", "consensus"): {"aggregate.cap": 2},
     ("aggregate.rule", "median"): {"aggregate.cap": 1.5},
     ("aggregate.rule", "trimmed_mean"): {"aggregate.cap": 1.5},

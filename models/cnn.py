@@ -1,4 +1,4 @@
-"""Convolutions read the motion in a window, and a dense layer its level. The default for classes.
+"""Convolutions read the motion in a window, and a dense layer its level.
 
 Kept apart, the two carry over better to a sensor that is worn or mounted differently.
 """

@@ -4,6 +4,8 @@
 hidden layer beside the head, for gradient rounds to train.
 """
 
+from functools import partial
+
 from covey import layers
 
 _MOST_PAIRS = 100
@@ -16,6 +18,7 @@ def build(
     spectrum: int = 0,
     envelope: int = 0,
     kernels: int = 0,
+    seed: int = 0,
     width: int = 0,
 ) -> layers.Tensor:
     _, rows, channels = x.shape
@@ -27,7 +30,7 @@ def build(
             (layers.band_powers, bands),
             (layers.spectrum, spectrum),
             (layers.envelope_spectrum, envelope),
-            (layers.random_convolutions, kernels),
+            (partial(layers.random_convolutions, seed=seed), kernels),
         ):
             parts += [front_end(x, size)] if size else []
     features = layers.standardise(layers.concat(parts))

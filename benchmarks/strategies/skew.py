@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.hapt import WATCH_JOB
 from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, shown, with_windows
 from covey.data import Dataset
 from covey.datasets import open_dataset
@@ -41,7 +42,7 @@ def two_classes(harness: Harness, seed: int, *settings: str) -> float:
 
 @functools.cache
 def _wearers() -> tuple[list[Dataset], list[Dataset]]:
-    job, folder = parse_job(tomllib.loads(smartwatch.JOB)), Path(tempfile.mkdtemp())
+    job, folder = parse_job(tomllib.loads(WATCH_JOB)), Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
     smartwatch.write_logs(folder)
     fleet = [open_dataset(each, job) for each in sorted((folder / "fleet").iterdir())]
@@ -55,7 +56,7 @@ def two_exercises(harness: Harness, seed: int, *settings: str) -> float:
     order = np.resize(np.random.default_rng(seed).permutation(7), (len(fleet), 2))
     devices = {str(n): _keeping(d, order[n]) for n, d in enumerate(fleet)}
     basics = f"train.seed={seed}", f"train.min_devices={len(fleet)}"
-    job = parse_job(tomllib.loads(smartwatch.JOB), [*basics, *settings])
+    job = parse_job(tomllib.loads(WATCH_JOB), [*basics, *settings])
     model = VirtualFleet(job, devices).finish().released()
     return evaluate(model, job, *(w for d in test for w in (d.train, d.held_out)))["accuracy"]
 

@@ -13,6 +13,7 @@ from covey.job.traits import Trait
 from covey.plan import Head
 from covey.solver.gram import MOST_FEATURES
 
+_FRONT_END_NODES = 30
 _SQUASHES = {"Softmax", "LogSoftmax", "Sigmoid"}
 _LINEAR = {"Reshape", "Add", "Sub", "Mul", "Div", "Log", "Concat", *_SQUASHES}
 
@@ -92,8 +93,8 @@ def frozen_patterns(job: Job, loss: Tensor) -> list[str]:
     return [*others, *(f"!{x.node['name']}" for x in parts.values())]
 
 
-def find_head(loss: Tensor, flat: list[Tensor]) -> tuple[Head, Tensor] | None:
-    """The solved layer and its features, before they are standardised. `flat` are the weights."""
+def find_head(loss: Tensor) -> tuple[Head, Tensor] | None:
+    """The solved layer and its features, before they are standardised."""
     if not (parts := _parts(loss)):
         return None
     readers = {x: node for node in walk([loss]) for x in node.inputs}
@@ -109,5 +110,18 @@ def find_head(loss: Tensor, flat: list[Tensor]) -> tuple[Head, Tensor] | None:
                 "Put other layers beside the head, as the zoo's models/features.py does.",
             )
         features = features.node.inputs[0].node.inputs[0]
-    fixed = not set(weights_of([features])) & set(flat)
-    return Head(fixed=fixed, scaled=parts["weight"].node["scaled"], **names), features
+    return Head(scaled=parts["weight"].node["scaled"], **names), features
+
+
+def find_front_end(loss: Tensor) -> Tensor | None:
+    """The vector that takes most work to make from a window with no weights, if that is much."""
+    learned: set[Tensor] = set()
+    fixed: list[Tensor] = []
+    for node in walk([loss]):
+        if node.op in ("Weight", "Dropout") or learned.intersection(node.inputs):
+            learned.update(node.outputs)
+            fixed += [x for x in node.inputs if x not in learned and x.shape[:-1] == (BATCH,)]
+    inputs = {x: [n.attributes.get("name") for n in walk([x]) if n.op == "Input"] for x in fixed}
+    sizes = {x: len(walk([x])) for x in fixed if {*inputs[x]} == {"windows"} and x.dtype == "f4"}
+    most = max(sizes, key=sizes.__getitem__, default=None)
+    return most if most and sizes[most] >= _FRONT_END_NODES else None

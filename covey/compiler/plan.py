@@ -11,13 +11,13 @@ from onnx import numpy_helper
 
 from covey.compiler.architecture import load_network
 from covey.compiler.fine_tuning import Pretrained
-from covey.compiler.head import find_head, frozen_patterns
+from covey.compiler.head import find_front_end, find_head, frozen_patterns
 from covey.errors import InputError
 from covey.graph.export import export_graph, export_header
 from covey.graph.objective import Network, Objective
 from covey.graph.selection import Selection, select
 from covey.graph.step import build_step
-from covey.graph.tensor import BATCH, Tensor, placeholder, rewrite
+from covey.graph.tensor import BATCH, Tensor, placeholder, rewrite, weights_of
 from covey.graph.training_mode import for_inference, require_spread
 from covey.graph.verification import step_fault
 from covey.job import Job
@@ -51,12 +51,17 @@ def assemble(
     values = _first_values([*flat, *chosen.frozen], seed)
 
     loss, inputs, outputs = objective.loss, list(objective.inputs), dict(objective.outputs)
-    head, features = find_head(loss, flat) or (None, None)
-    if head and features:
+    # Clustering has an output of this name already.
+    head, features = find_head(loss) or (
+        None,
+        None if FEATURES in outputs else find_front_end(loss),
+    )
+    fixed = features is not None and not {*weights_of([features])} & {*flat}
+    if features:
         outputs[FEATURES] = features
-        if head.fixed:
+        if fixed:
             inputs.append(given := placeholder(FEATURES, features.shape))
-            [loss] = rewrite([loss], lambda node, _: given if node is features.node else None)
+            [loss] = rewrite([loss], lambda node, _: given if node.outputs == (features,) else None)
     graph = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
     step = export_graph("step", [*inputs, *graph.inputs], graph.outputs)
     released = dict(zip(outputs, for_inference(list(outputs.values())), strict=True))
@@ -79,6 +84,7 @@ def assemble(
         | objective.metadata
         | {"covey.data": encode_data(job.data)},
         head=head,
+        front_end=fixed,
     )
     return plan, np.concatenate([values[x].ravel() for x in flat])
 
@@ -93,7 +99,7 @@ def _check_network(job: Job, network: Network, profile: Profile) -> None:
     """The profile must be in the units of made-up readings: a mean of 0, and a scale of 1."""
     job = replace(job, model=replace(job.model, class_weights="equal"))
     objective = build_objective(job, profile, network)
-    find_head(objective.loss, [])
+    find_head(objective.loss)
     if fault := training_fault(job, objective, _choose(job, objective)):
         raise InputError(
             f"{job.model.architecture} can't be trained as it would be released: {fault}",

@@ -50,7 +50,7 @@ def untimed_window(trial: DraftTrial) -> int | None:
 
 def choose(job: Job, step: float, reasons: dict[str, str]) -> list[str]:
     """The recipe's settings, for the window that the logs' events have left."""
-    reasons["model.architecture"] = 'For a neural network, write "cnn", and remove any options.'
+    reasons["model.architecture"] = 'For a neural network, write "hybrid", and remove any options.'
     if job.data.window >= _LONG_WINDOW:
         bins = min(64, _SPECTRAL_FEATURES // len(job.data.channels))
         reasons["model.options"] = "Fast signals differ in their spectra."

@@ -1,4 +1,4 @@
-"""Runs the part of a plan that lies below its solved head."""
+"""Runs a plan's front end, or all that lies below its solved head."""
 
 import numpy as np
 import onnxruntime
@@ -8,7 +8,7 @@ from covey.plan.protobuf import bytes_field
 from covey.plan.record import Plan, render_model
 
 FEATURES = "features"
-"""The head's input, as a value of the release and as an input of the step."""
+"""Their result, as a value of the release and as an input of the step."""
 _GRAPH_OUTPUT, _VALUE_NAME = 12, 1
 _KEPT_BYTES, _ENTRY_BYTES = 32 << 20, 200
 _VALUES_AT_ONCE = 1 << 15

@@ -44,8 +44,6 @@ class Head(msgspec.Struct, frozen=True, array_like=True):
     shift: str = ""
     scaled: bool = True
     """Whether the penalty is on the weights of standardised features."""
-    fixed: bool = True
-    """Whether no round changes the features. The step then takes them as an input."""
 
 
 class Plan(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -70,6 +68,8 @@ class Plan(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A GraphProto of the initializers that both graphs use."""
     metadata: dict[str, str]
     head: Head | None = None
+    front_end: bool = False
+    """Whether the release has `features` that no round changes. The step takes them as an input."""
 
     @property
     def size(self) -> int:

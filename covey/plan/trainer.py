@@ -33,9 +33,9 @@ class Trainer:
         self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def features(self, weights: np.ndarray) -> FeatureCache:
-        """What the solved head reads. Those of a fixed front end are kept for each window."""
+        """What a solved head reads, or else the front end gives. Fixed ones are kept."""
         features = self._fixed or FeatureCache(self._open(render_features(self._plan, weights)))
-        self._fixed = features if self._plan.head and self._plan.head.fixed else None
+        self._fixed = features if self._plan.front_end else None
         return features
 
     def train(
@@ -66,7 +66,7 @@ class Trainer:
         total, seen = 0.0, 0
         for windows, targets in batches:
             feed["windows"] = np.ascontiguousarray(windows)
-            if self._plan.head and self._plan.head.fixed:
+            if self._plan.front_end:
                 feed[FEATURES] = self.features(weights)(feed["windows"])
             if targets is not None:
                 feed["targets"] = np.ascontiguousarray(targets)

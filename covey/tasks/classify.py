@@ -33,7 +33,7 @@ class Classify(Task):
     """Its outputs are class probabilities, and the gate compares Brier scores."""
 
     gives = Trait.CLASSES | Trait.LABELS
-    architecture = "cnn"
+    architecture = "hybrid"
     losses = "cross_entropy", "binary_cross_entropy"
     baseline_name, lead = "guessing by class frequency", 0.1
     ranking, curve = {"accuracy": HIGHER, "macro_f1": HIGHER}, "accuracy"

@@ -192,7 +192,13 @@ def test_under_epsilon_five_noisy_sums_spend_the_budget_once(masks, six, unseen,
     table["data"] = {"channels": ["flow", "heat"], "target": "state", "window": 8}
 
     report = covey.simulate(
-        table, six, test=unseen, out=tmp_path, settings=settings, devices=6 if masks else 150, processes=1
+        table,
+        six,
+        test=unseen,
+        out=tmp_path,
+        settings=settings,
+        devices=6 if masks else 150,
+        processes=1,
     )
 
     assert report.rounds == 1 and (masks or report.metrics["accuracy"] > 0.9)
@@ -253,7 +259,6 @@ class TestAnEndlessJob:
         self.look(fleet, "pump-0")
         assert fleet.round == 1 and not fleet.status.done
 
-        (self.logs / "pump-0" / "log.csv").unlink()
         write_log(self.logs / "pump-0" / "later.csv", 77, rows=300)
         self.look(fleet, "pump-0")
 
