@@ -64,7 +64,7 @@ class Ridge(SumAlgorithm):
 
     title, kind = "ridge regression", "ridge"
     gives = Trait.BOUNDED | Trait.SOLVED_HEAD
-    keeps_answers = True
+    keeps_answers, masked_bytes = True, 7
     implied = {
         "model.architecture": {"classify": "features", "regress": "linear", "forecast": "linear"},
         "train.rounds": 1,
@@ -222,28 +222,32 @@ def _gram_of(batches: Iterable[Batch]) -> np.ndarray:
 
 
 def _guarded(asked: LocalQuery) -> Iterator[Batch]:
-    """The mean of a class with few windows would all but be one of them, so those are blurred."""
+    """The mean of a class with few windows would all but be one of them, so those are blurred.
+
+    Their mean then lies as far from each of them as a mean of `LEAST_WINDOWS` would.
+    """
     examples, classes = asked.examples(), len(asked.revision.profile.classes)
     assert examples.targets is not None
-    counts = np.bincount(examples.targets[examples.indices], None, classes) if classes else 0
-    if not np.any(few := (counts > 0) & (counts < LEAST_WINDOWS)):
+    counts = np.bincount(examples.targets[examples.indices] if classes else np.zeros(0, int), None, classes)
+    blurs = np.sqrt((counts > 0) * (1 - counts / LEAST_WINDOWS).clip(0))
+    if not blurs.any():
         yield from _batches(asked)
         return
     spread = _spread_within(_gram_of(_batches(asked)), classes)
     for y, x, weights in _batches(asked):
-        for at in np.flatnonzero(y @ few):
+        for at in np.flatnonzero(y @ blurs):
             # A window always gets the same noise, so that asking again does not average it away.
             random = np.random.default_rng(zlib.crc32(x[at].astype(np.float32).tobytes()))
-            x[at] += spread * random.standard_normal(len(spread))
+            x[at] += y[at] @ blurs * spread * random.standard_normal(len(spread))
         yield y, x, weights
 
 
 def _spread_within(total: np.ndarray, classes: int) -> np.ndarray:
-    """Each feature's deviation within a class, but at least a quarter of its whole deviation."""
+    """Each feature's deviation within a class, but at least a tenth of its whole deviation."""
     counts, sums = total[0, 1 : classes + 1, None], total[1 : classes + 1, classes + 1 :]
     within = total.diagonal()[classes + 1 :] - (sums**2 / counts.clip(1e-30)).sum(0)
     whole = gram.moments(total)[1].diagonal()[classes:]
-    return np.sqrt(np.maximum(within / max(total[0, 0], 1e-30), whole / 16).clip(0))
+    return np.sqrt(np.maximum(within / max(total[0, 0], 1e-30), whole / 100).clip(0))
 
 
 def _grams(contributions: Contributions) -> Mapping[str, Callable[[], np.ndarray]]:

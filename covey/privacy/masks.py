@@ -39,10 +39,12 @@ class Shape:
     values: int = 0
     """How many small ones follow, for an update."""
     bits: int = 8
+    word_bytes: int = 8
+    """How many of each word's bytes are used: the highest."""
 
     @property
     def size(self) -> int:
-        return 8 * self.words + -(-self.values * self.bits // 8)
+        return self.word_bytes * self.words + -(-self.values * self.bits // 8)
 
     def levels(self, group: int) -> int:
         """How far from zero a device's values may be, so that no sum of the group's wraps."""
@@ -66,7 +68,8 @@ class MaskedVector:
         if not fits or np.abs(values).max(initial=0) > shape.levels(group):
             raise CoveyError("its answer is too large for a masked sum", "Check its logs.")
         tallies = cls(shape)
-        tallies._words[:] = np.rint(numbers * _ONE).astype(np.int64).view(np.uint64)
+        unit = 256 ** (8 - shape.word_bytes)
+        tallies._words[:] = (np.rint(numbers * _ONE / unit).astype(np.int64) * unit).view(np.uint64)
         tallies._values[:] = values.astype(np.int64).astype(tallies._values.dtype)
         return tallies
 
@@ -84,6 +87,8 @@ class MaskedVector:
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         for part in (self._words, self._values):
             mask = np.frombuffer(stream.update(bytes(part.nbytes)), part.dtype)
+            if part is self._words:
+                mask = mask << np.uint64(64 - 8 * self.shape.word_bytes)
             (np.subtract if subtract else np.add)(part, mask, out=part)
 
     def pack(self) -> bytes:
@@ -91,12 +96,15 @@ class MaskedVector:
         planes = np.empty((self.shape.bits, self.shape.values), np.uint8)
         for bit, plane in enumerate(planes):
             plane[:] = (self._values >> bit) & 1
-        return self._words.tobytes() + np.packbits(planes).tobytes()
+        words = self._words.view(np.uint8).reshape(-1, 8)[:, -self.shape.word_bytes :]
+        return words.tobytes() + np.packbits(planes).tobytes()
 
     def add(self, packed: bytes) -> None:
         shape = self.shape
-        self._words += np.frombuffer(packed, "<u8", shape.words)
-        rest = np.frombuffer(packed, np.uint8)[8 * shape.words :]
+        used, rest = np.split(np.frombuffer(packed, np.uint8), [shape.word_bytes * shape.words])
+        words = np.zeros((shape.words, 8), np.uint8)
+        words[:, -shape.word_bytes :] = used.reshape(-1, shape.word_bytes)
+        self._words += words.view("<u8")[:, 0]
         planes = np.unpackbits(rest, count=shape.bits * shape.values)
         for bit, plane in enumerate(planes.reshape(shape.bits, shape.values)):
             self._values += plane.astype(self._values.dtype) << bit

@@ -66,6 +66,9 @@ class QueryKind(abc.ABC):
 class Sums(QueryKind):
     """A kind whose answers are numbers that add up across devices. The first is a count."""
 
+    masked_bytes = 8
+    """Of each number in a masked sum: 8 hold 24 bits after the point, and 7 hold 16."""
+
     @abc.abstractmethod
     def size(self, query: Query, revision: Revision) -> int:
         """How many numbers an answer has."""

@@ -1,6 +1,6 @@
 """Finds the devices whose sums would spoil a solved head: absurd ones, and mislabelled ones.
 
-A device is mislabelled if the others' model does no better on it than guessing, and far worse than
+A device is mislabelled if the others' model does worse on it than guessing, and far worse than
 on the usual device. One that is only unusual is kept: a model that includes it can fit it.
 """
 
@@ -20,7 +20,7 @@ CONTRARY = (
 _LEAST_DEVICES = 4
 _ABSURD_SIZE = 30.0
 _TIMES_USUAL = 2.0
-_NO_SKILL = {True: 1.0, False: 1.5}
+_NO_SKILL = {True: 1.2, False: 1.5}
 """A device's error as a share of guessing's, by whether the targets are classes."""
 
 
@@ -70,7 +70,7 @@ def screen(
     usual, no_skill = np.median(list(counts.values())), _NO_SKILL[classes]
     trial = _Trial(grams, {name: min(1, usual / counts[name]) for name in names}, targets, scaled)
     without, within = trial.errors(names, names).T
-    doubted = (without > max(0.7 * no_skill, np.median(without))) & (within > 0.4 * no_skill)
+    doubted = (without > max(0.6 * no_skill, np.median(without))) & (within > no_skill / 3)
     if classes:  # Of a class that few have, the others can't say.
         own = np.array([shares[name] for name in names])
         doubted &= own @ ((own > 0).sum(0) >= _LEAST_DEVICES) > 0.75

@@ -64,7 +64,7 @@ def shape_of(instruction: DataInstruction, group: int, job: Job, revisions: Revi
         return Shape(count_of_numbers(job, revision.profile))
     if not isinstance(kind := kind_of(instruction), Sums):
         raise CoveyError(f'the query "{instruction.kind}" is not a sum, so it can\'t be masked')
-    return Shape(kind.size(instruction, revision))
+    return Shape(kind.size(instruction, revision), word_bytes=kind.masked_bytes)
 
 
 class MaskedSum(Exchange):
