@@ -106,6 +106,14 @@ ROWS = [
         for name in ("split_in_pairs", "one_pair", "a_third")
     ),
     ("solved, few labels", "hapt", "few_labels", SOLVED, "release.rule=always"),
+    (
+        "solved, few labels, kernels",
+        "hapt",
+        "few_labels",
+        SOLVED,
+        "model.options.kernels=200",
+        "release.rule=always",
+    ),
     ("solved, flipped", "hapt", "flipped", SOLVED),
     ("solved, masked", "hapt", "", SOLVED, "privacy.secure_aggregation=true"),
     *(
@@ -139,7 +147,7 @@ def measure(text: str, train: list[Path], test: list[Path], seed: int, row: tupl
     devices = {each.name: _opened(each, text, None) for each in train}
     devices = CHANGES[change](devices, random) if change in CHANGES else devices
     settings += [f"train.seed={seed}", f"train.min_devices={len(devices)}"]
-    settings += [f"model.options.seed={seed}"] * (KERNELS[1] in settings)
+    settings += [f"model.options.seed={seed}"] * any("kernels" in each for each in settings)
     fleet = VirtualFleet(parse_job(tomllib.loads(text), settings), devices)
     speeds = random.permutation(np.geomspace(1, 10, len(devices))) if change == "uneven" else ()
     for host, seconds in zip(fleet.hosts.values(), speeds, strict=False):

@@ -228,7 +228,9 @@ def _guarded(asked: LocalQuery) -> Iterator[Batch]:
     """
     examples, classes = asked.examples(), len(asked.revision.profile.classes)
     assert examples.targets is not None
-    counts = np.bincount(examples.targets[examples.indices] if classes else np.zeros(0, int), None, classes)
+    counts = np.bincount(
+        examples.targets[examples.indices] if classes else np.zeros(0, int), None, classes
+    )
     blurs = np.sqrt((counts > 0) * (1 - counts / LEAST_WINDOWS).clip(0))
     if not blurs.any():
         yield from _batches(asked)
