@@ -24,6 +24,7 @@ window = {WINDOW}
 stride = {STRIDE}
 [model]
 task = "classify"
+architecture = "cnn"
 [release]
 rule = "always"
 every = 2

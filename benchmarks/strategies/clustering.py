@@ -1,6 +1,7 @@
 """Federated k-means with 6 clusters, beside scikit-learn's on the pooled windows."""
 
 import functools
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,18 +10,25 @@ import onnx
 from sklearn.cluster import KMeans
 
 from aggregator.monitoring.lineage import read_model
-from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet, hapt_job
+from benchmarks.hapt import HAPT_JOB
+from benchmarks.strategies.harness import Harness, ResultRow, VirtualFleet
 from covey.data import Dataset
 from covey.datasets import open_dataset
+from covey.job import Job
+from covey.job_file import parse_job
 from covey.predictor import Predictor
 
 K = 6
 ROUNDS = 40
 
 
+def _job(*settings: str) -> Job:
+    return parse_job(tomllib.loads(HAPT_JOB) | {"model": {"task": "cluster"}}, settings)
+
+
 @functools.cache
 def _every_window(logs: Path) -> Dataset:
-    return open_dataset(logs, hapt_job(0, 1, "model.task=cluster"))
+    return open_dataset(logs, _job())
 
 
 def against_scikit_learn(harness: Harness, seed: int) -> list[float]:
@@ -34,7 +42,8 @@ def against_scikit_learn(harness: Harness, seed: int) -> list[float]:
     start = points[np.random.default_rng(seed).choice(len(points), K, replace=False)]
 
     def released(setting: str) -> bytes:
-        job = hapt_job(seed, len(devices), "model.task=cluster", f"train.rounds={ROUNDS}", setting)
+        basics = f"train.seed={seed}", f"train.min_devices={len(devices)}"
+        job = _job(*basics, f"train.rounds={ROUNDS}", setting)
         return read_model(VirtualFleet(job, devices).finish().aggregator.records)
 
     model = released(f"cluster.centres={start.tolist()}")

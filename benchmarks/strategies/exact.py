@@ -40,7 +40,8 @@ def ridge(harness: Harness, seed: int) -> float:
     """Forecasts `ax` from 16 rows of every channel, on a different third of the subjects."""
     logs, l2 = harness.logs(seed)[0][seed % 3 :: 3], 1e-3
     settings = "model.task=forecast", "data.target=ax", "data.window=16", "train.method=ridge"
-    job = hapt_job(seed, len(logs), *settings, f"optimiser.l2={l2}")
+    lossless = "model.architecture=linear", "compression.ratio=1"
+    job = hapt_job(seed, len(logs), *settings, *lossless, f"optimiser.l2={l2}")
     devices = {each.name: open_dataset(each, job) for each in logs}
     fleet = VirtualFleet(job, devices).finish()
     revision = fleet.core.run.revisions.first

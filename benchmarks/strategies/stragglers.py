@@ -19,7 +19,7 @@ DROP_OUT, AWAY_SECONDS = 0.1, 120
 SETTINGS = [
     (),
     ("train.quorum=0.5", "train.deadline=15"),
-    ("aggregate.mode=async", "train.rounds=240"),
+    ("aggregate.mode=async",),
 ]
 
 

@@ -41,7 +41,7 @@ def demo(
     from covey.commands.text import print_notes, printable, table
     from covey.datasets import open_dataset
     from covey.job.traits import Trait
-    from covey.job_file import named_files, parse_job
+    from covey.job_file import named_files, parse_job, with_settings
     from covey.tasks import task_of
     from simulations.commands.progress import show_baselines, show_fleet
     from simulations.demo import smartwatch
@@ -50,6 +50,7 @@ def demo(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings = with_seed(settings, seed)
+    neural |= "architecture" in with_settings({}, settings).get("model", {})
     try:
         text = smartwatch.JOB if neural else smartwatch.SOLVED_JOB
         job = parse_job(tomllib.loads(text), settings)

@@ -37,7 +37,11 @@ task = "classify"
 min_devices = 8
 """
 """With the default network, which takes gradient rounds."""
-SOLVED_JOB = JOB.replace('task = "classify"', 'task = "classify"\narchitecture = "features"')
+SOLVED_JOB = JOB.replace(
+    'task = "classify"',
+    'task = "classify"\narchitecture = "features"\noptions = { kernels = 300 }',
+)
+"""More kernels score better on wearers who are left out, but would make the demo slow."""
 
 
 class _ArraysOnly(pickle.Unpickler):
