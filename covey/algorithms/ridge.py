@@ -38,7 +38,9 @@ from covey.tasks.classify import class_weights
 from covey.wire.instructions import Query, Train
 
 _EXACT, _COMPRESSED = b"\0", b"\1"
-_BYTES_A_FEATURE, _VALUE_BITS, _ALWAYS_EXACT = 38, 16, 4096
+_BYTES_A_FEATURE, _VALUE_BITS = 38, 16
+_EXACT_FOR_CLASSES, _EXACT_FOR_VALUES = 4096, 65536
+"""Matrices of up to so many bytes are sent as they are."""
 _STANDARDISED_BITS = 12
 _LINEAR = Head("head.weight", "head.bias", scaled=False)
 """That of a plan in format 1 or 2, which is always the `linear` model's."""
@@ -113,8 +115,8 @@ class Ridge(SumAlgorithm):
         if job.train.method == self.kind and (goal.update_bytes or goal.ratio):
             return goal.update_bytes or int(4 * size / (goal.ratio or 1))
         if revision.profile.classes:
-            return max(_ALWAYS_EXACT, (_BYTES_A_FEATURE + targets) * features)
-        return max(_ALWAYS_EXACT, size * _VALUE_BITS // 8)
+            return max(_EXACT_FOR_CLASSES, (_BYTES_A_FEATURE + targets) * features)
+        return max(_EXACT_FOR_VALUES, size * _VALUE_BITS // 8)
 
     def size(self, query: Query, revision: Revision) -> int:
         targets, features = _shape(revision)

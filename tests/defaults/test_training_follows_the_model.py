@@ -5,13 +5,15 @@ import json
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 from onnx import ModelProto
 from onnx.reference import ReferenceEvaluator
-from plans import PLAIN_SGD, compiled, predict, run_model, saved, text_model
+from plans import PLAIN_SGD, compiled, make_job, make_profile, predict, run_model, saved, text_model
 
 from covey import InputError
 from covey.cli import root
 from covey.compiler.architecture import zoo
+from covey.compiler.plan import compile_plan
 from covey.graph import autodiff, ops
 from covey.graph.lowering import LOWERINGS
 from covey.plan import Trainer, render_model
@@ -124,7 +126,10 @@ def test_a_fault_in_the_compiler_is_caught_on_the_model_itself(
 def test_the_zoo_passes_the_check_that_a_users_model_must(name):
     task = {"autoencoder": "anomaly", "pca": "anomaly", "autoregressive": "forecast"}.get(name)
 
-    compiled(zoo()[name], task=task or "classify", rows=32)
+    job = make_job(zoo()[name], task or "classify", rows=32)
+    train = replace(job.train, warm_start=name == "features")
+
+    compile_plan(replace(job, train=train), make_profile(), 0)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from support.logs import make_job, write_fleet, write_log
 
 from aggregator.monitoring.lineage import read_model
 from covey.algorithms import scaffold
-from covey.algorithms.ridge import PENALTIES
 from covey.datasets import open_dataset
 from covey.predictor import Predictor
+from covey.solver.fit import PENALTIES
 
 EXACT = "compression.ratio=1", "optimiser.schedule=constant", "optimiser.rate=0.1"
 PLAIN_STEPS = "optimiser.momentum=0", "optimiser.clip=0", "optimiser.batch_size=0", "train.steps=4"

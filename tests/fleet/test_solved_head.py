@@ -15,6 +15,7 @@ from aggregator.controls import Revoke
 from aggregator.core import Edited
 from aggregator.monitoring.lineage import read_model
 from covey.algorithms import ALGORITHMS
+from covey.compiler.plan import check_architecture
 from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate
@@ -413,3 +414,10 @@ def test_devices_are_chosen_by_name_or_tag(six):
 
     assert [each.updates["merged"] for each in fleet.status.devices] == [4, 4, 4, 0, 0, 0]
     assert set(fleet.serving().values()) == {1} and "train.devices" in fleet.device("pump-3").reason
+
+
+def test_too_many_features_are_refused_before_any_device_joins():
+    with pytest.raises(InputError, match="grow with the square"):
+        check_architecture(
+            make_job("train.method=ridge", "data.window=2000", architecture="linear")
+        )

@@ -42,6 +42,8 @@ JOBS = {
     "scaffold": ("train.method=scaffold", "optimiser.proximal=0.1"),
     "gradient": ("train.method=gradient",),
     "ridge": (*FORECAST, "train.method=ridge", "model.architecture=linear", "train.rounds=1"),
+    "solved": ("model.architecture=features", "train.rounds=1", "release.every=1"),
+    "solved, then trained": ("model.architecture=features", "train.method=local"),
     "async": ("aggregate.mode=async", "train.rounds=12"),
     "consensus": ("aggregate.rule=consensus", "link.disconnect=true", "train.interval=60"),
     "cohorts": ("cohorts.tag=city", "cohorts.rounds=2", 'personal.layers=["*"]'),

@@ -102,7 +102,7 @@ def test_a_logs_text_stays_text_in_the_job(tmp_path):
     job = drafted(tmp_path)
 
     assert job.data.channels == ('a"]\n[train]\\ \x7f😀',)
-    assert job.train.rounds == 60
+    assert job.train.rounds == 1
 
 
 def test_an_existing_job_is_kept(tmp_path):

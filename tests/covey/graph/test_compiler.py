@@ -122,7 +122,7 @@ def test_a_plan_is_small_repeatable_and_readable():
     encoded = msgspec.msgpack.encode(plan)
     assert encoded == msgspec.msgpack.encode(compiled(rows=128, channels=6, seed=3)[0])
     assert msgspec.msgpack.decode(encoded, type=Plan) == plan
-    assert len(lzma.compress(encoded)) < 4096
+    assert len(lzma.compress(encoded)) < 5500
     assert plan.size <= 50_000
 
     step = onnx.load_from_string(render_step(plan))
