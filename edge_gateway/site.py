@@ -9,12 +9,12 @@ import statistics
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import numpy as np
 from msgspec.structs import replace
 
 from aggregator.fleet.roster import FleetView
+from aggregator.jobs.contributions import is_kept
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.polls import Poll
 from aggregator.jobs.profiling import conventions_of, forget_summaries, read_summary
@@ -92,7 +92,7 @@ class SiteJob(JobHost):
         self._instruction: DataInstruction | None = None
         self._installing: _Installing | None = None
         self._look_at = math.inf
-        self._sketch = b""
+        self._sketch = records.get("sketch", bytes) or b""
         """It changes whenever the site has sums that the aggregator lacks."""
 
     @property
@@ -103,6 +103,7 @@ class SiteJob(JobHost):
     def save(self) -> None:
         super().save()
         self._records.put_if_changed("progress", self._progress)
+        self._records.put_if_changed("sketch", self._sketch)
 
     def apply_settings(self, job: Job, notice: str = "applied the edited job") -> None:
         if stricter_keys(job, self.settings.job):
@@ -181,6 +182,8 @@ class SiteJob(JobHost):
         elif ready:
             windows = [each.reported.windows or (0, 0) for each in ready]
             summary = Summary(sum(w[0] for w in windows), sum(w[1] for w in windows), (), ())
+        elif self.contributions.unsolved:  # It must be asked, if only to say that none are left.
+            summary = Summary(1, 0, (), ())
         behind = sum(each.device_count for each in ready)
         reason, usual = None if summary else _NOBODY, conventions_of(ready)
         if algorithm_of(work.job).keeps_answers and (
@@ -196,7 +199,7 @@ class SiteJob(JobHost):
         trains = isinstance(instruction, Train)
         if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
             return None
-        if self._is_kept(instruction):
+        if is_kept(instruction):
             outcome = self._sum_kept(poll, instruction)
         else:
             outcome = self._sum(poll) if poll and poll.useful else Failed(_NOBODY)
@@ -219,7 +222,7 @@ class SiteJob(JobHost):
             chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
         elif isinstance(instruction, Score):
             chosen = participants.sample(participants.scorers(), most, f"gate {instruction.id}")
-        elif self._is_kept(instruction):
+        elif is_kept(instruction):
             self.contributions.follow(instruction.revision)
             chosen = [each.address for each in participants.trainers(with_news=True)]
         else:
@@ -228,10 +231,6 @@ class SiteJob(JobHost):
             seconds = DEADLINE_SHARE * instruction.seconds or None
             instruction = replace(instruction, seconds=seconds or 0.0)
         return self.polls.open("relayed", instruction, chosen, seconds) if chosen else None
-
-    def _is_kept(self, instruction: DataInstruction) -> TypeGuard[Query]:
-        kind = kind_of(instruction) if isinstance(instruction, Query) else None
-        return isinstance(kind, SumAlgorithm) and kind.keeps_answers
 
     def _sum_kept(self, poll: Poll | None, query: Query) -> Outcome:
         """Of all the site's devices, whether they were asked this time or not."""

@@ -1,23 +1,28 @@
 """Each device's newest answer to an algorithm that solves from all of them at once."""
 
-import contextlib
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
 from aggregator.jobs.participants import Participants
 from aggregator.jobs.polls import Poll
 from covey.algorithms import kind_of
-from covey.algorithms.algorithm import Contributions
-from covey.errors import GarbageError
+from covey.algorithms.algorithm import Contributions, SumAlgorithm
 from covey.revision import RevisionStore
 from covey.sampling import by_name
 from covey.state.records import Records
 from covey.wire.answers import Findings
-from covey.wire.instructions import Query
+from covey.wire.instructions import DataInstruction, Query
 
 _PREFIX, _REVISION, _UNSOLVED = "contribution/", "contributions/revision", "contributions/unsolved"
+
+
+def is_kept(instruction: DataInstruction) -> TypeGuard[Query]:
+    """Whether it asks for contributions."""
+    kind = kind_of(instruction) if isinstance(instruction, Query) else None
+    return isinstance(kind, SumAlgorithm) and kind.keeps_answers
 
 
 @dataclass(eq=False)
@@ -59,11 +64,9 @@ class ContributionStore:
         kind, revision = kind_of(query), self._revisions[query.revision]
         for member, answer in poll.answers() if poll else ():
             assert isinstance(answer, Findings) and isinstance(answer.payload, bytes)
-            with contextlib.suppress(GarbageError):  # A poll may outlast an upgrade.
-                kind.read(answer.payload, query, revision)
-                self._records.put_bytes(_PREFIX + member.address, answer.payload)
-                self._records.put(_UNSOLVED, True)
-                self._participants.count_contributed([member])
+            self._records.put_bytes(_PREFIX + member.address, answer.payload)
+            self._records.put(_UNSOLVED, True)
+            self._participants.count_contributed([member])
 
         def read(address: str) -> np.ndarray:
             return kind.read(self._records.need_bytes(_PREFIX + address), query, revision)

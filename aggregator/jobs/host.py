@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from aggregator.controls import AnyControl, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
-from aggregator.jobs.contributions import ContributionStore
+from aggregator.jobs.contributions import ContributionStore, is_kept
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
 from aggregator.jobs.orders import weights_for, write_order
@@ -221,6 +221,9 @@ class JobHost(HostedJob):
             participants.count_dense(address, self.revisions.codec.lossless_bytes)
         if isinstance(answer, Decline) or isinstance(poll.exchange.instruction, Train):
             participants.blame(address, blame)
+        if isinstance(answer, Decline) and is_kept(poll.subject):
+            participants.count_declined(address)
+            self.contributions.remove(address)  # It no longer stands by them.
         poll.record(address, answer)
         return verdict
 

@@ -17,6 +17,7 @@ from covey.state.records import Records
 from covey.wire.instructions import DataInstruction, Query, Score
 from covey.wire.messages import split_ids
 
+_MOST_DECLINES = 3
 _NEEDS_KEPT = 4
 
 
@@ -69,9 +70,18 @@ class Participant:
         able = said.windows and said.windows[0] and not said.reason
         return bool(able and not self.record.passed_over and self.present(by))
 
+    @property
+    def owes_sums(self) -> bool:
+        """One that keeps declining is left alone until its windows change."""
+        record, windows = self.record, (self.reported.windows or (0, 0))[0]
+        same = abs(windows - record.declined_with) <= record.declined_with // 20
+        if not windows or record.passed_over or (record.declines >= _MOST_DECLINES and same):
+            return False
+        return record.stale or not record.contributed
+
     def has_news(self, by: float) -> bool:
         """Whether it can give sums that the aggregator does not have."""
-        return (self.reported.new_data or not self.record.contributed) and self.can_train(by)
+        return self.owes_sums and self.can_train(by)
 
     def can_score(self, by: float) -> bool:
         said = self.record.reported
@@ -197,7 +207,7 @@ class Participants:
         """A float32 system would send each model that the device needed, and now holds, once."""
         record, held = self._changed(address), split_ids(reported.weights)
         arrived = [each for each in record.needed if each in held]
-        record.reported = reported
+        record.reported, record.stale = reported, record.stale or reported.new_data
         record.needed = [each for each in record.needed if each not in held]
         record.counted = [each for each in record.counted if each in held] + arrived
         self.count_dense(address, len(arrived) * model_bytes)
@@ -240,7 +250,17 @@ class Participants:
     def count_contributed(self, participants: Iterable[Participant]) -> None:
         for each in participants:
             record = self._changed(each.address)
-            record.contributed, record.fault = True, ""
+            record.contributed, record.stale = True, each.reported.new_data
+            record.fault, record.declines = "", 0
+
+    def count_declined(self, address: str) -> None:
+        record = self._changed(address)
+        record.declines += 1
+        record.declined_with = (record.reported.windows or (0, 0))[0]
+
+    def want_sums_again(self) -> None:
+        for address in self.by_address:
+            self._changed(address).stale = True
 
     def forget_contributions(self, addresses: Iterable[str]) -> None:
         for address in addresses:

@@ -1,7 +1,7 @@
 """One question put to some devices, with a deadline: a round, a gate, a canary check or a query."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -91,8 +91,8 @@ class Poll:
         self.record(address, Decline(self.id))
         return True
 
-    def over(self, quorum: float = 1.0) -> bool:
-        """Asking takes any step of the exchange that is due."""
+    def over(self, quorum: float = 1.0, vet: Callable[["Poll"], None] | None = None) -> bool:
+        """Asking takes any step that is due. `vet` may first fail it, with a `CoveyError`."""
         while not self._ended:
             share = self.exchange.quorum(quorum, len(self.chosen))
             enough = self.useful >= math.ceil(share * len(self.chosen) - 1e-9)
@@ -100,11 +100,13 @@ class Poll:
                 return False
             if not self.exchange.has_steps:
                 break
-            self._step()
+            self._step(vet)
         return True
 
-    def _step(self) -> None:
+    def _step(self, vet: Callable[["Poll"], None] | None) -> None:
         try:
+            if vet:
+                vet(self)
             goes_on = self.exchange.step(self.answers(), self.useful)
         except CoveyError as error:
             self.failure, self.useful, self._ended = error.cause, 0, True

@@ -134,6 +134,12 @@ class Participation(msgspec.Struct, omit_defaults=True):
     counted: list[bytes] = []
     contributed: bool = False
     """The weights have been solved with sums of its windows."""
+    stale: bool = False
+    """Its windows have changed since. The device says so only until it has answered."""
+    declines: int = 0
+    """How often in a row it has given no sums."""
+    declined_with: int = 0
+    """The windows that it then had."""
     left_out: str = ""
     """Why those sums are not used."""
     passed_over: bool = False

@@ -27,9 +27,10 @@ from aggregator.jobs.gate import Evaluation, harm
 from aggregator.jobs.history import History
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
-from aggregator.jobs.records import Phase, Progress, RolloutState
+from aggregator.jobs.records import Participation, Phase, Progress, RolloutState
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore, job_hash
 from aggregator.jobs.settings import JobSettings
+from covey.algorithms import algorithm_of
 from covey.errors import InputError
 from covey.events import Clock
 from covey.job.traits import Trait
@@ -178,13 +179,21 @@ class Rollout:
 
     # A candidate's way.
 
+    def _is_in(self, record: Participation, cohort: str) -> bool:
+        """Whether a device's data has gone into the next candidate."""
+        if cohort:
+            return bool(record.merged)
+        if algorithm_of(self._settings.job).keeps_answers:
+            return record.contributed and not record.left_out
+        return record.last_merged > self.state.last_round
+
     def propose(self, round: int, trained: Progress) -> None:
         """`round` is the fleet's, also for a cohort's model."""
         state, cohort, newest = self.state, trained.cohort, self._releases.newest
         contributors = sorted(
             each.name
             for each in self._participants.members(cohort)
-            if (each.record.merged if cohort else each.record.last_merged > state.last_round)
+            if self._is_in(each.record, cohort)
         )
         if newest is None or newest.round != round:
             state.retries = 0

@@ -20,13 +20,13 @@ from aggregator.jobs.profiling import Profiling
 from aggregator.jobs.records import Progress, RunState
 from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import JobSettings
+from aggregator.jobs.solving import Solving
 from covey.algorithms import algorithm_of, first_algorithm
 from covey.algorithms.algorithm import Algorithm, ServerState, Step, SumAlgorithm
 from covey.codec import Vector, apply_steps, from_bytes, to_bytes
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job.aggregate import ROBUST_RULES, Aggregate
-from covey.job.traits import Trait
 from covey.operator_log import OperatorLog
 from covey.plan import learning_rate
 from covey.revision import FIRST, RevisionStore, split_setup
@@ -81,6 +81,9 @@ class Rounds:
         self.open = self._polls.resume_all(f"{self._prefix}round")
         self._look_at = self._clock.now
         self._held = False
+        self._solving = Solving(
+            self._settings, self._participants, self._polls, self._contributions, self._log
+        )
         self._open_soon()  # The clock may have been set back while the aggregator was down.
 
     @property
@@ -234,7 +237,7 @@ class Rounds:
         if short or not free:
             return
         if self._keeps_answers:
-            free = self._with_news(free)
+            free = self._solving.to_ask(free, self._revisions.name_for(job.data))
             if not free and not self._contributions.unsolved:
                 progress.ended = bool(self.total)
                 return
@@ -259,15 +262,6 @@ class Rounds:
         if not chosen:  # No answer will come to close the round.
             self._close()
             self.open = []
-
-    def _with_news(self, trainers: Sequence[Participant]) -> Sequence[Participant]:
-        """A sum that hides its devices is taken again from all, once enough have changed."""
-        stages = self._polls.stages
-        self._contributions.follow(self._revisions.name_for(self._settings.job.data))
-        changed = self._participants.trainers(with_news=True)
-        if Trait.EACH_ANSWER not in stages.hides:
-            return changed
-        return trainers if len(changed) >= stages.least_devices else []
 
     def _recall(self, name: str) -> Vector | None:
         content = self._records.get_bytes(f"{self._prefix}algorithm/{name}")
@@ -310,7 +304,8 @@ class Rounds:
         """An async buffer with too few updates for the rule waits for the next poll."""
         job = self._settings.job
         if self._sync:
-            return all(poll.over(job.train.quorum) for poll in self.open)
+            vet = self._solving.check_change if self._keeps_answers else None
+            return all(poll.over(job.train.quorum, vet) for poll in self.open)
         size, least = buffer_size(job.aggregate, self._at_work), 1 if self._held else self._least
         return not size or sum(poll.useful for poll in self.open) >= max(size, least)
 
@@ -320,6 +315,8 @@ class Rounds:
         try:
             if failure := self.open[0].failure:
                 raise CoveyError(f"{failure}; trying again")
+            if self._keeps_answers and not progress.round:
+                self._solving.check_turnout(self.open[0], progress.failures)
             if not useful and not needs_none:
                 raise CoveyError("no device sent an update in the last round; trying again")
             if 0 < useful < self._least:
@@ -384,9 +381,7 @@ class Rounds:
                 size = algorithm.size(query, self._revisions[query.revision])
                 participants.count_dense(each.address, 4 * size)
         if self._keeps_answers:
-            participants.count_contributed(answered)
-            participants.leave_out(step.left_out)
-            self._contributions.on_solved()
+            self._solving.on_solved(answered, step.left_out)
         else:
             for address, reason in step.left_out.items():
                 participants.blame(address, reason)

@@ -179,6 +179,8 @@ class JobRun(JobHost):
             return was_stopped != self.settings.stopped
         self.apply_settings(job)
         self.rounds.on_edited()
+        if job.compression != before.compression:
+            self.participants.want_sums_again()
         self.rollout.forgive()
         self._log.note("patience", "")
         self.state.done &= self.rounds.finished

@@ -42,6 +42,8 @@ _BYTES_A_FEATURE, _VALUE_BITS = 38, 16
 _EXACT_FOR_CLASSES, _EXACT_FOR_VALUES = 4096, 65536
 """Matrices of up to so many bytes are sent as they are."""
 _STANDARDISED_BITS = 12
+_MOST_WINDOWS = 1e9
+_NO_SOLUTION = "the devices' sums have no finite solution", "Look for absurd readings."
 _LINEAR = Head("head.weight", "head.bias", scaled=False)
 """That of a plan in format 1 or 2, which is always the `linear` model's."""
 
@@ -166,18 +168,32 @@ class Ridge(SumAlgorithm):
             numbers = check_sums(np.r_[int.from_bytes(payload[1:6]), gram.to_triangle(matrix)])
         else:
             raise GarbageError("its sums are misshapen")
-        if not query.share and numbers[1] < 1e-9:
+        heaviest = 1.001 * max([1, *query.numbers])
+        if not query.share and not (
+            numbers[1] <= heaviest * min(numbers[0], _MOST_WINDOWS)
+            and gram.is_possible(gram.from_triangle(numbers[1:]), len(revision.profile.classes))
+        ):
             raise GarbageError("its sums are out of range")
         return numbers
 
     def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
         classes, scaled = bool(revision.profile.classes), _head(revision.plan).scaled
-        return screening.screen(_grams(contributions), _shape(revision)[0], scaled, classes)
+        try:
+            return screening.screen(_grams(contributions), _shape(revision)[0], scaled, classes)
+        except np.linalg.LinAlgError:  # Most are absurd, so solving will fail too, and say so.
+            return {}
 
     def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
-        if state.job.privacy.epsilon:
-            return _apply_privately(state, next(answers.sums()))
-        revision, contributions = state.revision, answers.contributions()
+        try:
+            with np.errstate(all="ignore"):
+                if state.job.privacy.epsilon:
+                    return _apply_privately(state, next(answers.sums()))
+                return self._solve(state, answers.contributions())
+        except np.linalg.LinAlgError:
+            raise CoveyError(*_NO_SOLUTION) from None
+
+    def _solve(self, state: ServerState, contributions: Contributions) -> Step:
+        revision = state.revision
         left_out, (targets, features) = self.screen(contributions, revision), _shape(revision)
         grams = [read for name, read in _grams(contributions).items() if name not in left_out]
         if not grams:
@@ -186,6 +202,8 @@ class Ridge(SumAlgorithm):
         folds = np.zeros((fold_count(len(grams), side), side, side))
         for at, read in enumerate(grams):
             folds[at % len(folds)] += read()
+        if not gram.is_possible(folds.sum(0), len(revision.profile.classes)):
+            raise CoveyError(*_NO_SOLUTION)  # Nobody could check the parts of a masked sum.
         tried = CrossValidation(list(folds), targets, _head(revision.plan).scaled)
         given = state.job.optimiser.l2 if state.job.train.method == self.kind else 0
         fit, l2 = tried.whole, given or tried.best_penalty()
@@ -286,9 +304,7 @@ def _step_to(
     def move(name: str, values: np.ndarray) -> Vector:
         change[places[name]] = values.ravel() - state.weights[places[name]]
         if not np.isfinite(change).all():
-            raise CoveyError(
-                "the devices' sums have no finite solution", "Look for absurd readings."
-            )
+            raise CoveyError(*_NO_SOLUTION)
         return change
 
     intercepts, slopes = coefficients[0], coefficients[1:]

@@ -75,7 +75,7 @@ class PrivacyBudget:
     def begin(self, calibration: Calibration, bound: float, merged: int, weights: int) -> Ledger:
         """Fix the calibration, for rounds that each merge so many devices' updates."""
         ledger, root = self.read(), weights**0.5
-        ledger.calibration, ledger.bound = calibration, bound
+        ledger.calibration, ledger.bound, ledger.merged = calibration, bound, merged
         ledger.noise_to_signal = calibration.multiplier * root / merged
         left = self.whole - ledger.precision - calibration.gates * calibration.gate_precision
         ledger.devices_needed = math.ceil(math.sqrt(calibration.rounds / left) * root)

@@ -39,6 +39,8 @@ class Ledger(msgspec.Struct):
     devices_needed: int = 0
     parts: float = 0.0
     """How much is spent of a round that takes several sums."""
+    merged: int = 0
+    """How many devices a round was expected to have."""
 
 
 def read_ledger(records: Records) -> Ledger:

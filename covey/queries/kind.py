@@ -31,9 +31,9 @@ class LocalQuery:
     weights: Vector | None
     dataset: Dataset
     load: Callable[[Revision, Vector], Predictor]
-    memory: bytes = b""
+    memory: bytes
     """What this kind left with its last accepted answer."""
-    extractor: Callable[[], Callable[[np.ndarray], np.ndarray]] = lambda: np.asarray
+    extractor: Callable[[], Callable[[np.ndarray], np.ndarray]]
     """Gives the function from windows to the features of the model's solved head."""
 
     def examples(self) -> Examples:

@@ -44,6 +44,16 @@ def moments(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, gram[1:, 1:] / gram[0, 0] - np.outer(mean, mean)
 
 
+def is_possible(gram: np.ndarray, classes: int) -> bool:
+    """Whether some windows could add up to it, by the tests that are cheap."""
+    if gram[0, 0] < 1e-9 or gram.diagonal().min() < -1e-6 * gram[0, 0]:
+        return False
+    lengths, shares = np.sqrt(gram.diagonal().clip(0) + 1e-6 * gram[0, 0]), gram[0] / gram[0, 0]
+    shares = shares[1 : classes + 1]
+    counted = not classes or (shares.min() > -1e-3 and abs(shares.sum() - 1) < 1e-3)
+    return bool(counted and (np.abs(gram) <= 1.01 * np.outer(lengths, lengths)).all())
+
+
 def deviations(mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """0 where all that varies is float32's rounding."""
     spread = np.sqrt(covariance.diagonal().clip(0))

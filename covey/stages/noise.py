@@ -15,16 +15,18 @@ import numpy as np
 
 from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import MeanUpdate
+from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Conflict, Trait
 from covey.plan import learning_rate
 from covey.predictor import THRESHOLD
 from covey.privacy.budget import PrivacyBudget, uniform
-from covey.privacy.ledger import Calibration
+from covey.privacy.ledger import Calibration, Ledger
 from covey.privacy.log_histogram import typical_size
 from covey.privacy.profiling import ProfileSurvey
 from covey.privacy.scores import votes_of
 from covey.queries.kind import Sums
+from covey.revision import FIRST
 from covey.sampling import Member, by_name, draw
 from covey.stages.stage import (
     Answered,
@@ -82,11 +84,16 @@ class NoiseServer(ServerHalf):
 
     def _choose_for_sums(self, free: Sequence[Member]) -> list[str]:
         """Their round is one release, in parts, and every device is in it."""
-        ledger = self._budget.read()
+        ledger, algorithm = self._budget.read(), algorithm_of(self._job)
         if ledger.calibration is None:
-            self._budget.begin(self._budget.calibrate(1, 1.0), 1.0, len(free), 0)
+            assert isinstance(algorithm, Sums)
+            size = algorithm.size(Query(0, "", 0), self._setup.revisions[FIRST])
+            calibration = self._budget.calibrate(1, 1.0)
+            self._announce(self._budget.begin(calibration, 1.0, len(free), size))
         elif ledger.parts > 0.999:
             raise NoMoreRoundsError("the privacy budget is spent")
+        elif 2 * len(free) < ledger.merged:  # The rest of the budget would buy only noise.
+            raise CoveyError(f"{len(free)} of {math.ceil(ledger.merged / 2)} devices are ready")
         return [each.address for each in free]
 
     def sums(self, poll: Answered) -> Iterator[np.ndarray]:
@@ -112,19 +119,22 @@ class NoiseServer(ServerHalf):
         calibration = self._budget.calibrate(turns, sampling)
         merged = min(train.devices_per_round, enrolled)
         bound = job.privacy.clip or min(_FIRST_BOUND, self._ceiling(calibration, merged, 1))
-        ledger = self._budget.begin(calibration, bound, merged, self._setup.revisions.codec.size)
+        size = self._setup.revisions.codec.size
+        self._announce(self._budget.begin(calibration, bound, merged, size))
+        return calibration
+
+    def _announce(self, ledger: Ledger) -> None:
+        privacy = self._job.privacy
         self._setup.log.note(
             "noise",
-            f"privacy.epsilon = {job.privacy.epsilon:g}: with {merged:,} devices a round, the "
-            "noise "
-            f"is {ledger.noise_to_signal:.2g} times as long as the longest mean update. With about "
-            f"{ledger.devices_needed:,} devices in every round, it would be as long. A smaller "
-            "model needs fewer.",
+            f"privacy.epsilon = {privacy.epsilon:g}: with {ledger.merged:,} devices a round, the "
+            f"noise is {ledger.noise_to_signal:.2g} times as long as the longest mean update. With "
+            f"about {ledger.devices_needed:,} devices in every round, it would be as long. A "
+            "smaller model needs fewer.",
         )
-        if enrolled * job.privacy.delta > 0.5:
+        if len(self._setup.enrolled) * privacy.delta > 0.5:
             text = "privacy.delta is too large to mean much in a fleet of this size"
             self._setup.log.note("delta", text)
-        return calibration
 
     def _expected(self, calibration: Calibration) -> float:
         """The denominator. It follows from who is enrolled, and never from who answers."""

@@ -44,7 +44,7 @@ def migrate(records: Records, owner: str, version: int) -> None:
         (_aggregator_to_2 if owner == "aggregator" else _agent_to_2)(records)
     if version < 3:
         _drop_device_texts(records)
-        _drop_cluster_rounds(records)
+        _drop_sum_rounds(records)
         _keep_anomaly_scope(records)
 
 
@@ -172,11 +172,11 @@ def _drop_device_texts(records: Records) -> None:
             records.put(key, entry | {"reason": _QUOTED_REFUSAL.sub(r"\1", reason)})
 
 
-def _drop_cluster_rounds(records: Records) -> None:
-    """Format 3 has other sums for k-means, so a round that was open is asked again."""
+def _drop_sum_rounds(records: Records) -> None:
+    """Format 3 has other sums for k-means and ridge, so a round that was open is asked again."""
     for key in records.names("poll/"):
         subject, name = _read(records, key)["subject"], key.removeprefix("poll/")
-        if subject[0] == _QUERY and subject[2] == "cluster":
+        if subject[0] == _QUERY and subject[2] in ("cluster", "ridge"):
             for each in (key, f"sum/{name}", *records.names(f"answer/{name}/")):
                 records.delete(each)
 

@@ -198,11 +198,11 @@ def test_under_epsilon_five_noisy_sums_spend_the_budget_once(masks, six, unseen,
         test=unseen,
         out=tmp_path,
         settings=settings,
-        devices=6 if masks else 150,
+        devices=30 if masks else 150,
         processes=1,
     )
 
-    assert report.rounds == 1 and (masks or report.metrics["accuracy"] > 0.9)
+    assert report.rounds == 1 and report.metrics["accuracy"] > 0.9
     assert 90 < report.privacy.spent <= 100
 
 
@@ -362,10 +362,9 @@ def test_gradient_rounds_start_from_the_solved_head(architecture, more, pump_log
     assert scored(fleet, unseen)["accuracy"] > 0.9
     plan = fleet.core.run.revisions.first.plan
     before, after = named(plan, solved), named(plan, fleet.weights)
-    for name in before:
-        assert (before[name] == after[name]).all() == name.startswith(
-            "standardise"
-        ) or "bias" in name
+    still = {name for name in before if (before[name] == after[name]).all()}
+    assert {name for name in before if name.startswith("standardise")} <= still
+    assert not [name for name in still if name.endswith(".weight")]
 
 
 def test_a_fixed_front_end_is_computed_once_for_each_window(pump_logs, monkeypatch):
