@@ -118,6 +118,8 @@ def tune(
 ) -> Tuning:
     """What `covey tune` runs."""
     source, conditions = _load(job, scenario, settings)
+    if not 0 < minutes < math.inf:
+        raise InputError(f"--minutes is {minutes}", "Give a time above 0.")
     dealing, limit = Split(devices, split, alpha, windows), math.ceil(60 * minutes)
     with open_pool(processes, cluster) as pool, Bars(shown=progress) as bars:
         return tuning.tune(

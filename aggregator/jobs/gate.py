@@ -16,6 +16,7 @@ from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.jobs.settings import JobSettings
+from covey.algorithms import algorithm_of
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.operator_log import OperatorLog
@@ -50,9 +51,16 @@ class Evaluation:
     def ask(self, entry: ReleaseRecord, chosen: list[str]) -> None:
         """Each of the candidate and the live release is scored with its own revision."""
         instruction = Score(self._polls.new_id(), entry.weights, revision=entry.revision)
-        if rival := self._releases.live:
+        if (rival := self._releases.live) and (entry.cohort or not self._must_go(rival)):
             instruction = replace(instruction, rival=rival.weights, rival_revision=rival.revision)
         self.poll = self._polls.open("score", instruction, chosen)
+
+    def _must_go(self, live: ReleaseRecord) -> bool:
+        """A head that was solved with a device that is now out gives way to any sound one."""
+        if not algorithm_of(self._settings.job).keeps_answers:
+            return False
+        within = {x.name for x in self._participants.enrolled() if not x.record.passed_over}
+        return not within.issuperset(live.contributors)
 
     def close(self) -> tuple[list[DeviceScore], str]:
         """The open poll's scores, or why it has none."""

@@ -82,7 +82,7 @@ class Rounds:
         self._look_at = self._clock.now
         self._held = False
         self._solving = Solving(
-            self._settings, self._participants, self._polls, self._contributions, self._log
+            self._settings, self._participants, self._polls, self._contributions
         )
         self._open_soon()  # The clock may have been set back while the aggregator was down.
 

@@ -9,8 +9,6 @@ from aggregator.jobs.polls import Poll, Polls
 from aggregator.jobs.settings import JobSettings
 from covey.errors import CoveyError
 from covey.job.traits import Trait
-from covey.logs.names import listed
-from covey.operator_log import OperatorLog
 
 _MOST_THIN_ROUNDS = 3
 
@@ -23,7 +21,6 @@ class Solving:
     _participants: Participants
     _polls: Polls
     _contributions: ContributionStore
-    _log: OperatorLog
 
     @property
     def _hidden(self) -> bool:
@@ -54,18 +51,10 @@ class Solving:
             raise CoveyError("most of the devices did not answer in time; trying again")
 
     def on_solved(self, answered: list[Participant], left_out: Mapping[str, str]) -> None:
-        participants, job = self._participants, self._settings.job
+        participants = self._participants
         if self._hidden:  # It replaces the last sum. A sample stands for all.
             within = list(participants.trainers()) if self._takes_a_sample else answered
             participants.forget_contributions(participants.by_address)
             participants.count_contributed(within)
         participants.leave_out(left_out)
         self._contributions.on_solved()
-        missing = sorted(
-            each.name
-            for each in participants.enrolled()
-            if each.owes_sums and not (each.record.contributed or each.record.declines)
-        )
-        way = " Raise train.rounds to take them in." if job.train.rounds else ""
-        text = f"the model was solved without {len(missing):,} device(s): {listed(missing)}."
-        self._log.note("solved", text + way * (not job.privacy.epsilon) if missing else "")

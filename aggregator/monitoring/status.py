@@ -23,6 +23,7 @@ from aggregator.monitoring.privacy import PrivacyStatus, read_privacy
 from aggregator.overrides import read_overrides
 from covey.job import Job
 from covey.job.traffic import LinkSettings
+from covey.logs.names import listed
 from covey.operator_log import read_notes
 from covey.state.records import Records
 from covey.wire.instructions import Train
@@ -99,6 +100,21 @@ class Status(msgspec.Struct):
     devices: list[DeviceStatus]
 
 
+def _solved_without(roster: list[Device], parts: list[Participation], job: Job) -> list[str]:
+    """A note on the devices that came too late for a solved head. Others have their own reason."""
+    missing = [
+        device.name
+        for device, part in zip(roster, parts, strict=True)
+        if (part.reported.windows or [0])[0]
+        and not (part.contributed or part.declines or part.passed_over or device.revoked)
+    ]
+    if not missing or not any(each.contributed for each in parts):
+        return []
+    way = " Set train.rounds = 0 to take in each device as it comes."
+    way *= bool(job.train.rounds and not job.privacy.epsilon)
+    return [f"the model was solved without {len(missing):,} device(s): {listed(missing)}.{way}"]
+
+
 def read_status(records: Records, *, running: bool) -> Status:
     job, fleet = records.get("job", Job), records.need("fleet", FleetState)
     run, progress = (
@@ -121,6 +137,7 @@ def read_status(records: Records, *, running: bool) -> Status:
         records.get("refusals", dict[str, str]) or {},
         job.link if job else LinkSettings(),
     )
+    unsolved = _solved_without(roster, parts, job) if job and not open_rounds else []
     return Status(
         name=job.name if job else _NO_JOB,
         task=job.model.task if job else "",
@@ -142,7 +159,7 @@ def read_status(records: Records, *, running: bool) -> Status:
         candidate=_describe(newest) if newest and newest.state != "live" else None,
         rollout=_shipping(current, rollout, parts, job) if current and job else None,
         serving=dict(sorted(serving.items())),
-        notes=[_PINNED] * rollout.pinned + list(read_notes(records).values()),
+        notes=[_PINNED] * rollout.pinned + list(read_notes(records).values()) + unsolved,
         overrides={key: each.value for key, each in read_overrides(records).items()},
         traffic=traffic_of(roster, sum(each.dense for each in parts)),
         budget=Budget(round(link.budget_mb * 1e6), link.budget_period) if link.budget_mb else None,

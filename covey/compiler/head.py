@@ -78,17 +78,18 @@ def with_solved_head(network: Network) -> Network:
 
 
 def _parts(loss: Tensor) -> dict[str, Tensor]:
-    return {x.node["part"]: x for x in weights_of([loss]) if "part" in x.node.attributes}
-
-
-def frozen_patterns(job: Job, loss: Tensor) -> list[str]:
-    """`model.freeze`, but what is solved is never frozen, and with no steps all else is."""
-    parts = _parts(loss)
+    parts = {x.node["part"]: x for x in weights_of([loss]) if "part" in x.node.attributes}
     if parts and "weight" not in parts:
         raise InputError(
             "the model has a standardise layer, which only ridge regression's sums can set",
             'Set train.method = "ridge", or train.warm_start = true.',
         )
+    return parts
+
+
+def frozen_patterns(job: Job, loss: Tensor) -> list[str]:
+    """`model.freeze`, but what is solved is never frozen, and with no steps all else is."""
+    parts = _parts(loss)
     others = job.model.freeze if Trait.UPDATES in algorithm_of(job).gives or not parts else ["*"]
     return [*others, *(f"!{x.node['name']}" for x in parts.values())]
 

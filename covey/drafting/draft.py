@@ -91,7 +91,7 @@ def draft_job(logs: Path, settings: Sequence[str] = ()) -> Draft:
     whole = "all" if len(counts) == surveyed.device_count else len(counts)
     reasons["train.min_devices"] = (
         f"Each sub-folder or file counts as a device: {whole} of {surveyed.device_count} were read "
-        "and have windows."
+        "and have windows. Training starts once so many are ready, so set it for your real fleet."
     )
     table["train"] = {"min_devices": len(counts)}
     if solved:

@@ -79,4 +79,5 @@ def screen(
     # Each has blurred the others' models, so all are judged again without those in doubt.
     without = trial.errors(list(itertools.compress(names, ~doubted)), names)[:, 0]
     contrary = doubted & (without > max(no_skill, _TIMES_USUAL * np.median(without[~doubted])))
+    contrary &= within > _TIMES_USUAL * np.median(within[~doubted])
     return found | dict.fromkeys(itertools.compress(names, contrary), CONTRARY)

@@ -17,6 +17,7 @@ import msgspec
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.traits import Trait
+from covey.job_file import named_files, with_settings
 from covey.logs.names import listed
 from covey.outputs import Outputs, refuse_input, write_output
 from covey.tasks import task_of
@@ -84,10 +85,10 @@ def _apart(source: JobSource) -> tuple[JobSource, Candidate]:
 
 
 def _candidates(
-    job: Job, own: Candidate, best: Callable[[], Candidate]
+    job: Job, own: Candidate, keep: bool, best: Callable[[], Candidate]
 ) -> Iterator[list[Candidate]]:
-    """In stages. Each is made once the one before has been scored."""
-    quick, slow = _recipes(job)
+    """In stages. Each is made once the one before has been scored. It may `keep` the model."""
+    quick, slow = ([], []) if keep else _recipes(job)
     yield quick or [own]
     data, least = job.data, task_of(job).least_window
     yield [
@@ -126,13 +127,15 @@ def tune(
     table = bare.table()
     if not job.train.rounds:
         table["train"] = {k: v for k, v in table["train"].items() if k != "rounds"}
+    given = with_settings({}, source.settings).get("model", {})
+    keep = "architecture" in given or any(section == "model" for section, _ in named_files(job))
     rows: list[CostedScore] = []
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
         log = TrialLog(Path(folder, "trials.jsonl"))
         search = Search(JobSource(table), fleet, pool, log, _MOST_FOLDS, metric, split, scenario)
         search.folds, search.vet = min(_MOST_FOLDS, max(2, len(search.sources()))), _vet(search)
         wave, untried = math.ceil(pool.workers / search.folds), False
-        for stage in _candidates(job, own, lambda: search.ranked(rows)[0].settings):
+        for stage in _candidates(job, own, keep, lambda: search.ranked(rows)[0].settings):
             fresh = [each for each in stage if each not in [row.settings for row in rows]]
             for at in range(0, len(fresh), wave):
                 # Until there is a score to write, the limit does not hold.

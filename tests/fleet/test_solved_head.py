@@ -385,6 +385,8 @@ def test_a_fixed_front_end_is_computed_once_for_each_window(pump_logs, monkeypat
 def test_a_standardise_layer_that_nothing_would_set_is_refused(pump_logs, tmp_path):
     settings = "train.method=local", "train.warm_start=false"
     with pytest.raises(InputError, match="only ridge regression's sums can set"):
+        check_architecture(make_job(*settings, architecture="features"))
+    with pytest.raises(InputError, match="only ridge regression's sums can set"):
         Fleet(make_job(*settings, architecture="features"), pump_logs).finish()
 
 

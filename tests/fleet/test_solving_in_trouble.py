@@ -172,6 +172,30 @@ def test_the_only_round_waits_out_an_outage(private, tmp_path):
     assert any("the noise is" in note for note in fleet.status.notes) == private
 
 
+def test_a_head_without_a_removed_device_ships_though_it_does_not_win(tmp_path):
+    fleet, _ = released(tmp_path, 5)
+
+    for name in ("pump-3", "pump-4"):
+        fleet.control(Revoke(name))
+        fleet.wait(1000)
+
+    assert fleet.status.release == 3
+    assert fleet.lineage[-1].contributors == ["pump-0", "pump-1", "pump-2"]
+
+
+def test_a_device_that_joins_a_finished_job_is_named(tmp_path):
+    fleet = Fleet(job(rounds=1), write_fleet(tmp_path / "logs", 4)).finish()
+    assert fleet.status.notes == []
+
+    fleet.add("late", write_log(tmp_path / "late.csv", 9))
+    fleet.wait(60)
+    assert "without 1 device(s): late. Set train.rounds = 0" in fleet.status.notes[0]
+
+    fleet.aggregator.feed(Edited(job()))
+    fleet.wait(60)
+    assert fleet.status.notes == [] and "late" in fleet.lineage[-1].contributors
+
+
 def test_another_byte_budget_solves_again(tmp_path):
     fleet, _ = released(tmp_path, 4)
 

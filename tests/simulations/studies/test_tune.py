@@ -74,3 +74,12 @@ def test_init_writes_a_network_for_keys_that_need_one(setting, pump_logs):
     job = draft_job(pump_logs, [setting]).job
 
     assert job.model.architecture != "features" and job.train.method == "local"
+
+
+def test_a_model_that_is_given_with_set_is_kept(pump_logs, tmp_path):
+    job, settings = tomllib.loads(job_text(rounds=1)), {"model.architecture": "mlp"}
+
+    found = api.tune(job, pump_logs, out=tmp_path / "best.toml", settings=settings, processes=1)
+
+    assert {each.settings["model.architecture"] for each in found.trials} == {"mlp"}
+    assert len(found.trials) > 1
