@@ -128,7 +128,7 @@ def read_status(records: Records, *, running: bool) -> Status:
     roster = sorted(records.each("device/", Device), key=lambda each: (each.revoked, each.name))
     known = {each.address: each for each in records.each("participant/", Participation)}
     parts = [known.get(each.address) or Participation(each.address) for each in roster]
-    open_rounds, owing = _open_rounds(records)
+    open_rounds, owing = _open_rounds(records, progress)
     devices = [describe_device(*pair, owing) for pair in zip(roster, parts, strict=True)]
     enrolled = [each for each in devices if each.state != "revoked"]
     serving = Counter(each.release for each in enrolled if each.release)
@@ -173,17 +173,18 @@ def read_status(records: Records, *, running: bool) -> Status:
     )
 
 
-def _open_rounds(records: Records) -> tuple[list[OpenRound], set[str]]:
+def _open_rounds(records: Records, progress: Progress) -> tuple[list[OpenRound], set[str]]:
     """With the addresses of the devices that have yet to answer."""
     rounds, owing = [], set()
     turn = records.get("cohort/progress", Progress) or Progress()
     for key in records.names("poll/"):
         name, question = key.removeprefix("poll/"), records.need(key, Question)
-        if isinstance(round := question.subject, Train):
+        subject, own = question.subject, turn if name.startswith("cohort/") else progress
+        if isinstance(subject, Train) or "round/" in name:  # A round of sums is a `Query`.
             answers = records.names(f"answer/{name}/")
             owing |= set(question.chosen) - {each.rpartition("/")[2] for each in answers}
-            cohort = turn.cohort if name.startswith("cohort/") else None
-            rounds.append(OpenRound(round.round, len(question.chosen), len(answers), cohort))
+            number = subject.round if isinstance(subject, Train) else own.round + 1
+            rounds.append(OpenRound(number, len(question.chosen), len(answers), own.cohort or None))
     return sorted(rounds, key=lambda each: each.round), owing
 
 

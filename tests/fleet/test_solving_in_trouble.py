@@ -162,6 +162,7 @@ def test_the_only_round_waits_out_an_outage(private, tmp_path):
     settings = ("privacy.epsilon=100", *known) * private
     fleet = Fleet(job(*settings, rounds=1, devices=6), write_fleet(tmp_path, 6))
     fleet.until(lambda: any(p.subject.share >= private / 2 for p in fleet.core.run.rounds.open))
+    assert [(each.round, each.chosen) for each in fleet.status.open_rounds] == [(1, 6)]
     fleet.cut_off(*(away := list(fleet.devices)[1:]))
 
     fleet.wait(2000)
