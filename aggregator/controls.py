@@ -27,20 +27,32 @@ class Rollback(Control, frozen=True):
 
     to: _Release | None = msgspec.field(default=None, name="release")
     reset_training: bool = False
+    live: _Release | None = None
+    """Refuse it unless this release is live."""
+    shipping: _Release | None = None
+    """Refuse it unless this release is on its way."""
 
 
 class Pin(Control, frozen=True):
     """Hold the fleet on one release."""
 
     release: _Release | None = None
+    live: _Release | None = None
+    """Refuse it unless this release is live."""
 
 
 class Unpin(Control, frozen=True):
     """Let new releases ship again."""
 
+    live: _Release | None = None
+    """Refuse it unless this release is live."""
+
 
 class Approve(Control, frozen=True):
     """Start the rollout of the release that is held."""
+
+    release: _Release | None = None
+    """Refuse it unless this is that release."""
 
 
 class Revoke(Control, frozen=True):

@@ -78,13 +78,17 @@ def unpin(state: Path, as_json: bool) -> None:
 
 
 @click.command()
+@click.argument("release", type=_NUMBER, required=False)
 @state_option
 @json_option
-def approve(state: Path, as_json: bool) -> None:
-    """Roll out the release that waits for approval."""
+def approve(release: int | None, state: Path, as_json: bool) -> None:
+    """Roll out the release that waits for approval.
+
+    With a RELEASE, it is refused if another one waits.
+    """
     from aggregator.controls import Approve
 
-    send_and_print(state, Approve(), as_json)
+    send_and_print(state, Approve(release), as_json)
 
 
 @click.command()

@@ -65,6 +65,11 @@ def _parse_uses(text: str) -> int:
     help="Let no more devices in with a token. Those that have joined stay.",
 )
 @click.option("--console", is_flag=True, help="Print a link that signs in to the console.")
+@click.option(
+    "--viewer",
+    is_flag=True,
+    help="Print a token that only reads the console and its API; with --console, its link.",
+)
 @json_option
 def token(
     state: Path,
@@ -74,6 +79,7 @@ def token(
     listing: bool,
     cancel: str | None,
     console: bool,
+    viewer: bool,
     as_json: bool,
 ) -> None:
     """Print a join token for `covey agent --join`, or list or cancel them.
@@ -83,16 +89,19 @@ def token(
     """
     source = click.get_current_context().get_parameter_source
     making = any(source(name) != ParameterSource.DEFAULT for name in ("expires", "uses", "gateway"))
-    if making + listing + (cancel is not None) + console > 1:
+    if making + listing + (cancel is not None) + (console or viewer) > 1:
         raise InputError(
-            "--list, --cancel and --console make no join token", "Give each of them by itself."
+            "--list, --cancel, --console and --viewer make no join token",
+            "Give each of them by itself.",
         )
     if listing:
         _list(state, as_json)
     elif cancel is not None:
         _cancel(state, cancel, as_json)
     elif console:
-        _sign_in(state, as_json)
+        _sign_in(state, viewer, as_json)
+    elif viewer:
+        _viewer(state, as_json)
     else:
         _issue(state, parse_lifetime(expires), _parse_uses(uses), gateway, as_json)
 
@@ -105,14 +114,8 @@ def _issue(state: Path, lifetime: float, uses: int, gateway: bool, as_json: bool
     with snapshot(state) as records:
         minted = mint(state, records, issue).encode()
     result = request(state, issue)
-    with contextlib.suppress(OSError):
-        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):  # `covey token > FILE`
-            os.fchmod(sys.stdout.fileno(), 0o600)
-    if as_json:
-        print_json({"token": minted, "id": issue.token})
-        return
-    click.echo(minted)
-    if sys.stderr.isatty():  # A script may read both streams as one.
+    _print("token", minted, as_json, id=issue.token)
+    if sys.stderr.isatty() and not as_json:  # A script may read both streams as one.
         click.echo(result, err=True)
 
 
@@ -163,7 +166,7 @@ def _cancel(state: Path, text: str, as_json: bool) -> None:
     send_and_print(state, control, as_json)
 
 
-def _sign_in(state: Path, as_json: bool) -> None:
+def _sign_in(state: Path, viewer: bool, as_json: bool) -> None:
     from aggregator.console.process import signed_in
     from aggregator.remote import snapshot
 
@@ -171,7 +174,22 @@ def _sign_in(state: Path, as_json: bool) -> None:
         url = records.get("console", str)
     if not url:
         raise InputError("this fleet's console is off", "Start it with --console HOST:PORT.")
+    _print("link", signed_in(url, state, viewer=viewer), as_json)
+
+
+def _viewer(state: Path, as_json: bool) -> None:
+    from aggregator.console.process import read_token, viewer_token
+    from aggregator.remote import snapshot
+
+    with snapshot(state):  # Or a token would be made in a folder that holds no fleet.
+        _print("token", viewer_token(read_token(state)), as_json)
+
+
+def _print(name: str, secret: str, as_json: bool, **more: str) -> None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):  # `covey token > FILE`
+            os.fchmod(sys.stdout.fileno(), 0o600)
     if as_json:
-        print_json({"link": signed_in(url, state)})
+        print_json({name: secret, **more})
     else:
-        click.echo(signed_in(url, state))
+        click.echo(secret)

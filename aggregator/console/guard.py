@@ -2,6 +2,7 @@
 
 - Every caller needs the token, as other users share this machine. Only the metrics and the health
   checks answer without it, and only to this machine. The page's own files hold no data.
+- The operator's token may do anything, and the viewer's may only read.
 - The token travels in a header and never in a cookie, so another site's page can't borrow it.
   Requests that a browser marks as another site's are refused all the same.
 - A page that points its own name at 127.0.0.1 (DNS rebinding) arrives under that name, and so is
@@ -16,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aggregator.console.process import TOKEN_FILE
+from aggregator.console.process import TOKEN_FILE, viewer_token
 from covey.wire.endpoint import is_loopback
 
 _OPEN = "/metrics", "/healthz", "/readyz"
@@ -41,19 +42,30 @@ class Guard:
     """`page` is what a browser with no token gets: it holds no data, and asks for the token."""
 
     def __init__(self, app: ASGIApp, token: str, bound_to: str, page: bytes) -> None:
-        self._app, self._token, self._page = app, token.encode(), page
+        self._app, self._page = app, page
+        self._tokens = {"operator": token.encode(), "viewer": viewer_token(token).encode()}
         self._loopback_only = is_loopback(bound_to)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        role = self._role(request.headers.get("authorization", ""))
+
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update(
+                    _HEADERS | ({"Covey-Role": role} if role else {})
+                )
             await send(message)
 
-        answer = self._objection(Request(scope)) or self._app
+        answer = self._objection(request, role) or self._app
         await answer(scope, receive, send_guarded)
 
-    def _objection(self, request: Request) -> Response | None:
+    def _role(self, authorization: str) -> str:
+        scheme, _, given = authorization.partition(" ")
+        tokens = self._tokens.items() if scheme.lower() == "bearer" else ()
+        return "".join(k for k, v in tokens if hmac.compare_digest(given.strip().encode(), v))
+
+    def _objection(self, request: Request, role: str) -> Response | None:
         headers, path = request.headers, request.scope["path"]
         host, reading = headers.get("host", ""), request.method in ("GET", "HEAD")
         forwarded = any(name in headers for name in _FORWARDED)
@@ -74,9 +86,11 @@ class Guard:
                 "the request comes from another site",
                 "Use the console's own page. A proxy must pass the Host header on.",
             )
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token):
+        if role == "viewer" and not reading:
+            return refusal(403, "a viewer's token can't make changes", "Ask an operator.")
+        if role:
             return None
+        given = headers.get("authorization", "").partition(" ")[2]
         nearby = request.client is not None and is_loopback(request.client.host)
         local = nearby and local_name and not forwarded
         if reading and ((local and path in _OPEN) or path.startswith("/static/")):

@@ -6,6 +6,7 @@ that the aggregator's loop turns from a heartbeat: a few bytes in a file that th
 """
 
 import contextlib
+import hmac
 import importlib.util
 import os
 import selectors
@@ -61,9 +62,15 @@ def read_token(folder: Path) -> str:
     return load_secret(folder / TOKEN_FILE).hex()
 
 
-def signed_in(url: str, folder: Path) -> str:
+def viewer_token(token: str) -> str:
+    """It reads and can't steer. It follows from the operator's, so both are replaced together."""
+    return hmac.new(token.encode(), b"viewer", "sha256").hexdigest()
+
+
+def signed_in(url: str, folder: Path, *, viewer: bool = False) -> str:
     """A link with the token in its fragment, which a browser never sends or passes on."""
-    return f"{url}/#token={read_token(folder)}"
+    token = read_token(folder)
+    return f"{url}/#token={viewer_token(token) if viewer else token}"
 
 
 @contextlib.contextmanager

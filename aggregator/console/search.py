@@ -31,6 +31,7 @@ class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
     state: str | None = None
     release: int | None = None
     drifting: bool | None = None
+    troubled: bool | None = None
     sort: str = "attention"
     offset: Annotated[int, Meta(ge=0)] = 0
     limit: Annotated[int, Meta(ge=1, le=MOST_ROWS)] = 50
@@ -67,15 +68,25 @@ def find(devices: list[DeviceStatus], query: DeviceSearch) -> Page:
         for each in devices
         if query.id in (None, each.id)
         and query.state in (None, each.state)
-        and query.release in (None, each.release or 0)
-        and query.drifting in (None, bool(each.drift))
+        and (
+            query.release is None or (query.release == (each.release or 0) and _counts(each, query))
+        )
+        and query.drifting in (None, bool(each.drift) and _counts(each, query))
+        and query.troubled in (None, bool(each.reason or each.drift) and _counts(each, query))
         and (not words or _mentions(each, words))
     ]
     found.sort(key=_ORDERS[query.sort.removeprefix("-")], reverse=query.sort.startswith("-"))
     return Page(len(found), query.offset, found[query.offset : query.offset + query.limit])
 
 
+def _counts(device: DeviceStatus, query: DeviceSearch) -> bool:
+    """As in the status's totals, a revoked device does not, unless those are asked for."""
+    return device.state != "revoked" or query.state == "revoked"
+
+
 def _mentions(device: DeviceStatus, words: list[str]) -> bool:
     tags = " ".join([f"{key}={value}" for key, value in device.tags.items()])
-    text = f"{device.id} {tags} {device.reason or ''} {device.drift or ''}".casefold()
+    text = " ".join(
+        [device.id, device.state, tags, device.reason or "", device.drift or ""]
+    ).casefold()
     return all(word in text for word in words)

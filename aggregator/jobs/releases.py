@@ -36,6 +36,8 @@ class ReleaseRecord(msgspec.Struct):
     """What its scores add to its file: an anomaly threshold."""
     cohort: str = ""
     """Such as "city=oslo", if it is not for the whole fleet."""
+    untried: bool = False
+    """It was held for approval, and no device has run it."""
 
     @property
     def number(self) -> int:
@@ -124,6 +126,7 @@ class ReleaseStore:
 
     def mark(self, entry: ReleaseRecord, state: State, reason: str = "") -> None:
         entry.state, entry.reason = state, reason
+        entry.untried = state == "held" or (entry.untried and state == "rolled back")
         self._save(entry)
 
     def make_live(self, entry: ReleaseRecord | None, overruled: str, log: OperatorLog) -> None:

@@ -163,6 +163,13 @@ class Rollout:
         self._start(entry)
         return entry
 
+    def try_out(self, entry: ReleaseRecord, overruled: str) -> None:
+        """Send a release to the canaries, in place of any other that is on its way."""
+        if self.current is not entry:
+            self.withdraw(overruled)
+        self.state.current, self.state.missed = entry.serial, ()
+        self._start(entry)
+
     def withdraw(self, reason: str) -> None:
         """Drop the candidate that is on its way, if there is one."""
         if current := self.current:

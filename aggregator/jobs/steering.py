@@ -13,6 +13,7 @@ def steer_releases(
     rollout: Rollout,
     rounds: Rounds,
 ) -> str:
+    _refuse_if_stale(control, releases, rollout)
     match control:
         case Rollback():
             return _roll_back(control, releases, rollout, rounds)
@@ -24,10 +25,11 @@ def steer_releases(
                 rollout.reopen()
             if control.release is None:  # The cohorts keep their models too.
                 rollout.withdraw(f"an operator pinned release {entry.number}")
+                text = _is_live(entry)
             else:
-                rollout.go_live(entry, f"an operator pinned release {entry.number}")
+                text = _put_on(entry, rollout, f"an operator pinned release {entry.number}")
             rollout.pin(True)
-            return f"release {entry.number} is live, and stays so until `covey unpin`"
+            return text
         case Unpin():
             rollout.pin(False)
             live, catalogue = releases.live, releases.catalogue
@@ -41,26 +43,63 @@ def steer_releases(
             return f"release {rollout.approve().number} is rolling out"
 
 
+def _refuse_if_stale(
+    control: Rollback | Pin | Unpin | Approve, releases: ReleaseStore, rollout: Rollout
+) -> None:
+    """The fleet may have moved on since the operator looked."""
+    live = None if isinstance(control, Approve) else control.live
+    shipping = control.shipping if isinstance(control, Rollback) else None
+    shipping = control.release if isinstance(control, Approve) else shipping
+    for meant, entry, place in (
+        (live, releases.live, "live"),
+        (shipping, rollout.current, "on its way"),
+    ):
+        if meant and meant != (number := entry.number if entry else 0):
+            now = f"release {number}" if number else "none"
+            raise InputError(
+                f"release {meant} is not {place}: {now} is",
+                "Nothing was changed. `covey releases` shows how each one stands.",
+            )
+
+
+def _is_live(entry: ReleaseRecord) -> str:
+    return f"release {entry.number} is live, and stays so until `covey unpin`"
+
+
+def _put_on(entry: ReleaseRecord, rollout: Rollout, reason: str) -> str:
+    if entry.untried or entry.state == "held":
+        rollout.try_out(entry, reason)
+        return (
+            f"release {entry.number} has never run, so it goes to the canaries first. No other "
+            "ships until `covey unpin`"
+        )
+    rollout.go_live(entry, reason)
+    return _is_live(entry)
+
+
 def _roll_back(control: Rollback, releases: ReleaseStore, rollout: Rollout, rounds: Rounds) -> str:
     """The weights that it undoes go on training, and would win the gate again. So it pins."""
     shipping = rollout.current if rollout.current and rollout.current.release else None
     first = control.to is None and shipping and not releases.live
     entry = None if first else _rollback_target(control, releases, rollout)
-    # To turn down a release that waits for approval moves no device, and the next will wait too.
-    turns_down = shipping and shipping.state == "held" and entry is releases.live
-    rollout.go_live(entry, "an operator rolled it back")
-    text = f"release {entry.number} is live" if entry else "the first release is withdrawn"
-    if not turns_down:
+    reason = "an operator rolled it back"
+    if shipping and shipping.state == "held" and entry is releases.live:
+        # That moves no device, and the next release will wait too. So it pins nothing.
+        rollout.withdraw("an operator turned it down")
+        text = f"release {shipping.number} is turned down"
+    else:
+        undone = f"release {shipping.number} is withdrawn" if shipping else ""
+        if entry:
+            text = _put_on(entry, rollout, reason)
+            text = f"{undone}; {text}" if shipping and shipping is not entry else text
+        else:
+            rollout.go_live(None, reason)
+            text = f"{undone}, and none ships until `covey unpin`"
         rollout.pin(True)
-        text += (
-            ", and stays so until `covey unpin`"
-            if entry
-            else ", and none ships until `covey unpin`"
-        )
     if entry and control.reset_training:
         rounds.reset(entry)
         rollout.skip_to(rounds.progress.round)
-        text += ". Any further rounds start from its weights"
+        text += f". Any further rounds start from release {entry.number}'s weights"
     return text
 
 

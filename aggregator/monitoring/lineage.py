@@ -21,6 +21,7 @@ class Lineage(msgspec.Struct):
     job_hash: str
     file_hash: str | None
     cohort: str | None
+    untried: bool
 
 
 def read_lineage(records: Records) -> list[Lineage]:
@@ -36,6 +37,7 @@ def read_lineage(records: Records) -> list[Lineage]:
             entry.job_hash,
             entry.release.digest.hex() if entry.release else None,
             entry.cohort or None,
+            entry.untried,
         )
         for entry in ReleaseStore(records).entries.values()
     ]

@@ -3,6 +3,7 @@
 MarkupSafe escapes every string that is not already `Markup`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from markupsafe import Markup
 from covey.commands.text import printable
 from simulations.report.wording import counted, number
 
-_WIDTH, _HEIGHT = 480, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, _WIDTH - 18, 12, _HEIGHT - 44
+_WIDTH, _HEIGHT = 480, 282
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, _WIDTH - 18, 24, _HEIGHT - 44
 Format = Callable[[float], str]
 Child = str | Iterable[str]
 
@@ -78,7 +79,14 @@ def _chart(x: _Axis, y: _Axis, x_title: str, *marks: Markup) -> Markup:
     middle = (_LEFT + _RIGHT) / 2
     frame.append(tag("text", x_title, x=middle, y=_HEIGHT - 5, text_anchor="middle"))
     box = f"0 0 {_WIDTH} {_HEIGHT}"
-    return tag("svg", frame, marks, viewBox=box, role="img", aria_label=x_title)
+    return tag("svg", frame, marks, viewBox=box, role="group", aria_label=x_title)
+
+
+def _mark(shape: Markup, words: str, x: float, width: float) -> Markup:
+    """A tap, the pointer or the keyboard anywhere in its column shows the words."""
+    column = tag("rect", x=x, y=_TOP, width=width, height=_BOTTOM - _TOP, class_="column")
+    reading = tag("text", words, x=_RIGHT, y=_TOP - 8, text_anchor="end", class_="reading")
+    return tag("g", column, shape, reading, tabindex=0, class_="mark")
 
 
 def line_chart(points: Sequence[ChartPoint], x_title: str, show: Format) -> Markup:
@@ -92,9 +100,11 @@ def line_chart(points: Sequence[ChartPoint], x_title: str, show: Format) -> Mark
         tag("polygon", points=area, class_="area"),
         tag("polyline", points=line, class_="line"),
     ]
-    for point in points:
-        cx, cy = x.place(point.x), y.place(point.y)
-        marks.append(tag("circle", tag("title", point.tooltip), cx=cx, cy=cy, r=3.2, class_="dot"))
+    places = [x.place(each) for each in xs]
+    borders = [_LEFT, *((a + b) / 2 for a, b in itertools.pairwise(places)), _RIGHT]
+    for point, cx, (left, right) in zip(points, places, itertools.pairwise(borders), strict=True):
+        dot = tag("circle", cx=cx, cy=y.place(point.y), r=3.2, class_="dot")
+        marks.append(_mark(dot, point.tooltip, left, right - left))
     return _chart(x, y, x_title, *marks)
 
 
@@ -104,18 +114,13 @@ def histogram(values: Sequence[float], x_title: str, show: Format) -> Markup:
     edges = np.linspace(x.ticks[0], x.ticks[-1], 4 * len(x.ticks) - 3)
     counts = np.histogram(np.clip(values, edges[0], edges[-1]), edges)[0].tolist()
     y = _Axis(ticks_for(0, max(counts), least_step=1), number, _BOTTOM, _TOP)
-    bars = [
-        tag(
-            "rect",
-            tag("title", f"{show(low)} to {show(high)}: {counted(count, 'device')}"),
-            x=x.place(low) + 1,
-            y=y.place(count),
-            width=x.place(high) - x.place(low) - 2,
-            height=_BOTTOM - y.place(count),
-            rx=2,
-            class_="bar",
-        )
-        for low, high, count in zip(edges, edges[1:], counts, strict=False)
-        if count
-    ]
+    bars = []
+    for low, high, count in zip(edges, edges[1:], counts, strict=False):
+        if count:
+            left, width, top = x.place(low), x.place(high) - x.place(low), y.place(count)
+            bar = tag(
+                "rect", x=left + 1, y=top, width=width - 2, height=_BOTTOM - top, class_="bar"
+            )
+            words = f"{show(low)} to {show(high)}: {counted(count, 'device')}"
+            bars.append(_mark(bar, words, left, width))
     return _chart(x, y, x_title, *bars)

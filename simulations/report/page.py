@@ -34,6 +34,7 @@ _HEAD = (
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
 _MOST_CLASSES = 24
+_MOST_NAMED = 10
 
 
 def render_page(report: SimulationReport, job: Job, split: Split, scenario: Scenario) -> bytes:
@@ -70,7 +71,11 @@ def _tiles(report: SimulationReport) -> list[Markup]:
     traffic, bill, tiles = report.traffic, report.mb_per_month, []
     if metric := headline(report.metrics):
         value = metric_value(metric, report.metrics[metric])
-        tiles.append(_tile(metric_name(metric), value, f"on {report.scored_on}"))
+        name, about = metric_name(metric), f"on {report.scored_on}"
+        if report.confusion and metric == "accuracy":
+            sizes = list(map(sum, report.confusion.counts))
+            about += f"; always saying the commonest class scores {max(sizes) / sum(sizes):.1%}"
+        tiles.append(_tile(name if report.release else f"{name}, not released", value, about))
     tiles.append(_tile("Virtual time", duration(report.seconds or 0), "from enrolment to the end"))
     against = f"float32 would send {number(traffic.ratio or 0)}× as much"
     tiles.append(_tile("Traffic", size(traffic.up + traffic.down), against))
@@ -147,12 +152,21 @@ def _spread(spread: Spread | None, job: Job) -> list[Markup]:
         return []
     metric, values = spread.metric, list(spread.devices.values())
     better = task_of(job).ranking.get(metric, LOWER)
-    worst = min(spread.devices, key=lambda name: better * spread.devices[name])
+    ranked, median = (
+        sorted(spread.devices.items(), key=lambda x: better * x[1]),
+        statistics.median(values),
+    )
+    best = metric_value(metric, ranked[-1][1])
+    behind = [
+        f"{name} ({shown})"
+        for name, value in ranked
+        if better * value <= better * median and (shown := metric_value(metric, value)) != best
+    ]
     about = (
         f"{counted(len(values), 'device')}, each on its own held-out windows. The median is "
-        f"{metric_value(metric, statistics.median(values))}, and the worst is {worst} with "
-        f"{metric_value(metric, spread.devices[worst])}."
+        f"{metric_value(metric, median)}."
     )
+    about += f" Worst first: {', '.join(behind[:_MOST_NAMED])}." if behind else " All are level."
     chart = histogram(values, metric_name(metric), _axis_format(metric))
     return [_card("Spread across devices", about, chart)]
 
@@ -223,7 +237,8 @@ def _comparison(report: SimulationReport) -> list[Markup]:
     rows, before = [tag("tr", [tag("th", each) for each in heading])], ""
     for devices, *cells in figures:
         first, before = devices != before, devices
-        cells = [tag("td", each) for each in (devices * first, *cells)]
+        titled = zip(heading, (devices * first, *cells), strict=True)
+        cells = [tag("td", each, data_title=title) for title, each in titled]
         rows.append(tag("tr", cells, class_="first" * first))
     about = (
         "Each row ran in a process of its own, on the same data. Memory is that process's peak. "

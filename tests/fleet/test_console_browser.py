@@ -1,62 +1,21 @@
 """The console in headless Chromium, against a live fleet of real processes."""
 
+import signal
+import tomllib
+
 import pytest
-from selenium.common import StaleElementReferenceException
-from selenium.webdriver import ActionChains, Keys
-from support.console import Console, chromium
+from selenium.webdriver import Keys
+from support.console import Console, chromium, need_program
 from support.logs import job_text
-from support.processes import wait_for
+from support.processes import covey, free_port, listening
+from support.visitor import Visitor
+
+from aggregator.brokers.certificate import issue
+from simulations import api
 
 HTML = "<img src=x onerror=document.title='owned'>"
 NAME = "<b>pump</b>/../?#&"
 SETTINGS = "release.every=2", "release.stages=[]", "train.interval=0.5"
-
-
-class Visitor:
-    def __init__(self, browser, url):
-        self.browser, self.url = browser, url
-
-    def visit(self, place):
-        self.browser.get(f"{self.url}/#{place}")
-
-    def script(self, source, *arguments):
-        return self.browser.execute_script(source, *arguments)
-
-    def text(self, selector="body"):
-        source = "return [...document.querySelectorAll(arguments[0])].map((e) => e.innerText)"
-        return "\n".join(self.script(source, selector))
-
-    def until(self, condition):
-        return wait_for(condition, 60, self.text)
-
-    def sees(self, words, selector="main"):
-        self.until(lambda: words in self.text(selector))
-
-    def click(self, label, within=""):
-        def clicked():
-            path = f'{within}//*[self::a or self::button][normalize-space()="{label}"]'
-            try:
-                return any(
-                    each.click() is None for each in self.browser.find_elements("xpath", path)
-                )
-            except StaleElementReferenceException:
-                return False
-
-        self.until(clicked)
-
-    def type(self, *keys):
-        ActionChains(self.browser).send_keys(*keys).perform()
-
-    def tab_to(self, words):
-        about = "const e = document.activeElement; return e.ariaLabel ?? e.innerText"
-        assert any(self.type(Keys.TAB) or self.script(about).startswith(words) for _ in range(40))
-
-    def points(self):
-        """How many each chart's line has."""
-        source = (
-            "return [...document.querySelectorAll('path.line')].map((e) => e.getAttribute('d'))"
-        )
-        return [line.count("L") + 1 for line in self.script(source)]
 
 
 @pytest.fixture
@@ -149,8 +108,7 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     assert page.script("return window.neverReloaded")
 
     # On a phone, nothing runs off the side. On no page has the text become an element.
-    phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": True}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    page.use_a_phone()
     for place in ("Overview", "Devices", "Releases", "Cost", "Audit"):
         page.click(place, "//nav")
         page.until(lambda place=place: browser.title == f"{place} · pumps · Covey")
@@ -172,3 +130,160 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
     assert console.token not in browser.current_url
     processes.running["aggregator"].terminate()
     page.sees("The aggregator does not answer")
+
+
+def behind_tls(processes, url, folder):
+    """HAProxy, as docs/console.md says to set a proxy up."""
+    port, key, certificate = free_port(), folder / "proxy.pem.key", folder / "proxy.pem"
+    issue(key, certificate, "127.0.0.1")
+    lines = ["listen console", "mode http", "option forwardfor"]
+    lines += [f"timeout {each} 60s" for each in ("connect", "client", "server")]
+    lines += [f"bind 127.0.0.1:{port} ssl crt {certificate}", f"server it {url.split('//')[1]}"]
+    (folder / "proxy.cfg").write_text("\n".join(lines) + "\n")
+    processes.start("proxy", need_program("haproxy", "haproxy"), "-db", "-f", folder / "proxy.cfg")
+    processes.until(lambda: listening(port))
+    return f"https://127.0.0.1:{port}"
+
+
+def test_each_action_means_the_release_that_was_shown(browser, processes, pump_logs, tmp_path):
+    (job := tmp_path / "job.toml").write_text(job_text(rounds=0))
+    more = "release.approval=true", "release.rule=always", "release.stages=[0.3, 0.6]"
+    token = processes.serve(
+        job, *(f"--set={each}" for each in (*SETTINGS, *more, "release.soak=2"))
+    )
+    for at in range(3):
+        processes.agent(f"pump-{at}", pump_logs / f"pump-{at}", token)
+    console = Console(processes)
+    browser.execute_cdp_cmd("Security.setIgnoreCertificateErrors", {"ignore": True})
+    page = Visitor(browser, behind_tls(processes, console.url, tmp_path))
+    page.visit(f"token={console.token}")
+
+    def held(release):
+        processes.until(lambda: (it := processes.status.rollout) and it.release == release)
+        page.sees(f"Release {release} is on its way")
+
+    def refused(label, words):
+        page.click(label, "//dialog")
+        page.sees(f"{words}. Nothing was changed.", "dialog")
+        page.click("Cancel", "//dialog")
+
+    # Another operator is quicker.
+    page.click("Releases", "//nav")
+    held(1)
+    page.click("Approve")
+    assert console.operate("rollback").json == {"result": "release 1 is turned down"}
+    held(2)
+    refused("Approve", "Release 1 is not on its way: release 2 is")
+    assert processes.status.rollout.phase == "held"
+
+    page.click("Approve")
+    page.click("Approve", "//dialog")
+    for stage in ("30%", "60%"):
+        page.sees(stage, ".steps [aria-current]")
+    held(3)
+    assert page.focused("section") and "`" not in page.text("#toast")
+
+    # The focus stays on its row while others arrive above it.
+    page.tab_to("Pin")
+    console.operate("rollback")
+    held(4)
+    assert page.focused() == "Pin" and page.focused("tr").startswith("Release 2")
+    page.type(Keys.ENTER)
+    console.operate("approve")
+    held(5)
+    refused("Pin", "Release 2 is not live: release 4 is")
+    assert not processes.status.pinned
+
+    page.click("Turn down")
+    browser.back()
+    page.until(lambda: not page.text("dialog[open]"))
+    page.click("Turn down")
+    page.click("Turn down", "//dialog")
+    page.sees("Release 5 is turned down", "#toast")
+
+    page.click("Releases", "//nav")
+    page.click("Make live", "//tr[contains(., 'Release 3')]")
+    page.sees("It has never run, so it goes to the canaries first", "dialog")
+    page.click("Make live", "//dialog")
+    page.sees("30%", ".steps [aria-current]")
+    assert processes.status.release == 4 and processes.status.rollout.release == 3
+    processes.until(lambda: processes.status.serving == {3: 3} and processes.status.release == 3)
+    page.click("Make live", "//tr[contains(., 'Release 4')]")
+    page.sees("The pin moves here from release 3", "dialog")
+
+    # What has been sent can't be cancelled.
+    processes.running["aggregator"].send_signal(signal.SIGSTOP)
+    page.click("Make live", "//dialog")
+    page.until(lambda: page.text("dialog button:disabled").split() == ["Cancel", "Make", "live"])
+    processes.running["aggregator"].send_signal(signal.SIGCONT)
+    page.sees("Release 4 is live, and pinned", "#toast")
+
+    viewer = covey("token", "--viewer", "--state", processes.state).stdout.strip()
+    page.visit(f"token={viewer}")
+    page.click("Releases", "//nav")
+    page.sees("read-only", "#top")
+    page.until(lambda: set(page.text("main button").split()) == {"Download"})
+    assert console.call("/api/unpin", "{}", Authorization=f"Bearer {viewer}").status == 403
+    assert processes.status.pinned
+
+
+def test_trouble_is_never_hidden(browser, processes, pump_logs, tmp_path):
+    (job := tmp_path / "job.toml").write_text(job_text(rounds=0))
+    token = processes.serve(job, *(f"--set={x}" for x in (*SETTINGS, "train.deadline=3000")))
+    for at in range(3):
+        processes.agent(f"pump-{at}", pump_logs / f"pump-{at}", token)
+    console = Console(processes)
+    page = Visitor(browser, console.url)
+    page.visit(f"token={console.token}")
+    page.sees("On 3 of 3 devices")
+
+    processes.kill("pump-2")
+    page.sees("The round waits for it", ".troubles")
+    assert "pump-2" in page.text(".troubles")
+
+    (empty := tmp_path / "empty").mkdir()
+    for at in range(4):
+        processes.agent(f"empty-{at}", empty, token)
+    processes.agent("twin", empty, token, "--id", "pump-0")
+    page.sees("refused", ".troubles")
+    page.sees("And 3 more", ".troubles")
+
+    page.visit("/devices?search=declined")
+    page.sees("1–4 of 4")
+    console.operate("pin")
+    console.operate("revoke", device="pump-1")
+    page.visit(f"/devices?release={(release := processes.status.release)}")
+    page.until(lambda: f"of {processes.status.serving[release]}" in page.text(".pager"))
+    assert "pump-1" not in page.text("tbody")
+    page.visit("/device?id=pump-1&state=revoked")
+    page.sees("unknown", "section .aside")
+
+    page.use_a_phone()
+    page.click("Overview", "//nav")
+    page.click("Pause training")
+    processes.running["aggregator"].terminate()
+    page.sees("This is the last that it said")
+    page.click("Pause training", "//dialog")
+    page.sees("The aggregator does not answer", "dialog")
+    page.click("Cancel", "//dialog")
+    page.script("scrollTo(0, 1e6)")
+    assert page.script("return document.querySelector('.banner').getBoundingClientRect().top") >= 0
+    page.click("Releases", "//nav")
+    page.sees("This page can't be loaded now")
+    assert page.text("h1") == "Releases"
+
+
+def test_a_report_can_be_read_on_a_phone(browser, pump_logs, tmp_path):
+    table = tomllib.loads(job_text(rounds=2))
+    report = api.simulate(table, pump_logs, out=tmp_path / "out", compare=True, processes=1)
+    page = Visitor(browser, "")
+    page.use_a_phone()
+    browser.get(f"file://{report.page}")
+    shown = """return [...document.querySelectorAll(".reading")]
+        .filter((e) => getComputedStyle(e).visibility === "visible").map((e) => e.textContent)"""
+    assert page.script(shown) == []
+
+    page.tap(".mark")
+
+    page.until(lambda: [each[:8] for each in page.script(shown)] == ["Round 1:"])
+    assert page.script("return document.querySelector('.compared').scrollWidth") < 360

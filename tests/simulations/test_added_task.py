@@ -36,7 +36,7 @@ def test_its_report_plots_its_metric_and_names_the_worst_device(pump_logs, tmp_p
     page, scores = Path(report.page).read_text("utf-8"), report.spread.devices
     assert report.curve.points[-1].value == pytest.approx(report.metrics["closeness"])
     assert "Closeness over bytes" in page
-    assert f"the worst is {min(scores, key=scores.get)} " in page
+    assert f"Worst first: {min(scores, key=scores.get)} " in page
 
 
 def test_a_sweep_ranks_it_by_its_metric(pump_logs, tmp_path, pool_in_place):

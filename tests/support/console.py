@@ -18,7 +18,7 @@ _QUIET = "gpu", "quic", "background-networking", "component-update", "sync", "de
 
 
 def need_program(name, package):
-    program = shutil.which(name)
+    program = shutil.which(name) or shutil.which(name, path="/usr/sbin")
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
             f"{name} is not installed (apt install {package})"

@@ -1,8 +1,12 @@
 // The JSON API (docs/api.md), and the token. The token is kept for this tab alone.
 
+export const NO_ANSWER = "The aggregator does not answer: it has stopped, or is out of reach";
 const KEPT_ANSWERS = 20;
 const PATIENCE_MS = 40000;
 const answers = new Map();
+let role;
+
+export const mayOperate = () => role === "operator";
 
 export class Refusal extends Error {
   constructor(status, { error, fix }) {
@@ -21,6 +25,7 @@ export const token = {
 async function call(path, { headers = {}, ...options } = {}) {
   if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
   const response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  role = response.headers.get("Covey-Role") ?? role;
   if (response.status === 401) token.forget();
   return response;
 }

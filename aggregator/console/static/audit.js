@@ -2,8 +2,8 @@
 
 import { read } from "./api.js";
 import { h } from "./dom.js";
-import { capital, date, sentence } from "./format.js";
-import { badge, empty, heading, pager, table } from "./parts.js";
+import { capital, date } from "./format.js";
+import { badge, empty, heading, pager, prose, table } from "./parts.js";
 import { amend } from "./route.js";
 
 const ROWS = 50;
@@ -11,7 +11,7 @@ const ROWS = 50;
 const COLUMNS = [
   { title: "Operation", kind: "lead", cell: ({ operation }) => h("span.name", capital(operation)) },
   { title: "Outcome", kind: "corner", cell: ({ refused }) => (refused ? badge("refused", "bad") : badge("done", "good")) },
-  { title: "Result", kind: "prose", cell: ({ result }) => sentence(result).split("`").map((part, at) => (at % 2 ? h("code", part) : part)) },
+  { title: "Result", kind: "prose", cell: ({ result }) => prose(result) },
   { title: "By", cell: ({ by }) => by },
   { title: "Time", kind: "number", cell: ({ time }) => h("time", { datetime: time }, date(time)) },
 ];

@@ -33,6 +33,14 @@ function spending({ billed, traffic }, budget) {
     bar(1, [share, share > 0.9 ? "warn" : "accent"]), `${percent(share)} of a ${budget.period}'s budget`);
 }
 
+function driftOf({ drift, release, state }) {
+  const said = (label, tone, text) => card("Drift", badge(label, tone), h("p.inset", sentence(text)));
+  if (drift) return said("drifting", "warn", drift);
+  if (!release) return said("unknown", "muted", "it has no model to compare its readings with.");
+  if (toneOf(state) === "bad" || state === "revoked") return said("unknown", "muted", `it is ${state}, so its last word may be out of date.`);
+  return said("none", "good", "it reports no difference between its live readings and those that its release learned.");
+}
+
 export function view({ devices: [device] }, status, query) {
   if (!device) {
     return [
@@ -40,7 +48,7 @@ export function view({ devices: [device] }, status, query) {
       h("section.card", empty("There is no such device", h("a", { href: link("devices") }, "See all devices"))),
     ];
   }
-  const { id, state, reason, release, drift } = device;
+  const { id, state, reason, release } = device;
   const cohort = Object.keys(status.cohorts).find((name) => status.cohorts[name] === release);
   const others = cohort ? `Live for ${cohort}` : `The live release is ${status.release ?? "none"}`;
   const live = release === status.release ? "The live release" : others;
@@ -55,8 +63,7 @@ export function view({ devices: [device] }, status, query) {
       spending(device, status.budget)),
     h("div.columns",
       h("div.stack",
-        card("Drift", badge(drift ? "drifting" : "none", drift ? "warn" : "good"),
-          h("p.inset", sentence(drift ?? "it reports no difference between its live readings and those that its release learned."))),
+        driftOf(device),
         card("Updates", "", facts(Object.entries(OUTCOMES).map(([key, label]) => [label, count(device.updates[key])])))),
       byKind(device.traffic)),
   ];

@@ -2,9 +2,9 @@
 
 import { read } from "./api.js";
 import { h } from "./dom.js";
-import { NONE, count, plural, sentence, size } from "./format.js";
+import { NONE, count, plural, size } from "./format.js";
 import {
-  badge, card, deviceLink, empty, enrolled, heading, hidesCount, noDevices, pager, table, tags, trouble, when,
+  badge, card, deviceKey, deviceLink, empty, enrolled, heading, hidesCount, noDevices, pager, prose, table, tags, trouble, when,
 } from "./parts.js";
 import { amend, link } from "./route.js";
 
@@ -23,17 +23,17 @@ function filters(status, query) {
     typing = setTimeout(() => target.isConnected && narrow({ search: target.value }), TYPING_MS);
   };
   const chip = (label, number, pressed, changes) =>
-    h("button.chip", { type: "button", "aria-pressed": String(pressed), onclick: () => narrow(changes) },
+    h("button.chip", { type: "button", "data-key": label, "aria-pressed": String(pressed), onclick: () => narrow(changes) },
       label, " ", h("b", count(number)));
   const states = Object.entries(status.states).filter(([state, number]) => number || state === query.state);
-  const everyone = { state: "", drifting: "", release: "" };
+  const everyone = { state: "", drifting: "", troubled: "", release: "" };
   return h("div.filters",
     h("input", {
-      type: "search", "aria-label": "Search devices", placeholder: "Search ids, tags and reasons",
+      type: "search", "aria-label": "Search devices", placeholder: "Search ids, states, tags and reasons",
       maxlength: 200, value: query.search, oninput,
     }),
     h("div.chips", { role: "group", "aria-label": "Filters" },
-      chip("all", enrolled(status) + status.states.revoked, !query.state && !query.drifting && !query.release, everyone),
+      chip("all", enrolled(status) + status.states.revoked, Object.keys(everyone).every((key) => !query[key]), everyone),
       states.map(([state, number]) => chip(state, number, state === query.state, { ...everyone, state })),
       status.drifting > 0 && chip("drifting", status.drifting, Boolean(query.drifting), { ...everyone, drifting: "true" }),
       query.release && chip(`release ${query.release}`, status.serving[query.release] ?? 0, true, everyone)));
@@ -58,7 +58,7 @@ function columns(status, { sort }) {
 }
 
 function refused({ refused }) {
-  const rows = refused.map(({ id, reason }) => h("li", h("bdi.name", id), h("p", sentence(reason))));
+  const rows = refused.map(({ id, reason }) => h("li", h("bdi.name", id), h("p", prose(reason))));
   return rows.length > 0 && card("Refused at the door", plural(rows.length, "device"), h("ul.troubles", rows));
 }
 
@@ -69,7 +69,7 @@ export function view({ matched, offset, devices }, status, query) {
     h("section.card", enrolled(status) + status.states.revoked
       ? [
         filters(status, query),
-        devices.length ? [table(columns(status, query), devices), pager(offset, ROWS, matched, (offset) => amend({ offset }))] : nothing,
+        devices.length ? [table(columns(status, query), devices, deviceKey), pager(offset, ROWS, matched, (offset) => amend({ offset }))] : nothing,
       ]
       : noDevices()),
     refused(status),

@@ -29,15 +29,22 @@ export function show(parent, ...children) {
   patchChildren(parent, h("div", children));
 }
 
+const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+// An element with a `data-key` is only ever reused for the same key, so the focus stays with its row.
 function patchChildren(old, fresh) {
-  const wanted = [...fresh.childNodes];
-  wanted.forEach((node, index) => {
-    const there = old.childNodes[index];
-    if (!there) old.append(node);
-    else if (there.nodeName !== node.nodeName) there.replaceWith(node);
-    else patch(there, node);
+  const spare = Map.groupBy(old.childNodes, kindOf);
+  const wanted = [...fresh.childNodes].map((node) => {
+    const there = spare.get(kindOf(node))?.shift();
+    if (there) patch(there, node);
+    return there ?? node;
   });
-  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+  for (const nodes of spare.values()) nodes.forEach((node) => node.remove());
+  wanted.forEach((node, index) => {
+    // Moving an element takes the focus from it, so the others move around that one.
+    if (node.contains(document.activeElement)) while (old.childNodes[index] !== node) old.append(old.childNodes[index]);
+    else if (old.childNodes[index] !== node) old.insertBefore(node, old.childNodes[index] ?? null);
+  });
 }
 
 function patch(old, fresh) {

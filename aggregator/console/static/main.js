@@ -1,14 +1,14 @@
 // The frame around the pages, and the loop that keeps them current.
 // A page exports `title`, `load(query)`, and `view(loaded, status, query)`.
 
-import { Refusal, read, readHealth, token } from "./api.js";
+import { NO_ANSWER, Refusal, mayOperate, read, readHealth, token } from "./api.js";
 import * as audit from "./audit.js";
 import * as cost from "./cost.js";
 import * as device from "./device.js";
 import * as devices from "./devices.js";
 import { h, show } from "./dom.js";
 import * as overview from "./overview.js";
-import { badge, banner } from "./parts.js";
+import { badge, banner, heading } from "./parts.js";
 import * as releases from "./releases.js";
 import { here, link } from "./route.js";
 
@@ -33,6 +33,7 @@ function standing() {
   if (!health.connected) return badge(health.alive ? "no broker" : "stalled", "bad");
   if (status.done) return badge("done", "good");
   if (status.paused) return badge("paused", "warn");
+  if (status.rounds && status.round >= status.rounds && !status.open_rounds.length) return badge("releasing", "info");
   return status.waiting ? badge("waiting", "calm") : badge("training", "info");
 }
 
@@ -44,15 +45,15 @@ function header() {
     h("button.skip", { type: "button", onclick: () => main.focus() }, "Skip to the page"),
     h("a.brand", { href: link("") }, h("img", { src: "static/icon.svg", alt: "", width: 26, height: 26 }), "Covey"),
     h("nav", { "aria-label": "Pages" }, tabs),
-    h("div.actions", h("span", { role: "status" }, standing()),
+    h("div.actions", shown && !fault && !mayOperate() && badge("read-only", "muted"), h("span", { role: "status" }, standing()),
       h("button.theme", { type: "button", "aria-label": "Switch between light and dark", onclick: switchTheme },
         h("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" },
           h("circle", { cx: 10, cy: 10, r: 7 }), h("path", { d: "M10 3a7 7 0 0 1 0 14Z" })))));
 }
 
-function banners() {
+function banners(stale) {
   if (fault instanceof Refusal) return banner("bad", `${fault.message}. ${fault.fix}`);
-  if (fault) return banner("bad", "The aggregator does not answer: it has stopped, or is out of reach. This is the last that it said.");
+  if (fault) return banner("bad", `${NO_ANSWER}.${stale ? "" : " This is the last that it said."}`);
   const { page, status, health } = shown;
   return [
     !health.alive && banner("bad", "The aggregator has been busy or stuck for over a minute. See its log."),
@@ -78,20 +79,28 @@ function signIn() {
 }
 
 function draw() {
+  const focused = main.contains(document.activeElement) ? document.activeElement : null;
+  const around = focused?.closest("section[tabindex]");
   show(top, header());
   if (fault?.status === 401) return show(main, signIn());
-  show(main, h("div.banners", banners()), shown?.page.view(shown.loaded, shown.status, shown.query));
+  const page = PAGES.get(here().name) ?? overview, stale = fault && shown?.place !== location.hash;
+  show(main, h("div.banners", { class: fault && "sticky" }, banners(stale)),
+    stale ? heading(page.title, "This page can't be loaded now. It tries again by itself.") : shown?.page.view(shown.loaded, shown.status, shown.query));
+  if (focused && !focused.isConnected) {
+    // What had the focus is gone. Its card takes it, and not some other row's button.
+    (around?.isConnected ? around : main).focus({ preventScroll: true });
+  }
 }
 
 async function refresh() {
   clearTimeout(timer);
   const mine = ++turn, began = performance.now(), tried = Boolean(token.get());
-  const { name, query } = here(), page = PAGES.get(name) ?? overview;
+  const { name, query } = here(), place = location.hash, page = PAGES.get(name) ?? overview;
   const moved = shown && shown.page !== page;
   try {
     const [status, health, loaded] = await Promise.all([read("status", { devices: false }), readHealth(), page.load(query)]);
     if (mine !== turn) return;
-    [shown, fault] = [{ page, query, status, health, loaded }, null];
+    [shown, fault] = [{ page, place, query, status, health, loaded }, null];
     document.title = `${page.title} · ${status.name} · Covey`;
   } catch (error) {
     if (mine !== turn) return;
@@ -110,6 +119,7 @@ async function refresh() {
 }
 
 function arrive() {
+  document.getElementById("dialog").close();
   if (location.hash.startsWith("#token=")) {
     token.set(location.hash.slice("#token=".length));
     history.replaceState(null, "", link(""));

@@ -3,21 +3,25 @@
 import { read } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { NONE, capital, count, figure, percent, plural, sentence, size } from "./format.js";
+import { NONE, ago, capital, count, figure, percent, plural, sentence, size } from "./format.js";
 import {
-  badge, bar, card, deviceLink, empty, enrolled, heading, liveReleases, noDevices, tile, toneOf, trouble,
+  badge, bar, card, deviceKey, deviceLink, empty, enrolled, heading, liveReleases, noDevices, prose, tile, toneOf, trouble,
 } from "./parts.js";
 import { deployment } from "./releases.js";
 import { link } from "./route.js";
 import * as steer from "./steer.js";
 
 const MOST_TROUBLES = 4;
+const QUIET_MS = 10000;
 
 export const title = "Overview";
 
 export async function load() {
-  const parts = [read("rounds"), read("releases"), read("devices", { limit: MOST_TROUBLES })];
-  return Object.assign({}, ...(await Promise.all(parts)));
+  const [{ rounds }, { releases }, troubled, training] = await Promise.all([
+    read("rounds"), read("releases"), read("devices", { troubled: true, limit: MOST_TROUBLES }),
+    read("devices", { state: "training", troubled: false, sort: "last_contact", limit: MOST_TROUBLES }),
+  ]);
+  return { rounds, releases, troubled, training };
 }
 
 function activity({ open_rounds: open, round, rounds, done, paused, waiting }) {
@@ -42,7 +46,7 @@ function tiles(status) {
       rounds ? bar(rounds, [round + part, "accent"]) : bar(1, [part, "accent"]), activity(status)),
     tile("Devices contributing", count(working), `of ${count(devices)}`,
       bar(devices, [working, "accent"]),
-      working < devices ? `${count(devices - working)} not contributing` : devices ? "All of them" : "None has joined"),
+      working < devices ? `${count(devices - working)} not contributing` : devices ? "All, as far as they have said" : "None has joined"),
     tile("Live release", release ?? NONE, [own && `and ${plural(own, "cohort")}`, status.pinned && "pinned"].filter(Boolean).join(", "),
       bar(devices, [serving, "accent"]), release ? `On ${count(serving)} of ${plural(devices, "device")}` : "None yet"),
     tile("Traffic", size(sent), "", bar(traffic.dense, [traffic.dense && sent, "accent"]),
@@ -60,21 +64,35 @@ function scores(releases, status) {
   });
 }
 
-function fleet(status, devices) {
+/** Each device that needs a person, or that the open round still waits for. */
+function troubles(status, troubled, training) {
+  const row = (key, name, state, text) => h("li", { "data-key": key }, h("div", name, state), h("p", text));
+  const quiet = training.devices.filter((each) => Date.now() - Date.parse(each.last_contact) > QUIET_MS);
+  const rows = [
+    ...status.refused.map(({ id, reason }) => row(`refused ${id}`, h("bdi.name", id), badge("refused", "bad"), prose(reason))),
+    ...troubled.devices.map((each) => row(deviceKey(each), deviceLink(each), badge(each.state), trouble(each))),
+    ...quiet.map((each) => row(deviceKey(each), deviceLink(each), badge("quiet", "warn"),
+      `The round waits for it. It was last heard ${ago(each.last_contact)}.`)),
+  ];
+  if (!rows.length) return empty("No device reports trouble", "One that is not contributing shows here, with its reason.");
+  const more = rows.length > MOST_TROUBLES || troubled.matched > troubled.devices.length;
+  return h("ul.troubles", rows.slice(0, MOST_TROUBLES),
+    more && h("li", h("a", { href: link("devices") },
+      `And ${count(rows.length - MOST_TROUBLES + troubled.matched - troubled.devices.length)} more`)));
+}
+
+function fleet(status, troubled, training) {
   const states = Object.entries(status.states).filter(([, number]) => number);
-  if (!states.length) return card("Devices", "", noDevices());
-  const troubled = devices.filter((each) => trouble(each) && each.state !== "revoked");
+  if (!states.length && !status.refused.length) return card("Devices", "", noDevices());
   return card("Devices", h("a", { href: link("devices") }, "All devices"),
     h("div.inset",
       bar(enrolled(status) + status.states.revoked, ...states.map(([state, number]) => [number, toneOf(state)])),
       h("div.legend", states.map(([state, number]) =>
-        h(`a.${toneOf(state)}`, { href: link("devices", { state }) }, h("b", count(number)), ` ${state}`)))),
-    troubled.length
-      ? h("ul.troubles", troubled.map((each) => h("li", h("div", deviceLink(each), badge(each.state)), h("p", trouble(each)))))
-      : empty("All is well", "A device that is not contributing shows here, with its reason."));
+        h(`a.${toneOf(state)}`, { href: link("devices", { state }), "data-key": state }, h("b", count(number)), ` ${state}`)))),
+    troubles(status, troubled, training));
 }
 
-export function view({ rounds, releases, devices }, status) {
+export function view({ rounds, releases, troubled, training }, status) {
   return [
     heading(h("bdi", status.name), `${capital(status.task)} · ${plural(enrolled(status), "device")}`,
       status.paused ? steer.resume() : !status.done && steer.pause()),
@@ -85,6 +103,6 @@ export function view({ rounds, releases, devices }, status) {
         blank: status.round ? "In this job, the devices report no loss." : "The loss appears when the first round is merged.",
       }),
       scores(releases, status)),
-    h("div.columns", fleet(status, devices), deployment(status, h("a", { href: link("releases") }, "All releases"))),
+    h("div.columns", fleet(status, troubled, training), deployment(status, h("a", { href: link("releases") }, "All releases"))),
   ];
 }

@@ -14,15 +14,17 @@ export const toneOf = (state) => TONES[state] ?? "muted";
 export const badge = (text, tone = toneOf(text)) => h(`span.badge.${tone}`, text);
 export const when = (moment) => h("time", { datetime: moment, title: date(moment) }, ago(moment));
 export const empty = (title, ...more) => h("div.empty", h("strong", title), h("p", more));
-export const banner = (tone, text) => h(`p.banner.${tone}`, sentence(text));
-export const button = (label, onclick, kind = "plain") => h(`button.${kind}`, { type: "button", onclick }, label);
+export const prose = (text) => sentence(text).split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const banner = (tone, text) => h(`p.banner.${tone}`, prose(text));
+export const button = (label, onclick, kind = "plain") =>
+  h(`button.${kind}`, { type: "button", "data-key": label, onclick }, label);
 
 export function heading(title, about, ...actions) {
   return h("div.heading", h("div", h("h1", title), h("p", about)), h("div.actions", actions));
 }
 
 export function card(title, aside, ...content) {
-  return h("section.card", h("header", h("h2", title), h("div.aside", aside)), content);
+  return h("section.card", { "data-key": title, tabindex: -1 }, h("header", h("h2", title), h("div.aside", aside)), content);
 }
 
 export function tile(label, value, unit, ...detail) {
@@ -46,13 +48,15 @@ export function facts(rows) {
 }
 
 /** A column is {title, cell(row)}, and may have a `kind` (classes), a `header` and a `sorted`. */
-export function table(columns, rows) {
+export function table(columns, rows, keyOf) {
   const head = columns.map(({ title, kind, header, sorted }) =>
     h("th", { scope: "col", class: kind, "aria-sort": sorted }, header ?? title));
   const body = rows.map((row) =>
-    h("tr", columns.map(({ title, kind, cell }) => h("td", { class: kind, "data-title": title }, cell(row)))));
+    h("tr", { "data-key": keyOf?.(row) }, columns.map(({ title, kind, cell }) => h("td", { class: kind, "data-title": title }, cell(row)))));
   return h("div.table", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
+
+export const deviceKey = ({ id, state }) => `${state === "revoked"} ${id}`;
 
 export function deviceLink({ id, state }) {
   // A replacement may have the id of a device that was revoked.
@@ -61,11 +65,11 @@ export function deviceLink({ id, state }) {
 
 export function tags(device) {
   const texts = Object.entries(device.tags).map(([key, value]) => `${key}=${value}`);
-  const links = texts.map((text) => h("a.tag", { href: link("devices", { search: text }) }, h("bdi", text)));
+  const links = texts.map((text) => h("a.tag", { href: link("devices", { search: text }), "data-key": text }, h("bdi", text)));
   return [device.gateway && h("span.tag", "gateway"), links];
 }
 
-export const trouble = ({ reason, drift }) => sentence(reason ?? (drift ? `Drift: ${drift}` : ""));
+export const trouble = ({ reason, drift }) => prose(reason ?? (drift ? `Drift: ${drift}` : ""));
 export const enrolled = ({ states }) => Object.values(states).reduce((a, b) => a + b) - states.revoked;
 // Under secure aggregation, a device says only whether it has any windows.
 export const hidesCount = ({ windows }, { privacy }) => Boolean(windows && privacy?.secure_aggregation);

@@ -12,7 +12,7 @@ const MOST_SHARES = 6;
 export const title = "Releases";
 export const load = () => read("releases");
 
-function rollout({ release, round, cohort, phase, stage, stages, canaries, installed, soak_ends }, live) {
+function rollout({ release, round, cohort, phase, stage, stages, canaries, installed, soak_ends }, { release: live, pinned }) {
   const steps = ["Gate", ...stages.map(percent), "All"];
   const at = phase === "gate" ? 0 : Math.max(stage, 1);
   const share = `${count(installed)} of ${count(canaries)} ${canaries === 1 ? "canary" : "canaries"}`;
@@ -23,11 +23,11 @@ function rollout({ release, round, cohort, phase, stage, stages, canaries, insta
     soak: `It is serving on ${share}, until ${date(soak_ends)}.`,
     check: "The canaries are scoring it again.",
   }[phase];
-  return h("div.rollout",
+  return h("div.rollout", { "data-key": `${round} ${cohort}` },
     h("div.row",
       h("div", h("strong", release ? `Release ${release} is on its way` : `Round ${count(round)}'s candidate`),
         cohort && [" ", h("span.tag", h("bdi", cohort))], h("p", about)),
-      h("div.actions", release && steer.stop(release, live, phase === "held"), phase === "held" && steer.approve(release))),
+      h("div.actions", release && steer.stop(release, live, phase === "held", pinned), phase === "held" && steer.approve(release))),
     h("ol.steps", steps.map((label, index) =>
       h("li", { class: index < at && "passed", "aria-current": index === at && phase !== "held" && "step" }, label))));
 }
@@ -39,7 +39,7 @@ export function deployment(status, aside) {
   const rows = shares.map(([release, number]) => {
     const state = liveReleases(status).includes(Number(release)) ? "live" : Number(release) === status.rollout?.release && "canary";
     const cohort = Object.keys(status.cohorts).find((name) => status.cohorts[name] === Number(release));
-    return h("li",
+    return h("li", { "data-key": release },
       h("div.row",
         h("div", h("a.name", { href: link("devices", { release }) }, `Release ${release}`),
           state && badge(state), cohort && [" ", h("span.tag", h("bdi", cohort))]),
@@ -47,19 +47,20 @@ export function deployment(status, aside) {
       bar(total, [number, { live: "accent", canary: "info" }[state] ?? "muted"]));
   });
   return card("Deployment", aside,
-    h("div", status.rollout && rollout(status.rollout, status.release)),
+    h("div", status.rollout && rollout(status.rollout, status)),
     rows.length
       ? h("ul.shares", rows)
       : !status.rollout && empty("No device has a release yet", sentence(status.candidate ?? "a candidate ships once it passes the gate.")));
 }
 
-function actions({ release, state, cohort }, status) {
+function actions(entry, status) {
+  const { release, state } = entry;
   if (!release) return "";
-  const save = button("Download", () => download(release).catch((error) => steer.toast(error.message)));
+  const save = button("Download", () => download(release).catch((error) => steer.toast(steer.explain(error))));
   const past = state === "superseded" || state === "rolled back";
   return h("div.actions",
-    release === status.release && !status.pinned && steer.pin(),
-    past && steer.rollBack(release, cohort, release < (status.cohorts[cohort] ?? status.release)),
+    release === status.release && !status.pinned && steer.pin(release),
+    past && steer.rollBack(entry, status),
     save);
 }
 
@@ -91,9 +92,9 @@ export function view({ releases }, status) {
   ];
   return [
     heading("Releases", "A candidate must win on the devices' held-out data, and then survive its canaries."),
-    deployment(status, status.pinned && h("div.actions", badge("pinned", "warn"), steer.unpin())),
+    deployment(status, status.pinned && h("div.actions", badge("pinned", "warn"), steer.unpin(status.release))),
     card("History", "", releases.length
-      ? table(columns.filter(Boolean), releases.toReversed())
+      ? table(columns.filter(Boolean), releases.toReversed(), ({ round, cohort, created }) => `${round} ${cohort} ${created}`)
       : empty("There is no candidate yet", "One is made every few rounds, and after the last.")),
   ];
 }

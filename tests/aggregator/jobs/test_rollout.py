@@ -146,7 +146,7 @@ def test_a_candidate_that_a_pin_dropped_comes_back_when_it_is_cleared(second_rel
 def test_a_held_first_release_can_be_turned_down(pump_logs):
     fleet = Fleet(make_job("release.approval=true"), pump_logs)
     fleet.wait(100)
-    assert "withdrawn" in fleet.control(Rollback()).text
+    assert "turned down" in fleet.control(Rollback()).text
     assert fleet.finish().lineage[-1].state == "rolled back"
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from msgspec.structs import replace
 from sklearn.metrics import confusion_matrix
 from support.logs import make_job, write_fleet, write_log
 
@@ -12,6 +13,8 @@ from simulations.fleet.scenario import load_scenario
 from simulations.fleet.splits import Split
 from simulations.rehearsal import simulate
 from simulations.report.markup import ticks_for
+from simulations.report.page import render_page
+from simulations.report.records import Confusion, Spread
 
 NASTY = '"><img src=x onerror=alert(1)>'
 
@@ -80,3 +83,18 @@ def test_other_tasks_get_their_own_curve(pump_logs, tmp_path, settings, title):
 def test_an_axis_covers_its_values_with_a_few_ticks(low, high):
     ticks = ticks_for(low, high)
     assert 2 <= len(ticks) <= 7 and ticks[0] <= low and high <= ticks[-1] * (1 + 1e-9 * (high > 0))
+
+
+def test_the_page_names_each_poor_device_and_says_what_guessing_scores(pump_logs, tmp_path):
+    job = make_job()
+    report = simulate(job, pump_logs, tmp_path)
+
+    def page(*scores, **changes):
+        spread = Spread("accuracy", {f"d{at}": each for at, each in enumerate(scores)})
+        changed = replace(report, spread=spread, **changes)
+        return render_page(changed, job, Split(), load_scenario({})).decode()
+
+    assert "Worst first: d3 (20.0%), d1 (30.0%)." in page(1, 0.3, 1, 0.2, 1)
+    assert "Worst" not in page(1, 1, 1)
+    lopsided = page(1, release=None, confusion=Confusion(["a", "b"], [[886, 0], [114, 0]]))
+    assert "Accuracy, not released" in lopsided and "commonest class scores 88.6%" in lopsided
