@@ -26,6 +26,8 @@ FILE_KEYS = ("model", "architecture"), ("model", "start"), ("aggregate", "rule")
 _IMPLIED_BY_MODELS: dict[tuple[str, str], Mapping[str, object]] = {
     ("model.architecture", "features"): {"train.method": "ridge", "train.warm_start": True},
 }
+_OF_STEPS = "optimiser.", "aggregate.", "augment.", "train.steps", "train.epochs", "model.loss"
+_PLAIN_MERGING = ("aggregate.mode", "sync"), ("aggregate.rule", "mean")
 _IMPLIED_BY_MERGING: dict[tuple[str, str], Mapping[str, object]] = {
     ("aggregate.optimiser", "adam"): {"aggregate.rate": 0.01},
     ("aggregate.optimiser", "yogi"): {"aggregate.rate": 0.01},
@@ -173,8 +175,23 @@ def _check_keys(value: Any, kind: inspect.Type, place: str, source: str) -> None
             )
 
 
+def _asks_for_steps(table: Mapping[str, Any]) -> bool:
+    """Whether a key needs gradient rounds, in a job whose model would otherwise imply none."""
+    given = {
+        f"{name}.{key}": value
+        for name, section in table.items()
+        if isinstance(section, Mapping)
+        for key, value in section.items()
+    }
+    chosen = [key for key, value in given.items() if (key, value) not in _PLAIN_MERGING]
+    solved = any(given.get(key) == value for key, value in _IMPLIED_BY_MODELS)
+    return solved and any(key.startswith(_OF_STEPS) and key != "optimiser.l2" for key in chosen)
+
+
 def _with_implied(table: Mapping[str, Any]) -> dict[str, Any]:
     filled = {name: dict(v) if isinstance(v, Mapping) else v for name, v in table.items()}
+    if _asks_for_steps(filled) and isinstance(filled.setdefault("train", {}), dict):
+        filled["train"].setdefault("method", "local")
     for (cause, value), defaults in implied_defaults().items():
         section, key = cause.split(".")
         if isinstance(filled.get(section), dict) and filled[section].get(key) == value:

@@ -62,4 +62,7 @@ def reference() -> str:
     for (key, value), defaults in implied_defaults().items():
         implied = ", ".join(f"`{name} = {json.dumps(each)}`" for name, each in defaults.items())
         lines.append(f"| `{key} = {json.dumps(value)}` | {implied} |")
+    lines.append(
+        '\nWith `features`, a key that needs gradient rounds makes the default method `"local"`.'
+    )
     return "\n".join([*lines, ""])

@@ -40,8 +40,9 @@ def demo(
     from aggregator.remote import snapshot
     from covey.commands.text import print_notes, printable, table
     from covey.datasets import open_dataset
+    from covey.drafting.recipe import can_be_solved
     from covey.job.traits import Trait
-    from covey.job_file import named_files, parse_job, with_settings
+    from covey.job_file import named_files, parse_job
     from covey.tasks import task_of
     from simulations.commands.progress import show_baselines, show_fleet
     from simulations.demo import smartwatch
@@ -50,13 +51,9 @@ def demo(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings = with_seed(settings, seed)
-    neural |= "architecture" in with_settings({}, settings).get("model", {})
-    try:
-        text = smartwatch.JOB if neural else smartwatch.SOLVED_JOB
-        job = parse_job(tomllib.loads(text), settings)
-    except InputError:  # A --set may need gradient rounds.
-        text = smartwatch.JOB
-        job = parse_job(tomllib.loads(text), settings, "the demo's job")
+    solved = not neural and can_be_solved(tomllib.loads(smartwatch.JOB), settings)
+    text = smartwatch.SOLVED_JOB if solved else smartwatch.JOB
+    job = parse_job(tomllib.loads(text), settings, "the demo's job")
     if not job.train.rounds or Trait.CLASSES not in task_of(job).gives:
         raise InputError("the demo classifies, for a set number of rounds", "Leave that --set out.")
     outputs = lay_out(out, text, named_files(job).values())

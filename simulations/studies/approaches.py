@@ -114,6 +114,14 @@ class _Counting(Runtime):
 
         return self._trainer.train(weights, counted(), *rest, **named)
 
+    def features(self, weights: np.ndarray) -> Any:
+        def counted(windows: np.ndarray) -> np.ndarray:
+            self.samples += len(windows)
+            return extract(windows)
+
+        extract = self._trainer.features(weights)
+        return counted
+
 
 def _federate(job: Job, fleet: Partition, scenario: Scenario | None = None) -> _Costs:
     began, runtime = time.thread_time(), _Counting()

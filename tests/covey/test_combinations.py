@@ -56,3 +56,22 @@ def test_a_device_reads_its_settings_and_finds_the_jobs_algorithm(settings):
 def test_an_edit_that_would_leave_a_conflict_is_set_aside_whole():
     running = make_job("train.method=scaffold")
     assert apply_edit(running, make_job("aggregate.rule=median")) == (running, ["train.method"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "method"),
+    [
+        ("optimiser.l2=0.1", "ridge"),
+        ("aggregate.mode=sync", "ridge"),
+        ("optimiser.rate=0.05", "local"),
+        ("aggregate.mode=async", "local"),
+        ("train.steps=3", "local"),
+        ("augment.jitter=0.1", "local"),
+    ],
+)
+def test_a_key_that_needs_steps_has_features_solved_and_then_trained(setting, method):
+    table = {"name": "x", "data": {"channels": ["a"], "target": "y"}}
+
+    job = parse_job(table | {"model": {"task": "classify", "architecture": "features"}}, [setting])
+
+    assert (job.train.method, job.train.rounds > 1) == (method, method == "local")
