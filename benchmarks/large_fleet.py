@@ -45,6 +45,11 @@ class Stopwatch:
         return spent
 
 
+def per_second(count, seconds):
+    """A small fleet's stage can be over between two looks."""
+    return f"{count / seconds:,.0f}" if seconds else "too many to time"
+
+
 def stored(fleet):
     """Updates that another process can read, and so are on disk."""
     with snapshot(fleet.state) as records:
@@ -102,9 +107,9 @@ def run(fleet, devices, processes):
     rate, peak = (devices - processes) / burst["wall"], memory_mb(server, "VmHWM")
     print(f"\n{weights:,} weights; an update is a message of {size:,} bytes")
     print(f"taken in: {rate:,.0f} updates a second", end="; ")
-    print(f"{(devices - processes) / burst['aggregator']:,.0f} for each CPU second")
+    print(f"{per_second(devices - processes, burst['aggregator'])} for each CPU second")
     print(f"the broker alone: {alone:,.0f} a second, so the aggregator has {rate / alone:.1%}")
-    print(f"a whole round: {devices / whole['aggregator']:,.0f} updates for each CPU second")
+    print(f"a whole round: {per_second(devices, whole['aggregator'])} updates for each CPU second")
     print(
         f"merged {merged:,} of {ROUNDS * devices:,}; devices hold {counts['accepted']:,} receipts"
     )

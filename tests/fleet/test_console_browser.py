@@ -18,6 +18,11 @@ NAME = "<b>pump</b>/../?#&"
 SETTINGS = "release.every=2", "release.stages=[]", "train.interval=0.5"
 
 
+def serve(processes, job, *flags):
+    """On a port of its own: once it stops, another test's console would take the usual one."""
+    return processes.serve(job, "--console", f"127.0.0.1:{free_port()}", *flags)
+
+
 @pytest.fixture
 def browser(tmp_path):
     with chromium(tmp_path) as started:
@@ -27,8 +32,8 @@ def browser(tmp_path):
 def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_logs, tmp_path):
     job = tmp_path / "job.toml"
     job.write_text(job_text(rounds=0, devices=2))
-    token = processes.serve(
-        job, *(f"--set={each}" for each in (*SETTINGS, "release.approval=true"))
+    token = serve(
+        processes, job, *(f"--set={each}" for each in (*SETTINGS, "release.approval=true"))
     )
     console = Console(processes)
     page = Visitor(browser, console.url)
@@ -148,8 +153,8 @@ def behind_tls(processes, url, folder):
 def test_each_action_means_the_release_that_was_shown(browser, processes, pump_logs, tmp_path):
     (job := tmp_path / "job.toml").write_text(job_text(rounds=0))
     more = "release.approval=true", "release.rule=always", "release.stages=[0.3, 0.6]"
-    token = processes.serve(
-        job, *(f"--set={each}" for each in (*SETTINGS, *more, "release.soak=2"))
+    token = serve(
+        processes, job, *(f"--set={each}" for each in (*SETTINGS, *more, "release.soak=2"))
     )
     for at in range(3):
         processes.agent(f"pump-{at}", pump_logs / f"pump-{at}", token)
@@ -229,7 +234,7 @@ def test_each_action_means_the_release_that_was_shown(browser, processes, pump_l
 
 def test_trouble_is_never_hidden(browser, processes, pump_logs, tmp_path):
     (job := tmp_path / "job.toml").write_text(job_text(rounds=0))
-    token = processes.serve(job, *(f"--set={x}" for x in (*SETTINGS, "train.deadline=3000")))
+    token = serve(processes, job, *(f"--set={x}" for x in (*SETTINGS, "train.deadline=3000")))
     for at in range(3):
         processes.agent(f"pump-{at}", pump_logs / f"pump-{at}", token)
     console = Console(processes)
