@@ -377,8 +377,8 @@ class Rounds:
         if step.private:
             progress.owner = answered[0].address
         if isinstance(algorithm, SumAlgorithm) and isinstance(query, Query):
+            size = algorithm.size(query, self._revisions[query.revision])
             for each in answered:
-                size = algorithm.size(query, self._revisions[query.revision])
                 participants.count_dense(each.address, 4 * size)
         if self._keeps_answers:
             self._solving.on_solved(answered, step.left_out)

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.algorithms.training import LocalTraining
 from covey.codec import Codec, Vector
+from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Conflict, TableRow, Trait
 from covey.queries.kind import Sums
@@ -133,6 +134,10 @@ class SumAlgorithm(Algorithm, Sums):
     def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
         """Why any of them must be left out."""
         return {}
+
+
+def no_solution() -> CoveyError:
+    return CoveyError("the devices' sums have no finite solution", "Look for absurd readings.")
 
 
 def takes_no_steps(job: Job) -> Conflict:

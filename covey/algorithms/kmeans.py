@@ -13,7 +13,14 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from covey.algorithms.algorithm import Recall, RoundAnswers, ServerState, Step, SumAlgorithm
+from covey.algorithms.algorithm import (
+    Recall,
+    RoundAnswers,
+    ServerState,
+    Step,
+    SumAlgorithm,
+    no_solution,
+)
 from covey.codec import to_bytes
 from covey.errors import CoveyError
 from covey.job import Job
@@ -106,9 +113,7 @@ class KMeans(SumAlgorithm):
             "every device would learn where they are. Add devices that share those states."
         )
         if not np.isfinite(change := centres.ravel().astype(np.float32) - state.weights).all():
-            raise CoveyError(
-                "the devices' sums have no finite solution", "Look for absurd readings."
-            )
+            raise no_solution()
         return Step(
             to_bytes(change), loss, warning=warning * bool(held), private=state.devices == 1
         )

@@ -17,6 +17,7 @@ from covey.algorithms.algorithm import (
     ServerState,
     Step,
     SumAlgorithm,
+    no_solution,
     takes_no_steps,
 )
 from covey.codec import Vector, from_bytes, to_bytes
@@ -43,7 +44,6 @@ _EXACT_FOR_CLASSES, _EXACT_FOR_VALUES = 4096, 65536
 """Matrices of up to so many bytes are sent as they are."""
 _STANDARDISED_BITS = 12
 _MOST_WINDOWS = 1e9
-_NO_SOLUTION = "the devices' sums have no finite solution", "Look for absurd readings."
 _LINEAR = Head("head.weight", "head.bias", scaled=False)
 """That of a plan in format 1 or 2, which is always the `linear` model's."""
 
@@ -130,7 +130,7 @@ class Ridge(SumAlgorithm):
 
     def local(self, asked: LocalQuery) -> np.ndarray:
         asked.dataset.check()
-        targets, count = _shape(asked.revision)[0], len(asked.examples().indices)
+        targets, count = _shape(asked.revision)[0], len(asked.examples.indices)
         require(count, LEAST_WINDOWS)
         if asked.query.share:
             return np.r_[1, _frame(asked.query, asked.revision).answer(_guarded(asked), targets)]
@@ -140,13 +140,9 @@ class Ridge(SumAlgorithm):
         return np.r_[count, gram.to_triangle(total)]
 
     def answer(self, asked: LocalQuery) -> QueryAnswer:
-        payload, examples = (
-            self.pack(self.local(asked), asked.query, asked.revision),
-            asked.examples(),
-        )
-        return QueryAnswer(
-            payload, sketch_examples(examples.windows, examples.indices, examples.targets)
-        )
+        answer, examples = super().answer(asked), asked.examples
+        sketch = sketch_examples(examples.windows, examples.indices, examples.targets)
+        return QueryAnswer(answer.payload, sketch)
 
     def pack(self, numbers: np.ndarray, query: Query, revision: Revision) -> bytes:
         if not np.isfinite(numbers).all():
@@ -190,7 +186,7 @@ class Ridge(SumAlgorithm):
                     return _apply_privately(state, next(answers.sums()))
                 return self._solve(state, answers.contributions())
         except np.linalg.LinAlgError:
-            raise CoveyError(*_NO_SOLUTION) from None
+            raise no_solution() from None
 
     def _solve(self, state: ServerState, contributions: Contributions) -> Step:
         revision = state.revision
@@ -203,7 +199,7 @@ class Ridge(SumAlgorithm):
         for at, read in enumerate(grams):
             folds[at % len(folds)] += read()
         if not gram.is_possible(folds.sum(0), len(revision.profile.classes)):
-            raise CoveyError(*_NO_SOLUTION)  # Nobody could check the parts of a masked sum.
+            raise no_solution()  # Nobody could check the parts of a masked sum.
         tried = CrossValidation(list(folds), targets, _head(revision.plan).scaled)
         given = state.job.optimiser.l2 if state.job.train.method == self.kind else 0
         fit, l2 = tried.whole, given or tried.best_penalty()
@@ -217,7 +213,7 @@ class Ridge(SumAlgorithm):
 
 
 def _batches(asked: LocalQuery) -> Iterator[Batch]:
-    revision, examples = asked.revision, asked.examples()
+    revision, examples = asked.revision, asked.examples
     extract = asked.extractor() if revision.plan.head else None
     profile, weights = revision.profile, np.array(asked.query.numbers)
     assert examples.targets is not None
@@ -246,7 +242,7 @@ def _guarded(asked: LocalQuery) -> Iterator[Batch]:
 
     Their mean then lies as far from each of them as a mean of `LEAST_WINDOWS` would.
     """
-    examples, classes = asked.examples(), len(asked.revision.profile.classes)
+    examples, classes = asked.examples, len(asked.revision.profile.classes)
     assert examples.targets is not None
     counts = np.bincount(
         examples.targets[examples.indices] if classes else np.zeros(0, int), None, classes
@@ -304,7 +300,7 @@ def _step_to(
     def move(name: str, values: np.ndarray) -> Vector:
         change[places[name]] = values.ravel() - state.weights[places[name]]
         if not np.isfinite(change).all():
-            raise CoveyError(*_NO_SOLUTION)
+            raise no_solution()
         return change
 
     intercepts, slopes = coefficients[0], coefficients[1:]

@@ -4,6 +4,7 @@ import abc
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
@@ -36,6 +37,7 @@ class LocalQuery:
     extractor: Callable[[], Callable[[np.ndarray], np.ndarray]]
     """Gives the function from windows to the features of the model's solved head."""
 
+    @cached_property
     def examples(self) -> Examples:
         return TASKS[self.revision.task].examples(self.dataset.train, self.revision.profile)
 

@@ -125,6 +125,13 @@ class Search:
             rows, key=lambda x: (math.inf if x.score is None else -sign * x.score, x.bytes)
         )
 
+    def final_ranking(self, rows: Sequence[CostedScore]) -> list[CostedScore]:
+        """As `ranked`, but it is an error if the first has no score."""
+        ranked = self.ranked(rows)
+        if ranked[0].score is None:
+            raise InputError("no candidate could be scored", ranked[0].note)
+        return ranked
+
     def check_any(self, candidates: Sequence[Candidate]) -> None:
         entries = map(self._entry, candidates)
         if (refusal := next(entries).refusal) and all(each.refusal for each in entries):

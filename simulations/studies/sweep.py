@@ -53,10 +53,8 @@ def sweep(
     metric = metric_for(source.load(), metric)
     search = Search(source, fleet, pool, log, folds, metric, split, scenario)
     search.check_any(candidates)
-    costed = search.ranked(search.score(candidates, on_trial))
+    costed = search.final_ranking(search.score(candidates, on_trial))
     rows = msgspec.convert(msgspec.to_builtins(costed, enc_hook=str), list[CandidateScore])
-    if rows[0].score is None:
-        raise InputError("no candidate could be scored", rows[0].note)
     heading = f"{_HEADING} {metric} {rows[0].score:.4g} over {folds} folds.\n"
     outputs.write({_BEST: heading.encode() + job_file(source, rows[0].settings)})
     return Ranking(metric, rows[0].settings, str((out / _BEST).resolve()), rows, search.resumed)

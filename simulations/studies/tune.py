@@ -148,9 +148,8 @@ def tune(
                     on_trial(time.time() - began, name)
 
                 rows.extend(search.score(tried, show, limit))
-    ranked = search.ranked(rows)
-    if (best := ranked[0]).score is None:
-        raise InputError("no candidate could be scored", best.note)
+    ranked = search.final_ranking(rows)
+    best = ranked[0]
     kept = {k: v for k, v in best.settings.items() if job.train.rounds or k != "train.rounds"}
     heading = f"# Written by `covey tune`: {metric} {best.score:.4g} on devices left out.\n"
     write_output(out, heading.encode() + job_file(bare, kept), "tune", "-o")
