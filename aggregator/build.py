@@ -1,13 +1,14 @@
 """Carries out the `Compile` effect, for the server and the simulator alike."""
 
-from aggregator.jobs.profiling import Compile, Compiled
+from aggregator.jobs.revising import Compile, Compiled, NotCompiled
 from covey.compiler.plan import compile_plan
-from covey.errors import InputError
-from covey.revision import pack_revision
+from covey.compiler.warm_start import warm_start
+from covey.errors import CoveyError, InputError
+from covey.revision import Revision, pack_revision
 
 
 def build(effect: Compile) -> Compiled:
-    job = effect.job
+    job, last, carried = effect.job, effect.last, 0.0
     plan, weights = compile_plan(job, effect.profile, job.train.seed)
     running = not plan.head and any(tensor.role == "statistic" for tensor in plan.tensors)
     if job.privacy.epsilon and running:
@@ -15,4 +16,19 @@ def build(effect: Compile) -> Compiled:
             "the model has running statistics, which the noise of privacy.epsilon would ruin",
             "Use layer normalisation in place of batch normalisation.",
         )
-    return Compiled(pack_revision(plan, effect.profile), weights)
+    files = [(each.architecture, each.start) for each in (job.model, (last or effect).job.model)]
+    # A new file that has weights of its own is meant to be started from.
+    if last and (plan.seed is not None or files[0] == files[1]):
+        start = warm_start(last.revision, last.weights, Revision.of(plan, effect.profile), weights)
+        plan, weights, carried = start.plan, start.weights, start.share
+    return Compiled(effect.owner, pack_revision(plan, effect.profile), weights, carried)
+
+
+def try_to_build(effect: Compile, jobs: int) -> Compiled | NotCompiled:
+    """An error is raised only if there is nothing else to run: no other job, and no model yet."""
+    try:
+        return build(effect)
+    except CoveyError as error:
+        if jobs == 1 and not (effect.owner or effect.last):
+            raise
+        return NotCompiled(effect.owner, error.one_line)

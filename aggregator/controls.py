@@ -1,18 +1,11 @@
-"""What an operator can tell a running aggregator, and the audit log of what came of it.
-
-An entry of that log commits with the change that it records.
-"""
+"""What an operator can tell a running aggregator."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 
-from aggregator.moments import moment
 from covey.job import Job
-from covey.job.section import in_full
-from covey.state.records import Records
 from covey.wire.messages import Ticket
 
 _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
@@ -21,8 +14,42 @@ _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 class Control(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=True):
     """An operator's request."""
 
+    def for_audit(self) -> dict[str, Any]:
+        """Its arguments, less any file's content."""
+        return {k: v for k, v in msgspec.to_builtins(self).items() if k != "type"}
 
-class Rollback(Control, frozen=True):
+
+class JobControl(Control, frozen=True, kw_only=True):
+    """One that concerns a single job."""
+
+    job: str | None = None
+    """Its name; by default, the first job."""
+
+
+class Override(msgspec.Struct, frozen=True):
+    """One `--set`."""
+
+    value: str
+    """As it was typed."""
+    replaces: str
+    """The job file's own value when it was given, as JSON."""
+
+
+class Apply(Control, frozen=True):
+    """Add a job, or revise the one of its name."""
+
+    settings: Job
+    overrides: dict[str, Override] = {}
+
+    def for_audit(self) -> dict[str, Any]:
+        return {"job": self.settings.name}
+
+
+class Retire(JobControl, frozen=True):
+    """End a job: devices stop serving it. Its releases and its history are kept."""
+
+
+class Rollback(JobControl, frozen=True):
     """Make an earlier release live, or undo the newest, and pin what is then live."""
 
     to: _Release | None = msgspec.field(default=None, name="release")
@@ -33,7 +60,7 @@ class Rollback(Control, frozen=True):
     """Refuse it unless this release is on its way."""
 
 
-class Pin(Control, frozen=True):
+class Pin(JobControl, frozen=True):
     """Hold the fleet on one release."""
 
     release: _Release | None = None
@@ -41,14 +68,14 @@ class Pin(Control, frozen=True):
     """Refuse it unless this release is live."""
 
 
-class Unpin(Control, frozen=True):
+class Unpin(JobControl, frozen=True):
     """Let new releases ship again."""
 
     live: _Release | None = None
     """Refuse it unless this release is live."""
 
 
-class Approve(Control, frozen=True):
+class Approve(JobControl, frozen=True):
     """Start the rollout of the release that is held."""
 
     release: _Release | None = None
@@ -92,15 +119,15 @@ class Cancel(Control, frozen=True):
             raise ValueError(f'`token` is neither an id nor "{ALL_TOKENS}"')
 
 
-class Pause(Control, frozen=True):
+class Pause(JobControl, frozen=True):
     """Open no new round."""
 
 
-class Resume(Control, frozen=True):
+class Resume(JobControl, frozen=True):
     """Open rounds again."""
 
 
-class Stats(Control, frozen=True):
+class Stats(JobControl, frozen=True):
     """Ask the devices about one channel."""
 
     id: str
@@ -113,9 +140,9 @@ class Stats(Control, frozen=True):
     seconds: float
 
 
-Change = Rollback | Pin | Unpin | Approve | Revoke | Cancel | Pause | Resume
+Change = Rollback | Pin | Unpin | Approve | Revoke | Cancel | Pause | Resume | Retire
 """Each is also an operation of the API: its tag is the name, and its fields are the body."""
-AnyControl = Change | Issue | Stats
+AnyControl = Change | Issue | Stats | Apply
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -133,79 +160,5 @@ class Reply(msgspec.Struct, frozen=True):
     text: str
     fix: str | None = None
     """Set if the request was refused."""
-
-
-KEPT = 1000
-_LONGEST_TEXT = 300
-
-
-class AuditEntry(msgspec.Struct, frozen=True):
-    """One request, or one change of settings, in the audit log."""
-
-    time: str
-    by: str
-    operation: str
-    arguments: dict[str, Any]
-    refused: bool
-    result: str
-
-
-def write_audit(records: Records, request: Request, reply: Reply, now: float) -> None:
-    fields = msgspec.to_builtins(request.control)
-    entry = AuditEntry(
-        moment(now),
-        request.by,
-        fields.pop("type"),
-        {k: v[:_LONGEST_TEXT] if isinstance(v, str) else v for k, v in fields.items() if v},
-        reply.fix is not None,
-        reply.text[:_LONGEST_TEXT],
-    )
-    changed = isinstance(request.control, Change) and not entry.refused
-    kind = "token" if isinstance(request.control, Issue) else "change" if changed else "other"
-    _append(records, kind, entry)
-
-
-def job_values(job: Job) -> dict[str, Any]:
-    """By `section.key`, defaults included."""
-    values: dict[str, Any] = {}
-    for name, section in msgspec.json.decode(msgspec.json.encode(in_full(job))).items():
-        inner = isinstance(section, dict)
-        values |= {f"{name}.{k}": v for k, v in section.items()} if inner else {name: section}
-    return values
-
-
-def audit_settings(
-    records: Records, old: Mapping[str, Any], new: Mapping[str, Any], by: str, now: float
-) -> str:
-    """Record each key whose value has changed, and return that in words; empty if none has."""
-    changes = {
-        key: {"old": old.get(key), "new": new.get(key)}
-        for key in sorted({*old, *new})
-        if old.get(key) != new.get(key)
-    }
-    text = ", ".join(
-        f"{key}: {_shown(each['old'])} -> {_shown(each['new'])}" for key, each in changes.items()
-    )
-    if changes:
-        _append(records, "change", AuditEntry(moment(now), by, "edit", changes, False, text))
-    return text
-
-
-def _shown(value: object) -> str:
-    return "unset" if value is None else msgspec.json.encode(value).decode()[:_LONGEST_TEXT]
-
-
-def _append(records: Records, kind: str, entry: AuditEntry) -> None:
-    """Kinds are kept apart, so that no run of refusals, questions or tokens pushes out a change."""
-    prefix = f"audit/{kind}/"
-    serial = (records.get("audit", int) or 0) + 1
-    records.put("audit", serial)
-    records.put(f"{prefix}{serial:012}", entry)
-    for key in records.names(prefix)[:-KEPT]:
-        records.delete(key)
-
-
-def read_audit(records: Records) -> list[AuditEntry]:
-    """Oldest first."""
-    keys = sorted(records.names("audit/"), key=lambda key: key.rpartition("/")[2])
-    return [records.need(key, AuditEntry) for key in keys]
+    facts: dict[str, Any] = {}
+    """For `--json` and the API, beside the text."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from aggregator.audit import audit_settings, changes_between
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
 from aggregator.console.process import ConsoleProcess
-from aggregator.controls import AnyControl, Request, audit_settings
+from aggregator.controls import AnyControl, Request
 from aggregator.fleet.fleet import Fleet
 from aggregator.fleet.transport import LoginsChanged
 from aggregator.monitoring.tensorboard import EventLog
@@ -127,7 +128,7 @@ class FleetShell:
         records, location = self._core.records, self.broker.location
         records.put("broker", location)
         old, new = {"--broker": self._last_url}, {"--broker": location.url}
-        audit_settings(records, old, new, BY_FLAGS, self._reactor.now())
+        audit_settings(records, changes_between(old, new), BY_FLAGS, self._reactor.now())
 
     def _chores(self) -> None:
         records, supervisor = Records(self._database), self.broker.supervisor

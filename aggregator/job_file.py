@@ -1,4 +1,4 @@
-"""The job file that `covey serve` watches, with the overrides of this start and earlier ones.
+"""A job's file, as `covey serve` watches it or `covey apply` sends it, with its overrides.
 
 A `--set` stands until `--unset` names its key, or the job file's own value for that key changes:
 whichever a person did last is what they want.
@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aggregator.controls import job_values
-from aggregator.overrides import Override
+from aggregator.audit import job_values
+from aggregator.controls import Override
+from aggregator.fleet.job_list import read_jobs
+from aggregator.overrides import read_overrides
 from covey.errors import InputError, did_you_mean
 from covey.job import Job
 from covey.job.toml_file import MAX_JOB_BYTES, read_table
-from covey.job_file import FILE_KEYS, load_job
+from covey.job_file import FILE_KEYS, load_job, with_settings
 from covey.privacy.strictness import privacy_lines
+from covey.state.records import Records
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ class JobFile:
         with contextlib.suppress(OSError), self.path.open(errors="replace") as file:
             return privacy_lines(file.read(MAX_JOB_BYTES))
         return []
+
+    def standing(self, records: Records) -> dict[str, Override]:
+        """The overrides that stand for the fleet's job of this one's name."""
+        name = with_settings(read_table(self.path), self.settings).get("name")
+        same = (job for job in read_jobs(records) if job.name == str(name))
+        return next((read_overrides(job.records(records)) for job in same), {})
 
     def start(self, earlier: Mapping[str, Override]) -> LoadedJob:
         """This start's flags replace the earlier overrides of their keys."""

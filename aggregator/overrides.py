@@ -2,23 +2,13 @@
 
 from collections.abc import Mapping
 
-import msgspec
-
-from aggregator.controls import audit_settings
+from aggregator.audit import audit_settings, changes_between
+from aggregator.controls import Override
 from covey.state.records import Records
 
 OVERRIDES = "overrides"
 BY_FLAGS = "a start's flags"
 _FLAGS = "flags"
-
-
-class Override(msgspec.Struct, frozen=True):
-    """One `--set`."""
-
-    value: str
-    """As it was typed."""
-    replaces: str
-    """The job file's own value when it was given, as JSON."""
 
 
 def read_overrides(records: Records) -> dict[str, Override]:
@@ -35,5 +25,5 @@ def standing_flags(
     records.put(_FLAGS, flags)
     if last is not None:
         old, new = ({f"--{k}": " ".join(v) for k, v in e.items() if v} for e in (last, flags))
-        audit_settings(records, old, new, BY_FLAGS, now)
+        audit_settings(records, changes_between(old, new), BY_FLAGS, now)
     return flags

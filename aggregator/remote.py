@@ -10,7 +10,6 @@ from aggregator.controls import AnyControl, Reply, Request
 from aggregator.fleet.roster import FleetState
 from covey.errors import CoveyError, InputError
 from covey.events import Clock
-from covey.job import Job
 from covey.operator_log import OperatorLog
 from covey.state.files import DEVICE_KEY
 from covey.state.folder import Database, FolderInUseError, FolderLock, in_use, load_secret
@@ -43,7 +42,7 @@ def _started(folder: Path) -> bool:
         return False
 
 
-def send(folder: Path, control: AnyControl, by: str) -> str:
+def send(folder: Path, control: AnyControl, by: str) -> Reply:
     request = Request(f"{time.time_ns()}-{uuid.uuid4().hex}", control, by)
     with snapshot(folder):
         pass  # It must be a fleet's folder. A snapshot held for long would let the journal grow.
@@ -65,7 +64,7 @@ def send(folder: Path, control: AnyControl, by: str) -> str:
         database.commit_saves(records.drain())
     if reply.fix is not None:
         raise InputError(reply.text, reply.fix)
-    return reply.text
+    return reply
 
 
 def _carry_out(folder: Path, database: Database) -> None:
@@ -83,7 +82,7 @@ def _carry_out(folder: Path, database: Database) -> None:
         if records.need("fleet", FleetState).authority:  # A gateway has no job of its own.
             fleet = Fleet(secret, records, Clock(now), OperatorLog(records))
         else:
-            fleet = Aggregator(records.need("job", Job), secret, database, now).fleet
+            fleet = Aggregator(None, secret, database, now).fleet
         for request in records.each("request/", Request):
             fleet.take(request)
             database.commit_saves(fleet.settle())

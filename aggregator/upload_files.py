@@ -8,36 +8,43 @@ from urllib.parse import quote
 
 import numpy as np
 
+from aggregator.fleet.job_list import ListedJob
 from aggregator.jobs.uploads import UNWRITTEN, UploadedWindows
 from covey.job import Job
 from covey.job.data import Data
 from covey.logs.reader import UPLOAD_SUFFIX
 from covey.queries.picks import record_type
-from covey.state.files import write_atomically
+from covey.state.files import folder_name, write_atomically
 from covey.state.records import Records
 
 UPLOADS = "uploads"
 
 
+def uploads_folder(state: Path, job: ListedJob) -> Path:
+    return state / (f"{UPLOADS}-{folder_name(job.name)}" if job.number else UPLOADS)
+
+
 def write_uploads(records: Records, job: Job, folder: Path) -> None:
     """A file that is there is left alone, as it may have been labelled since a crash."""
     if job.upload.bytes:  # So that an agent can be started on it.
-        (folder / UPLOADS).mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
     for key in records.names(UNWRITTEN):
         uploaded = records.need(key, UploadedWindows)
-        home = folder / UPLOADS / _folder_name(uploaded.device)
+        home, data = device_folder(folder, uploaded.device), uploaded.data or job.data
         home.mkdir(parents=True, exist_ok=True)
-        for number, window in enumerate(np.frombuffer(uploaded.windows, record_type(job.data)), 1):
+        for number, window in enumerate(np.frombuffer(uploaded.windows, record_type(data)), 1):
             path = home / f"{uploaded.query:06}-{number:04}{UPLOAD_SUFFIX}"
             if not path.exists():
-                write_atomically(path, _log(window, job.data).encode())
+                write_atomically(path, _log(window, data).encode())
         records.delete(key)
 
 
-def _folder_name(device: str) -> str:
+def device_folder(uploads: Path, device: str) -> Path:
     name = quote(device, safe="")
     name = f"%2E{name[1:]}" if name.startswith(".") else name
-    return name if len(name) <= 120 else f"{name[:100]}-{zlib.crc32(device.encode()):08x}"
+    return uploads / (
+        name if len(name) <= 120 else f"{name[:100]}-{zlib.crc32(device.encode()):08x}"
+    )
 
 
 def _log(window: np.void, data: Data) -> str:

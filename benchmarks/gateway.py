@@ -24,7 +24,7 @@ def tiered(harness: Harness, seed: int, sites: int) -> tuple[float, int]:
     hosts = [GatewayHost(fleet.aggregator, f"site-{n}") for n in range(sites)]
     for index, (name, dataset) in enumerate(devices.items()):
         fleet.join(name, dataset, hosts[index % len(hosts)].token())
-    return harness.accuracy(fleet.finish().released(), seed), fleet.core.fleet.roster.spent
+    return harness.accuracy(fleet.finish().released(), seed), fleet.core.fleet.roster.spent.total()
 
 
 def main() -> int:

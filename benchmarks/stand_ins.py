@@ -95,7 +95,7 @@ class StandIn:
                 elif outcome := self._work(effect):
                     events.append(outcome)
         endpoint = with_login(self.endpoint, self.identity, core.session)
-        link.want(Dial(endpoint, (core.session.inbox,), core.run.link.keepalive))
+        link.want(Dial(endpoint, (core.session.inbox,), core.jobs.link.keepalive))
         if link.wake_at <= now:
             return self.step()
         self.due = min(core.wake_at, link.wake_at)

@@ -62,7 +62,7 @@ def run_fleet(job: Job, fleet: dict[str, Dataset], test: list[Dataset]) -> Run:
         if not world.run(lambda: core.done or news(), 86400):
             sys.exit(f"the fleet is stuck: {core.run.rounds.progress.waiting}")
         if news():
-            live, spent = store.live, core.fleet.roster.spent
+            live, spent = store.live, core.fleet.roster.spent.total()
             releases.append({"round": live.round, "bytes": spent, "accuracy": accuracy(live)})
     traffic = read_status(aggregator.records, running=False).traffic
     return {

@@ -1,5 +1,6 @@
 """The part of a job that a device acts on. Other edits cost no traffic, and no path leaks."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -9,17 +10,31 @@ from covey.job import Job
 from covey.job.model import ModelSettings
 from covey.job.section import Section
 from covey.plan.schedule import personal_with_rate
-from covey.revision import too_new
+from covey.revision import FIRST, too_new
 from covey.tasks import TASKS
 
 S = TypeVar("S", bound=Section)
 _FOR_GATEWAYS = "devices_per_round", "selection", "quorum", "deadline"
 
 
-def pack_settings(job: Job) -> bytes:
+class _Sent(Job, frozen=True, kw_only=True):
+    graph: bytes | None = FIRST
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """What a device is told of a job."""
+
+    job: Job
+    graph: bytes | None = FIRST
+    """The compiled revision that rounds train; None while the next is being profiled."""
+
+
+def pack_settings(job: Job, graph: bytes | None = FIRST) -> bytes:
     votes_by_rule = job.privacy.epsilon is not None
-    settings = Job(
+    settings = _Sent(
         name=job.name,
+        devices=job.devices,
         data=job.data,
         model=ModelSettings(task=job.model.task),
         optimiser=_only(job.optimiser, "batch_size", "proximal"),
@@ -33,19 +48,20 @@ def pack_settings(job: Job) -> bytes:
         anomaly=job.anomaly,
         release=_only(job.release, *["rule"] * votes_by_rule),
         privacy=job.privacy,
+        graph=graph,
     )
     return msgspec.msgpack.encode(settings)
 
 
-def unpack_settings(content: bytes) -> Job:
+def unpack_settings(content: bytes) -> DeviceSettings:
     try:
-        job = msgspec.msgpack.decode(content, type=Job)
+        job = msgspec.msgpack.decode(content, type=_Sent)
     except msgspec.DecodeError as error:
         raise too_new("job", error) from None
     for name, table in ((job.model.task, TASKS), (job.train.method, ALGORITHMS)):
         if name not in table:
             raise too_new("job", f'it does not know "{name}"')
-    return job
+    return DeviceSettings(Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.graph)
 
 
 def _only(section: S, *keys: str) -> S:

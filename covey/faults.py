@@ -91,8 +91,8 @@ class Code(enum.IntEnum):
     )
     NO_KNOWN_CLASS = (
         12,
-        "none of its classes is one of the model's. Correct its labels, or start a new job that "
-        f"includes them. {SEE_LOG}",
+        "none of its classes is one of the model's. Correct its labels, or add them to "
+        f"model.classes. {SEE_LOG}",
         "none of its classes",
     )
     ALL_ANOMALIES = (
@@ -154,6 +154,7 @@ class Code(enum.IntEnum):
         "privacy.secure_aggregation = true and privacy.min_group = {count}.",
     )
     ONLY_MASKED = 37, "it gives only masked answers"
+    REFUSED_JOB = 39, "its owner refuses this job (--refuse-job)"
     LEFT_SUM = 38, f"it left a masked sum. {SEE_LOG}", "left a masked sum"
 
     # Its sensors, and its live predictions.
@@ -231,6 +232,11 @@ class Code(enum.IntEnum):
     UNKNOWN_LABELS = (
         64,
         f"{{count}} of its windows have labels that the model lacks, and are left out. {SEE_LOG}",
+    )
+    LACKS_SENSOR = (
+        67,
+        "it has no readings of {names}, so it keeps the last release that it can run. If its logs "
+        "call that something else, add the name to data.aliases.",
     )
 
     # A gateway.

@@ -11,9 +11,16 @@ class OperatorLog:
         self._records = records
         self._notes = read_notes(records)
         self._notices: list[Notice] = []
+        self._title = ""
+
+    def of_job(self, records: Records, title: str) -> "OperatorLog":
+        """One with its own standing warnings, whose lines start with the title, if there is one."""
+        log = OperatorLog(records)
+        log._notices, log._title = self._notices, title and f"{title}: "
+        return log
 
     def notice(self, text: str, *, warning: bool = False) -> None:
-        self._notices.append(Notice(text, warning))
+        self._notices.append(Notice(self._title + text, warning))
 
     def note(self, subject: str, text: str) -> None:
         """Set a standing warning, or with no text, clear it."""
@@ -27,7 +34,8 @@ class OperatorLog:
         self._records.put("notes", self._notes)
 
     def drain(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
+        notices = self._notices.copy()
+        self._notices.clear()
         return notices
 
 

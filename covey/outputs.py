@@ -23,7 +23,10 @@ from covey.errors import InputError
 from covey.state.files import DATABASE, DEVICE_KEY, read_file, write_atomically
 
 _MANIFEST = ".covey-outputs"
-AGENT_STATE = "lock", f"{DATABASE}*", DEVICE_KEY, "id", "token", "require", "model.onnx", "logs"
+AGENT_STATE = (
+    *("lock", f"{DATABASE}*", DEVICE_KEY, "id", "token", "require", "tags", "refuse-job"),
+    *("model.onnx", "jobs", "logs"),
+)
 AGGREGATOR_STATE = (
     *("lock", f"{DATABASE}*", "aggregator.key", "console.token", "console.log", "broker"),
     "tensorboard/events.*.covey",

@@ -1,4 +1,4 @@
-"""What is known of the data before round 1: each device's summary, and the fleet's profile.
+"""What a model is compiled from: each device's summary, and the fleet's profile.
 
 A device's word is not taken whole: a count far above the usual is capped, and absurd values are
 left out of the normalisation.
@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from covey.classes import merged_classes
+from covey.classes import class_numbers, merged_classes
 
 OUTLIER_FACTOR = 10
 _ABSURD = 50  # How many times the usual spread a device's values may lie from the rest.
@@ -92,6 +93,13 @@ def profile_of(whole: Summary) -> Profile:
         *_normalisation(whole.target_mean, whole.target_std),
         whole.stillest,
     )
+
+
+def with_classes(profile: Profile, classes: Sequence[str]) -> Profile:
+    """With these in place of its own. One that it lacks counts as a single window."""
+    places = class_numbers(classes, profile.classes)
+    counts = tuple(profile.class_counts[at] if at >= 0 else 1 for at in places)
+    return replace(profile, classes=tuple(classes), class_counts=counts)
 
 
 def _normalisation(

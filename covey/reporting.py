@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from covey.faults import Code, Fault
 from covey.job import Job
 from covey.job.section import Section
-from covey.revision import Revision
+from covey.revision import RevisionStore
 from covey.wire.answers import MOST_NAMES, FaultCode
 
 _KEYS = tuple(
@@ -21,29 +21,26 @@ _KEYS = tuple(
 )
 
 
-def encode_fault(fault: Fault, job: Job | None, revision: Revision | None) -> FaultCode:
-    own = set(_own_names(job, revision)) if fault.names else set()
+def encode_fault(fault: Fault, job: Job | None, revisions: RevisionStore) -> FaultCode:
+    own = set(_own_names(job, revisions)) if fault.names else set()
     names = [_checksum(name) for name in fault.names if name in own]
     return FaultCode(int(fault.code), tuple(names[:MOST_NAMES]), fault.count)
 
 
-def describe_fault(said: FaultCode | None, job: Job, revision: Revision | None) -> str:
-    """A sentence with the cause and the fix; empty for no fault."""
-    if said is None:
-        return ""
-    own = {_checksum(name): name for name in _own_names(job, revision)} if said.names else {}
+def read_fault(said: FaultCode, job: Job, revisions: RevisionStore) -> Fault:
+    own = {_checksum(name): name for name in _own_names(job, revisions)} if said.names else {}
     code = next((each for each in Code if each == said.code), Code.OTHER)  # A newer agent's.
-    return Fault(code, tuple(own[each] for each in said.names if each in own), said.count).sentence
+    return Fault(code, tuple(own[each] for each in said.names if each in own), said.count)
 
 
-def _own_names(job: Job | None, revision: Revision | None) -> Iterable[str]:
+def _own_names(job: Job | None, revisions: RevisionStore) -> Iterable[str]:
     yield from _KEYS
     if job:
         data = job.data
         time = (data.time,) if isinstance(data.time, str) else data.time or ()
         yield from filter(None, (*data.channels, data.target, data.group, *time))
-    if revision:
-        yield from revision.profile.classes
+    for revision in map(revisions.__getitem__, revisions):
+        yield from (*revision.data.channels, *revision.profile.classes)
 
 
 def _checksum(name: str) -> int:

@@ -1,14 +1,14 @@
 """A revision: all that fixes what a model's weights mean, named by its hash.
 
-Training, the gate, serving and export read the same one. A job's first revision is compiled from
-the devices' data. An edit to `[data]` makes a later one, which has the same graph, so only its
-data settings are sent and stored.
+Training, the gate, serving and export read the same one. A *compiled* revision has a graph of its
+own. An edit to how `[data]` is read makes one that has the graph of another, so only its data
+settings are sent and stored.
 """
 
 import hashlib
 import json
 import lzma
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +28,12 @@ from covey.wire.fields import MAX_OBJECT_BYTES
 ID_BYTES = 4
 FIRST = b""
 """How a message names the job's first revision."""
+_DERIVED = b"\x01"
+"""Starts the content of a revision that has another's graph. A packed one starts with 0."""
 _DATA, _TASK = "covey.data", "covey.task"
 _FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]
 _MAX_EXPANSION = 1000
+_NO_CODEC = Codec(0)
 _LARGEST_PACKED = 4 << 20  # Beyond this a plan is mostly frozen weights, which do not compress.
 
 
@@ -50,10 +53,18 @@ class Revision:
     """The classes and the normalisation."""
     plan: Plan
     """The graphs. Its metadata repeats the task and the data settings, for the released file."""
+    graph: bytes = FIRST
+    """The name of the compiled revision whose graph it has."""
 
     @classmethod
-    def of(cls, plan: Plan, profile: Profile, id: bytes = b"") -> "Revision":
-        return cls(id, plan.metadata[_TASK], _decode_data(plan.metadata[_DATA]), profile, plan)
+    def of(cls, plan: Plan, profile: Profile, id: bytes = b"", graph: bytes = FIRST) -> "Revision":
+        data = _decode_data(plan.metadata[_DATA])
+        return cls(id, plan.metadata[_TASK], data, profile, plan, graph)
+
+    @property
+    def is_trainable(self) -> bool:
+        """One that was proposed as a finished model has no weights apart from its graph."""
+        return bool(self.plan.tensors)
 
     @property
     def data_settings(self) -> str:
@@ -77,7 +88,7 @@ class Revision:
     def with_data(self, settings: str) -> "Revision":
         """The revision that has this one's graph, and other data settings."""
         plan = replace(self.plan, metadata=self.plan.metadata | {_DATA: settings})
-        return Revision.of(plan, self.profile, id_of(self.id + settings.encode()))
+        return Revision.of(plan, self.profile, id_of(self.id + settings.encode()), self.graph)
 
     def render(self, weights: Vector, number: int, metadata: dict[str, str]) -> bytes:
         """A release's ONNX file: the same bytes on the aggregator and on every device."""
@@ -100,7 +111,7 @@ def _decode_data(settings: str) -> Data:
 
 
 def pack_revision(plan: Plan, profile: Profile) -> bytes:
-    """A first revision: its unpacked size (0 if it is stored as it is), then its content."""
+    """A compiled revision: its unpacked size (0 if it is stored as it is), then its content."""
     plain = msgspec.msgpack.encode((plan, profile))
     if len(plain) <= _LARGEST_PACKED:
         packed = lzma.compress(plain, lzma.FORMAT_RAW, filters=_FILTERS)
@@ -111,7 +122,7 @@ def pack_revision(plan: Plan, profile: Profile) -> bytes:
     return bytes(4) + plain
 
 
-def unpack_revision(content: bytes) -> Revision:
+def unpack_revision(content: bytes, first: bool = True) -> Revision:
     size, plain = int.from_bytes(content[:4]), content[4:]
     if size:
         if size > min(_LARGEST_PACKED, _MAX_EXPANSION * len(plain)):
@@ -125,7 +136,8 @@ def unpack_revision(content: bytes) -> Revision:
             raise GarbageError("a revision is not the size that it claims")
     try:
         plan, profile = msgspec.msgpack.decode(plain, type=tuple[Plan, Profile])
-        return Revision.of(plan, profile, id_of(content))
+        id = id_of(content)
+        return Revision.of(plan, profile, id, FIRST if first else id)
     except (msgspec.DecodeError, KeyError) as error:
         raise too_new("plan", error) from None
 
@@ -140,61 +152,116 @@ class RevisionStore:
     def __init__(self, records: Records, memo: Memo = NO_MEMO) -> None:
         self._records, self._memo = records, memo
         self.first: Revision | None = None
-        self.packed_bytes = 0
-        self.codec = Codec(0)
         self.later: dict[bytes, Revision] = {}
         """By id, oldest first."""
+        self.graph: bytes | None = FIRST
+        """The compiled revision that rounds train, as the job's settings say; None between two."""
+        self._codecs: dict[bytes, Codec] = {}
+        self._sizes: dict[bytes, int] = {}
 
     def load(self) -> None:
         """Raises `CoveyError` or `GarbageError` if one can't be read."""
-        if (packed := self._records.get_bytes("revision")) is not None:
-            first = self._memo(unpack_revision, packed)
-            self.first, self.packed_bytes, self.later = first, len(packed), {}
-            self.codec = self._memo(Codec.for_plan, first.plan, self._memo)
-            for settings in self._records.get("revisions", list[str]) or ():
-                self._admit(settings)
+        if (packed := self.content(FIRST)) is not None:
+            self.first, self._sizes[FIRST] = self._memo(unpack_revision, packed), len(packed)
+        for name in self._records.get("revisions", list[bytes]) or ():
+            self._admit(self._records.need_bytes(_key(name)))
 
     def begin(self, packed: bytes) -> None:
-        self._records.put_bytes("revision", packed)
-        self._records.delete("revisions")
+        if self.first:  # It is another model altogether.
+            self.keep_only(())
+        self._records.put_bytes(_key(FIRST), packed)
+        self._codecs.clear()
         self.load()
 
-    def packed(self) -> bytes | None:
-        return self._records.get_bytes("revision")
+    def content(self, name: bytes) -> bytes | None:
+        """As it is stored and sent."""
+        return self._records.get_bytes(_key(name))
+
+    @property
+    def profiling(self) -> bool:
+        """Whether the job waits for a graph, to be compiled from what devices say of their data."""
+        return self.graph is None or (self.graph == FIRST and self.first is None)
+
+    @property
+    def current(self) -> Revision | None:
+        """The compiled revision that rounds train, if it is here."""
+        return self[self.graph] if self.graph is not None and self.graph in self else None
+
+    @property
+    def codec(self) -> Codec:
+        """Of the weights that rounds train."""
+        return _NO_CODEC if self.graph is None or not self.current else self.codec_of(self.graph)
+
+    @property
+    def packed_bytes(self) -> int:
+        return 0 if self.graph is None else self._sizes.get(self.graph, 0)
+
+    def codec_of(self, name: bytes) -> Codec:
+        if (graph := self[name].graph) not in self._codecs:
+            self._codecs[graph] = self._memo(Codec.for_plan, self[graph].plan, self._memo)
+        return self._codecs[graph]
 
     def __contains__(self, name: bytes) -> bool:
-        return self.first is not None and (name == FIRST or name in self.later)
+        return self.first is not None if name == FIRST else name in self.later
 
     def __getitem__(self, name: bytes) -> Revision:
+        if name != FIRST:
+            return self.later[name]
         assert self.first is not None
-        return self.first if name == FIRST else self.later[name]
+        return self.first
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Their names. A graph comes before the revisions that have it."""
+        return iter([FIRST] * (self.first is not None) + [*self.later])
+
+    def with_graphs(self, names: Iterable[bytes]) -> list[bytes]:
+        """Those of them that are here, each after the revision whose graph it has."""
+        pairs = ((self[name].graph, name) for name in names if name in self)
+        return list(dict.fromkeys(name for pair in pairs for name in pair))
 
     def name_for(self, data: Data) -> bytes:
-        """Of the revision with these data settings, which is made if it is new."""
-        known = (name for name in (FIRST, *self.later) if self[name].data == data)
-        name = next(known, None)
-        return self.add(encode_data(data)) if name is None else name
-
-    def add(self, settings: str) -> bytes:
-        name = self._admit(settings)
-        self._save()
+        """Of the revision with the current graph and these settings, which is made if it is new."""
+        assert self.graph is not None
+        same = (n for n in self if self[n].graph == self.graph and self[n].data == data)
+        if (name := next(same, None)) is None:
+            name = self.add(_DERIVED + msgspec.msgpack.encode((self.graph, encode_data(data))))
         return name
 
-    def keep_only(self, names: Collection[bytes]) -> None:
-        if any(name not in names for name in self.later):
-            self.later = {name: each for name, each in self.later.items() if name in names}
-            self._save()
+    def add(self, content: bytes) -> bytes:
+        """A revision after the first. Returns its name."""
+        if self.first and content == self.content(FIRST):
+            return FIRST
+        name = self._admit(content)
+        self._records.put_bytes(_key(name), content)
+        self._records.put("revisions", [*self.later])
+        return name
 
-    def _admit(self, settings: str) -> bytes:
+    def keep_only(self, names: Iterable[bytes]) -> None:
+        """The first stays too, and so do the graphs of these."""
+        for name in self.later.keys() - self.with_graphs(names):
+            del self.later[name]
+            self._codecs.pop(name, None)
+            self._records.delete(_key(name))
+            self._records.put("revisions", [*self.later])
+
+    def _admit(self, content: bytes) -> bytes:
         try:
-            revision = self._memo(Revision.with_data, self[FIRST], settings)
+            if content[:1] == _DERIVED:
+                graph, settings = msgspec.msgpack.decode(content[1:], type=tuple[bytes, str])
+                if graph not in self:
+                    raise GarbageError("a revision came without its graph")
+                revision = self._memo(Revision.with_data, self[graph], settings)
+            else:
+                revision = self._memo(unpack_revision, content, False)
+                self._sizes[revision.id] = len(content)
         except msgspec.DecodeError as error:
             raise too_new("data settings", error) from None
         self.later[revision.id] = revision
         return revision.id
 
-    def _save(self) -> None:
-        self._records.put("revisions", [each.data_settings for each in self.later.values()])
+
+def _key(name: bytes) -> str:
+    return f"revisions/{name.hex()}" if name else "revision"
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,13 +21,13 @@ class Enrolled(Protocol):
     @property
     def tags(self) -> Mapping[str, str]: ...
 
-    @property
-    def device_count(self) -> int:
-        """More than one if it is a gateway."""
-
 
 class Member(Enrolled, Protocol):
     """A device, as a stage sees it."""
+
+    @property
+    def device_count(self) -> int:
+        """More than one if it is a gateway."""
 
     @property
     def rounds_merged(self) -> int: ...

@@ -42,6 +42,14 @@ from edge_agent.options import link_options, policy_options, source_options, tag
     help="Take part only in masked sums, of at least N devices (3 if omitted). "
     "It stays in force until --require none.",
 )
+@click.option(
+    "--refuse-job",
+    "refused",
+    multiple=True,
+    metavar="NAME",
+    help="Neither train nor serve this job. May be repeated. It stays in force until it is given "
+    "again, or as --refuse-job none.",
+)
 @log_option
 def agent(
     data: Path | None,
@@ -59,12 +67,14 @@ def agent(
     threads: int,
     allow_upload: bool,
     require: str | None,
+    refused: tuple[str, ...],
     **owner: Any,
 ) -> None:
     """Run on a device: train on its logs and keep its model current.
 
-    The live release is always at STATE/model.onnx. The agent waits for a broker or an aggregator
-    that is not there, and stops cleanly on SIGTERM.
+    Each job's live release is at STATE/jobs/NAME/model.onnx, and the first job's also at
+    STATE/model.onnx. The agent waits for a broker or an aggregator that is not there, and stops
+    cleanly on SIGTERM. It remembers its tags until it is given others, or --tag none.
 
     \b
     Examples:
@@ -73,6 +83,7 @@ def agent(
     """
     from contextlib import nullcontext
     from dataclasses import replace
+    from functools import partial
 
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
@@ -90,9 +101,10 @@ def agent(
     from covey.state.folder import FolderLock
     from covey.wire.endpoint import parse_url
     from edge_agent import policy, settings
-    from edge_agent.daemon import MODEL_FILE, Setup, run_agent
+    from edge_agent.daemon import Setup, run_agent
     from edge_agent.jobs.runtime import Runtime
-    from edge_agent.settings import parse_requirement, standing_requirement
+    from edge_agent.model_files import ModelFiles
+    from edge_agent.settings import parse_requirement, standing, standing_requirement
 
     token = settings.read_token(join) if join else None
     if token and token.ticket.gateway:
@@ -113,20 +125,27 @@ def agent(
         raise InputError(error.cause, error.fix) from None
     rules = policy.from_flags(**owner)
     parse_requirement(require)
-    cohorts, elsewhere = settings.parse_tags(tags), parse_url(broker) if broker else None
+    settings.parse_tags(() if tags == ("none",) else tags)
+    elsewhere = parse_url(broker) if broker else None
     check_state_folder(state, AGENT_STATE)
     FolderLock(state)
-    identity = settings.load_identity(state, token, name, cohorts)
+    identity = settings.load_identity(state, token, name, {})
     endpoint = elsewhere or parse_url(identity.token.broker)
     endpoint = replace(endpoint, ca=ca, certificate=certificate, key=key)
     least_group = standing_requirement(state, require)
     identity = replace(
-        identity, may_upload=allow_upload, least_group=least_group, route=endpoint.digest
+        identity,
+        tags=settings.parse_tags(standing(state / "tags", tags)),
+        may_upload=allow_upload,
+        least_group=least_group,
+        refused_jobs=frozenset(standing(state / "refuse-job", refused)),
+        route=endpoint.digest,
     )
     log.info("%s starts, with the broker at %s", printable(identity.name), endpoint.url)
+    models = ModelFiles(state)
     if places:
-        serving = Service(places, state / MODEL_FILE, reactor)
+        serving = Service(places, state, models, reactor)
     with serving or nullcontext():
-        runtime = Runtime(provider, threads)
-        run_agent(Setup(state, data, identity, endpoint, rules, runtime, serving), reactor)
+        runtime = partial(Runtime, provider, threads)
+        run_agent(Setup(state, data, identity, endpoint, rules, runtime, models, serving), reactor)
     log.info("stopped")

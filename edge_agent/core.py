@@ -1,16 +1,17 @@
-"""The agent's core: a session and its job. Events in, effects out, and no I/O."""
+"""The agent's core: a session and its jobs. Events in, effects out, and no I/O."""
 
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 
-from covey.events import Connected, LinkEvent, Notice, Publish, Save, Tick
+from covey.events import Connected, LinkEvent, Publish, Save, Tick
 from covey.memo import NO_MEMO, Memo
 from covey.state.records import Records, Store
 from covey.wire.envelope import ED25519, Ed25519, Signer
-from edge_agent.jobs.models import FollowedPath
+from edge_agent.jobs.held import HeldJobs, JobEffect
 from edge_agent.jobs.run import DeviceJobRun
-from edge_agent.jobs.work import JobEvent, Work
+from edge_agent.jobs.work import ForJob, JobEvent
 from edge_agent.session.identity import Identity
 from edge_agent.session.session import Session
 
@@ -20,8 +21,8 @@ class Leave:
     """An event: the agent is about to stop."""
 
 
-Event = LinkEvent | Tick | Leave | JobEvent
-Effect = Save | Publish | Notice | Work | FollowedPath
+Event = LinkEvent | Tick | Leave | JobEvent | ForJob
+Effect = Save | Publish | JobEffect
 
 
 class Agent:
@@ -39,25 +40,31 @@ class Agent:
         memo: Memo = NO_MEMO,
     ) -> None:
         self._records, signer = Records(store), Signer(identity.secret, scheme)
-        self.run = DeviceJobRun(identity, signer, self._records, survey_every, memo)
-        self.session = Session(identity, signer, self.run, self._records, chance, now)
+        make = partial(DeviceJobRun, identity, signer, survey_every, memo)
+        self.jobs = HeldJobs(self._records, make)
+        self.session = Session(identity, signer, self.jobs, self._records, chance, now)
+
+    @property
+    def run(self) -> DeviceJobRun:
+        """Its first job."""
+        return next(iter(self.jobs.runs.values()))
 
     @property
     def wake_at(self) -> float:
-        return min(self.session.wake_at, self.run.wake_at)
+        return min(self.session.wake_at, self.jobs.wake_at)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
-        """After each event, the device moves towards what its latest order wants."""
-        session, run = self.session, self.run
+        """After each event, the device moves towards what its latest orders want."""
+        session, jobs = self.session, self.jobs
         if isinstance(event, Connected):
-            run.on_connected()
+            jobs.on_connected()
         if isinstance(event, LinkEvent):
             session.take(event, now)
         elif isinstance(event, Leave):
             session.hang_up(0, now)
         elif not isinstance(event, Tick):
-            run.take(event, now)
+            jobs.take(event, now)
         session.fetch(now)
-        run.advance(now, fetching=session.fetching)
+        jobs.advance(now, session.is_fetching)
         session.speak(now)
-        return [*self._records.drain(), *session.drain(), *run.drain()]
+        return [*self._records.drain(), *session.drain(), *jobs.drain()]

@@ -5,7 +5,7 @@ import queue
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from covey.datasets import open_dataset
 from covey.events import Notice, Publish, Tick
 from covey.job import Job
 from covey.reactor import Reactor
-from covey.state.files import DATABASE, read_file
+from covey.state.files import DATABASE
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
@@ -26,10 +26,10 @@ from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
 from edge_agent.core import Agent, Event, Leave
-from edge_agent.jobs.installer import swap_file
 from edge_agent.jobs.runtime import Runtime
-from edge_agent.jobs.work import Hold, ServingNews, Work
+from edge_agent.jobs.work import Dropped, ForJob, Hold, ServingNews, Work
 from edge_agent.jobs.worker import Worker, needs_logs
+from edge_agent.model_files import ModelFiles
 from edge_agent.policy import Policy
 from edge_agent.session.identity import Identity
 from edge_agent.settings import with_login
@@ -37,7 +37,6 @@ from edge_agent.settings import with_login
 if TYPE_CHECKING:
     from edge_agent.serving.service import Service
 
-MODEL_FILE = "model.onnx"
 _SURVEY_SECONDS = 10.0
 _POLICY_SECONDS = 5.0
 _RECOVERY_SECONDS = 10.0
@@ -53,7 +52,9 @@ class Setup:
     identity: Identity
     endpoint: Endpoint
     policy: Policy
-    runtime: Runtime
+    runtime: Callable[[], Runtime]
+    """Each job has its own, so that its plan stays loaded while another trains."""
+    models: ModelFiles
     serving: "Service | None" = None
 
 
@@ -114,9 +115,18 @@ def steer_link(link: Link, core: Agent, endpoint: Endpoint, identity: Identity) 
     dial = None
     if core.session.schedule.awake:
         login = with_login(endpoint, identity, core.session)
-        dial = Dial(login, (core.session.inbox,), core.run.link.keepalive)
-    link.publish_rate = core.run.link.publish_rate
+        dial = Dial(login, (core.session.inbox,), core.jobs.link.keepalive)
+    link.publish_rate = core.jobs.link.publish_rate
     link.want(dial)
+
+
+def _do(worker: Worker, work: Work) -> ForJob:
+    return ForJob(work.owner, worker.run(work))
+
+
+def _close(worker: Worker) -> Tick:
+    worker.close()
+    return Tick()
 
 
 class _Daemon:
@@ -125,24 +135,38 @@ class _Daemon:
         self._core = Agent(
             setup.identity, database, random.Random(), reactor.now(), _SURVEY_SECONDS
         )
-        installed = partial(read_file, setup.folder / MODEL_FILE)
-        self._worker = Worker(
-            setup.identity.name, self._open_data, setup.runtime, self._swap, installed
-        )
+        self._workers: dict[int, Worker] = {}
         self._link = Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
+        # Jobs take turns on one thread: each has one piece of work waiting, and the oldest is next.
         # The owner's policy must not wait for training. Nor does a rollback, unless it needs logs.
         self._training = _WorkThread(
             reactor, self._results, _TRAINING_NICENESS if setup.serving else 0
         )
         self._quick_work = _WorkThread(reactor, self._results)
         self._policy_at = 0.0
-        self._health: object = None
+        self._health: dict[int, object] = {}
 
-    def _swap(self, model: bytes | None) -> None:
-        swap_file(self._setup.folder / MODEL_FILE, model)
+    def _worker(self, job: int) -> Worker:
+        if job not in self._workers:
+            setup, models = self._setup, self._core.jobs.runs[job].models
+            swap = partial(self._swap, job, lambda: models.job.name if models.job else "")
+            installed = partial(setup.models.read, job)
+            self._workers[job] = Worker(
+                setup.identity.name, self._open_data, setup.runtime(), swap, installed
+            )
+        return self._workers[job]
+
+    def _swap(self, job: int, name: Callable[[], str], model: bytes | None) -> None:
+        self._setup.models.swap(job, name(), model)
         if self._setup.serving:
-            self._setup.serving.offer(model)
+            self._setup.serving.offer(job, model)
+
+    def _drop(self, job: int) -> None:
+        self._swap(job, str, None)
+        self._health.pop(job, None)
+        if worker := self._workers.pop(job, None):
+            self._training.submit(partial(_close, worker))
 
     def _open_data(self, job: Job) -> Dataset:
         if self._setup.serving:
@@ -166,7 +190,8 @@ class _Daemon:
                 reactor.wait(min(self._core.wake_at, link.wake_at))
             self._feed([Leave()])
         finally:
-            self._worker.cancelled = True
+            for worker in self._workers.values():
+                worker.cancelled = True
             link.close()
             for thread in (self._quick_work, self._training):
                 thread.finish(2.0 if reactor.stopping else None)
@@ -180,12 +205,7 @@ class _Daemon:
             self._policy_at = float("inf")
             self._quick_work.submit(self._ask_policy)
         events: list[Event] = [Tick()] if now >= self._core.wake_at else []
-        if self._setup.serving and (job := self._core.run.models.job):
-            self._setup.serving.use_aliases(job.data.aliases)
-        if self._setup.serving and (health := self._setup.serving.health) != self._health:
-            self._health = health
-            news = ServingNews(health.drift, health.stopped, health.notices)
-            events += [Hold("sensors", health.broken), news]
+        events += self._serving_news(self._setup.serving) if self._setup.serving else ()
         while not self._results.empty():
             result = self._results.get()
             if isinstance(result, Exception):
@@ -194,6 +214,15 @@ class _Daemon:
                 self._policy_at = now + _POLICY_SECONDS
             events.append(result)
         return events
+
+    def _serving_news(self, serving: "Service") -> Iterator[Event]:
+        for number, run in self._core.jobs.runs.items():
+            if run.models.job:
+                serving.use_aliases(number, run.models.job.data.aliases)
+            if (health := serving.health(number)) != self._health.get(number):
+                self._health[number] = health
+                yield ForJob(number, Hold("sensors", health.broken))
+                yield ForJob(number, ServingNews(health.drift, health.stopped, health.notices))
 
     def _feed(self, events: list[Event]) -> None:
         effects = (
@@ -206,6 +235,8 @@ class _Daemon:
                 log_notice(effect)
             elif isinstance(effect, Work):
                 thread = self._training if needs_logs(effect) else self._quick_work
-                thread.submit(partial(self._worker.run, effect))
+                thread.submit(partial(_do, self._worker(effect.owner), effect))
+            elif isinstance(effect, Dropped):
+                self._drop(effect.owner)
         if events:
             self._steer_link()

@@ -115,6 +115,15 @@ def standing_requirement(folder: Path, text: str | None) -> int:
     return least
 
 
+def standing(path: Path, given: tuple[str, ...]) -> tuple[str, ...]:
+    """A repeated flag's values: those given, or else the last start's. "none" clears them."""
+    kept = tuple(path.read_text(errors="replace").splitlines()) if path.exists() else ()
+    values = () if given == ("none",) else given or kept
+    if values != kept:
+        write_atomically(path, "".join(f"{each}\n" for each in values).encode(errors="replace"))
+    return values
+
+
 def _check_same_fleet(folder: Path, token: Token) -> None:
     try:
         fleet = read_token(str(folder / "token")).fleet

@@ -1,7 +1,7 @@
 """The gateway's core: an agent towards its aggregator, and a fleet towards its site.
 
-The work that an agent would give to its worker goes to the site's job. Both keep their records in
-one store, so what leaves the site's poll enters the agent's outbox in the same commit.
+The work that an agent would give to its worker goes to the site's copy of that job. Both keep their
+records in one store, so what leaves the site's poll enters the agent's outbox in the same commit.
 """
 
 import random
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from aggregator.controls import Request
 from aggregator.fleet.fleet import Fleet, FleetEffect
+from aggregator.fleet.job_list import job_records
 from covey.events import Clock, Connected, Disconnected, LinkEvent, Notice, Publish, Save, Tick
 from covey.job import Job
 from covey.operator_log import OperatorLog
@@ -16,7 +17,7 @@ from covey.state.records import Records, Store
 from edge_agent import core as agent
 from edge_agent.core import Leave
 from edge_agent.jobs.models import FollowedPath
-from edge_agent.jobs.work import Outcome, Work
+from edge_agent.jobs.work import Dropped, ForJob, Outcome, Work
 from edge_agent.session.identity import Identity
 from edge_gateway.site import SiteJob, for_site
 
@@ -59,7 +60,7 @@ class _UplinkStore:
 
 
 class Gateway:
-    """Until its aggregator has sent the job, devices may enrol, but are told nothing."""
+    """Until its aggregator has named the jobs, devices may enrol, but are told nothing."""
 
     def __init__(
         self, identity: Identity, secret: bytes, store: Store, chance: random.Random, now: float
@@ -71,9 +72,10 @@ class Gateway:
         )
         self._uplink_store = _UplinkStore(self.records)
         self.uplink = agent.Agent(identity, self._uplink_store, chance, now, _SURVEY_SECONDS)
-        self.site: SiteJob | None = None
-        self._following: Job | None = None
-        self._broker_up = False
+        self.sites: dict[int, SiteJob] = {}
+        self._following: dict[int, Job] = {}
+        self._tags = identity.tags
+        self._broker_up = self._was_told = False
         self._to_uplink: list[ToUplink] = []
         self._follow_uplink()
 
@@ -91,7 +93,8 @@ class Gateway:
             self._tell_uplink(Tick())
         if isinstance(event, Connected | Disconnected):
             self._broker_up = isinstance(event, Connected)
-        if self.site and self._broker_up and not self.fleet.connected:
+        knows_jobs = self.sites or self._was_told
+        if knows_jobs and self._broker_up and not self.fleet.connected:
             self.fleet.take(Connected())
         if not isinstance(event, FromUplink | Connected):
             self.fleet.take(event)
@@ -110,31 +113,47 @@ class Gateway:
             events += filter(None, map(self._carry_out, effects))
         schedule = self.uplink.session.schedule
         lost = "the aggregator is out of reach; the site goes on with the release that it has"
-        if self.site:
-            self.site.wait_for("" if schedule.acknowledged or schedule.napping else lost)
+        for site in self.sites.values():
+            site.wait_for("" if schedule.acknowledged or schedule.napping else lost)
 
-    def _carry_out(self, effect: agent.Effect) -> Outcome | None:
+    def _carry_out(self, effect: agent.Effect) -> ForJob | None:
         if isinstance(effect, Publish):
             self._to_uplink.append(ToUplink(effect))
         elif isinstance(effect, Notice):
             self.log.notice(f"uplink: {effect.text}", warning=effect.warning)
-        elif isinstance(effect, FollowedPath) and self.site:
-            self.site.copy_path(effect, self.uplink.run.models.ids)
-        elif isinstance(effect, Work) and self.site:
-            return self.site.take(effect)
+        elif isinstance(effect, Dropped):
+            self._drop(effect.owner)
+        elif isinstance(effect, FollowedPath) and (site := self.sites.get(effect.owner)):
+            site.copy_path(effect, self.uplink.jobs.runs[effect.owner].models.ids)
+        elif isinstance(effect, Work) and (outcome := self.sites[effect.owner].take(effect)):
+            return ForJob(effect.owner, outcome)
         return None
 
+    def _drop(self, number: int) -> None:
+        self._was_told = True
+        if site := self.sites.pop(number, None):
+            del self._following[number]
+            site.retire()
+            self.fleet.drop(site)
+
     def _follow_uplink(self) -> None:
-        models = self.uplink.run.models
-        if models.job is not None and models.job is not self._following:
-            self._following, job = models.job, for_site(models.job)
-            if self.site is None:
-                self.site = SiteJob(
-                    job, self.fleet.roster, self.records, self._clock, self.log, self._tell_uplink
-                )
-                self.fleet.host(self.site)
-            elif job != self.site.settings.job:
-                self.site.apply_settings(job)
+        for number, run in self.uplink.jobs.runs.items():
+            if (job := run.models.job) is None:
+                continue
+            site = self.sites.get(number) or self._host(number, for_site(job))
+            if job is not self._following.get(number) and for_site(job) != site.settings.job:
+                site.apply_settings(for_site(job))
                 self.fleet.on_edited()
-        if self.site:
-            self.site.copy_revisions(models.revisions)
+            self._following[number] = job
+            site.copy_revisions(run.models.revisions)
+
+    def _host(self, number: int, job: Job) -> SiteJob:
+        def answer(outcome: Outcome) -> None:
+            self._tell_uplink(ForJob(number, outcome))
+
+        records = job_records(self.records, number)
+        log = self.log.of_job(records, job.name * bool(number))
+        site = SiteJob(number, job, self.fleet.roster, records, self._clock, log, answer)
+        site.participants.site_tags, self.sites[number] = self._tags, site
+        self.fleet.host(site)
+        return site

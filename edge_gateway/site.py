@@ -1,4 +1,4 @@
-"""The aggregator's job as a gateway hosts it for its site.
+"""One of the aggregator's jobs as a gateway hosts it for its site.
 
 It opens no round and makes no release of its own. Each piece of work that the gateway's agent asks
 for is put to the site's devices, and their sum is its outcome.
@@ -37,7 +37,7 @@ from covey.revision import RevisionStore
 from covey.sketch import merged
 from covey.state.records import Records
 from covey.wire.answers import Scores, Tally
-from covey.wire.instructions import DataInstruction, Query, Score, Train
+from covey.wire.instructions import DataInstruction, Query, Score, Train, revisions_of
 from edge_agent.jobs.models import FollowedPath
 from edge_agent.jobs.work import (
     Failed,
@@ -74,6 +74,7 @@ class SiteJob(JobHost):
 
     def __init__(
         self,
+        number: int,
         job: Job,
         fleet: FleetView,
         records: Records,
@@ -81,7 +82,7 @@ class SiteJob(JobHost):
         log: OperatorLog,
         answer: Callable[[Outcome], None],
     ) -> None:
-        super().__init__(job, fleet, records, clock, log)
+        super().__init__(number, job, fleet, records, clock, log)
         self._answer = answer
         if not self.polls.last_id:
             # Instructions keep the ids that they come with, so the site's own must lie far away.
@@ -90,6 +91,7 @@ class SiteJob(JobHost):
         # After a restart the poll goes on, and its result waits until the work is given again.
         self._poll = self.polls.resume("relayed")
         self._instruction: DataInstruction | None = None
+        self._void = False
         self._installing: _Installing | None = None
         self._look_at = math.inf
         self._sketch = records.get("sketch", bytes) or b""
@@ -113,27 +115,41 @@ class SiteJob(JobHost):
                 self._abandon(self._poll)
         super().apply_settings(job, notice)
 
+    def retire(self) -> None:
+        """Ask the site no more. Work that is waited for fails."""
+        self.stats.abandon()
+        if self._poll:
+            self._abandon(self._poll)
+        self._void = self._instruction is not None
+
     def wait_for(self, reason: str) -> None:
         self._progress = replace(self._progress, waiting=reason)
 
     # What the gateway has been sent is kept where the site can be served from it.
 
     def copy_revisions(self, held: RevisionStore) -> None:
-        if held.first and self.revisions.first is None:
-            self.revisions.begin(held.packed() or b"")
+        revisions = self.revisions
+        if held.graph != revisions.graph:
+            self.retire()
+            self.use_graph(held.graph)
+        if not (new := [name for name in held if name not in revisions]):
+            return
+        for name in new:
+            (revisions.add if name else revisions.begin)(held.content(name) or b"")
+        released = (entry.revision for entry in self.releases.entries.values())
+        asked = (name for poll in self.polls.by_id.values() for name in revisions_of(poll.subject))
+        revisions.keep_only([*held, *released, *asked])
+        if held.current and held.graph in new:
             forget_summaries(self._records)
-            if (seeded := seeded_weights(held.first.plan)) is not None:
+            if (seeded := seeded_weights(held.current.plan)) is not None:
                 self.history.begin(seeded, seeded=True)
-        for name, revision in held.later.items():
-            if name not in self.revisions:
-                self.revisions.add(revision.data_settings)
 
     def copy_path(self, path: FollowedPath, held: Collection[bytes]) -> None:
         """The very same steps go down, so every device holds the broadcast copy bit for bit."""
         weights = path.start
         parent = self.history.store(weights_id(weights), weights)
         for step in path.steps:
-            weights = apply_steps(self.revisions.codec, weights, [step])
+            weights = apply_steps(self.revisions.codec_of(path.graph), weights, [step])
             parent = self.history.extend(parent, step, weights)
             self.keep_weights([parent, *held])
         self.keep_weights(held)
@@ -172,7 +188,7 @@ class SiteJob(JobHost):
 
     def _survey(self, work: Survey) -> Surveyed:
         ready, summary = list(self.participants.trainers()), None
-        if self.revisions.first is None:
+        if self.revisions.profiling:
             ready = [each for each in ready if each.reported.setup.startswith(self.settings.id)]
             found = {each: s for each in ready if (s := read_summary(self._records, each))}
             ready = list(found)
@@ -195,6 +211,9 @@ class SiteJob(JobHost):
     def _relay(self) -> Outcome | None:
         if (instruction := self._instruction) is None:
             return None
+        if self._void:
+            self._instruction, self._void = None, False
+            return Failed(_NOBODY)
         poll = self._poll = self._poll or self._open(instruction)
         trains = isinstance(instruction, Train)
         if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
@@ -284,7 +303,7 @@ class SiteJob(JobHost):
         self._installing, self._look_at = _Installing(work, before, now + self.timing.patience), now
 
     def _serve(self, entry: ReleaseRecord | None, reason: str) -> None:
-        self.releases.make_live(entry, reason, self._log)
+        self.releases.make_live(entry, reason, self.log)
         self.releases.prune(self.settings.job.release.keep)
         self.reviews.add_everyone()
 
@@ -294,6 +313,8 @@ class SiteJob(JobHost):
         installing, now = self._installing, self._clock.now
         release = installing.work.release
         present = [each for each in self.participants.members() if each.device.reachable(now)]
+        if release.number:
+            present = [x for x in present if x.can_run(self.revisions[release.revision])]
         refusals = [
             (p.name, p.reported.refused[1])
             for p in present

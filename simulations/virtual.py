@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 
 from aggregator import core as aggregator
-from aggregator.build import build
+from aggregator.build import try_to_build
 from aggregator.core import Aggregator
-from aggregator.jobs.profiling import Compile
+from aggregator.jobs.revising import Compile
 from covey.data import Dataset
 from covey.events import Connected, Disconnected, Notice, Publish, Received, Save, Tick
 from covey.job import Job
@@ -24,7 +24,7 @@ from covey.wire.token import Token, ticket_secret
 from edge_agent import core as agent
 from edge_agent.core import Agent
 from edge_agent.jobs.runtime import Runtime
-from edge_agent.jobs.work import Work
+from edge_agent.jobs.work import Dropped, ForJob, Work
 from edge_agent.jobs.worker import Worker
 from edge_agent.session.identity import Identity
 
@@ -136,7 +136,7 @@ class AggregatorHost(Host):
 
     core: Aggregator
 
-    def __init__(self, world: World, job: Job) -> None:
+    def __init__(self, world: World, job: Job | None) -> None:
         super().__init__(world)
         self.job, self.secret = job, world.secret("aggregator")
         self._chance = random.Random(world.secret("entropy"))
@@ -174,7 +174,7 @@ class AggregatorHost(Host):
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Compile):
-            self.world.after(0, partial(self.feed, build(effect)))
+            self.world.after(0, partial(self.feed, try_to_build(effect, len(self.core.runs))))
         else:
             super().apply(effect)
 
@@ -210,25 +210,45 @@ class DeviceHost(AgentHost):
     ) -> None:
         super().__init__(world)
         self.identity = identity
-        self.worker = Worker(identity.name, open_data, runtime, self.swap, lambda: self.model)
-        self.model: bytes | None = None
-        self.work_seconds = WORK_SECONDS
+        self._open_data, self._runtime = open_data, runtime
+        self.workers: dict[int, Worker] = {}
+        self.models: dict[int, bytes | None] = {}
+        """The file that it serves for each job."""
+        self.work_seconds, self.survey_every = WORK_SECONDS, math.inf
         self._chance = random.Random(f"{world.seed} {identity.name}")
 
+    @property
+    def model(self) -> bytes | None:
+        return self.models.get(0)
+
+    @property
+    def worker(self) -> Worker:
+        return self.worker_for(0)
+
+    def worker_for(self, job: int) -> Worker:
+        if job not in self.workers:
+            swap, installed = partial(self.swap, job), partial(self.models.get, job)
+            name = self.identity.name
+            self.workers[job] = Worker(name, self._open_data, self._runtime, swap, installed)
+        return self.workers[job]
+
     def start(self) -> None:
-        self.core = Agent(self.identity, self.store, self._chance, self.now)
+        self.core = Agent(self.identity, self.store, self._chance, self.now, self.survey_every)
         self.subscribe(None)
         self.feed(Tick())
 
-    def swap(self, model: bytes | None) -> None:
-        self.model = model
+    def swap(self, job: int, model: bytes | None) -> None:
+        self.models[job] = model
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Work):
             self.world.after(self.work_seconds, partial(self.finish, self.core, effect))
+        elif isinstance(effect, Dropped):
+            self.models.pop(effect.owner, None)
+            self.workers.pop(effect.owner, None)
         else:
             super().apply(effect)
 
     def finish(self, owner: Agent, work: Work) -> None:
         if owner is self.core:
-            self.feed(self.worker.run(work))
+            self.feed(ForJob(work.owner, self.worker_for(work.owner).run(work)))

@@ -17,7 +17,7 @@ def audit(state: Path, as_json: bool) -> None:
     It has each approval, rollback, pin, pause, revocation, token and query, from here or the
     console, and each change of the job, with its old and new values.
     """
-    from aggregator.controls import read_audit
+    from aggregator.audit import read_audit
     from aggregator.remote import snapshot
     from covey.commands.text import table
 

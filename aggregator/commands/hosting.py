@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from covey.state.folder import Database
 
 _INITS = "docker-init", "podman-init", "catatonit", "tini", "dumb-init"
-_PRIVATE = "broker", "tensorboard", "uploads", "uplink", "console.log"
+_PRIVATE = "broker", "tensorboard", "uploads*", "uplink", "console.log"
 
 hosting_options = together(
     click.option(
@@ -86,7 +86,7 @@ def hosted(
     check_state_folder(state, AGGREGATOR_STATE)
     FolderLock(state)
     with Database(state, "aggregator", create=True) as database:
-        for path in (state / name for name in _PRIVATE):
+        for path in (found for name in _PRIVATE for found in state.glob(name)):
             with suppress(FileNotFoundError, PermissionError):
                 path.chmod(path.stat().st_mode & 0o700)
         records = Records(database)

@@ -11,15 +11,17 @@ from covey.commands.options import log_option, set_option
 
 
 @click.command()
-@click.argument("job_file", metavar="JOB", type=click.Path(path_type=Path))
+@click.argument("job_file", metavar="[JOB]", type=click.Path(path_type=Path), required=False)
 @state_option
 @hosting_options
-@click.option("--exit-when-done", is_flag=True, help="Stop once the last release has gone out.")
+@click.option(
+    "--exit-when-done", is_flag=True, help="Stop once every job's last release has gone out."
+)
 @set_option
 @unset_option("Drop an earlier start's --set of this key, or with `console`, its --console.")
 @log_option
 def serve(
-    job_file: Path,
+    job_file: Path | None,
     state: Path,
     console_address: str | None,
     exit_when_done: bool,
@@ -30,8 +32,9 @@ def serve(
     """Run the aggregator, its broker and its console.
 
     On a terminal, it prints a join token and a link to the console. Started again with the same
-    state folder, it goes on where it stopped. Edits to JOB apply while it runs. A --set stands
-    across restarts, until --unset drops it or JOB's own value for that key changes.
+    state folder, it goes on with all its jobs, and needs no JOB. Saving JOB applies it, as
+    `covey apply` does. A --set stands across restarts, until --unset drops it or JOB's own value
+    for that key changes.
 
     \b
     Examples:
@@ -46,31 +49,41 @@ def serve(
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
+    from aggregator.fleet.job_list import job_records
     from aggregator.job_file import JobFile
     from aggregator.overrides import read_overrides
-    from aggregator.server import Server
+    from aggregator.server import Server, no_job
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
-    from covey.errors import CoveyError
+    from covey.errors import CoveyError, InputError
     from covey.state.files import DATABASE
 
     start_logging()
-    source = JobFile(job_file, settings, tuple(key for key in unset if key != "console"))
-    if not (state / DATABASE).exists():
-        source.start({})  # So that a mistake in the job leaves no folder behind.
+    keys = tuple(key for key in unset if key != "console")
+    if job_file is None and (settings or keys):
+        raise InputError("--set and --unset change a JOB, and none is given", "Name its file.")
+    source = JobFile(job_file, settings, keys) if job_file else None
+    if not (state / DATABASE).exists():  # So that a mistake in the job leaves no folder behind.
+        if source is None:
+            raise no_job(state)
+        source.start({})
     with hosted(state, reactor, console_address, unset) as host:
         server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
 
         def announce() -> None:
-            where, round = server.broker.location.url, server.core.run.rounds.progress.round
-            name = printable(server.core.run.settings.job.name)
-            log.info("serving %s at %s, from round %d", name, where, round + 1)
-            if overrides := read_overrides(server.core.records):
-                words = ", ".join(f"{key}={each.value}" for key, each in overrides.items())
-                log.info("with %s, from --set, until --unset KEY", printable(words))
+            where, runs = server.broker.location.url, server.core.runs.values()
+            for run in runs:
+                name, round = printable(run.name), run.rounds.progress.round
+                log.info("serving %s at %s, from round %d", name, where, round + 1)
+                if overrides := read_overrides(job_records(server.records, run.number)):
+                    words = ", ".join(f"{key}={each.value}" for key, each in overrides.items())
+                    log.info("with %s, from --set, until --unset KEY", printable(words))
+            if not runs:
+                log.info("serving no job at %s: `covey apply` adds one", where)
             greet(server, host.console)
 
         server.run(announce, lambda: exit_when_done and server.core.done)
-        if exit_when_done and server.core.done and server.core.run.releases.live is None:
+        released = all(run.releases.live for run in server.core.runs.values())
+        if exit_when_done and server.core.done and not released:
             raise CoveyError("the job ended with no release", "`covey releases` says why.")
     log.info("stopped")

@@ -28,7 +28,7 @@ def request(state: Path, control: "AnyControl") -> str:
     from aggregator.remote import send
     from covey.commands.text import printable
 
-    return printable(send(state, control, f"{printable(_user())}, on the command line"))
+    return printable(send(state, control, f"{printable(_user())}, on the command line").text)
 
 
 def _user() -> str:

@@ -17,11 +17,12 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from aggregator.audit import read_audit
 from aggregator.console import metrics, search
 from aggregator.console.guard import Guard, refusal
 from aggregator.console.process import read_heartbeat, read_token
 from aggregator.console.readings import Reading
-from aggregator.controls import Change, read_audit
+from aggregator.controls import Change
 from aggregator.jobs.journal import RoundStatus, read_rounds
 from aggregator.monitoring.lineage import read_lineage, read_model
 from aggregator.monitoring.status import read_status
@@ -105,7 +106,9 @@ class _Api:
         finally:
             for reading in (self._status, self._lineage, self._audit):
                 reading.forget()
-        return Response(msgspec.json.encode({"result": reply}), media_type=_JSON)
+        return Response(
+            msgspec.json.encode({"result": reply.text, **reply.facts}), media_type=_JSON
+        )
 
     def metrics(self, request: Request) -> Response:
         parts = self._status.get(), self._lineage.get(), self._rounds.get()

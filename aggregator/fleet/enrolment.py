@@ -2,6 +2,7 @@
 
 import hmac
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aggregator.fleet.hosted import HostedJob
@@ -71,18 +72,20 @@ class Enrolment:
         self._answered[address] = now
         return True
 
-    def on_join(self, address: str, join: Join, job: HostedJob) -> Device | None:
+    def on_join(self, address: str, join: Join, jobs: Sequence[HostedJob]) -> Device | None:
         """The device, if it is in the fleet."""
         device = self._roster.devices.get(address)
-        refusal = self._objection(join, device, job)
+        refusal = self._objection(join, device, jobs)
         if join.trial:
-            welcome = Welcome(refusal, b"" if refusal else job.device_settings)
+            welcome = Welcome(refusal, jobs[0].device_settings if jobs and not refusal else b"")
             self._transport.send(address, welcome, "enrol")
             return None
         if refusal:
             self.remember(join.name, refusal)
         elif device is None:
-            job.on_joined(device := self._admit(address, join))
+            device = self._admit(address, join)
+            for job in jobs:
+                job.on_joined(device)
         if device and not refusal and join.login and join.login != device.login:
             device.login, self._awaiting_login[address] = join.login, None
         if refusal or address not in self._awaiting_login:
@@ -93,7 +96,7 @@ class Enrolment:
         if self._clock.now > device.conflict_at + _CONFLICT_SECONDS:
             device.conflict = ""
 
-    def _objection(self, join: Join, known: Device | None, job: HostedJob) -> str:
+    def _objection(self, join: Join, known: Device | None, jobs: Sequence[HostedJob]) -> str:
         if known is not None and (known.revoked or known.name == join.name):
             return REVOKED * known.revoked  # Its welcome was lost, or it has a new token.
         if known is not None:
@@ -101,9 +104,10 @@ class Enrolment:
                 f'its key is that of "{known.name}". Use that --id, or if this is a copy of that '
                 "device's SD card, empty its state folder."
             )
-        spent = self.tickets.objection(join.ticket, self._clock.now)
-        if objection := spent or job.gateway_objection * join.ticket.gateway:
-            return objection
+        if spent := self.tickets.objection(join.ticket, self._clock.now):
+            return spent
+        if join.ticket.gateway and jobs and all(job.gateway_objection for job in jobs):
+            return jobs[0].gateway_objection
         if not join.name.isprintable():
             return "the id has characters that can't be printed. Choose another with --id."
         if holder := self._roster.by_name.get(join.name):

@@ -1,4 +1,4 @@
-"""The fleet: it outlives its jobs, routes each event to the job, and sends what the job asks for.
+"""The fleet: it outlives its jobs, routes each event to one, and sends what they ask for.
 
     Received → intake → job.on_report, job.on_answer
     settle   → job.advance → dispatch → presence → transport → Publish
@@ -7,16 +7,18 @@ All that an event changed is saved in one `Save`, ahead of any message.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from aggregator.controls import Cancel, Issue, Reply, Request, Revoke, write_audit
+from aggregator.audit import write_audit
+from aggregator.controls import Apply, Cancel, Issue, JobControl, Reply, Request, Retire, Revoke
 from aggregator.fleet.dispatch import Dispatch
 from aggregator.fleet.enrolment import Enrolment
-from aggregator.fleet.hosted import HostedJob
+from aggregator.fleet.hosted import HostedJob, Timing, at_a_gateway
 from aggregator.fleet.intake import Intake
+from aggregator.fleet.job_list import ListedJob, find_job, job_records, write_job
 from aggregator.fleet.presence import Presence
 from aggregator.fleet.roster import REVOKED, Device, FleetState, Roster
-from aggregator.fleet.transfers import AnswerFetcher, ObjectCache
+from aggregator.fleet.transfers import AnswerFetcher
 from aggregator.fleet.transport import LoginsChanged, Transport
 from covey.errors import InputError
 from covey.events import (
@@ -58,57 +60,80 @@ class Fleet:
         self.state.authority = authority or self.state.authority
         self.roster = roster = Roster(self.state.id, records)
         self.connected = False
-        self._job = HostedJob()
+        self.steer: Callable[[JobControl | Apply], Reply] = self.steer_job
+        """Carries out a request about a job. Raises `InputError`."""
+        self._jobs: dict[int, Dispatch] = {}
         self._transport = transport = Transport(roster, self.signer)
         self._enrolment = Enrolment(secret, roster, transport, records, clock, log)
-        self._presence = presence = Presence(
-            roster, transport, clock, log, lambda: self._job.timing, self._changed
-        )
-        cache = ObjectCache(clock)
-        self._fetcher = AnswerFetcher(records, transport, presence, clock)
-        self._dispatch = Dispatch(roster, transport, presence, cache, clock, self._changed)
+        self._presence = Presence(roster, transport, clock, log, self._timing, self._changed)
         self._intake = Intake(
             self.state.dropped,
             roster,
             transport,
             self._enrolment,
-            presence,
-            self._dispatch,
-            cache,
-            self._fetcher,
+            self._presence,
+            self._jobs,
             self._changed,
+            lambda: self.connected,
         )
 
     def host(self, job: HostedJob) -> None:
-        self._job = job
+        transport, presence, clock = self._transport, self._presence, self._clock
+        records = job_records(self._records, job.number)
+        fetcher = AnswerFetcher(job.number, records, transport, presence, clock)
+        self._jobs[job.number] = Dispatch(
+            job, fetcher, self.roster, transport, presence, clock, self._changed, self._settled
+        )
+        write_job(self._records, ListedJob(job.number, job.name))
+        job.reviews.add_everyone()
+
+    def drop(self, job: HostedJob) -> None:
+        """Each device is told when it next reports the job."""
+        self._jobs.pop(job.number).fetcher.abandon(self.roster.devices, lambda *_: None)
+        job.save()
+        write_job(self._records, ListedJob(job.number, job.name, retired=True))
+        self.ask_after_all()
+
+    def ask_after_all(self) -> None:
+        """Have every device report, as which jobs it should hold may have changed."""
+        self._presence.ping_all()
+
+    def _timing(self) -> Timing:
+        """No job's short deadline may make a device seem silent to the others."""
+        timings = [each.job.timing for each in self._jobs.values()]
+        return max(timings, key=lambda each: each.deadline, default=Timing())
 
     @property
     def publish_rate(self) -> float | None:
-        return self._job.timing.link.publish_rate
+        return self._timing().link.publish_rate
 
     @property
     def wake_at(self) -> float:
-        parts = self._job, self._enrolment, self._dispatch, self._presence, self._fetcher
-        return min([part.wake_at for part in parts]) if self.connected else math.inf
+        if not self.connected:
+            return math.inf
+        jobs = [each.wake_at for each in self._jobs.values()]
+        return min(self._enrolment.wake_at, self._presence.wake_at, *jobs)
 
     def look_ahead(self, events: Iterable[object]) -> None:
         """A shell may show a batch before it hands over each event, which makes them cheaper."""
         received = (each for each in events if isinstance(each, Received))
-        for address, answer in self._transport.open_batch(received):
-            self._job.preview(address, answer)
+        for address, report in self._transport.open_batch(received):
+            if report.answer and (dispatch := self._jobs.get(report.job)):
+                dispatch.job.preview(address, report.answer)
 
     def take(self, event: LinkEvent | Tick | Request) -> None:
         match event:
             case Received():
-                self._intake.receive(event, self._job)
+                self._intake.receive(event)
             case Tick():
                 self._presence.tick()
             case Connected():
                 self.connected = True
                 self._intake.mark_outdated()
                 self._presence.ping_all()
-                self._job.on_connected()
-                self._dispatch.resume(self._job)
+                for dispatch in self._jobs.values():
+                    dispatch.job.on_connected()
+                    dispatch.resume()
             case Disconnected():
                 self.connected = False  # No device is to blame for this, so the clocks stop.
             case Request():
@@ -122,54 +147,76 @@ class Fleet:
 
     def settle(self) -> list[FleetEffect]:
         """After each event: do all that is due, and return the effects, with the `Save` first."""
-        job = self._job
         if self.connected:
             self._enrolment.advance()
             self._presence.advance()
-            while True:
-                more = job.advance()
-                # Of all that a review does, only finding a device short of bytes concerns the
-                # job, and that puts the device up for review again.
-                self._dispatch.advance(job)
-                if not more and not job.reviews:
-                    break
-            job.conclude(self._dispatch.delivered)
-        self._fetcher.abandon(job.take_dismissed(), job.awaited)
-        if self.connected:
-            self._fetcher.advance()
-        job.save()
+        for dispatch in [*self._jobs.values()]:
+            self._settle(dispatch)
         self.roster.flush()
         self._records.put_if_changed("fleet", self.state)
         return [*self._records.drain(), *self._log.drain(), *self._transport.drain()]
 
+    def _settle(self, dispatch: Dispatch) -> None:
+        job = dispatch.job
+        while self.connected:
+            more = job.advance()
+            # Of all that a review does, only finding a device short of bytes concerns the
+            # job, and that puts the device up for review again.
+            dispatch.advance()
+            if not more and not job.reviews:
+                job.conclude(dispatch.delivered)
+                break
+        dispatch.fetcher.abandon(job.take_dismissed(), job.awaited)
+        if self.connected:
+            dispatch.fetcher.advance()
+        job.save()
+
     def _changed(self, device: Device) -> None:
         """A device's standing may have changed, and with it what is worth waiting for."""
         self.roster.changed(device)
-        if device.back_at is not None or not device.reachable(self._clock.now):
-            self._fetcher.pause(device)
-        self._job.on_changed(device.address)
+        for dispatch in self._jobs.values():
+            if device.back_at is not None or not device.reachable(self._clock.now):
+                dispatch.fetcher.pause(device)
+            dispatch.job.on_changed(device.address)
+        if not self._jobs:
+            self._settled(device)
+
+    def _settled(self, device: Device) -> None:
+        if not any(device.address in each.behind for each in self._jobs.values()):
+            self._presence.expect_heartbeat(device)
 
     def _on_request(self, request: Request) -> None:
         control = request.control
         try:
             match control:
                 case Revoke():
-                    text = self._revoke(control.device)
+                    reply = Reply(self._revoke(control.device))
                 case Issue() | Cancel():
-                    text = self._enrolment.tickets.steer(control)
+                    reply = Reply(self._enrolment.tickets.steer(control))
                 case _:
-                    text = self._job.steer(control)
-            self._log.notice(f"operator: {text}")
-            reply = Reply(text)
+                    reply = self.steer(control)
+            self._log.notice(f"operator: {reply.text}")
         except InputError as error:
             reply = Reply(error.cause, error.fix)
         write_audit(self._records, request, reply, self._clock.now)
         self._records.delete(f"request/{request.id}")
         self._records.put(f"reply/{request.id}", reply)
 
+    def steer_job(self, control: JobControl | Apply) -> Reply:
+        if isinstance(control, Apply | Retire) or (self.state.authority and not self._jobs):
+            raise at_a_gateway()
+        return Reply(self.job_named(control.job).steer(control))
+
+    def job_named(self, name: str | None) -> HostedJob:
+        listed = find_job(self._records, name)
+        if listed.retired:
+            raise InputError(f"{listed.name} is retired", "`covey apply` brings a job back.")
+        return self._jobs[listed.number].job
+
     def _revoke(self, name: str) -> str:
         device = self._enrolment.revoke(name)
-        self._job.on_revoked(device.address)
+        for dispatch in self._jobs.values():
+            dispatch.job.on_revoked(device.address)
         self._changed(device)
         self._presence.ping(device, REVOKED)
         return f"{name} is revoked, and the token that it joined with is cancelled"

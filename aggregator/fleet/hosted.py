@@ -1,10 +1,10 @@
-"""What a fleet asks of the job that it hosts. The fleet knows no more of any job than this."""
+"""What a fleet asks of each job that it hosts. The fleet knows no more of any job than this."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from aggregator.controls import AnyControl
+from aggregator.controls import JobControl
 from aggregator.fleet.roster import DeviceView
 from covey.errors import InputError
 from covey.job.traffic import LinkSettings
@@ -77,10 +77,15 @@ class Reviews:
         return everyone
 
 
-class HostedJob:
-    """As it stands, it is no job at all: that of a gateway which has not yet been told of one."""
+def at_a_gateway() -> InputError:
+    return InputError("this is a gateway, which follows its aggregator", "Run that command there.")
 
-    def __init__(self) -> None:
+
+class HostedJob:
+    """A job, as its fleet sees it."""
+
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.name = number, name
         self.reviews = Reviews()
 
     @property
@@ -119,6 +124,9 @@ class HostedJob:
 
     def on_report(self, address: str, report: Report) -> None: ...
 
+    def on_absent(self, address: str) -> None:
+        """The device has reported, and holds nothing of this job."""
+
     def on_answer(self, address: str, answer: Answer) -> Verdict:
         return Verdict.RETURNED
 
@@ -132,11 +140,9 @@ class HostedJob:
     def on_delayed(self, address: str, pending: Pending) -> None:
         """The device is only now told of this, as its order had to wait for its turn."""
 
-    def steer(self, control: AnyControl) -> str:
+    def steer(self, control: JobControl) -> str:
         """Carry out an operator's request, and say what was done. Raises `InputError`."""
-        raise InputError(
-            "this is a gateway, which follows its aggregator", "Run that command there."
-        )
+        raise at_a_gateway()
 
     def advance(self) -> bool:
         """Do whatever is due. True if more may be due at once."""
@@ -148,6 +154,10 @@ class HostedJob:
     def save(self) -> None: ...
 
     # What the fleet asks it.
+
+    def is_for(self, address: str) -> bool:
+        """Whether the device should hold the job."""
+        return True
 
     def pending(self, address: str, begun: Instruction | None) -> Pending:
         """`begun` is what the device was last told to do."""

@@ -49,8 +49,8 @@ class _Conversation:
     queued_at: float = math.inf
     pings: int = 0
     """Since it last spoke."""
-    pinged: bool = False
-    """Since its last order."""
+    last_ping: int = 0
+    """Its `seq`."""
     chunks: int = 0
     """How many it may still ask for."""
     last_want: int = 0
@@ -80,12 +80,13 @@ class Presence:
     def wake_at(self) -> float:
         return max(self._timers[0][0], self._pings_out.opens_at) if self._timers else math.inf
 
-    def was_pinged(self, device: Device) -> bool:
-        return self._conversations[device.address].pinged
+    def last_ping(self, device: Device) -> int:
+        """The `seq` of the last one that asked after it, as it was overdue."""
+        return self._conversations[device.address].last_ping
 
-    def silence(self, device: Device) -> float:
-        """Seconds since it last spoke."""
-        return max(0.0, self._clock.now - device.last_contact)
+    def keepalives_since(self, device: Device) -> float:
+        """The most MQTT pings that it can have sent since it last spoke."""
+        return max(0.0, self._clock.now - device.last_contact) / self._timing().link.keepalive + 2
 
     # What a device sends.
 
@@ -167,7 +168,7 @@ class Presence:
         if order.instruction or order.release or order.settings:
             places = 1 + min(chunk_count(offered), WINDOW)
             self.orders_out.take(device.address, self._clock.now, places)
-        self._transport.send(device.address, order, kind)
+        self._transport.send(device.address, order, kind, order.job)
 
     def ping(self, device: Device, dismissal: str = "") -> None:
         # A revoked device hangs up. A clone stays, as its replies show whether its twin is there.
@@ -179,7 +180,7 @@ class Presence:
         """Its reply may queue behind those of all who were asked, and a ping would add to them."""
         talk = self._conversations[device.address]
         expected = max(_LEAST_WAIT, 2 * talk.pace) + _QUEUE_SECONDS * asked_count
-        talk.wait, talk.pinged = min(expected, self._timing().deadline / 2), False
+        talk.wait = min(expected, self._timing().deadline / 2)
         if not talk.pings:
             self._ping_in(device, talk.wait)
 
@@ -247,7 +248,7 @@ class Presence:
         if talk.pings < _PINGS_AT_MOST:
             self.ping(device)
             self._pings_out.take(device.address, now)
-            talk.pings, talk.pinged = talk.pings + 1, True
+            talk.pings, talk.last_ping = talk.pings + 1, device.sent
             talk.wait = min(2 * talk.wait, timing.deadline / 2)
             slowed = 2 ** max(0, talk.pings - _PINGS_IN_PATIENCE)
             self._ping_in(device, timing.patience / _PINGS_IN_PATIENCE * slowed)

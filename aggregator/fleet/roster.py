@@ -1,6 +1,6 @@
 """What the fleet knows of each device, and the read-only view of that which a job gets."""
 
-import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -29,6 +29,30 @@ class FleetState(msgspec.Struct):
     """Set only at a gateway: the key of the aggregator that it serves."""
     dropped: dict[str, int] = {}
     """Messages, by why they were not taken."""
+
+
+class Account(msgspec.Struct, omit_defaults=True, gc=False):
+    """What the fleet keeps apart for each of a device's jobs."""
+
+    # intake.py
+    receipt: Receipt | None = None
+    """For its latest answer, so that a resent answer is judged once."""
+    unacknowledged: bool = False
+
+    # transport.py
+    spare: int | None = None
+    """The bytes that its budget leaves for the job."""
+    needs_bytes: int = 0
+    """What its next order would cost, if those did not cover it."""
+
+    # roster.py
+    spent: int = 0
+    """Bytes both ways. Those of no job in particular count with job 0."""
+
+    @property
+    def unsettled(self) -> Receipt | None:
+        """The receipt that it has not been seen to get."""
+        return self.receipt if self.unacknowledged else None
 
 
 class Device(msgspec.Struct, omit_defaults=True):
@@ -62,23 +86,20 @@ class Device(msgspec.Struct, omit_defaults=True):
     """Its agent is not known to speak this protocol."""
     tags: dict[str, str] = {}
     version: str = ""
-    device_count: int = 1
-    """How many devices it speaks for: more than one only if it is a gateway."""
     may_upload: bool = False
-    receipt: Receipt | None = None
-    """For its latest answer, so that a resent answer is judged once."""
-    unacknowledged: bool = False
 
     # transport.py
     exchange_key: bytes = b""
     """Its X25519 key, from its join request."""
     usage: Usage = Usage()
-    needs_bytes: int = 0
-    """What its next order would cost, if its budget did not cover it."""
 
     # roster.py
     traffic: dict[str, tuple[int, int]] = {}
     """Bytes up and down, by kind of message."""
+    accounts: dict[int, Account] = {}
+
+    def account(self, job: int) -> Account:
+        return self.accounts.get(job) or self.accounts.setdefault(job, Account())
 
     def reachable(self, by: float) -> bool:
         """Whether it can be expected to hear an order by that time."""
@@ -86,14 +107,9 @@ class Device(msgspec.Struct, omit_defaults=True):
             return False
         return self.back_at is None or self.back_at <= by
 
-    @property
-    def unsettled(self) -> Receipt | None:
-        """The receipt that it has not been seen to get."""
-        return self.receipt if self.unacknowledged else None
-
-    @property
-    def short_of_bytes(self) -> bool:
-        return self.needs_bytes > (math.inf if self.usage.spare is None else self.usage.spare)
+    def short_of_bytes(self, job: int) -> bool:
+        account = self.accounts.get(job)
+        return bool(account and account.spare is not None and account.needs_bytes > account.spare)
 
 
 class DeviceView(Enrolled, Protocol):
@@ -114,8 +130,7 @@ class DeviceView(Enrolled, Protocol):
     @property
     def back_at(self) -> float | None: ...
 
-    @property
-    def short_of_bytes(self) -> bool: ...
+    def short_of_bytes(self, job: int) -> bool: ...
 
     def reachable(self, by: float) -> bool: ...
 
@@ -131,12 +146,8 @@ class FleetView(Protocol):
         """By address."""
 
     @property
-    def by_name(self) -> Mapping[str, DeviceView]:
-        """Those that are not revoked."""
-
-    @property
-    def spent(self) -> int:
-        """Bytes so far, both ways."""
+    def spent(self) -> Mapping[int, int]:
+        """Each job's bytes so far, both ways."""
 
 
 class Roster:
@@ -146,7 +157,9 @@ class Roster:
         self.id, self._records = id, records
         self.devices = {each.address: each for each in records.each("device/", Device)}
         self.by_name = {each.name: each for each in self.devices.values() if not each.revoked}
-        self.spent = sum(sum(map(sum, each.traffic.values())) for each in self.devices.values())
+        self.spent = Counter[int]()
+        for device in self.devices.values():
+            self.spent.update({job: each.spent for job, each in device.accounts.items()})
         self._changed: dict[str, Device] = {}
 
     def add(self, device: Device) -> None:
@@ -159,10 +172,11 @@ class Roster:
     def changed(self, device: Device) -> None:
         self._changed[device.address] = device
 
-    def count(self, device: Device, kind: str, up: int, down: int) -> None:
+    def count(self, device: Device, kind: str, up: int, down: int, job: int = 0) -> None:
         before = device.traffic.get(kind, (0, 0))
         device.traffic[kind] = before[0] + up, before[1] + down
-        self.spent += up + down
+        device.account(job).spent += up + down
+        self.spent[job] += up + down
         self.changed(device)
 
     def flush(self) -> None:

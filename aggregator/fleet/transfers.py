@@ -95,17 +95,21 @@ class _Fetch:
 
 
 class AnswerFetcher:
-    """Fetches large answers in chunks, a bounded number at a time."""
+    """Fetches one job's large answers in chunks, a bounded number at a time."""
 
     def __init__(
-        self, records: Records, transport: Transport, presence: Presence, clock: Clock
+        self, job: int, records: Records, transport: Transport, presence: Presence, clock: Clock
     ) -> None:
-        self._records, self._transport = records, transport
+        self._job, self._records, self._transport = job, records, transport
         self._presence, self._clock = presence, clock
         self._queue: dict[str, _Fetch] = {}
 
     def __contains__(self, device: Device) -> bool:
         return device.address in self._queue
+
+    def awaits(self, device: Device, chunk: Chunk) -> bool:
+        fetch = self._queue.get(device.address)
+        return fetch is not None and chunk.digest == handle_of(fetch.download.ref)
 
     def kind(self, device: Device) -> str:
         """Of traffic."""
@@ -130,9 +134,7 @@ class AnswerFetcher:
         return self._finish(device)
 
     def on_chunk(self, device: Device, chunk: Chunk) -> PayloadAnswer | None:
-        download = self._queue[device.address].download
-        if chunk.digest == handle_of(download.ref):
-            download.add(chunk, self._clock.now)
+        self._queue[device.address].download.add(chunk, self._clock.now)
         return self._finish(device)
 
     def _finish(self, device: Device) -> PayloadAnswer | None:
@@ -167,4 +169,4 @@ class AnswerFetcher:
         for fetch in self._active():
             if fetch.download.due(now):
                 want = fetch.download.want(self._presence.next_seq(fetch.device), now)
-                self._transport.send(fetch.device.address, want, fetch.kind)
+                self._transport.send(fetch.device.address, want, fetch.kind, self._job)

@@ -9,12 +9,11 @@ from aggregator.fleet.roster import Device, Roster
 from covey.errors import GarbageError
 from covey.events import Publish, Received
 from covey.wire import cost, topics
-from covey.wire.answers import Answer
 from covey.wire.chunks import size_of
 from covey.wire.envelope import Channel, Signer
 from covey.wire.handshake import JoinRequest, key_offer, open_join
 from covey.wire.instructions import masking_bytes, room_for
-from covey.wire.messages import Join, Message, Order, Report, Usage, Welcome
+from covey.wire.messages import Flag, Join, Message, Order, Report, Welcome
 from covey.wire.topics import Lane, topic
 
 _MOST_FOR_CONNECTING = 1000
@@ -44,8 +43,8 @@ class Transport:
     def reload_logins(self) -> None:
         self._effects.append(LoginsChanged())
 
-    def send(self, address: str, message: Message, kind: str) -> None:
-        """`kind` is the kind of traffic that it counts as.
+    def send(self, address: str, message: Message, kind: str, job: int = 0) -> None:
+        """It counts as that kind of traffic, of that job.
 
         It is lost if the device has given no exchange key, as nothing goes out unsealed.
         """
@@ -54,16 +53,16 @@ class Transport:
         if lane == Lane.WELCOME and request and topics.address_of(request.join.key) == address:
             self._publish(address, Publish(name, request.channel.seal(name, message)), kind)
         elif channel := self._channel(self._roster.devices[address]):
-            self._publish(address, Publish(name, channel.seal(name, message)), kind)
+            self._publish(address, Publish(name, channel.seal(name, message)), kind, job)
 
     def offer_key(self, address: str) -> None:
         name = topic(self._roster.id, address, Lane.WELCOME)
         self._publish(address, Publish(name, self._offer), "enrol")
 
-    def _publish(self, address: str, message: Publish, kind: str) -> None:
+    def _publish(self, address: str, message: Publish, kind: str, job: int = 0) -> None:
         if device := self._roster.devices.get(address):
             size = cost.publish_bytes(message.topic, len(message.payload))
-            self._roster.count(device, kind, cost.PUBACK_BYTES, size)
+            self._roster.count(device, kind, cost.PUBACK_BYTES, size, job)
         self._effects.append(message)
 
     def _channel(self, device: Device) -> Channel | None:
@@ -92,8 +91,8 @@ class Transport:
         device.exchange_key = self._request.exchange_key
         self._channels[device.address] = self._request.channel
 
-    def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Answer]]:
-        """Open a batch ahead of `open`. Returns its answers, with their addresses.
+    def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Report]]:
+        """Open a batch ahead of `open`. Returns the reports with answers, and their addresses.
 
         The updates can then be checked in a row, while that code is in the processor's cache.
         """
@@ -105,29 +104,36 @@ class Transport:
                 with contextlib.suppress(GarbageError):
                     message = self._opened[event] = self.open(event, device)
                     if isinstance(message, Report) and message.answer:
-                        answers.append((address, message.answer))
+                        answers.append((address, message))
         return answers
 
-    def count_received(self, device: Device, event: Received, kind: str) -> None:
+    def count_received(self, device: Device, event: Received, kind: str, job: int) -> None:
         size = cost.publish_bytes(event.topic, len(event.payload))
-        self._roster.count(device, kind, size, cost.PUBACK_BYTES)
+        self._roster.count(device, kind, size, cost.PUBACK_BYTES, job)
 
-    def count_link(self, device: Device, usage: Usage, most_pings: float, hello: bool) -> None:
+    def count_link(self, device: Device, report: Report, most_pings: float) -> None:
         """What the device says its link cost: only as much as is credible, as all pay for it."""
-        before = device.usage
+        before, usage, hello = device.usage, report.usage, bool(report.flags & Flag.HELLO)
+        if usage is None:
+            return
         most = round(2 * most_pings * cost.PING.up) + hello * _MOST_FOR_CONNECTING
         claims = usage.link_up - before.link_up, usage.link_down - before.link_down
         up, down = (min(max(claim, 0), most) for claim in claims)
         self._roster.count(device, "link", up, down)
         device.usage = usage
-        if usage.spare is not None:  # Even the smallest instruction costs this.
-            device.needs_bytes = max(device.needs_bytes, cost.billed_exchange(0))
+
+    def note_spare(self, device: Device, job: int, spare: int | None) -> None:
+        account = device.account(job)
+        account.spare = spare
+        if spare is not None:  # Even the smallest instruction costs this.
+            account.needs_bytes = max(account.needs_bytes, cost.billed_exchange(0))
 
     def can_afford(self, device: Device, order: Order) -> bool:
         """Whether the device's budget covers the order and its answer. If not, it sits out."""
-        if device.usage.spare is None or not (order.instruction or order.paths):
+        account = device.account(order.job)
+        if account.spare is None or not (order.instruction or order.paths):
             return True
         carried = sum(map(size_of, order.blobs)) + masking_bytes(order.instruction)
         billed = cost.billed_exchange(carried + room_for(order.instruction))
-        device.needs_bytes = billed if billed > device.usage.spare else 0
-        return not device.needs_bytes
+        account.needs_bytes = billed if billed > account.spare else 0
+        return not account.needs_bytes

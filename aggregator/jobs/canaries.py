@@ -5,6 +5,7 @@ from collections.abc import Container
 
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.releases import ReleaseRecord
+from covey.revision import Revision
 
 LONGEST_DEFAULT_SOAK = 600.0
 """Any longer, and good releases are often lost to canaries whose links drop meanwhile."""
@@ -16,10 +17,15 @@ def default_soak(trained_seconds: float, waiting: int) -> float:
 
 
 def recruit(
-    participants: Participants, canaries: set[str], share: float, entry: ReleaseRecord, by: float
+    participants: Participants,
+    canaries: set[str],
+    share: float,
+    entry: ReleaseRecord,
+    revision: Revision,
+    by: float,
 ) -> list[str] | None:
     """The devices that bring the canaries up to a share of the fleet; None if none is there."""
-    fleet = [each for each in participants.members(entry.cohort) if each.present(by)]
+    fleet = [x for x in participants.members(entry.cohort) if x.present(by) and x.can_run(revision)]
     others = [each for each in fleet if each.address not in canaries]
     wanted = max(0, math.ceil(share * len(fleet)) - (len(fleet) - len(others)))
     scorers = [each for each in others if each.can_score(by) and not each.reported.stopped]

@@ -64,6 +64,7 @@ class CohortTraining:
         turns, rollout, fleet, rounds = self._turns, self._rollout, self._fleet, self.rounds
         live, tag = self._releases.catalogue.live, self._settings.job.cohorts.tag
         steered = rollout.state.pinned or self._releases.catalogue.overruled
+        steered |= not (self._releases.live and rounds.can_train_on(self._releases.live))
         if self.busy and (turns.base != live or not tag or steered):
             rounds.end_cohort()
             turns.queue = []

@@ -6,7 +6,9 @@
 import os
 from collections.abc import Iterable
 
-from aggregator.controls import AnyControl, Stats
+from msgspec.structs import replace
+
+from aggregator.controls import JobControl, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.contributions import ContributionStore, is_kept
@@ -15,27 +17,28 @@ from aggregator.jobs.journal import Journal
 from aggregator.jobs.orders import weights_for, write_order
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
-from aggregator.jobs.profiling import take_summary
+from aggregator.jobs.profiling import forget_summaries, take_summary
 from aggregator.jobs.records import Reported
-from aggregator.jobs.releases import ReleaseStore
+from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.stats import StatsQueries
 from covey.algorithms import kind_of
 from covey.combinations import objection_to_gateways
 from covey.errors import GarbageError
 from covey.events import Clock
+from covey.faults import Code, Fault
 from covey.job import Job
 from covey.memo import NO_MEMO, Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
 from covey.privacy.scores import fault_in_scores
-from covey.reporting import describe_fault
-from covey.revision import RevisionStore, split_setup
+from covey.reporting import read_fault
+from covey.revision import RevisionStore
 from covey.stages.merge import fault_in_update
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline, FaultCode, Findings, PayloadAnswer, Scores, Update
 from covey.wire.envelope import ED25519, Ed25519
-from covey.wire.instructions import Instruction, Query, Score, Train, revisions_of, room_for
+from covey.wire.instructions import Instruction, Query, Score, Train, room_for
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
 
 
@@ -44,6 +47,7 @@ class JobHost(HostedJob):
 
     def __init__(
         self,
+        number: int,
         job: Job,
         fleet: FleetView,
         records: Records,
@@ -53,11 +57,12 @@ class JobHost(HostedJob):
         scheme: Ed25519 = ED25519,
         memo: Memo = NO_MEMO,
     ) -> None:
-        super().__init__()
-        self._records, self._clock, self._log = records, clock, log
-        self.settings = settings = JobSettings(job, records)
+        super().__init__(number, job.name)
+        self._records, self._clock, self.log = records, clock, log
+        self.settings = settings = JobSettings(number, job, records)
         self.revisions = RevisionStore(records, memo)
         self.revisions.load()
+        self.revisions.graph = settings.term.graph
         self.history = History(records)
         self.releases = ReleaseStore(records)
         self.participants = Participants(fleet, settings, records, clock, log)
@@ -99,9 +104,27 @@ class JobHost(HostedJob):
         return self.gateway_objection if participant.device.gateway else ""
 
     def release_for(self, participant: Participant) -> Release | None:
-        """The one that the device should serve."""
+        """The one that the device should serve; None if it is to keep what it has."""
         entry = self.releases.live_for(self.participants.cohort_of(participant))
-        return entry.release if entry else None
+        if entry and not self.can_run(participant, entry):
+            earlier = reversed(self.releases.entries.values())
+            fit = (x for x in earlier if x.state == "superseded" and not x.cohort)
+            best = next((x.release for x in fit if self.can_run(participant, x)), None)
+            # With no model at all, it may as well have one for another program to run.
+            return best or (None if participant.reported.release else entry.release)
+        return entry.release if entry else NO_RELEASE
+
+    def can_run(self, participant: Participant, entry: ReleaseRecord) -> bool:
+        return participant.can_run(self.revisions[entry.revision])
+
+    def use_graph(self, graph: bytes | None) -> None:
+        """Devices are told with the settings. With None, they describe their data again."""
+        self.revisions.graph = graph
+        self.settings.set_term(replace(self.settings.term, graph=graph))
+        self.contributions.forget()
+        forget_summaries(self._records)
+        self.participants.index.forget()
+        self.reviews.add_everyone()
 
     @property
     def candidate_weights(self) -> bytes:
@@ -111,7 +134,7 @@ class JobHost(HostedJob):
     def apply_settings(self, job: Job, notice: str = "applied the edited job") -> None:
         self.settings.apply(job)
         self.participants.index.forget()
-        self._log.notice(notice)
+        self.log.notice(notice)
         for address in self.participants.by_address:
             self._reselect(address)
         for gateway in self.participants.gateways if self.gateway_objection else ():
@@ -128,7 +151,7 @@ class JobHost(HostedJob):
             {*wanted, *self.releases.weights_kept(), *self.polls.weights_asked_about()}
         )
 
-    def steer(self, control: AnyControl) -> str:
+    def steer(self, control: JobControl) -> str:
         return self.stats.ask(control) if isinstance(control, Stats) else super().steer(control)
 
     def save(self) -> None:
@@ -163,7 +186,7 @@ class JobHost(HostedJob):
     # Reports and answers.
 
     def on_report(self, address: str, report: Report) -> None:
-        participant, compiled = self.participants[address], self.revisions.first is not None
+        participant, compiled = self.participants[address], not self.revisions.profiling
         gateway, current = participant.device.gateway, report.setup.startswith(self.settings.id)
         reason = self.objection_to(participant) or self._describe(report.reason)
         windows = report.windows
@@ -174,6 +197,10 @@ class JobHost(HostedJob):
         if report.summary and current and not compiled:
             fault = take_summary(self._records, address, report.summary, self.settings.job)
             reason = reason or fault
+        lacks = participant.reported.lacks
+        if current and (report.windows or report.reason):  # Otherwise it has yet to look.
+            faults = (self._read(x) for x in report.notices if x.code == Code.LACKS_SENSOR)
+            lacks = tuple(name for fault in faults for name in fault.names)
         reported = Reported(
             report.setup,
             report.weights,
@@ -189,11 +216,24 @@ class JobHost(HostedJob):
             notices=tuple(map(self._describe, report.notices)),
             conventions=report.conventions if current and not compiled else None,
             new_data=bool(report.flags & Flag.NEW_DATA),
+            refuses_job=bool(report.flags & Flag.REFUSES),
+            lacks=lacks,
+            device_count=max(1, report.behind) if gateway else 1,
         )
         self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
 
+    def on_absent(self, address: str) -> None:
+        if self.participants[address].reported.setup:
+            self.participants.on_report(address, Reported(), 0)
+
+    def is_for(self, address: str) -> bool:
+        return not self.participants.is_outside(self.participants[address].device)
+
     def _describe(self, fault: FaultCode | None) -> str:
-        return describe_fault(fault, self.settings.job, self.revisions.first)
+        return self._read(fault).sentence if fault else ""
+
+    def _read(self, fault: FaultCode) -> Fault:
+        return read_fault(fault, self.settings.job, self.revisions)
 
     def preview(self, address: str, answer: Answer) -> None:
         inline = isinstance(answer, Update) and isinstance(answer.payload, bytes)
@@ -216,7 +256,7 @@ class JobHost(HostedJob):
             blame = f"its answer was rejected: {fault}"
             participants.count_rejected(address)
             name = participants[address].name
-            self._log.notice(f"rejected an answer from {name}: {fault}", warning=True)
+            self.log.notice(f"rejected an answer from {name}: {fault}", warning=True)
         elif isinstance(answer, Update):
             participants.count_dense(address, self.revisions.codec.lossless_bytes)
         if isinstance(answer, Decline) or isinstance(poll.exchange.instruction, Train):
@@ -228,9 +268,6 @@ class JobHost(HostedJob):
         return verdict
 
     def _fault_in(self, participant: Participant, answer: Answer, poll: Poll) -> str:
-        held = split_setup(participant.reported.setup)
-        if held.lacks(revisions_of(poll.exchange.instruction)) and not isinstance(answer, Decline):
-            return "it does not hold the edited [data] settings. Upgrade the agent"
         if poll.exchange.has_steps:
             return poll.exchange.fault_in(participant, answer)
         subject, revision = poll.subject, self.revisions[poll.subject.revision]
@@ -260,19 +297,12 @@ class JobHost(HostedJob):
         if polls := self.polls.of(address):
             asked = [p.exchange.instruction_for(address) for p in polls if address in p.waiting]
             instruction = begun if begun in asked else min(asked, key=_urgency, default=None)
-        said, release = participant.reported, self.release_for(participant) or NO_RELEASE
-        held = not release.number or release.weights in split_ids(said.weights)
-        serving = said.release == release.number and said.weights.startswith(release.weights)
-        # Out of budget, it still gets a rollback, for which it kept a reserve and the weights.
-        affordable = not participant.device.short_of_bytes or (
-            held and release.number < said.release
-        )
+        said, release = participant.reported, self.release_for(participant)
+        settings = None if said.setup.startswith(self.settings.id) else self.settings.id
+        if said.refuses_job:
+            return Pending(settings)
         return Pending(
-            None if said.setup.startswith(self.settings.id) else self.settings.id,
-            instruction,
-            release
-            if affordable and not serving and not participant.refuses(release.number)
-            else None,
+            settings, instruction, release if release and _is_due(release, participant) else None
         )
 
     def supply(self, address: str, pending: Pending, offer: Offer) -> Order:
@@ -304,6 +334,15 @@ class JobHost(HostedJob):
 
     def take_dismissed(self) -> list[str]:
         return self.polls.take_dismissed()
+
+
+def _is_due(release: Release, participant: Participant) -> bool:
+    said = participant.reported
+    held = not release.number or release.weights in split_ids(said.weights)
+    serving = said.release == release.number and said.weights.startswith(release.weights)
+    # Out of budget, it still gets a rollback, for which it kept a reserve and the weights.
+    affordable = not participant.short_of_bytes or (held and release.number < said.release)
+    return affordable and not serving and not participant.refuses(release.number)
 
 
 def _urgency(instruction: Instruction) -> tuple[bool, int]:

@@ -27,7 +27,7 @@ class Round(msgspec.Struct, frozen=True):
     merged: int
     chosen: int
     spent: int
-    """The fleet's bytes so far, both ways."""
+    """The job's bytes so far, both ways."""
     dense: int
 
 
@@ -87,7 +87,7 @@ class Journal:
         participants, cohort = self._participants, before.cohort
         participants.count_merged(merged, None if cohort else round)
         if not cohort:
-            spent, dense = participants.fleet.spent, participants.dense
+            spent, dense = participants.spent, participants.dense
             entry = Round(round, self._clock.now, loss, len(merged), asked, spent, dense)
             write_round(self._records, entry, before.round)
         self._log.notice(

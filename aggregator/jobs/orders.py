@@ -1,13 +1,15 @@
 """Writes the job's part of an order: what a device lacks, and the cheapest way to each model."""
 
 from functools import partial
+from itertools import starmap
 
 from aggregator.fleet.hosted import Offer, Pending
 from aggregator.jobs.history import History, Route
 from aggregator.jobs.records import Reported
 from aggregator.jobs.settings import JobSettings
 from covey.revision import FIRST, RevisionStore, split_setup
-from covey.wire.instructions import revisions_of, weights_of
+from covey.wire.fields import Blob
+from covey.wire.instructions import Query, revisions_of, weights_of
 from covey.wire.messages import Order, WeightsPath, split_ids
 
 
@@ -28,53 +30,64 @@ def write_order(
     offer: Offer,
 ) -> Order:
     """`keep` names weights that may become a release."""
-    weights, held, first = weights_for(pending), split_setup(reported.setup), revisions.first
-    revision = None
-    if first and (weights or pending.instruction) and held.first != first.id:
-        revision = offer(first.id, lambda: revisions.packed() or b"", "setup")
-    named = [
-        *revisions_of(pending.instruction),
-        pending.release.revision if pending.release else FIRST,
-    ]
-    routes = _routes(reported, weights, keep, history, revisions.codec.lossless_bytes)
+    held, wanted = split_setup(reported.setup), _graphs_by_weights(pending, revisions)
+    named = [pending.release.revision] if pending.release and pending.release.number else []
+    # A query that comes before there is a graph is about the profile, and needs none.
+    if pending.instruction and not (revisions.profiling and isinstance(pending.instruction, Query)):
+        named += revisions_of(pending.instruction)
+        named += [] if revisions.graph is None else [revisions.graph]
+    named, first = revisions.with_graphs(named), revisions.first
+
+    def revision(name: bytes) -> Blob:
+        return offer(revisions[name].id, lambda: revisions.content(name) or b"", "setup")
+
+    def path(route: Route, graph: bytes) -> WeightsPath:
+        content = offer(route, partial(history.content, route), "weights")
+        return WeightsPath(route.target, content, route.base, graph)
+
     return Order(
         0,
         b"",
         0,
         instruction=pending.instruction,
-        paths=tuple(
-            WeightsPath(
-                route.target, offer(route, partial(history.content, route), "weights"), route.base
-            )
-            for route in routes
-        ),
+        paths=tuple(starmap(path, _routes(reported, wanted, keep, history, revisions))),
         keep=keep,
         release=pending.release,
         settings=offer(settings.id, lambda: settings.packed, "setup") if pending.settings else None,
-        revision=revision,
-        revisions=tuple(
-            offer(name, revisions[name].data_settings.encode, "setup") for name in held.lacks(named)
-        ),
+        revision=revision(FIRST) if first and FIRST in named and held.first != first.id else None,
+        revisions=tuple(map(revision, held.lacks(named))),
     )
 
 
+def _graphs_by_weights(pending: Pending, revisions: RevisionStore) -> dict[bytes, bytes]:
+    instruction, release = pending.instruction, pending.release
+    names = dict(zip(weights_of(instruction), revisions_of(instruction), strict=False))
+    names |= {release.weights: release.revision} if release else {}
+    return {weights: revisions[names[weights]].graph for weights in weights_for(pending)}
+
+
 def _routes(
-    reported: Reported, targets: list[bytes], keep: bytes, history: History, snapshot_bytes: int
-) -> list[Route]:
+    reported: Reported,
+    targets: dict[bytes, bytes],
+    keep: bytes,
+    history: History,
+    revisions: RevisionStore,
+) -> list[tuple[Route, bytes]]:
+    """Each with the graph that its weights are of."""
     held = set(split_ids(reported.weights))
-    routes: list[Route] = []
-    for target in targets:
+    routes: list[tuple[Route, bytes]] = []
+    for target, graph in targets.items():
         if target in held:
             continue
-        route = history.route(target, held, snapshot_bytes)
+        route = history.route(target, held, revisions.codec_of(graph).lossless_bytes)
         if reported.wants_snapshot:
             route = Route(target, None)
         elif keep in route.through[:-1]:
             # It passes the candidate on the way, so it keeps it and never has to go back.
             split = route.through.index(keep) + 1
-            routes.append(Route(keep, route.base, route.through[:split]))
+            routes.append((Route(keep, route.base, route.through[:split]), graph))
             route = Route(target, keep, route.through[split:])
             held.add(keep)
-        routes.append(route)
+        routes.append((route, graph))
         held.add(target)
     return routes

@@ -1,6 +1,7 @@
 """The devices as one job sees them: what each has reported, what it has done, and who can work."""
 
 import bisect
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from aggregator.jobs.index import DeviceGroup, DeviceIndex
 from aggregator.jobs.records import Participation, Reported
 from aggregator.jobs.settings import JobSettings
 from covey.events import Clock
+from covey.job.train import chooses
 from covey.operator_log import OperatorLog
+from covey.revision import Revision
 from covey.sampling import by_name, draw, sample
 from covey.stages.stage import Doubt
 from covey.state.records import Records
@@ -24,10 +27,10 @@ _NEEDS_KEPT = 4
 class Participant:
     """A device in a job: the fleet's view of it, and the job's own record."""
 
-    __slots__ = "address", "device", "name", "record"
+    __slots__ = "_job", "address", "device", "name", "record"
 
-    def __init__(self, device: DeviceView, record: Participation) -> None:
-        self.device, self.record = device, record
+    def __init__(self, job: int, device: DeviceView, record: Participation) -> None:
+        self._job, self.device, self.record = job, device, record
         self.address, self.name = device.address, device.name
 
     @property
@@ -40,7 +43,8 @@ class Participant:
 
     @property
     def device_count(self) -> int:
-        return self.device.device_count
+        """How many devices it speaks for: more than one only if it is a gateway."""
+        return self.record.reported.device_count
 
     @property
     def rounds_merged(self) -> int:
@@ -61,9 +65,21 @@ class Participant:
     def refuses(self, release: int) -> bool:
         return self.reported.refused is not None and self.reported.refused[0] == release
 
+    def can_run(self, revision: Revision) -> bool:
+        return not any(name in revision.data.channels for name in self.reported.lacks)
+
     def present(self, by: float) -> bool:
         """Whether it can be expected to hear an order by that time, and to afford it."""
-        return not self.device.short_of_bytes and self.device.reachable(by)
+        return self.takes_part and not self.short_of_bytes and self.device.reachable(by)
+
+    @property
+    def short_of_bytes(self) -> bool:
+        return self.device.short_of_bytes(self._job)
+
+    @property
+    def takes_part(self) -> bool:
+        """The job is for it, and its owner does not refuse the job."""
+        return not (self.record.outside or self.record.reported.refuses_job)
 
     def can_train(self, by: float) -> bool:
         said = self.record.reported
@@ -104,6 +120,14 @@ def _last_chance(participant: Participant) -> int:
     return participant.record.last_chance
 
 
+def _is_enrolled(participant: Participant, by: float) -> bool:
+    return participant.takes_part and not participant.device.revoked
+
+
+def _lacks_a_sensor(participant: Participant, by: float) -> bool:
+    return bool(participant.reported.lacks) and _is_enrolled(participant, by)
+
+
 class Participants:
     """Every device's record in the job. Only its methods change one."""
 
@@ -118,7 +142,9 @@ class Participants:
         self.fleet, self._settings, self._records, self._log = fleet, settings, records, log
         stored = {each.address: each for each in records.each("participant/", Participation)}
         self.by_address = {
-            address: Participant(device, stored.get(address) or Participation(address))
+            address: Participant(
+                settings.number, device, stored.get(address) or Participation(address)
+            )
             for address, device in fleet.devices.items()
         }
         self.gateways = [each for each in self.by_address.values() if each.device.gateway]
@@ -127,6 +153,17 @@ class Participants:
             self.by_address, lambda: clock.now + settings.timing.patience, self.cohort_of
         )
         self._unsaved: dict[str, Participation] = {}
+        self.site_tags: Mapping[str, str] = {}
+        """At a gateway, its own."""
+
+    @property
+    def spent(self) -> int:
+        """The job's bytes so far, both ways."""
+        return self.fleet.spent.get(self._settings.number, 0)
+
+    def __len__(self) -> int:
+        """How many take part and are not revoked."""
+        return len(self.index.group(_is_enrolled))
 
     def __getitem__(self, address: str) -> Participant:
         return self.by_address[address]
@@ -145,17 +182,25 @@ class Participants:
 
     def members(self, cohort: str = "") -> list[Participant]:
         """Those with a tag such as "city=oslo", or with none given, all."""
-        (key, _, value), everyone = cohort.partition("="), self.by_address.values()
-        return [each for each in everyone if each.tags.get(key) == value] if cohort else [*everyone]
+        key, _, value = cohort.partition("=")
+        everyone = [each for each in self.by_address.values() if each.takes_part]
+        return [each for each in everyone if each.tags.get(key) == value] if cohort else everyone
 
     def enrolled(self) -> list[Participant]:
-        return [each for each in self.by_address.values() if not each.device.revoked]
+        return [each for each in self.members() if not each.device.revoked]
 
     @property
     def enrolled_count(self) -> int:
         """Counting all that are behind a gateway."""
-        behind = sum(each.device_count - 1 for each in self.gateways if not each.device.revoked)
-        return len(self.fleet.by_name) + behind
+        return self.device_count(self.index.group(_is_enrolled))
+
+    @property
+    def least(self) -> int:
+        """How many a round needs, once the job has begun. A new sensor may be on only a few."""
+        wanted = math.ceil((self._settings.job.train.min_devices or 1) / 2)
+        if not (lacking := len(self.index.group(_lacks_a_sensor))):
+            return wanted
+        return max(1, min(wanted, self.enrolled_count - lacking))
 
     def trainers(self, cohort: str = "", *, with_news: bool = False) -> DeviceGroup[Participant]:
         """Under fair selection, those that have waited longest to train come first."""
@@ -198,10 +243,11 @@ class Participants:
 
     def add(self, device: DeviceView) -> None:
         joined = self.by_address[device.address] = Participant(
-            device, Participation(device.address)
+            self._settings.number, device, Participation(device.address)
         )
         self.gateways += [joined] * device.gateway
         self._changed(device.address)
+        self.reselect(joined)
 
     def on_report(self, address: str, reported: Reported, model_bytes: int) -> None:
         """A float32 system would send each model that the device needed, and now holds, once."""
@@ -276,12 +322,23 @@ class Participants:
                     f"{each.name}: {reason or 'its sums are used again'}", warning=bool(reason)
                 )
 
+    def is_outside(self, device: DeviceView) -> bool:
+        """A gateway gets every job, and chooses among its own devices, which have its tags too."""
+        patterns = self._settings.job.devices
+        return bool(patterns) and not (
+            device.gateway or chooses(patterns, device.name, {**self.site_tags, **device.tags})
+        )
+
     def reselect(self, participant: Participant) -> bool:
-        """True if `train.devices` has just come to leave it out."""
-        passed_over = not self._settings.job.train.chooses(participant.name, participant.tags)
-        if changed := passed_over != participant.record.passed_over:
-            self._changed(participant.address).passed_over = passed_over
-        return changed and passed_over
+        """True if the job has just come to leave it out of training."""
+        record, outside = participant.record, self.is_outside(participant.device)
+        trains = chooses(self._settings.job.train.devices, participant.name, participant.tags)
+        passed_over = outside or record.reported.refuses_job or not trains
+        was_passed_over = record.passed_over
+        if (outside, passed_over) != (record.outside, was_passed_over):
+            self._changed(participant.address)
+            record.outside, record.passed_over = outside, passed_over
+        return passed_over and not was_passed_over
 
     def count_doubts(self, doubts: Iterable[Doubt]) -> None:
         for doubt in doubts:

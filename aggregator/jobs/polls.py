@@ -182,14 +182,13 @@ class Polls:
         self.by_id: dict[int, Poll] = {}
         self.by_address: dict[str, list[Poll]] = {}
         self._dismissed: list[str] = []
-        fleet = participants.fleet
         self._setup = StageSetup(
             records,
             log,
             revisions,
             participants.by_address,
-            fleet.by_name,
-            fleet.id,
+            participants,
+            participants.fleet.id,
             self.new_id,
             entropy,
             scheme,

@@ -1,4 +1,4 @@
-"""Before round 1: wait for devices, and have a model built from what they say of their data."""
+"""For each new graph: wait for devices, and have a model built from what they say of their data."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.settings import JobSettings
-from covey.codec import Vector
 from covey.conventions import Conventions, agree
 from covey.errors import CoveyError
 from covey.events import Clock
@@ -19,7 +18,8 @@ from covey.job.traits import Trait
 from covey.logs.limits import MAX_CLASSES
 from covey.operator_log import OperatorLog
 from covey.privacy.profiling import SURVEY_RECORD
-from covey.profile import Profile, Summary, pool, profile_of
+from covey.profile import Profile, Summary, pool, profile_of, with_classes
+from covey.revision import FIRST
 from covey.state.records import Records
 from covey.tasks import task_of
 from covey.wire.instructions import Query
@@ -28,19 +28,12 @@ _GATHER_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class Compile:
-    """An effect: build the plan, which may read the user's files, and send back `Compiled`."""
+class Profiled:
+    """The job to compile, with what it left open settled, and the profile of the fleet's data."""
 
     job: Job
-    profile: Profile
-
-
-@dataclass(frozen=True, slots=True)
-class Compiled:
-    """An event: the job's first revision, packed, and its first weights."""
-
-    revision: bytes
-    weights: Vector
+    profile: Profile | None
+    """None if the devices were not asked."""
 
 
 def take_summary(records: Records, address: str, summary: Summary, job: Job) -> str:
@@ -70,8 +63,7 @@ def read_summary(records: Records, participant: Participant) -> Summary | None:
 
 
 def forget_summaries(records: Records) -> None:
-    for key in records.names("summary/"):
-        records.delete(key)
+    records.delete_all("summary/")
 
 
 def conventions_of(ready: Sequence[Participant]) -> Conventions:
@@ -80,7 +72,11 @@ def conventions_of(ready: Sequence[Participant]) -> Conventions:
 
 
 def checked_profile(whole: Summary, job: Job) -> Profile:
-    profile = profile_of(whole)
+    profile = (
+        with_classes(profile_of(whole), job.model.classes)
+        if job.model.classes
+        else profile_of(whole)
+    )
     if Trait.CLASSES in task_of(job).gives and not 2 <= len(profile.classes) <= MAX_CLASSES:
         raise CoveyError(
             f"the devices have {len(profile.classes)} class(es) between them; classifying needs 2 "
@@ -92,7 +88,8 @@ def checked_profile(whole: Summary, job: Job) -> Profile:
 
 def _is_reading(participant: Participant, by: float) -> bool:
     said = participant.reported
-    return said.windows is None and not said.reason and participant.device.reachable(by)
+    unread = said.windows is None and not said.reason
+    return unread and participant.takes_part and participant.device.reachable(by)
 
 
 @dataclass(frozen=True)
@@ -117,21 +114,18 @@ class Profiling:
     def __post_init__(self) -> None:
         self._gathered, self._last_arrival = 0, self._clock.now
         self._failures, self._wait = 0, Wait(until=0.0)
-        self._effects: list[Compile] = []
+        self.found: Profiled | None = None
         self.compiling = False
+        """No more is asked of the devices."""
         self.settled: Job | None = None
         """The job to profile in place of this one, whose devices do not agree on rate or units."""
         self.poll = self._polls.resume("survey")
-
-    def drain(self) -> list[Compile]:
-        effects, self._effects = self._effects, []
-        return effects
 
     def forget(self) -> None:
         if self.poll:
             self.poll.close()
         self.compiling, self.poll, self._wait = False, None, Wait(until=0.0)
-        self.settled = None
+        self.settled = self.found = None
         self._records.delete(SURVEY_RECORD)
         forget_summaries(self._records)
         self._participants.index.forget()
@@ -153,9 +147,11 @@ class Profiling:
         if (count := self._participants.device_count(ready)) > self._gathered:
             self._last_arrival = now
         self._gathered = count
-        if count < (needed := max(job.train.min_devices or 1, stages.least_devices)):
+        is_first = self._settings.term.graph == FIRST
+        needed = (job.train.min_devices or 1) if is_first else self._participants.least
+        if count < (needed := max(needed, stages.least_devices)):
             return Wait(f"{count} of {needed} devices are ready")
-        # The classes and the normalisation are fixed for good, so give stragglers a moment.
+        # The classes and the normalisation are fixed for long, so give stragglers a moment.
         settle = 0 if job.train.min_devices else _GATHER_SECONDS
         if self._participants.index.group(_is_reading):
             settle = self._settings.timing.patience
@@ -176,8 +172,7 @@ class Profiling:
             return Wait(error.one_line)
         if profile is None:
             return Wait(self._wait.reason)
-        self._effects.append(Compile(settled, profile))
-        self.compiling = True
+        self.found, self.compiling = Profiled(settled, profile), True
         return Wait()
 
     def _summaries(self, ready: Iterable[Participant]) -> Iterator[Summary]:

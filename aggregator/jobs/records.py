@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from covey.conventions import Conventions
+from covey.job import Job
 from covey.wire.cost import Allowance
 from covey.wire.instructions import DataInstruction, Instruction
 
@@ -24,6 +25,30 @@ class RunState(msgspec.Struct):
     """An operator has stopped new rounds from opening."""
 
 
+class Term(msgspec.Struct, frozen=True):
+    """Which model the job trains, and from when `train.rounds` counts. `settings` writes it."""
+
+    revision: int = 1
+    """How many there have been."""
+    graph: bytes | None = b""
+    """The compiled revision that rounds train; None while the next is being profiled."""
+    rounds_before: int = 0
+    """A finished job that is revised, or must learn again, gets its rounds anew."""
+    spent_before: int = 0
+    dense_before: int = 0
+
+    def last_round(self, job: Job) -> int:
+        return job.train.rounds and self.rounds_before + job.train.rounds
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """One step in a job's history. `revising` writes it."""
+
+    revision: int
+    time: float
+    text: str
+
+
 class Progress(msgspec.Struct):
     """How far the training of one model is. `rounds` writes it."""
 
@@ -33,6 +58,9 @@ class Progress(msgspec.Struct):
     """The id of the broadcast copy."""
     revision: bytes = b""
     """That which its last round trained."""
+    revision_number: int = 1
+    began: int = 0
+    """The rounds that were merged before its graph was compiled."""
     restart: int = 0
     """Rises when training is reset."""
     loss: float | None = None
@@ -108,6 +136,10 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     notices: tuple[str, ...] = ()
     conventions: Conventions | None = None
     new_data: bool = False
+    refuses_job: bool = False
+    lacks: tuple[str, ...] = ()
+    """The job's channels that it has no readings of."""
+    device_count: int = 1
 
 
 class Participation(msgspec.Struct, omit_defaults=True):
@@ -143,4 +175,6 @@ class Participation(msgspec.Struct, omit_defaults=True):
     left_out: str = ""
     """Why those sums are not used."""
     passed_over: bool = False
-    """It is not among `train.devices`."""
+    """It does not train: `train.devices` leaves it out, or it has no part in the job."""
+    outside: bool = False
+    """It is not among the job's `devices`."""

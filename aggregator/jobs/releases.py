@@ -38,6 +38,7 @@ class ReleaseRecord(msgspec.Struct):
     """Such as "city=oslo", if it is not for the whole fleet."""
     untried: bool = False
     """It was held for approval, and no device has run it."""
+    revision_number: int = 1
 
     @property
     def number(self) -> int:

@@ -95,7 +95,7 @@ class Rollout:
 
     def is_due(self, round: int, *, ended: bool = False) -> bool:
         job, last = self._settings.job, self.state.last_round
-        final = ended or 0 < job.train.rounds <= round
+        final = ended or 0 < self._settings.last_round <= round
         crossed = round // job.release.every > last // job.release.every
         return round > last and (final or crossed or self.state.due_again) and not self.state.pinned
 
@@ -217,6 +217,7 @@ class Rollout:
             created=self._clock.now,
             revision=trained.revision,
             cohort=cohort,
+            revision_number=trained.revision_number,
         )
         self._releases.add(entry)
         self._enter("gate")
@@ -273,7 +274,8 @@ class Rollout:
         job, state = self._settings.job, self.state
         by = self._clock.now + self._settings.timing.patience
         for share in job.release.stages[state.stage :]:
-            added = recruit(self._participants, self._canaries, share, entry, by)
+            revision = self._revisions[entry.revision]
+            added = recruit(self._participants, self._canaries, share, entry, revision, by)
             if added == [] or (added is None and entry.cohort):
                 state.stage += 1
                 continue
@@ -377,6 +379,6 @@ class Rollout:
             self._reviews.add(self.state.canaries)
         self.state.current, self.state.canaries, self._canaries = 0, (), set()
         self.state.stopped_before = ()
-        if 0 < self._settings.job.train.rounds <= self.state.last_round:
+        if 0 < self._settings.last_round <= self.state.last_round:
             self.state.since = 0.0  # More rounds would be a new run, however much later.
         self._releases.prune(self._settings.job.release.keep)

@@ -17,7 +17,7 @@ from aggregator.jobs.journal import Journal
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.profiling import Profiling
-from aggregator.jobs.records import Progress, RunState
+from aggregator.jobs.records import Progress, RunState, Term
 from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.solving import Solving
@@ -29,7 +29,7 @@ from covey.events import Clock
 from covey.job.aggregate import ROBUST_RULES, Aggregate
 from covey.operator_log import OperatorLog
 from covey.plan import learning_rate
-from covey.revision import FIRST, RevisionStore, split_setup
+from covey.revision import ID_BYTES, RevisionStore
 from covey.stages.allowance import Outlook
 from covey.stages.stage import NoMoreRoundsError
 from covey.state.records import Records
@@ -50,12 +50,8 @@ def buffer_size(settings: Aggregate, at_work: int) -> int:
 
 
 def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
-    said = participant.reported
-    return (
-        (split_setup(said.setup).first, said.weights)
-        if participant.device.reachable(math.inf)
-        else None
-    )
+    said, there = participant.reported, participant.device.reachable(math.inf)
+    return (said.setup[ID_BYTES:], said.weights) if there and participant.takes_part else None
 
 
 @dataclass(eq=False)
@@ -88,8 +84,12 @@ class Rounds:
 
     @property
     def total(self) -> int:
-        job = self._settings.job
-        return job.cohorts.rounds if self._prefix else job.train.rounds
+        return self._settings.job.cohorts.rounds if self._prefix else self._settings.last_round
+
+    @property
+    def _before(self) -> Term:
+        """What had been done when these rounds began."""
+        return Term() if self._prefix else self._settings.term
 
     @property
     def finished(self) -> bool:
@@ -101,7 +101,7 @@ class Rounds:
 
     @property
     def _algorithm(self) -> Algorithm:
-        first = not self._prefix and not self.progress.round
+        first = not self._prefix and self.progress.round == self.progress.began
         return (first_algorithm if first else algorithm_of)(self._settings.job)
 
     @property
@@ -175,13 +175,26 @@ class Rounds:
     def start_from(self, head: bytes) -> None:
         """With none of what the algorithm remembered."""
         self.progress.head, self._look_at = head, self._clock.now
-        for key in self._records.names(f"{self._prefix}algorithm/"):
-            self._records.delete(key)
+        self._records.delete_all(f"{self._prefix}algorithm/")
+
+    def begin(self, head: bytes, graph: bytes) -> None:
+        """With the first weights of a graph that has just been compiled."""
+        progress = self.progress
+        progress.revision, progress.began, progress.failures = graph, progress.round, 0
+        self.on_edited()
+        self.start_from(head)
+
+    def drop_residuals(self) -> None:
+        self.progress.restart = self._polls.new_id()
+
+    def can_train_on(self, release: ReleaseRecord) -> bool:
+        return self._revisions[release.revision].graph == self._revisions.graph
 
     def reset(self, release: ReleaseRecord) -> None:
         """Go back to a release's weights, and have devices drop their residuals."""
         self.abandon()
         self.progress.restart, self.progress.revision = self._polls.new_id(), release.revision
+        self.progress.revision_number = release.revision_number
         self.start_from(release.weights)
 
     def start_cohort(
@@ -216,7 +229,7 @@ class Rounds:
             self._look_at = now
         if now < self._opens_at:
             return
-        if profiling and self._revisions.first is None:
+        if profiling and self._revisions.profiling:
             wait = profiling.look()
             self.progress.waiting, self._look_at = wait.reason, wait.until
         else:
@@ -228,7 +241,7 @@ class Rounds:
         if self.open and self._revisions[self.open[0].subject.revision].data != job.data:
             self.abandon()  # Or a slow async update could take the model back to its revision.
         trainers = self._participants.trainers(progress.cohort)
-        needed = 1 if progress.cohort else math.ceil((job.train.min_devices or 1) / 2)
+        needed = 1 if progress.cohort else self._participants.least
         needed = max(needed, self._least, stages.least_devices)
         short = (ready := self._participants.device_count(trainers)) < needed
         progress.waiting = f"{ready} of {needed} devices are ready" if short else ""
@@ -270,7 +283,8 @@ class Rounds:
     def _instruction(self, merged_at_once: int) -> Train | Query:
         job, progress, stages = self._settings.job, self.progress, self._polls.stages
         number, revision = progress.round + 1, self._revisions.name_for(job.data)
-        rate = learning_rate(job.optimiser, number, self.total)
+        before = self._before.rounds_before
+        rate = learning_rate(job.optimiser, number - before, self.total and self.total - before)
         round = Train(
             self._polls.new_id(),
             number,
@@ -292,13 +306,18 @@ class Rounds:
         participants, revisions, progress = self._participants, self._revisions, self.progress
         model_bytes, holders = revisions.codec.lossless_bytes, participants.index.tally(_holding)
         distances, owed = self._history.distances(progress.head, model_bytes), 0
-        for (first, held), count in holders.items():
+        current, before = revisions.current, self._before
+        for (setup, held), count in holders.items():
             behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
-            owed += count * (behind + revisions.packed_bytes * (first != revisions[FIRST].id))
-        devices, spent = max(holders.total(), chosen), participants.fleet.spent
-        return Outlook(
-            model_bytes, progress.round, chosen, devices, spent, participants.dense, owed
+            owed += count * (
+                behind + revisions.packed_bytes * (not current or current.id not in setup)
+            )
+        spent, dense = (
+            participants.spent - before.spent_before,
+            participants.dense - before.dense_before,
         )
+        done, devices = progress.round - before.rounds_before, max(holders.total(), chosen)
+        return Outlook(model_bytes, done, chosen, devices, spent, dense, owed)
 
     def _is_ready(self) -> bool:
         """An async buffer with too few updates for the rule waits for the next poll."""
@@ -315,7 +334,7 @@ class Rounds:
         try:
             if failure := self.open[0].failure:
                 raise CoveyError(f"{failure}; trying again")
-            if self._keeps_answers and not progress.round:
+            if self._keeps_answers and progress.round == progress.began:
                 self._solving.check_turnout(self.open[0], progress.failures)
             if not useful and not needs_none:
                 raise CoveyError("no device sent an update in the last round; trying again")
@@ -363,6 +382,7 @@ class Rounds:
             self._count(step)
             progress.round, progress.revision = progress.round + 1, revision
             progress.loss, progress.failures = step.loss, 0
+            progress.revision_number = self._settings.term.revision
 
     def _count(self, step: Step) -> None:
         """What a round that has moved the weights says of its devices."""

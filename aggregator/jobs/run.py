@@ -9,17 +9,19 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from aggregator.controls import AnyControl, Approve, Pause, Pin, Resume, Rollback, Unpin
+from aggregator.audit import in_words, job_changes
+from aggregator.controls import Approve, JobControl, Pause, Pin, Resume, Rollback, Unpin
 from aggregator.fleet.hosted import Pending
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.cohorts import CohortTraining
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.participants import Participant
-from aggregator.jobs.profiling import Compile, Compiled, Profiling
+from aggregator.jobs.profiling import Profiling
 from aggregator.jobs.records import RunState
+from aggregator.jobs.revising import Compile, Compiled, NotCompiled, Revising
 from aggregator.jobs.rollout import Rollout
 from aggregator.jobs.rounds import Rounds
-from aggregator.jobs.settings import apply_edit
+from aggregator.jobs.settings import apply_edit, graph_keys, refusal, revises
 from aggregator.jobs.steering import steer_releases
 from aggregator.jobs.uploads import UploadQueries, UploadsArrived
 from covey.codec import weights_id
@@ -28,6 +30,7 @@ from covey.errors import InputError
 from covey.events import Clock
 from covey.job import Job
 from covey.job.data import Data
+from covey.job.traits import Trait
 from covey.memo import Memo
 from covey.operator_log import OperatorLog
 from covey.plan import seeded_weights
@@ -36,7 +39,8 @@ from covey.privacy.strictness import stricter_keys
 from covey.revision import FIRST
 from covey.state.records import Records
 from covey.wire.envelope import Ed25519
-from covey.wire.messages import Release
+from covey.wire.instructions import revisions_of
+from covey.wire.messages import NO_RELEASE, Release
 
 _LEAST_REST = 10
 _STOPPED = "training has stopped, and devices send nothing of their data"
@@ -47,6 +51,7 @@ class JobRun(JobHost):
 
     def __init__(
         self,
+        number: int,
         job: Job,
         fleet: FleetView,
         records: Records,
@@ -56,7 +61,7 @@ class JobRun(JobHost):
         scheme: Ed25519,
         memo: Memo,
     ) -> None:
-        super().__init__(job, fleet, records, clock, log, entropy, scheme, memo)
+        super().__init__(number, job, fleet, records, clock, log, entropy, scheme, memo)
         settings, participants, polls = self.settings, self.participants, self.polls
         revisions, history, releases = self.revisions, self.history, self.releases
         self.state = records.get("run", RunState) or RunState()
@@ -73,6 +78,10 @@ class JobRun(JobHost):
             self.contributions,
         )
         self.rounds = rounds(self._profiling, records, clock, log)
+        self.revising = Revising(
+            settings, revisions, history, self._profiling, self.rounds.progress, records, clock
+        )
+        self.revising.skip_profiling(always=self._is_budgeted)
         self.rollout = Rollout(
             settings,
             participants,
@@ -111,41 +120,77 @@ class JobRun(JobHost):
     def _heads(self) -> tuple[bytes, bytes]:
         return self.rounds.progress.head, self.cohorts.rounds.progress.head
 
+    @property
+    def _is_budgeted(self) -> bool:
+        """All that it may ever learn from its devices is paid for from one budget."""
+        return Trait.EXACT_SUMS in self.polls.stages.hides
+
     def objection_to(self, participant: Participant) -> str:
         if self.rounds.progress.owner in ("", participant.address):
             return super().objection_to(participant)
         return (
             "the model was made while the fleet had one device, and shows that one's readings. "
-            "To include others, start a new fleet, and set train.min_devices."
+            "To include others, apply it under another name, and set train.min_devices."
         )
 
     def release_for(self, participant: Participant) -> Release | None:
         if self.rounds.progress.owner not in ("", participant.address):
-            return None
+            return NO_RELEASE
         if self.rollout.is_canary(participant.address) and self.rollout.current:
             return self.rollout.current.release
         return super().release_for(participant)
 
     def drain(self) -> list[Compile | UploadsArrived]:
-        return [*self._profiling.drain(), *self._uploads.drain()]
+        return [*self.revising.drain(), *self._uploads.drain()]
 
     def begin(self, compiled: Compiled) -> None:
-        if self.revisions.first is not None:
+        if not self._profiling.compiling:
             return
-        self.revisions.begin(compiled.revision)
-        seeded = seeded_weights(self.revisions[FIRST].plan)
-        from_seed = seeded is not None and weights_id(seeded) == weights_id(compiled.weights)
-        self.rounds.start_from(self.history.begin(compiled.weights, seeded=from_seed))
+        revisions, weights, is_first = self.revisions, compiled.weights, not self.revising.last
+        if is_first:
+            revisions.begin(compiled.revision)
+        graph = FIRST if is_first else revisions.add(compiled.revision)
+        seeded = seeded_weights(revisions[graph].plan)
+        from_seed = seeded is not None and weights_id(seeded) == weights_id(weights)
         self._profiling.forget()
+        self.use_graph(graph)
+        self.revising.on_compiled(graph)
+        self.rounds.begin(self.history.begin(weights, seeded=from_seed), graph)
+        self.rollout.skip_to(self.rounds.progress.round)
         self._settle(self._as_measured(self.settings.job))
-        self._log.notice(f"the model has {len(compiled.weights):,} weights")
+        carried = "" if is_first else f", of which {compiled.carried:.0%} carry over"
+        self.log.notice(f"the model has {len(weights):,} weights{carried}")
+        self.log.note("compile", "")
+
+    def on_not_compiled(self, event: NotCompiled) -> None:
+        """It waits for an edit. Or if nobody asked for this revision, it goes on without."""
+        if not self._profiling.compiling:
+            return
+        self.log.note("compile", text := f"the model can't be built: {event.reason}")
+        if self.revising.seeks_classes and not self.revising.keys:
+            self.revising.seek_classes(False)
+            self._change_graph()
+        else:
+            self.rounds.wait_for(text)
+
+    def _change_graph(self) -> None:
+        """Begin on the graph that the job now calls for."""
+        for part in (self.rounds, self.cohorts.rounds, self.stats, self._uploads):
+            part.abandon()
+        self._profiling.forget()
+        self.rounds.drop_residuals()
+        self.use_graph(self.revising.wanted_graph)
+        self.revising.skip_profiling(always=self._is_budgeted)
+        self.rounds.on_edited()
 
     def _as_measured(self, job: Job) -> Job:
-        """A sampling period or a unit that the job leaves open stays that of the first revision."""
-        first = self.revisions[FIRST].data
+        """A sampling period or a unit that the job leaves open stays that of the last model."""
+        if (revision := self.revising.last) is None:
+            return job
+        last = revision.data
         # A period that was measured with the time's unit mistaken is as wrong as that was.
-        period = first.sampling_period if job.data.time_unit == first.time_unit else None
-        return replace(job, data=job.data.settled(Conventions(period or 0.0, first.units)))
+        period = last.sampling_period if job.data.time_unit == last.time_unit else None
+        return replace(job, data=job.data.settled(Conventions(period or 0.0, last.units)))
 
     def _settle(self, job: Job) -> None:
         if job != self.settings.job:
@@ -154,50 +199,63 @@ class JobRun(JobHost):
             found += [f'"{name}" in {unit}' for name, unit in units.items() if unit]
             self.apply_settings(job, f"the model takes {', '.join(found)}")
 
+    def outcome_of(self, edited: Job) -> tuple[Job, list[str]]:
+        """The job that an edit would leave, and the keys that can't change."""
+        if self.revising.last is None:
+            return edited, []
+        return apply_edit(self.settings.job, self._as_measured(edited))
+
     def edit(self, edited: Job) -> bool:
-        """True if the job has changed. A change to `[data]` makes the next round's revision."""
-        before, compiled = self.settings.job, self.revisions.first is not None
-        job, refused = apply_edit(before, self._as_measured(edited)) if compiled else (edited, [])
-        self._log.note(
-            "edit",
-            f"the edit to {', '.join(refused)} was not applied: the model was built with the old "
-            "value. Change it back, or start a new fleet with another --state folder."
-            if refused
-            else "",
-        )
+        """True if the job has changed."""
+        before, compiled = self.settings.job, self.revising.last is not None
+        job, refused = self.outcome_of(edited)
+        why = refused and f"an edit was not applied: {refusal(refused, before).one_line}"
+        self.log.note("edit", why or "")
         if stricter_keys(job, before):
             self._abandon_polls()
             self.contributions.forget()
         unmet, was_stopped = ", ".join(stricter_keys(edited, job)), self.settings.stopped
         self.stop_training(
-            f"the stricter {unmet} can't be applied to a model that has trained without it. Start "
-            "a new fleet with another --state folder, or change it back to go on as before."
+            f"the stricter {unmet} can't be applied to a model that has trained without it. Give "
+            "the job another name and retire this one, or change it back to go on as before."
             if unmet
             else ""
         )
         if job == before:
             return was_stopped != self.settings.stopped
         self.apply_settings(job)
-        self.rounds.on_edited()
+        revised = compiled and revises(before, job)
+        self.revising.record(in_words(job_changes(before, job)), revision=revised)
+        described = (job.data, job.privacy) != (before.data, before.privacy)
+        if compiled and (graph_keys(before, job) or (described and self.revisions.profiling)):
+            self._change_graph()
+        elif not compiled and (described or graph_keys(before, job)):
+            self._profiling.forget()
         if job.compression != before.compression:
             self.participants.want_sums_again()
-        self.rollout.forgive()
-        self._log.note("patience", "")
-        self.state.done &= self.rounds.finished
-        if not compiled and (job.data, job.model, job.privacy) != (
-            before.data,
-            before.model,
-            before.privacy,
-        ):
-            self._profiling.forget()
+        self._go_on(anew=revised)
         most = self.polls.stages.most_rounds()
         if most is not None and job.train.rounds > most:
             self.settings.end_after(most)
             text = f"the privacy budget runs out after {most} rounds, so training stops there"
-            self._log.note("budget", f"{text}, whatever train.rounds says")
+            self.log.note("budget", f"{text}, whatever train.rounds says")
         else:
-            self._log.note("budget", "")
+            self.log.note("budget", "")
         return True
+
+    def _go_on(self, *, anew: bool) -> None:
+        """With `anew`, a job whose rounds are done gets as many again, but not under epsilon."""
+        settings, round = self.settings, self.rounds.progress.round
+        if anew and 0 < settings.last_round <= round and not self._is_budgeted:
+            spent, dense = self.participants.spent, self.participants.dense
+            term = replace(
+                settings.term, rounds_before=round, spent_before=spent, dense_before=dense
+            )
+            settings.set_term(term)
+        self.rounds.on_edited()
+        self.rollout.forgive()
+        self.log.note("patience", "")
+        self.state.done &= self.rounds.finished
 
     def stop_training(self, why: str) -> None:
         """For privacy that is wanted and is not in force. With no reason, training goes on."""
@@ -208,9 +266,13 @@ class JobRun(JobHost):
             self.settings.stop(bool(why))
             self.rounds.on_edited()
             self.reviews.add_everyone()
-        self._log.note("privacy", text)
+        self.log.note("privacy", text)
         if why or self.rounds.progress.waiting.startswith(_STOPPED):
             self.rounds.wait_for(text)
+
+    def retire(self) -> None:
+        self._abandon_polls()
+        self._drop_candidate("the job was retired")
 
     def _abandon_polls(self) -> None:
         """Their answers are forgotten unread, before the stages that they were put with change."""
@@ -221,13 +283,13 @@ class JobRun(JobHost):
         if self.rollout.poll:
             self._drop_candidate()
 
-    def _drop_candidate(self) -> None:
+    def _drop_candidate(self, why: str = "the job's privacy settings became stricter") -> None:
         if candidate := self.rollout.current:
-            self.rollout.withdraw("the job's privacy settings became stricter")
+            self.rollout.withdraw(why)
             if not candidate.cohort:
                 self.rollout.reopen()
 
-    def steer(self, control: AnyControl) -> str:
+    def steer(self, control: JobControl) -> str:
         if isinstance(control, Rollback | Pin | Unpin | Approve):
             return steer_releases(control, self.releases, self.rollout, self.rounds)
         if not isinstance(control, Pause | Resume):
@@ -283,7 +345,7 @@ class JobRun(JobHost):
             self.rounds.end()
             self.rollout.skip_to(round)
             text = f"training stopped after round {round}, as {patience} candidate(s) in a row lost"
-            self._log.note("patience", f"{text} (train.patience). Any edit of the job resumes it.")
+            self.log.note("patience", f"{text} (train.patience). Any edit of the job resumes it.")
 
     def on_revoked(self, address: str) -> None:
         super().on_revoked(address)
@@ -293,9 +355,9 @@ class JobRun(JobHost):
         busy = self.rollout.current or self.cohorts.busy or self._uploads.poll
         done = self.rounds.finished and not busy and (self.state.done or delivered)
         if done and not self.state.done:
-            self._log.notice("the job is done")
+            self.log.notice("the job is done")
         self.state.done = done
-        self._log.note("revision", self._earlier_release_note())
+        self.log.note("revision", self._earlier_release_note())
 
     def _earlier_release_note(self) -> str:
         live, data = self.releases.live, self.settings.job.data
@@ -308,7 +370,7 @@ class JobRun(JobHost):
         way = "The edit ships with the next release that wins"
         most = self.polls.stages.most_rounds()
         if most is not None and self.rounds.progress.round >= most:
-            way = "The privacy budget is spent, so the edit needs a new fleet"
+            way = "The privacy budget is spent, so the edit needs a new job"
         elif self.state.done:
             way += ": raise train.rounds to train one"
         keys = ", ".join(f"data.{key}" for key in edited)
@@ -318,15 +380,23 @@ class JobRun(JobHost):
         if self._heads != self._kept_heads:
             self._kept_heads = self._heads
             self.keep_weights(self._heads)
+            self._keep_revisions()
         super().save()
         self._records.put_if_changed("run", self.state)
         self.rounds.save()
         self.cohorts.save()
         self.rollout.save()
 
+    def _keep_revisions(self) -> None:
+        trained = (each.progress.revision for each in (self.rounds, self.cohorts.rounds))
+        asked = (name for poll in self.polls.by_id.values() for name in revisions_of(poll.subject))
+        released = (entry.revision for entry in self.releases.entries.values())
+        last = self.revising.last
+        self.revisions.keep_only([*trained, *asked, *released, last.graph if last else FIRST])
+
     def rest(self, address: str) -> int:
         job, now, rounds, rollout = self.settings.job, self._clock.now, self.rounds, self.rollout
-        if not job.link.disconnect or self.revisions.first is None or self.cohorts.busy:
+        if not job.link.disconnect or self.revisions.profiling or self.cohorts.busy:
             return 0
         if (job.upload.bytes and rollout.current) or any(
             p.exchange.goes_on for p in self.polls.of(address)

@@ -1,10 +1,11 @@
-"""The settings of a running job, and which edits can apply to a model that is already training."""
+"""The settings of a running job, and what each edit of them means for its model."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from aggregator.fleet.hosted import Timing
+from aggregator.jobs.records import Term
 from covey.algorithms import algorithm_of
 from covey.combinations import check_combination
 from covey.device_settings import pack_settings
@@ -18,31 +19,45 @@ from covey.revision import id_of
 from covey.state.records import Records
 from covey.tasks import task_of
 
-# What was compiled into the plan. The rest of these sections only says how logs are read and
-# how fast to learn.
-_FIXED_DATA = ("channels", "target", "window", "horizon")
+# What a job is about. With another value it would be another job, whose models could not be
+# compared.
+_FIXED = {"model": ("task",), "data": ("target", "horizon")}
+_OF_THE_PROFILE = "classes", "normalisation"
 _FREE_OPTIMISER = ("rate", "schedule", "warmup", "batch_size", "proximal")
 
 
 class JobSettings:
     """The job as it now stands. Its parts read it here, so that all of them see an edit at once."""
 
-    def __init__(self, job: Job, records: Records) -> None:
-        self._records = records
-        self.stopped = False
+    def __init__(self, number: int, job: Job, records: Records) -> None:
+        self.number, self._records = number, records
+        self.term = records.get("term", Term) or Term()
+        self.stopped = records.get("stopped", bool) or False
         """A stricter privacy setting is wanted than the job can go on with."""
         self.apply(job)
+
+    @property
+    def last_round(self) -> int:
+        """0 if there is none."""
+        return self.term.last_round(self.job)
 
     def apply(self, job: Job) -> None:
         self.job = job = canonical(job)
         self.timing = Timing(job.train.deadline, job.link)
-        self.packed = pack_settings(replace(job, privacy=SILENCE) if self.stopped else job)
+        told = replace(job, privacy=SILENCE) if self.stopped else job
+        self.packed = pack_settings(told, self.term.graph)
         """The part that devices get."""
         self.id = id_of(self.packed)
         self._records.put("job", in_full(job))
 
+    def set_term(self, term: Term) -> None:
+        self.term = term
+        self._records.put("term", term)
+        self.apply(self.job)
+
     def stop(self, stopped: bool) -> None:
         self.stopped = stopped
+        self._records.put("stopped", stopped)
         self.apply(self.job)
 
     def end_after(self, rounds: int) -> None:
@@ -52,33 +67,69 @@ class JobSettings:
         return min(2.0 ** min(failures, 20), self.job.train.deadline)
 
 
+def _differing(old: Job, new: Job, keys: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        f"{name}.{key}"
+        for name, section in keys.items()
+        for key in section
+        if getattr(getattr(old, name), key) != getattr(getattr(new, name), key)
+    ]
+
+
+def graph_keys(old: Job, new: Job) -> list[str]:
+    """The keys that differ, and call for a model to be compiled anew."""
+    takes_steps = Trait.UPDATES in algorithm_of(new).gives
+    compiled = {
+        "data": ("channels", "window"),
+        "model": new.model.__struct_fields__,
+        "optimiser": [key for key in new.optimiser.__struct_fields__ if key not in _FREE_OPTIMISER],
+        "train": ("method", "warm_start")[: 1 + takes_steps],
+        "cluster": new.cluster.__struct_fields__,
+        "privacy": _OF_THE_PROFILE,
+    }
+    return _differing(old, new, compiled)
+
+
+def revises(old: Job, new: Job) -> bool:
+    """Whether an edit changes what the model's weights mean."""
+    kept = {key: getattr(old.data, key) for key in ("aliases", "held_out", "store_mb")}
+    return replace(new.data, **kept) != old.data or bool(graph_keys(old, new))
+
+
 def apply_edit(running: Job, edited: Job) -> tuple[Job, list[str]]:
     """The job to go on with, and the keys whose edits were set aside."""
     fixed = {
-        "data": _FIXED_DATA,
         "anomaly": ("scope",) * task_of(running).has_threshold,
-        "cluster": running.cluster.__struct_fields__,
-        "train": ("method", "warm_start")[: 1 + (Trait.UPDATES in algorithm_of(running).gives)],
         "privacy": _fixed_privacy(running.privacy, edited.privacy),
-        "release": ("rule",) if running.privacy.epsilon else (),  # The gate's budget is set.
-        "model": running.model.__struct_fields__,
-        "optimiser": [k for k in running.optimiser.__struct_fields__ if k not in _FREE_OPTIMISER],
     }
-    sections: dict[str, Any] = {}
-    refused: list[str] = []
-    for name, keys in fixed.items():
-        old, new = getattr(running, name), getattr(edited, name)
-        changed = {key: getattr(old, key) for key in keys if getattr(old, key) != getattr(new, key)}
-        refused += [f"{name}.{key}" for key in changed]
-        sections[name] = replace(new, **changed)
-    if {"model.task", "data.target", "data.channels"} & set(refused):
-        return running, refused  # It is another job, whose other keys may not suit this model.
-    job = replace(edited, **sections)
+    if running.privacy.epsilon:  # Its budget has been shared out, and none is left for a profile.
+        stated = {*running.data.channels, *edited.privacy.normalisation}
+        known = stated >= {*edited.data.channels} and running.data.target
+        fixed |= {
+            "train": ("method",),
+            "release": ("rule",),
+            "data": () if known else ("channels",),
+        }
+    refused = _differing(running, edited, _FIXED) + _differing(running, edited, fixed)
+    if _differing(running, edited, _FIXED) or "data.channels" in refused:
+        return running, refused  # Its other keys may not suit this model.
+    job = edited
+    for name, key in (each.split(".") for each in refused):
+        kept = {key: getattr(getattr(running, name), key)}
+        job = replace(job, **{name: replace(getattr(job, name), **kept)})
     try:
         check_combination(job)
     except InputError:  # What is left of the edit conflicts with what must stay.
         return running, refused
     return job, refused
+
+
+def refusal(keys: list[str], running: Job) -> InputError:
+    """Why those keys can't change."""
+    fix = "Change it back, or give the job another name, to run it beside this one."
+    if running.privacy.epsilon and "data.channels" in keys:
+        fix = f"Give each new channel's privacy.normalisation, as epsilon can't pay for it. {fix}"
+    return InputError(f"{', '.join(keys)} can't change once a job has a model", fix)
 
 
 def _fixed_privacy(old: Privacy, new: Privacy) -> list[str]:
@@ -88,4 +139,4 @@ def _fixed_privacy(old: Privacy, new: Privacy) -> list[str]:
         free = [key for key in ("min_group", "corrupt") if getattr(new, key) > getattr(old, key)]
     elif new.secure_aggregation and old.epsilon is None:  # Masks change how epsilon is accounted.
         free = ["secure_aggregation", "min_group", "corrupt", "dropouts"]
-    return [key for key in old.__struct_fields__ if key not in free]
+    return [key for key in old.__struct_fields__ if key not in (*free, *_OF_THE_PROFILE)]

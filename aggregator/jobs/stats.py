@@ -67,8 +67,8 @@ class StatsQueries:
             )
         if self._settings.stopped:
             raise InputError("training has stopped, and no device is asked", "See `covey status`.")
-        if self._revisions.first is None:
-            raise InputError("the fleet has not begun", "`covey status` says what it waits for.")
+        if self._revisions.current is None:
+            raise InputError("the job has no model yet", "`covey status` says what it waits for.")
         if len(self._open) >= _MOST_AT_ONCE:
             raise InputError(f"{_MOST_AT_ONCE} questions are open already", "Wait for one to end.")
         members = self._participants.members(stats.cohort or "")

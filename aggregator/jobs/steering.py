@@ -82,6 +82,11 @@ def _roll_back(control: Rollback, releases: ReleaseStore, rollout: Rollout, roun
     shipping = rollout.current if rollout.current and rollout.current.release else None
     first = control.to is None and shipping and not releases.live
     entry = None if first else _rollback_target(control, releases, rollout)
+    if entry and control.reset_training and not rounds.can_train_on(entry):
+        raise InputError(
+            f"training can't go on from release {entry.number}, as its model is not the job's",
+            "Leave out --reset-training, or first apply the job as it was then.",
+        )
     reason = "an operator rolled it back"
     if shipping and shipping.state == "held" and entry is releases.live:
         # That moves no device, and the next release will wait too. So it pins nothing.

@@ -13,6 +13,7 @@ from aggregator.jobs.polls import Polls
 from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import JobSettings
 from covey.events import Clock
+from covey.job.data import Data
 from covey.operator_log import OperatorLog
 from covey.revision import RevisionStore
 from covey.stages.stage import read_findings
@@ -28,6 +29,8 @@ class UploadedWindows(msgspec.Struct, frozen=True):
     device: str
     query: int
     windows: bytes
+    data: Data | None = None
+    """The settings that they were cut with, if those may not be the job's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +72,8 @@ class UploadQueries:
         if self.poll and self.poll.over():
             for device, windows in read_findings(self.poll, self._revisions):
                 if len(windows):
-                    uploaded = UploadedWindows(device.name, self.poll.id, windows.tobytes())
+                    data = self._revisions[self.poll.subject.revision].data
+                    uploaded = UploadedWindows(device.name, self.poll.id, windows.tobytes(), data)
                     self._records.put(f"{UNWRITTEN}{self.poll.id}/{device.address}", uploaded)
                     self._log.notice(f"{device.name} uploaded {len(windows)} windows for labelling")
                     self._arrived = True
@@ -77,6 +81,7 @@ class UploadQueries:
         if (
             self.poll is None
             and self._settings.job.upload.bytes
+            and not self._revisions.profiling
             and live
             and live.serial > self._asked_for
         ):

@@ -80,7 +80,7 @@ def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
     return Traffic(up, down, dense, dense / (up + down) if dense else None, kinds)
 
 
-def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[str, str]:
+def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -> tuple[str, str]:
     """The first state that applies, and what a person can do about it."""
     said = part.reported
     if device.revoked:
@@ -95,10 +95,11 @@ def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[st
         return "offline", "its agent was stopped. Start it again."
     if said.reason:
         return "declined", said.reason
-    if device.short_of_bytes:
+    if device.short_of_bytes(job):
+        account = device.account(job)
         return "declined", (
-            f"it is near its byte budget: its next task needs {device.needs_bytes:,} bytes, and "
-            f"{device.usage.spare:,} are spare. Raise link.budget_mb or compression.ratio; "
+            f"it is near its byte budget: its next task needs {account.needs_bytes:,} bytes, and "
+            f"{account.spare:,} are spare. Raise link.budget_mb or compression.ratio; "
             "bytes that it has spent come free again after a budget period."
         )
     if said.stopped:
@@ -121,9 +122,11 @@ def _state_of(device: Device, part: Participation, chosen: set[str]) -> tuple[st
     return "failing" if part.fault else "training" if device.address in chosen else "ready", trouble
 
 
-def describe_device(device: Device, part: Participation, chosen: set[str]) -> DeviceStatus:
+def describe_device(
+    device: Device, part: Participation, chosen: set[str], job: int
+) -> DeviceStatus:
     """`chosen` has the addresses of the devices that owe an update."""
-    said, (state, reason) = part.reported, _state_of(device, part, chosen)
+    said, (state, reason) = part.reported, _state_of(device, part, chosen, job)
     stopped = (
         said.stopped and not device.revoked and f"its predictions have stopped: {said.stopped}"
     )

@@ -129,7 +129,7 @@ def read_status(records: Records, *, running: bool) -> Status:
     known = {each.address: each for each in records.each("participant/", Participation)}
     parts = [known.get(each.address) or Participation(each.address) for each in roster]
     open_rounds, owing = _open_rounds(records, progress)
-    devices = [describe_device(*pair, owing) for pair in zip(roster, parts, strict=True)]
+    devices = [describe_device(*pair, owing, 0) for pair in zip(roster, parts, strict=True)]
     enrolled = [each for each in devices if each.state != "revoked"]
     serving = Counter(each.release for each in enrolled if each.release)
     live, newest, current = releases.live, releases.newest, releases.entries.get(rollout.current)

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from covey.classes import class_key
+from covey.errors import InputError
 from covey.job.section import Section
 
 Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae", "huber"]
@@ -25,6 +27,14 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         str | None,
         Meta(description="A pre-trained release's .onnx file, to fine-tune under a new head."),
     ] = None
+    classes: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        Meta(
+            max_length=1000,
+            description="The classes, in the order of the outputs. Other labels are left out, and "
+            "reported. If omitted, they are found on the devices, and new ones are added.",
+        ),
+    ] = ()
     loss: Annotated[
         Loss | None,
         Meta(description="What training minimises: cross_entropy for classes, else mse."),
@@ -41,6 +51,10 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         tuple[str, ...],
         Meta(description='Tensors to leave as they are, by name pattern: ["*", "!head.*"].'),
     ] = ()
+
+    def __post_init__(self) -> None:
+        if self.classes and not 2 <= len({*map(class_key, self.classes)}) == len(self.classes):
+            raise InputError("model.classes needs two names or more", "List each class once.")
 
 
 class Optimiser(Section, frozen=True, kw_only=True):

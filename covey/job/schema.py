@@ -19,6 +19,14 @@ class Job(Section, frozen=True, kw_only=True):
     """A job's settings. `covey.job_file` makes one, and checks that its keys work together."""
 
     name: Annotated[str, Meta(min_length=1, max_length=100, description="The job's name.")]
+    devices: Annotated[
+        tuple[str, ...],
+        Meta(
+            max_length=1000,
+            description='Which devices get the job, by tag or name: ["kind=pump", "!pump-7"]. All '
+            "if omitted.",
+        ),
+    ] = ()
     data: Data
     model: ModelSettings
     optimiser: Optimiser = field(default_factory=Optimiser)

@@ -89,19 +89,19 @@ class TrainSettings(Section, frozen=True, kw_only=True):
         int, Meta(ge=0, lt=2**32, description="Fixes first weights, selection and batches.")
     ] = 0
 
-    def chooses(self, name: str, tags: Mapping[str, str]) -> bool:
-        """Patterns apply in order, and a leading ! takes away."""
-        names = name, *(f"{key}={value}" for key, value in tags.items())
-        chosen = not self.devices or self.devices[0].startswith("!")
-        for pattern in self.devices:
-            glob = pattern.removeprefix("!")
-            if any(each == glob or fnmatchcase(each, glob) for each in names):
-                chosen = glob == pattern
-        return chosen
-
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise InputError("train.epochs and train.steps are both set", "Remove one of them.")
+
+
+def chooses(patterns: Sequence[str], name: str, tags: Mapping[str, str]) -> bool:
+    """Whether a device is among those listed. Patterns apply in order; a leading ! takes away."""
+    chosen = not patterns or patterns[0].startswith("!")
+    for pattern in patterns:
+        glob, names = pattern.removeprefix("!"), (name, *map("=".join, tags.items()))
+        if any(each == glob or fnmatchcase(each, glob) for each in names):
+            chosen = glob == pattern
+    return chosen
 
 
 _AXIS = re.compile(r"x(?![a-z])|(?<![a-z])x")

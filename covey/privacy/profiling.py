@@ -65,10 +65,11 @@ class ProfileSurvey:
         job, privacy, task = self._job, self._job.privacy, task_of(self._job)
         given = [*map(privacy.normalisation.get, job.data.channels), *task.stated_targets(job)]
         unknown = [column for column, each in enumerate(given) if each is None]
-        steps = [NAMES] * (Trait.CLASSES in task.gives and not privacy.classes)
+        classes = job.model.classes or privacy.classes
+        steps = [NAMES] * (Trait.CLASSES in task.gives and not classes)
         steps += [SIZES, *[OFFSETS, SIZES] * (2 if self._budget else 1)] * bool(unknown)
         centres, sizes = ([(each or (0.0, 1.0))[part] for each in given] for part in (0, 1))
-        return _Found(steps, dict.fromkeys(privacy.classes, 1), centres, sizes, unknown, {*unknown})
+        return _Found(steps, dict.fromkeys(classes, 1), centres, sizes, unknown, {*unknown})
 
     @property
     def done(self) -> bool:

@@ -84,7 +84,10 @@ class MaskDevice(DeviceHalf):
             reason=FaultCode(Code.WITHHELD) if blames_data else report.reason,
             summary=None,
             drift=report.drift and FaultCode(Code.DRIFTED),
-            notices=tuple(FaultCode(each.code) for each in report.notices),
+            notices=tuple(
+                each if each.code == Code.LACKS_SENSOR else FaultCode(each.code)
+                for each in report.notices
+            ),
         )
 
     def redact_failure(self, fault: Fault, job: Job) -> Fault:

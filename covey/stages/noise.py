@@ -26,7 +26,6 @@ from covey.privacy.log_histogram import typical_size
 from covey.privacy.profiling import ProfileSurvey
 from covey.privacy.scores import votes_of
 from covey.queries.kind import Sums
-from covey.revision import FIRST
 from covey.sampling import Member, by_name, draw
 from covey.stages.stage import (
     Answered,
@@ -87,7 +86,9 @@ class NoiseServer(ServerHalf):
         ledger, algorithm = self._budget.read(), algorithm_of(self._job)
         if ledger.calibration is None:
             assert isinstance(algorithm, Sums)
-            size = algorithm.size(Query(0, "", 0), self._setup.revisions[FIRST])
+            revision = self._setup.revisions.current
+            assert revision is not None
+            size = algorithm.size(Query(0, "", 0), revision)
             calibration = self._budget.calibrate(1, 1.0)
             self._announce(self._budget.begin(calibration, 1.0, len(free), size))
         elif ledger.parts > 0.999:

@@ -1,7 +1,10 @@
 """Files that a power cut leaves whole: either the old content or the new."""
 
 import os
+import re
+import zlib
 from pathlib import Path
+from urllib.parse import quote
 
 DEVICE_KEY = "device.key"
 DATABASE = "state.db"
@@ -37,3 +40,12 @@ def read_file(path: Path) -> bytes | None:
 
 def is_agents_folder(folder: Path) -> bool:
     return (folder / DEVICE_KEY).exists() and (folder / DATABASE).exists()
+
+
+def folder_name(text: str) -> str:
+    """A job's name as one part of a path. Different names give different parts."""
+    name = re.sub(
+        r"^\.|[^\w .~-]", lambda found: quote(found[0], safe="").replace(".", "%2E"), text
+    )
+    short = name.encode()[:100].decode(errors="ignore")
+    return name if len(name.encode()) <= 120 else f"{short}-{zlib.crc32(text.encode()):08x}"

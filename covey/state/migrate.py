@@ -24,6 +24,7 @@ _REPORTED_FIELDS = (
     *("setup", "weights", "release", "windows", "wants_snapshot", "queries_only", "reason"),
     *("drift", "refused"),
 )
+_SESSIONS_OWN = "session", "meter", "setbacks"
 _NO_JOB = "a gateway that has no job yet"
 _KIT_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 18, "lc": 1, "pb": 0}]
 _TRAIN_AND_QUERY = 1, 3
@@ -46,6 +47,11 @@ def migrate(records: Records, owner: str, version: int) -> None:
         _drop_device_texts(records)
         _drop_sum_rounds(records)
         _keep_anomaly_scope(records)
+        for prefix in ("", "uplink/"):
+            _name_revisions(records, prefix)
+        if owner == "aggregator":
+            _list_job(records)
+        _set_job_apart(records, "uplink/" * (owner == "aggregator"))
 
 
 def _read(records: Records, key: str) -> Any:
@@ -186,3 +192,36 @@ def _keep_anomaly_scope(records: Records) -> None:
     for key in ("job", "settings", "uplink/settings"):
         if (job := _read(records, key)) and job["model"]["task"] == "anomaly":
             records.put(key, job | {"anomaly": {"scope": "fleet"} | job.get("anomaly", {})})
+
+
+def _name_revisions(records: Records, prefix: str) -> None:
+    """Before format 3 each later revision had the first one's graph, and was only its settings."""
+    if not (later := _read(records, f"{prefix}revisions")):
+        return
+    first, names = hashlib.sha256(records.need_bytes(f"{prefix}revision")).digest()[:4], []
+    for settings in later:
+        names.append(hashlib.sha256(first + settings.encode()).digest()[:4])
+        content = b"\x01" + msgspec.msgpack.encode((b"", settings))
+        records.put_bytes(f"{prefix}revisions/{names[-1].hex()}", content)
+    records.put(f"{prefix}revisions", names)
+
+
+def _list_job(records: Records) -> None:
+    """Before format 3 a fleet had one job, which becomes job 0."""
+    if job := _read(records, "job"):
+        records.put("jobs", [{"number": 0, "name": job["name"]}])
+    for key in records.names("device/"):
+        fields = _read(records, key)
+        account = _split_off(fields, ("receipt", "unacknowledged", "needs_bytes"))
+        account["spent"] = sum(map(sum, fields.get("traffic", {}).values()))
+        account["spare"] = [*fields.get("usage", ()), *[None] * 4][3]
+        behind = _split_off(fields, ["device_count"])
+        records.put(key, fields | {"accounts": {0: account}})
+        if part := _read(records, key := key.replace("device/", "participant/", 1)):
+            records.put(key, part | {"reported": part.get("reported", {}) | behind})
+
+
+def _set_job_apart(records: Records, prefix: str) -> None:
+    for key in records.names(prefix):
+        if (name := key.removeprefix(prefix)) not in _SESSIONS_OWN:
+            _move(records, key, f"{prefix}job/0/{name}")

@@ -69,11 +69,18 @@ class Records:
     """Reads fall through to the store, so that large records need not stay in memory."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._scope = store, ""
         self._writes: dict[str, bytes | None] = {}
         self._last_put: dict[str, bytes] = {}
 
+    def within(self, prefix: str) -> "Records":
+        """Those whose keys start so, by the rest of their keys. Writes commit with this one's."""
+        part = Records(self._store)
+        part._scope, part._writes = self._scope + prefix, self._writes
+        return part
+
     def get_bytes(self, key: str) -> bytes | None:
+        key = self._scope + key
         return self._writes[key] if key in self._writes else self._store.get(key)
 
     def need_bytes(self, key: str) -> bytes:
@@ -92,30 +99,38 @@ class Records:
         """In the order of their keys."""
         if self._writes or not isinstance(self._store, BulkStore):
             return [self.need(key, kind) for key in self.names(prefix)]
-        return [_decoded(key, raw, kind) for key, raw in self._store.under(prefix)]
+        return [_decoded(key, raw, kind) for key, raw in self._store.under(self._scope + prefix)]
 
     def names(self, prefix: str) -> list[str]:
+        prefix, start = self._scope + prefix, len(self._scope)
         keys = {*self._store.names(prefix), *(k for k in self._writes if k.startswith(prefix))}
-        return sorted(key for key in keys if self._writes.get(key, b"") is not None)
+        return sorted(key[start:] for key in keys if self._writes.get(key, b"") is not None)
 
     def put_bytes(self, key: str, value: bytes) -> None:
-        self._writes[key] = value
+        self._writes[self._scope + key] = value
 
     def put(self, key: str, record: object) -> None:
-        self._writes[key] = msgspec.msgpack.encode(record)
+        self._writes[self._scope + key] = msgspec.msgpack.encode(record)
 
     def put_if_changed(self, key: str, record: object) -> None:
         """For a small record that is changed in place, and offered after every event."""
         encoded = msgspec.msgpack.encode(record)
         if self._last_put.get(key) != encoded:
-            self._last_put[key] = self._writes[key] = encoded
+            self._last_put[key] = self._writes[self._scope + key] = encoded
 
     def delete(self, key: str) -> None:
-        self._writes[key] = None
+        self._writes[self._scope + key] = None
+
+    def delete_all(self, prefix: str = "") -> None:
+        for key in self.names(prefix):
+            self.delete(key)
 
     def drain(self) -> list[Save]:
-        writes, self._writes = self._writes, {}
-        return [Save(writes)] if writes else []
+        if not self._writes:
+            return []
+        save = Save(self._writes.copy())
+        self._writes.clear()
+        return [save]
 
 
 def _decoded(key: str, raw: bytes, kind: type[T]) -> T:

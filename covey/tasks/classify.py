@@ -48,7 +48,7 @@ class Classify(Task):
             raise CoveyError(
                 f"none of its classes ({', '.join(windows.classes[:5])}) is one of the model's "
                 f"({', '.join(profile.classes[:10])})",
-                "Correct its labels, or start a new job that includes them.",
+                "Correct its labels, or add them to model.classes.",
             )
         return Examples(windows, np.flatnonzero(labels >= 0), labels)
 

@@ -11,6 +11,8 @@ from msgspec import Meta
 
 MAX_OBJECT_BYTES = 1 << 29
 WEIGHTS_ID_BYTES = 6
+MAX_JOBS = 16
+"""That run at once on a fleet."""
 MAX_DEGREE = 200
 """The most neighbours in a masked sum: their keys must fit in one message."""
 

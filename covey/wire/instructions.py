@@ -130,7 +130,7 @@ def weights_of(instruction: Instruction | None) -> list[bytes]:
 def revisions_of(instruction: Instruction | None) -> list[bytes]:
     """The revisions that an instruction needs: its own, then any rival's."""
     if isinstance(instruction, Score):
-        return [instruction.revision, instruction.rival_revision]
+        return [instruction.revision, instruction.rival_revision][: 1 + bool(instruction.rival)]
     return [instruction.revision] if isinstance(instruction, DataInstruction) else []
 
 

@@ -2,7 +2,8 @@
 
 The protocol is level-triggered. A device's `Report` says what it holds, and the aggregator's
 `Order` says what it should hold and do, with whatever it lacks. Either can be lost, repeated or
-late, as the next one says it all again.
+late, as the next one says it all again. Each is about one job, which it names by a number that the
+fleet never gives to another.
 """
 
 import enum
@@ -13,7 +14,17 @@ from msgspec import Meta
 from covey.conventions import Conventions
 from covey.profile import Summary
 from covey.wire.answers import Answer, FaultCode
-from covey.wire.fields import WEIGHTS_ID_BYTES, Blob, Key, Name, Number, Record, Short, Text
+from covey.wire.fields import (
+    MAX_JOBS,
+    WEIGHTS_ID_BYTES,
+    Blob,
+    Key,
+    Name,
+    Number,
+    Record,
+    Short,
+    Text,
+)
 from covey.wire.instructions import Instruction
 
 
@@ -73,6 +84,8 @@ class WeightsPath(Record, frozen=True):
     data: Blob
     base: Short | None = None
     """Empty for the plan's seeded weights; None if `data` is a snapshot."""
+    graph: Short = b""
+    """The compiled revision that they are weights of; empty for the job's first."""
 
 
 class Release(Record, frozen=True):
@@ -110,6 +123,8 @@ class Flag(enum.IntFlag):
     """Its owner lets it upload raw windows."""
     NEW_DATA = 32
     """Its windows have changed since the sums that the aggregator keeps of them."""
+    REFUSES = 64
+    """Its owner refuses the job, so it wants only the settings."""
 
 
 class Usage(Record, frozen=True):
@@ -121,7 +136,7 @@ class Usage(Record, frozen=True):
     billed: Number = 0
     """Everything in the current budget period, with estimated TCP and TLS overhead."""
     spare: Number | None = None
-    """What its budget leaves for work, after the idle link and a reserve for a rollback."""
+    """What its budget leaves for this job, after the idle link and a reserve for a rollback."""
 
 
 class Report(Record, frozen=True, tag=3):
@@ -133,7 +148,7 @@ class Report(Record, frozen=True, tag=3):
     """Random for each start of the agent."""
     seen: Number = 0
     """The last order's `seq`."""
-    setup: Short = b""
+    setup: Annotated[bytes, Meta(max_length=256)] = b""
     """The ids of the settings and the revisions that the device holds."""
     weights: Short = b""
     """The ids of the weights that it holds, end to end; its release's come first."""
@@ -162,7 +177,10 @@ class Report(Record, frozen=True, tag=3):
     notices: Annotated[tuple[FaultCode, ...], Meta(max_length=16)] = ()
     """What else is amiss, though it keeps the device from no work."""
     conventions: Conventions | None = None
-    """Before round 1: its logs' sampling period and units, where the job states none."""
+    """With a summary: its logs' sampling period and units, where the job states none."""
+    job: Number = 0
+    others: Annotated[tuple[Number, ...], Meta(max_length=2 * MAX_JOBS)] = ()
+    """The other jobs that it holds. Each has reports of its own."""
 
 
 class Order(Record, frozen=True, tag=4):
@@ -191,7 +209,10 @@ class Order(Record, frozen=True, tag=4):
     dismissal: Text = ""
     """Why the aggregator will have nothing to do with the device. With a `rest`, for good."""
     revisions: Annotated[tuple[Blob, ...], Meta(max_length=8)] = ()
-    """The data settings of each later revision that the device lacks."""
+    """Each later revision that the device lacks."""
+    job: Number = 0
+    drop: bool = False
+    """The job is retired, or is not for this device: stop serving it, and erase it."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:

@@ -115,7 +115,9 @@ class _Examination:
 
     def state(self) -> Iterator[Finding]:
         from covey.memo import NO_MEMO
+        from edge_agent.jobs.held import job_records, stored_jobs
         from edge_agent.jobs.models import ModelStore
+        from edge_agent.model_files import ModelFiles
 
         folder, nearest = self._flags.state, self._nearest_folder()
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -127,11 +129,16 @@ class _Examination:
             yield Finding("state", "ok", f"{folder} is new: no agent has run with it")
             return
         with Database(folder, "agent", to_read=True) as database:
-            held = ModelStore(Records(database), NO_MEMO)
-        if held.fault:
-            raise FaultError(held.fault)
-        self._job, self._revision = held.job, held.revisions.first
-        model = "has a model" if (folder / "model.onnx").exists() else "has no model yet"
+            records = Records(database)
+            jobs = [
+                ModelStore(job_records(records, n), NO_MEMO) for n in stored_jobs(records) or [0]
+            ]
+        for each in jobs:
+            if each.fault:
+                raise FaultError(each.fault)
+        held = jobs[0]
+        self._job, self._revision = held.job, held.revisions.current
+        model = "has a model" if ModelFiles(folder).names else "has no model yet"
         yield Finding("state", "ok", f"{folder} is sound, and {model}")
 
     def runtime(self) -> Iterator[Finding]:
@@ -179,7 +186,7 @@ class _Examination:
             yield Finding("aggregator", "failed", f"it refuses {name}: {call.welcome.refusal}")
         else:
             self._job = (
-                unpack_settings(call.welcome.settings) if call.welcome.settings else self._job
+                unpack_settings(call.welcome.settings).job if call.welcome.settings else self._job
             )
             yield Finding("aggregator", "ok", f"it answers, and accepts {name} with this token")
 
@@ -279,7 +286,7 @@ class _Examination:
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             dataset = stack.enter_context(closing(open_dataset(path, job, cache / "logs")))
             worker = Worker("doctor", lambda _: dataset, self._runtime, lambda _: None)
-            survey = worker.run(Survey(job, self._revision))
+            survey = worker.run(Survey(job, self._revision, profiling=not self._revision))
             train, held_out = len(dataset.train), len(dataset.held_out)
             lately = None
             if self._revision and train and not task_of(job).calibrates_on_device(job):

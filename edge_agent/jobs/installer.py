@@ -1,18 +1,17 @@
 """The file that a device serves: a release, or one that the device has made from it."""
 
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import CoveyError
+from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.memo import Memo
 from covey.predictor import PERSONAL, Predictor, metadata_of
 from covey.revision import Revision
-from covey.state.files import write_atomically
 from covey.tasks import task_of
 from covey.wire.messages import Release
 from edge_agent.jobs.device_units import CALIBRATED, DeviceUnits
@@ -24,6 +23,16 @@ _SWAPPING = threading.Lock()  # Installs and personal models come from different
 
 def is_calibrated_here(work: Install) -> bool:
     return bool(work.model and work.job and task_of(work.job).calibrates_on_device(work.job))
+
+
+def lacking(fault: Fault, channels: Sequence[str], served: Sequence[str]) -> Fault | None:
+    """If the fault is that the readings lack channels, beyond those of the `served` release."""
+    names = [name for name in channels if name not in served]
+    if fault.code is Code.NO_COLUMN:
+        names = [name for name in names if name in fault.names]
+    elif not (served and fault.code in (Code.SILENT_TOPIC, Code.NO_LOGS)):
+        return None
+    return Fault(Code.LACKS_SENSOR, tuple(names)) if names else None
 
 
 class Installer:
@@ -45,6 +54,8 @@ class Installer:
     def install(self, work: Install) -> Installed:
         if work.model and work.file:
             self._memo(_smoke_test, work.file, work.model.revision)
+        if work.adds_channels and (fault := self._lacking(work)):
+            return Installed(work.release, fault)
         self._uncalibrated = None
         # After a restart its own model stays as it is, or a standing fault would become normal.
         if is_calibrated_here(work) and (
@@ -55,6 +66,14 @@ class Installer:
             if not (work.job and work.job.personal.layers and self._serves(PERSONAL, work.release)):
                 self._swap(work.file)
         return Installed(work.release)
+
+    def _lacking(self, work: Install) -> Fault | None:
+        assert work.job is not None and work.model is not None
+        try:
+            self._datasets.view(work.job, work.model.revision).dataset.check()
+        except CoveyError as error:
+            return lacking(fault_of(error), work.model.revision.data.channels, work.served)
+        return None
 
     def serve_instead(self, release: Release, plain: bytes, model: bytes) -> bool:
         """False if another release came first: a rollback does not wait for the tuning."""
@@ -95,11 +114,3 @@ def _smoke_test(model: bytes, revision: Revision) -> None:
         raise CoveyError(f"its smoke test failed: {error}", "Upgrade onnxruntime.") from None
     if len(outputs) != len(windows) or not np.isfinite(outputs).all():
         raise CoveyError("its smoke test gave outputs that are not numbers")
-
-
-def swap_file(path: Path, model: bytes | None) -> None:
-    """Puts a release at `path`. A reader sees the old file or the new one, never a mixture."""
-    if model is None:
-        path.unlink(missing_ok=True)
-    elif not path.exists() or path.read_bytes() != model:
-        write_atomically(path, model)

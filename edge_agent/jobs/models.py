@@ -27,8 +27,10 @@ _REVISIONS_KEPT = 4
 class FollowedPath:
     """An effect: how the device came by some weights. Only a gateway acts on it, for its site."""
 
+    graph: bytes
     start: Vector
     steps: list[bytes]
+    owner: int = 0
 
 
 class ModelStore:
@@ -49,7 +51,7 @@ class ModelStore:
             self.revisions.load()
         if self.revisions.first:
             self._first_id = self.revisions.first.id
-        elif (unreadable := self.revisions.packed()) is not None:
+        elif (unreadable := self.revisions.content(FIRST)) is not None:
             self._first_id = id_of(unreadable)
 
     @property
@@ -79,7 +81,8 @@ class ModelStore:
     def _read_settings(self, content: bytes) -> None:
         self._settings_id = self._memo(id_of, content)
         with self._noting_fault("settings"):
-            self.job = self._memo(unpack_settings, content)
+            settings = self._memo(unpack_settings, content)
+            self.job, self.revisions.graph = settings.job, settings.graph
 
     def take_first_revision(self, content: bytes) -> bool:
         """True if it is new."""
@@ -89,12 +92,16 @@ class ModelStore:
                 self.revisions.begin(content)
         return new
 
-    def take_later_revisions(self, settings: Sequence[bytes], in_use: Iterable[bytes]) -> None:
-        if settings and self.revisions.first:
-            self.revisions.keep_only({*in_use, *list(self.revisions.later)[-_REVISIONS_KEPT:]})
-            with self._noting_fault("data"):
-                for each in settings:
-                    self.revisions.add(each.decode(errors="replace"))
+    def take_later_revisions(self, contents: Sequence[bytes], in_use: Iterable[bytes]) -> None:
+        """Besides those in use, a few of the newest stay, if their graphs do."""
+        if not contents:
+            return
+        revisions, added = self.revisions, list[bytes]()
+        with self._noting_fault("data"):
+            added += map(revisions.add, contents)
+        wanted = revisions.with_graphs([*in_use, *added, revisions.graph or FIRST])
+        recent = [x for x in revisions.later.values() if x.graph in wanted][-_REVISIONS_KEPT:]
+        revisions.keep_only([*wanted, *(each.id for each in recent)])
 
     def version(self, revision: bytes, weights: bytes) -> ModelVersion:
         return ModelVersion(self.revisions[revision], self.weights(weights))
@@ -108,24 +115,27 @@ class ModelStore:
         return from_bytes(self._records.need_bytes(f"weights/{identity.hex()}"))
 
     def can_follow(self, path: WeightsPath) -> bool:
-        return self.revisions.first is not None and (not path.base or path.base in self.ids)
+        return path.graph in self.revisions and (not path.base or path.base in self.ids)
 
     def follow(self, path: WeightsPath, content: bytes) -> FollowedPath:
         """Raises `GarbageError` unless the path ends at the very bits that the aggregator has."""
-        codec = self.revisions.codec
+        codec = self.revisions.codec_of(path.graph)
         if path.base is None:
             if len(content) != codec.lossless_bytes:
                 raise GarbageError("a snapshot is not the model's size")
-            followed = FollowedPath(from_bytes(content), [])
+            followed = FollowedPath(path.graph, from_bytes(content), [])
         else:
-            plan = self.revisions[FIRST].plan
+            plan = self.revisions[path.graph].plan
             base = self.weights(path.base) if path.base else self._memo(seeded_weights, plan)
             if base is None:
                 raise GarbageError("the plan has no seed")
             try:
-                followed = FollowedPath(base, msgspec.msgpack.decode(content, type=list[bytes]))
+                steps = msgspec.msgpack.decode(content, type=list[bytes])
             except msgspec.DecodeError:
                 raise GarbageError("the steps can't be read") from None
+            if len(base) != codec.size:
+                raise GarbageError("the steps start from another model")
+            followed = FollowedPath(path.graph, base, steps)
         weights = apply_steps(codec, followed.start, followed.steps)
         if self._memo(weights_id, weights) != path.target:
             raise GarbageError("the weights do not match their hash")

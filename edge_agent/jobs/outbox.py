@@ -37,6 +37,13 @@ class Outbox:
         self._held.answer = answer
         self._records.put("outbox", self._held)
 
+    def forget_training(self) -> None:
+        """For another graph, to whose weights none of it applies."""
+        for key in ("residual", "payload", "unmasked", "unsettled"):
+            self._records.delete(key)
+        self._records.delete_all("memory/")
+        self.put(None)
+
     def residual(self) -> Vector | None:
         content = self._records.get_bytes("residual")
         return None if content is None else from_bytes(content)

@@ -56,6 +56,16 @@ class ServedRelease:
         return self._served.live
 
     @property
+    def channels(self) -> tuple[str, ...]:
+        """Those that the live release reads."""
+        live, revisions = self.live, self._models.revisions
+        return (
+            revisions[live.revision].data.channels
+            if live.number and live.revision in revisions
+            else ()
+        )
+
+    @property
     def in_use(self) -> list[Release]:
         return list(filter(None, [self.live, self._served.previous, self.wanted, self.installing]))
 
@@ -67,9 +77,9 @@ class ServedRelease:
         release, models = self.wanted, self._models
         if release is None or self.installing is not None:
             return None
-        if models.revisions.first is None:
+        if release.number and models.fault and release.revision not in models.revisions:
             self.wanted = None
-            return Installed(release, models.fault) if models.fault else None
+            return Installed(release, models.fault)
         if release.number and not models.has([release.revision], [release.weights]):
             return None
         self.wanted, install = None, Install(release)
@@ -85,7 +95,7 @@ class ServedRelease:
             )
             if self._memo(_digest, file) != release.digest:
                 return Installed(release, Fault(Code.NOT_AS_SIGNED))
-            install = Install(release, models.job, model, file)
+            install = Install(release, models.job, model, file, self.channels)
         self.installing = release
         return install
 
@@ -118,10 +128,10 @@ class PersonalSchedule:
         self._at = 0.0
         self._may_be_personal = False
         """The served file may be, even from before a restart."""
-        self._under_way = False
+        self.under_way = False
 
     def on_done(self) -> None:
-        self._under_way = False
+        self.under_way = False
 
     def next(self, summary: Summary | None, now: float) -> list[Personalise]:
         """`summary` is None while the device is not free to train."""
@@ -129,7 +139,7 @@ class PersonalSchedule:
         self._may_be_personal |= bool(job and job.personal.layers)
         if installing:
             self._recipe = None
-        if self._under_way or installing or not (job and self._models.revisions.first and summary):
+        if self.under_way or installing or not (job and summary and [*self._models.revisions]):
             return []
         # When the job turns them off, one last turn puts the release back.
         last, recipe = self._summary or summary, job.personal if job.personal.layers else None
@@ -139,7 +149,8 @@ class PersonalSchedule:
             return []
         self._may_be_personal = recipe is not None
         self._recipe, self._summary, self._at = recipe, summary, now
-        if not self._models.has([live.revision], [live.weights]):
+        held = self._models.has([live.revision], [live.weights])
+        if not (held and self._models.revisions[live.revision].is_trainable):
             return []
-        self._under_way = True
+        self.under_way = True
         return [Personalise(live, job, self._models.version(live.revision, live.weights))]

@@ -15,7 +15,6 @@ from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
 from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
-from covey.job.traffic import LinkSettings
 from covey.least_counts import LEAST_WINDOWS
 from covey.memo import Memo
 from covey.privacy.strictness import stricter_keys
@@ -35,7 +34,7 @@ from covey.wire.instructions import (
     revisions_of,
     weights_of,
 )
-from covey.wire.messages import Flag, Order, Receipt, Report, Verdict
+from covey.wire.messages import NO_RELEASE, Flag, Order, Receipt, Report, Verdict
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
@@ -61,9 +60,9 @@ class DeviceJobRun:
     """Owns the job's settings, revisions and weights, the residual, the outbox and the release."""
 
     def __init__(
-        self, identity: Identity, signer: Signer, records: Records, survey_every: float, memo: Memo
+        self, identity: Identity, signer: Signer, survey_every: float, memo: Memo, records: Records
     ) -> None:
-        token, self._may_upload = identity.token, identity.may_upload
+        token, self._identity = identity.token, identity
         self.models = models = ModelStore(records, memo)
         self.outbox = Outbox(records)
         self.release = ServedRelease(
@@ -74,8 +73,8 @@ class DeviceJobRun:
         self._stages = DeviceStages(
             records, models.revisions, signer, token.fleet, identity.least_group
         )
-        if self._stages.unmet(models.job) and self.outbox.answer:
-            self.outbox.put(None)  # It is from before the owner required masks.
+        if (self.refused or self._stages.unmet(models.job)) and self.outbox.answer:
+            self.outbox.put(None)  # It is from before the owner required masks, or refused the job.
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
         self._keep = b""
@@ -89,10 +88,6 @@ class DeviceJobRun:
         self._effects: list[Notice | Work | FollowedPath] = []
 
     # As the session sees it.
-
-    @property
-    def link(self) -> LinkSettings:
-        return self.models.job.link if self.models.job else LinkSettings()
 
     @property
     def installing(self) -> bool:
@@ -132,9 +127,12 @@ class DeviceJobRun:
         try:
             if order.settings is not None:
                 self._take_settings(content(order.settings))
-            if order.revision is not None and models.take_first_revision(content(order.revision)):
-                self._readiness.survey_again(forget=False)
+            current = models.revisions.current
+            if order.revision is not None:
+                models.take_first_revision(content(order.revision))
             models.take_later_revisions([*map(content, order.revisions)], revisions)
+            if models.revisions.current is not current:
+                self._readiness.survey_again(forget=False)
             for path in order.paths:
                 if models.can_follow(path):
                     self._effects.append(models.follow(path, content(path.data)))
@@ -155,9 +153,13 @@ class DeviceJobRun:
 
     def _take_settings(self, content: bytes) -> None:
         models, before, self._in_touch = self.models, self.models.job, True
+        graph = models.revisions.graph
         if not models.take_settings(content):
             return
         self._readiness.survey_again(forget=True)
+        if graph != models.revisions.graph:
+            self._work_is_void, self._answer_is_due = self._working is not None, False
+            self.outbox.forget_training()
         # Settings that it can't read may be stricter too.
         if before and models.job and (models.fault or stricter_keys(models.job, before)):
             self._work_is_void, self._answer_is_due = self._working is not None, False
@@ -183,22 +185,22 @@ class DeviceJobRun:
             release=live.number,
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer if self._in_touch else None,
-            flags=flags + Flag.NEW_DATA * self._has_new_data,
+            flags=flags + Flag.NEW_DATA * self._has_new_data + Flag.REFUSES * self.refused,
             reason=self._encode_any(reason),
-            summary=summary if models.revisions.first is None else None,
+            summary=summary if models.revisions.profiling else None,
             refused=self._refused,
             drift=self._encode_any(self._serving.drift),
             behind=readiness.behind,
             stopped=self._encode_any(self._serving.stopped),
             notices=self._notices,
-            conventions=readiness.conventions if models.revisions.first is None else None,
+            conventions=readiness.conventions if models.revisions.profiling else None,
         )
         blames_data = bool(reason and readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)
 
     def _encode(self, fault: Fault) -> FaultCode:
         """The one way by which anything that is wrong leaves the device."""
-        return encode_fault(fault, self.models.job, self.models.revisions.first)
+        return encode_fault(fault, self.models.job, self.models.revisions)
 
     def _encode_any(self, fault: Fault | None) -> FaultCode | None:
         return self._encode(fault) if fault else None
@@ -225,6 +227,8 @@ class DeviceJobRun:
 
     @property
     def _barred(self) -> Fault | None:
+        if self.refused:
+            return Fault(Code.REFUSED_JOB)
         return self.models.fault or self._stages.unmet(self.models.job)
 
     @property
@@ -240,7 +244,7 @@ class DeviceJobRun:
         """What the aggregator should hear at once when it changes."""
         summary, release = self._readiness.summary, self.release
         has_data = summary and (summary.train > 0, summary.held_out > 0)
-        classes = summary and self.models.revisions.first is None and tuple(summary.classes)
+        classes = summary and self.models.revisions.profiling and tuple(summary.classes)
         fitness = self._held, has_data, classes, self._readiness.behind, self._has_new_data
         serving = self._serving
         faults = [self._reason, serving.drift, serving.stopped, *serving.notices]
@@ -252,10 +256,20 @@ class DeviceJobRun:
     # As the core runs it.
 
     @property
+    def refused(self) -> bool:
+        """By the device's owner."""
+        return self.models.job is not None and self.models.job.name in self._identity.refused_jobs
+
+    @property
+    def at_work(self) -> bool:
+        """Whether the outcome of some work is still to come."""
+        slow = self._working or self._readiness.surveying or self._personal.under_way
+        return bool(slow or self.installing)
+
+    @property
     def wake_at(self) -> float:
-        return min(
-            self.release.retry_at, self._readiness.survey_at if self.models.job else math.inf
-        )
+        surveys = self.models.job and not self.refused
+        return min(self.release.retry_at, self._readiness.survey_at if surveys else math.inf)
 
     def drain(self) -> list[Notice | Work | FollowedPath]:
         effects, self._effects = self._effects, []
@@ -285,7 +299,9 @@ class DeviceJobRun:
                     self._put_outcome(self._working, event)
 
     def advance(self, now: float, *, fetching: bool) -> None:
-        job, readiness = self.models.job, self._readiness
+        job, readiness = None if self.refused else self.models.job, self._readiness
+        if self.refused:
+            self.release.want(NO_RELEASE)
         if now >= self.release.retry_at:
             self.release.forget_refusal()
         if isinstance(install := self.release.next_install(), Installed):
@@ -294,14 +310,15 @@ class DeviceJobRun:
             self._effects.append(install)
         if job and now >= readiness.survey_at:
             readiness.begin_survey()
-            self._effects.append(Survey(job, self.models.revisions.first))
+            revisions, served = self.models.revisions, self.release.channels
+            self._effects.append(Survey(job, revisions.current, revisions.profiling, served))
         if job and self._instruction and not (fetching or self._working or self.answer):
             self._start(self._instruction, job)
         free = not (self._working or self._reason)
         self._effects += self._personal.next(readiness.summary if free else None, now)
 
     def _start(self, instruction: Instruction, job: Job) -> None:
-        models, readiness = self.models, self._readiness
+        readiness = self._readiness
         if objection := self._stages.objection(instruction, job):
             self._decline(instruction, objection)
             return
@@ -314,13 +331,21 @@ class DeviceJobRun:
                 self._put(
                     instruction, self._stages.answer_at_once(instruction, readiness.summary, job)
                 )
-        elif models.has(revisions_of(instruction), weights_of(instruction)):
+        elif self._holds_all_for(instruction):
             assert isinstance(instruction, DataInstruction)
             try:
                 self._effects.append(self._work_for(instruction, job))
                 self._working, self._instruction = instruction, None
             except CoveyError as error:
                 self._decline(instruction, fault_of(error))
+
+    def _holds_all_for(self, instruction: Instruction) -> bool:
+        """A round is trained only in the graph that the residual is of."""
+        revisions = self.models.revisions
+        return self.models.has(revisions_of(instruction), weights_of(instruction)) and (
+            not isinstance(instruction, Train)
+            or revisions[instruction.revision].graph == revisions.graph
+        )
 
     def _work_for(self, instruction: DataInstruction, job: Job) -> Work:
         models, revision, weights = self.models, instruction.revision, instruction.weights
@@ -333,7 +358,7 @@ class DeviceJobRun:
                 else None
             )
             return Assess(instruction, job, models.version(revision, weights), rival)
-        if kind_of(instruction).sends_readings and not self._may_upload:
+        if kind_of(instruction).sends_readings and not self._identity.may_upload:
             raise FaultError(Fault(Code.NO_UPLOADS))
         held = models.weights(weights) if weights else None
         return Measure(

@@ -1,14 +1,17 @@
 """Scores a candidate, and its rival, on a device's held-out windows."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
+from covey.classes import class_numbers
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.least_counts import LEAST_ROWS, require, rows_in
-from covey.predictor import Predictor, outputs_for
+from covey.predictor import outputs_for
 from covey.revision import Revision
 from covey.sketch import sketch_of
 from covey.tasks.task import MAX_LOSS, Examples
@@ -73,11 +76,12 @@ def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
         seen = view.to_score(view.dataset.train)
         fit = mark(candidate, view, seen).tally(0).loss, _mark_baseline(view, seen).tally(0).loss
     elif work.rival:
-        live = runtime.predictor(work.rival.revision, work.rival.weights)
-        if work.rival.revision.id == view.revision.id:
-            rival = mark(live, view, held_out)
+        earlier = work.rival.revision
+        live = _in_terms_of(view, earlier, runtime.predictor(earlier, work.rival.weights))
+        if cut := _cutter(view, earlier):
+            rival = mark(lambda x: live(cut(x)), view, held_out)
         else:
-            rival = _mark_earlier(live, work.job, work.rival.revision, datasets, baseline)
+            rival = _mark_earlier(live, work.job, earlier, view, datasets, baseline)
     return Scores(
         work.instruction.id,
         _counts(marks.truth, max(classes, 1)),
@@ -89,16 +93,52 @@ def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
     )
 
 
+def _in_terms_of(view: RevisionView, earlier: Revision, model: Predict) -> Predict:
+    """With the candidate's classes for outputs. It gives a class that it lacks no chance."""
+    classes = view.revision.profile.classes
+    if earlier.profile.classes == classes:
+        return model
+    places = class_numbers(classes, earlier.profile.classes)
+    return lambda x: np.pad(model(x), [(0, 0), (0, 1)])[:, places]
+
+
+def _cutter(view: RevisionView, earlier: Revision) -> Predict | None:
+    """Cuts the rival's windows out of the candidate's, if they are in there."""
+    ours, theirs = view.job.data, earlier.data_under(view.job.data)
+    if theirs == ours:
+        return np.asarray
+    # The others' outputs are in terms of the channels.
+    has_target = view.revision.profile.classes or (ours.target and not view.task.predicts_channels)
+    within = theirs.window <= ours.window and set(theirs.channels) <= set(ours.channels)
+    units = {
+        name: unit for name, unit in ours.units.items() if name in (*theirs.channels, ours.target)
+    }
+    shaped = replace(ours, channels=theirs.channels, window=theirs.window, units=units)
+    if not (has_target and within and shaped == theirs):
+        return None
+    columns = [ours.channels.index(name) for name in theirs.channels]
+    return lambda x: np.ascontiguousarray(x[:, -theirs.window :, columns])
+
+
 def _mark_earlier(
-    live: Predictor, job: Job, revision: Revision, datasets: Datasets, baseline: _Marks
+    live: Predict,
+    job: Job,
+    revision: Revision,
+    candidate: RevisionView,
+    datasets: Datasets,
+    baseline: _Marks,
 ) -> _Marks:
-    """A rival of another revision is scored as it is served: on the windows that its settings cut.
+    """Any other rival is scored as it is served: on the windows that its own settings cut.
 
     To compare, those are resampled to the candidate's count in each class, and the losses scaled so
     that the baseline's are equal. Where its settings give no window, it does as the baseline does.
     """
     try:
         view = datasets.view(job, revision)
+        if (profile := candidate.revision.profile).classes:
+            view = dataclasses.replace(
+                view, revision=dataclasses.replace(revision, profile=profile)
+            )
         held_out = view.to_score(view.dataset.held_out)
     except CoveyError:
         return baseline

@@ -69,6 +69,10 @@ class Datasets:
             self._opened.pop(0)[1].close()
         return known[1]
 
+    def close(self) -> None:
+        while self._opened:
+            self._opened.pop()[1].close()
+
     def view(self, job: Job, revision: Revision) -> RevisionView:
         if (data := revision.data_under(job.data)) == job.data:
             return RevisionView(job, revision, self.of(job))

@@ -19,6 +19,11 @@ class _Record(msgspec.Struct, frozen=True):
     pass
 
 
+class _Work(_Record, frozen=True, kw_only=True):
+    owner: int = 0
+    """The number of the job that asks for it."""
+
+
 class ModelVersion(_Record, frozen=True):
     """Weights, with the revision that gives them their meaning."""
 
@@ -26,11 +31,16 @@ class ModelVersion(_Record, frozen=True):
     weights: Vector
 
 
-class Survey(_Record, frozen=True):
+class Survey(_Work, frozen=True):
     """Read the logs, or whatever is new in them, as the job now says."""
 
     job: Job
     revision: Revision | None
+    """That which rounds train, if the device has it."""
+    profiling: bool = False
+    """A model is to be compiled from the summary."""
+    served: tuple[str, ...] = ()
+    """The channels of the release that it serves."""
 
 
 class Surveyed(_Record, frozen=True):
@@ -51,7 +61,7 @@ class Surveyed(_Record, frozen=True):
     """Of its examples, for an algorithm that keeps answers: see `covey.data.changes`."""
 
 
-class Fit(_Record, frozen=True):
+class Fit(_Work, frozen=True):
     """Train for a round. The outcome is a `Change`."""
 
     instruction: Train
@@ -61,7 +71,7 @@ class Fit(_Record, frozen=True):
     """What the job's algorithm left with the device's last update."""
 
 
-class Measure(_Record, frozen=True):
+class Measure(_Work, frozen=True):
     """Answer a query. The outcome is a `QueryAnswer`."""
 
     instruction: Query
@@ -71,7 +81,7 @@ class Measure(_Record, frozen=True):
     memory: bytes
 
 
-class Assess(_Record, frozen=True):
+class Assess(_Work, frozen=True):
     """Score a candidate and its rival. The outcome is `Scores`."""
 
     instruction: Score
@@ -86,13 +96,20 @@ class Failed(_Record, frozen=True):
     fault: Fault
 
 
-class Install(_Record, frozen=True):
+class Install(_Work, frozen=True):
     """Serve a release, or with no model, none."""
 
     release: Release
     job: Job | None = None
     model: ModelVersion | None = None
     file: bytes | None = None
+    served: tuple[str, ...] = ()
+    """The channels of the release that it replaces."""
+
+    @property
+    def adds_channels(self) -> bool:
+        wanted = self.model.revision.data.channels if self.model and self.served else ()
+        return not set(wanted) <= set(self.served)
 
 
 class Installed(_Record, frozen=True):
@@ -102,7 +119,7 @@ class Installed(_Record, frozen=True):
     fault: Fault | None = None
 
 
-class Personalise(_Record, frozen=True):
+class Personalise(_Work, frozen=True):
     """Tune the live release on the device's windows, and serve whichever of the two is better."""
 
     release: Release
@@ -138,3 +155,16 @@ class ServingNews(_Record, frozen=True):
 Work = Survey | Fit | Measure | Assess | Install | Personalise
 Outcome = Surveyed | Change | QueryAnswer | Scores | Failed | Installed | Personalised
 JobEvent = Outcome | Hold | ServingNews
+
+
+class ForJob(_Record, frozen=True):
+    """An event for one job. Any other is for every job."""
+
+    owner: int
+    event: JobEvent
+
+
+class Dropped(_Record, frozen=True):
+    """An effect: the device no longer has this job, so its model must go."""
+
+    owner: int

@@ -25,7 +25,7 @@ from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
 from covey.tasks import task_of
 from covey.wire.instructions import Train
-from edge_agent.jobs.installer import Installer, is_calibrated_here
+from edge_agent.jobs.installer import Installer, is_calibrated_here, lacking
 from edge_agent.jobs.personal import better_of
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.scoring import assess
@@ -60,10 +60,13 @@ class Worker:
         self._salt, self._runtime = zlib.crc32(name.encode()), runtime
         self._datasets = Datasets(open_data)
         self.installer = Installer(self._datasets, swap, installed, runtime.memo)
-        self._surveyed: tuple[Data, Summary] | None = None
+        self._surveyed: tuple[tuple[Data, bool], Summary] | None = None
         self._sketch = b""
         self.cancelled = False
         """Set from another thread to end training early."""
+
+    def close(self) -> None:
+        self._datasets.close()
 
     def run(self, work: Work) -> Outcome:
         try:
@@ -84,7 +87,8 @@ class Worker:
             reason = fault_of(error, Code.UNUSABLE_LOGS if isinstance(work, Survey) else Code.OTHER)
         match work:
             case Survey():
-                return Surveyed(work.job, None, reason)
+                lacks = lacking(reason, work.job.data.channels, work.served)
+                return Surveyed(work.job, None, reason, notices=(lacks,) if lacks else ())
             case Install():
                 return Installed(work.release, reason)
             case Personalise():
@@ -96,15 +100,15 @@ class Worker:
         dataset, last, self._surveyed = self._datasets.of(job), self._surveyed, None
         changed = dataset.refresh()
         dataset.check()
-        if changed or last is None or last[0] != job.data:
+        if changed or last is None or last[0] != (job.data, work.profiling):
             summary, self._sketch = dataset.summary(), b""
             least_counts.require_enough_to_train(summary, job.data)
-            if revision is None:  # The profile is still to be made, from what the devices say.
+            if work.profiling:
                 still = replace(summary, stillest=sensors.stillest(dataset.train, job.data))
                 summary = task.summarise(still, dataset.train, job.data)
         else:
             summary = last[1]
-        self._surveyed, reason, notes = (job.data, summary), None, dataset.notes
+        self._surveyed, reason, notes = ((job.data, work.profiling), summary), None, dataset.notes
         notices = dataset.notices
         if lost := dataset.windowless:
             notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
@@ -190,4 +194,4 @@ def _unknown_labels(windows: Windows, profile: Profile) -> tuple[Fault, ...]:
 
 def needs_logs(work: Work) -> bool:
     """Such work must never run beside other such work: windows last only until a refresh."""
-    return not isinstance(work, Install) or is_calibrated_here(work)
+    return not isinstance(work, Install) or is_calibrated_here(work) or work.adds_channels

@@ -64,9 +64,12 @@ class Scorer:
         return Health(drift=self._drift.verdict(usual))
 
 
-def predictions(model: ServedModel, batch: WindowBatch, fault: Fault | None) -> list[bytes]:
+def predictions(
+    job: str, model: ServedModel, batch: WindowBatch, fault: Fault | None
+) -> list[bytes]:
     """One JSON object for each window."""
-    common = {"release": int(model.release), **({"sensor_fault": str(fault)} if fault else {})}
+    common: dict[str, object] = {"job": job, "release": int(model.release)}
+    common |= {"sensor_fault": str(fault)} if fault else {}
     common |= {"personal": True} if PERSONAL in model.predictor.metadata else {}
     described = describe(model.predictor, model.job, batch.windows)
     return [

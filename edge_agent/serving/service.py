@@ -1,73 +1,64 @@
-"""The serving thread. It shares no lock, socket or database with training or the fleet's link.
+"""The serving thread. It shares no lock, socket or database with training or the fleet's link."""
 
-Other threads hand it a new model, aliases or drift bands by assigning one attribute, and read its
-health the same way. It takes up a new model between two batches, and its source goes on as it
-was, so no window is missed.
-"""
-
-import contextlib
 import math
 import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
 from covey.commands.log import log_notice
 from covey.data import Windows
 from covey.errors import CoveyError
 from covey.events import Notice
-from covey.job.data import Aliases, Data, merged_aliases
+from covey.job.data import Aliases, Data
 from covey.reactor import Reactor
-from covey.state.files import write_atomically
-from edge_agent.serving.drift import Usual, usual_in
+from edge_agent.model_files import MODEL_FILE, ModelFiles
 from edge_agent.serving.places import Places, Topic
 from edge_agent.serving.recording import Recording
-from edge_agent.serving.scorer import Health, Scorer, ServedModel, predictions
+from edge_agent.serving.scorer import Health, ServedModel
+from edge_agent.serving.served_job import ServedJob
 from edge_agent.serving.sinks import FileSink, Sink, TopicSink
-from edge_agent.serving.sources import FileSource, LiveSource, TopicSource
+from edge_agent.serving.sources import FileSource, LiveSource, Subscription, TopicSource
 
-_USUAL_FILE, _MARK_FILE = ".usual", ".followed"
+_MARK_FILE = ".followed"
 _SWITCH_SECONDS = 0.0005  # How long another thread may keep Python's lock from this one.
 
 
 class Service:
-    """Scores live windows with the installed release, for as long as it is entered."""
+    """Scores live windows with each job's installed release, for as long as it is entered."""
 
-    def __init__(self, places: Places, model: Path, agent: Reactor) -> None:
-        """`model` is in the state folder. `agent` is woken with news, and stopped by a bug."""
-        self._folder, self._agent, self._reactor = model.parent, agent, Reactor()
-        self.recording = Recording(places.logs, self._folder / "logs", self._learn_usual)
-        self.health = Health()
-        self._model: ServedModel | None = None
-        self._aliases: Aliases | None = None
-        self._usual: Usual | None = None
-        self._scorer: Scorer | None = None
-        self._sink, self._source = self._sink_for(places), self._source_for(places)
+    def __init__(self, places: Places, state: Path, files: ModelFiles, agent: Reactor) -> None:
+        """`agent` is woken with news, and stopped by a bug."""
+        self._logs, self._files, self._agent, self._reactor = places.logs, files, agent, Reactor()
+        self.recording = Recording(places.logs, state / "logs", self._learn_usual)
+        self._sink, self._topic = self._sink_for(places), self._subscription_for(places)
+        self._jobs: dict[int, ServedJob] = {}
         self._said: dict[str, str] = {}
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="serving", daemon=True)
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._usual = msgspec.json.decode((self._folder / _USUAL_FILE).read_bytes(), type=Usual)
-        try:
-            self._model = (
-                ServedModel.load(model.read_bytes(), str(model)) if model.exists() else None
-            )
-        except (OSError, CoveyError):
-            log_notice(Notice(f"{model} is damaged; predictions wait until it is rebuilt", True))
+        for number in [*files.names]:
+            try:
+                self.offer(number, files.read(number))
+            except (OSError, CoveyError):
+                text = f"{files.home(number) / MODEL_FILE} is damaged; predictions wait"
+                log_notice(Notice(f"{text} until it is rebuilt", True))
 
     def _sink_for(self, places: Places) -> Sink | None:
         if isinstance(places.predictions, Topic):
             return TopicSink(places.predictions, self._reactor)
         return FileSink(places.predictions) if places.predictions else None
 
-    def _source_for(self, places: Places) -> LiveSource:
-        if places.sensors:
-            own = places.predictions.name if isinstance(places.predictions, Topic) else None
-            return TopicSource(places.sensors, self._reactor, self.recording, own)
-        assert places.logs is not None
-        return FileSource(places.logs, self._folder / _MARK_FILE, self._reactor.now)
+    def _subscription_for(self, places: Places) -> Subscription | None:
+        own = places.predictions.name if isinstance(places.predictions, Topic) else None
+        if places.sensors is None:
+            return None
+        return Subscription(places.sensors, self._reactor, self.recording, own)
+
+    def _source_in(self, folder: Path) -> LiveSource:
+        if self._topic:
+            return TopicSource(self._topic)
+        assert self._logs is not None
+        return FileSource(self._logs, folder / _MARK_FILE, self._reactor.now)
 
     def __enter__(self) -> "Service":
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -82,81 +73,73 @@ class Service:
         if self._error:
             raise self._error
 
-    def offer(self, model: bytes | None) -> None:
+    def offer(self, job: int, content: bytes | None) -> None:
         """Loading takes time, so the caller's thread does it while the old model serves."""
-        self._model = None if model is None else ServedModel.load(model)
+        if content is None:
+            self._jobs.pop(job, None)
+            return
+        model, name, home = ServedModel.load(content), self._files.names[job], self._files.home(job)
+        if served := self._jobs.get(job):
+            served.name, served.model = name, model
+        else:
+            self._jobs[job] = ServedJob(name, model, self._source_in(home), home)
         self._reactor.wake()
 
-    def use_aliases(self, aliases: Aliases) -> None:
-        """The current job's `data.aliases`. They are tried after the release's own names."""
-        if aliases != self._aliases:
-            self._aliases = dict(aliases)
+    def use_aliases(self, job: int, aliases: Aliases) -> None:
+        if (served := self._jobs.get(job)) and aliases != served.aliases:
+            served.aliases = dict(aliases)
             self._reactor.wake()
 
+    def health(self, job: int) -> Health:
+        return served.health if (served := self._jobs.get(job)) else Health()
+
     def _learn_usual(self, data: Data, windows: Windows) -> None:
-        """Called by the training thread, with the windows of any of its datasets."""
-        model, usual = self._model, self._usual
-        if not (model and len(windows) and _same_shape(data, model.job.data)):
-            return
-        if usual is None or usual.release != model.release:
-            self._usual = usual_in(windows, model.profile, model.release)
-            with contextlib.suppress(OSError):
-                write_atomically(self._folder / _USUAL_FILE, msgspec.json.encode(self._usual))
+        for served in [*self._jobs.values()]:
+            served.learn_usual(data, windows)
 
     def _run(self) -> None:
-        reactor, source, sink = self._reactor, self._source, self._sink
+        reactor, topic, sink, jobs = self._reactor, self._topic, self._sink, []
         try:
             while not reactor.stopping:
-                self._turn(reactor.now())
-                reactor.wait(source.wake_at)
-            if sink and sink.close():
-                source.mark(math.inf)
-            source.close(reactor.now())
+                self._turn(jobs := [*self._jobs.values()], reactor.now())
+                sources = [each.source.wake_at for each in jobs]
+                reactor.wait(min([topic.wake_at if topic else math.inf, *sources]))
+            for served in jobs if sink and sink.close() else ():
+                served.source.mark(math.inf)
+            if topic:
+                topic.close(reactor.now(), any(each.faulty for each in jobs))
         except Exception as error:
             self._error = error
             self._agent.stop()
 
-    def _turn(self, now: float) -> None:
-        model, source, sink = self._model, self._source, self._sink
-        # Aliases are handed over apart, so a release that differs only in them restarts nothing.
-        data = msgspec.structs.replace(model.job.data, aliases={}) if model else None
-        if data != (self._scorer.data if self._scorer else None):
-            self._scorer = Scorer(data) if data else None
-            source.faulty = False
-            source.read_as(model.job.data if model else None)
-        if model and (aliases := self._aliases) is not None:
-            source.use_aliases(merged_aliases(model.job.data.aliases, aliases))
-        scorer, made, health = self._scorer, [], Health()
-        batches = source.poll(now, bool(sink and sink.behind))
-        if model and scorer:
-            for batch in batches:
-                source.faulty = bool(fault := scorer.watch(model, batch))
-                made += predictions(model, batch, fault) if sink else []
-            health = scorer.health(model, source.absent(), self._usual)
-            if idle := source.idle(now):  # What it has stored is as good to train on as ever.
-                health = Health(drift=health.drift, notices=(idle,))
-            health = replace(health, stopped=source.stopped(now))
-        self._say("sensors", health.broken, "they are no longer found broken")
-        self._say("scoring", health.stopped, "it has resumed")
-        self._say("drift", health.drift, "it has ended")
+    def _turn(self, jobs: list[ServedJob], now: float) -> None:
+        topic, sink = self._topic, self._sink
+        for served in jobs:
+            served.take_up_model()
+        if topic:
+            topic.poll(now, any(each.faulty for each in jobs))
+            self._say("live readings", topic.fault, "they can be read again")
+        behind = bool(sink and sink.behind)
+        scored = [each.score(now, wanted=bool(sink), hold_back=behind) for each in jobs]
         if sink:
-            sink.send(made, now)
-            trouble, notices = sink.trouble(now), health.notices + sink.notices(now)
-            health = replace(health, stopped=health.stopped or trouble, notices=notices)
-            self._say("predictions", trouble, "they can be delivered again")
-        self._say("serving", " ".join(map(str, health.notices)), "that has ended")
-        if sink is None or sink.delivered:
-            source.mark(now)
-        self._say("live readings", source.fault, "they can be read again")
-        if health != self.health:
-            self.health = health
-            self._agent.wake()
+            sink.send([line for made, _ in scored for line in made], now)
+        trouble, notices = (sink.trouble(now), sink.notices(now)) if sink else (None, ())
+        self._say("predictions", trouble, "they can be delivered again")
+        for served, (_, own) in zip(jobs, scored, strict=True):
+            health = replace(own, stopped=own.stopped or trouble, notices=own.notices + notices)
+            whose = f"{served.name}: " * (len(jobs) > 1)
+            self._say(f"{whose}sensors", own.broken, "they are no longer found broken")
+            self._say(f"{whose}scoring", own.stopped, "it has resumed")
+            self._say(f"{whose}drift", own.drift, "it has ended")
+            self._say(f"{whose}serving", " ".join(map(str, health.notices)), "that has ended")
+            self._say(f"{whose}readings", served.source.fault, "they can be read again")
+            if sink is None or sink.delivered:
+                served.source.mark(now)
+            if health != served.health:
+                served.health = health
+                self._agent.wake()
 
     def _say(self, subject: str, trouble: object, relief: str) -> None:
         if (text := str(trouble or "")) != self._said.get(subject, ""):
             self._said[subject] = text
             log_notice(Notice(f"{subject}: {trouble or relief}", bool(trouble)))
-
-
-def _same_shape(one: Data, other: Data) -> bool:
-    return (one.channels, one.window, one.period) == (other.channels, other.window, other.period)

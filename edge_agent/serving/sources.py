@@ -23,18 +23,16 @@ _EARLIER_BYTES = 6 << 20
 
 
 class LiveSource(Protocol):
-    """What the serving thread needs of a source of windows."""
+    """What the serving thread needs of a source of one job's windows."""
 
     fault: str
     """For the agent's log: it may name files and quote readings."""
-    faulty: bool
-    """Set while a sensor is stuck or out of range, so that what is stored of it says so."""
 
     @property
     def wake_at(self) -> float: ...
 
-    def read_as(self, data: Data | None) -> None:
-        """Start afresh with a release's settings, or with None while there is no model."""
+    def read_as(self, data: Data) -> None:
+        """Start afresh with a release's settings."""
 
     def use_aliases(self, aliases: Aliases) -> None:
         """Go on from the same place, with these further names for the columns."""
@@ -52,50 +50,79 @@ class LiveSource(Protocol):
     def mark(self, now: float) -> None:
         """Every window so far has been delivered."""
 
-    def close(self, now: float) -> None: ...
 
-
-class TopicSource:
-    """Windows from a subscription. Its live payloads are also put in the `recording`."""
+class Subscription:
+    """The sensor topic, which all jobs share. Its live payloads are also put in the `recording`."""
 
     def __init__(
         self, topic: Topic, reactor: Reactor, recording: Recording, own_topic: str | None
     ) -> None:
         """`own_topic` carries the predictions, which a wide subscription would bring back."""
         self._connection = subscribe(topic, reactor.wake)
-        self._recording, self._own_topic = recording, own_topic
-        self._feed: SensorFeed | None = None
+        self.recording, self._own_topic = recording, own_topic
         self._gathered: list[Message] = []
         self._read_at = 0.0
         self._retained = self._live = False
         """Whether a message of each kind has come."""
-        self.fault, self.faulty = "", False
+        self.messages: list[tuple[str, bytes]] = []
+        """Those of the last `poll`."""
+
+    @property
+    def fault(self) -> str:
+        return self._connection.fault
+
+    @property
+    def only_retained(self) -> bool:
+        return self._retained and not self._live
 
     @property
     def wake_at(self) -> float:
-        return self._read_at if self._has_work else math.inf
+        return self._read_at if self._gathered else math.inf
+
+    def poll(self, now: float, faulty: bool) -> None:
+        """While a sensor is stuck or out of range, what is stored says that it is `faulty`."""
+        for event in self._connection.poll():
+            if isinstance(event, Message) and event.topic != self._own_topic:
+                self._retained |= event.retained
+                self._live |= not event.retained
+                self._gathered += [] if event.retained else [event]
+        self.messages = []
+        if self._gathered and now >= self._read_at:
+            self.messages = [(each.topic, each.payload) for each in self._gathered]
+            self._read_at, self._gathered = now + _GATHER_SECONDS, []
+            self.recording.inbox.put([Payload(*each, now, faulty) for each in self.messages])
+
+    def close(self, now: float, faulty: bool) -> None:
+        self._read_at = now
+        self.poll(now, faulty)
+        self._connection.close()
+
+
+class TopicSource:
+    """One job's windows from the subscription."""
+
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+        self._feed: SensorFeed | None = None
+        self.fault = ""
 
     @property
-    def _has_work(self) -> bool:
-        return bool(self._gathered or (self._feed and self._feed.behind))
+    def wake_at(self) -> float:
+        return 0.0 if self._feed and self._feed.behind else math.inf
 
-    def read_as(self, data: Data | None) -> None:
-        self._feed = SensorFeed(data, self._recording.newest(_EARLIER_BYTES)) if data else None
+    def read_as(self, data: Data) -> None:
+        self._feed = SensorFeed(data, self._subscription.recording.newest(_EARLIER_BYTES))
 
     def use_aliases(self, aliases: Aliases) -> None:
         if self._feed:
             self._feed.use_aliases(aliases)
 
     def poll(self, now: float, hold_back: bool) -> Sequence[WindowBatch]:
-        self._gather()
+        feed, messages = self._feed, self._subscription.messages
         # Without the counts, which would make each bad payload a new line in the log.
-        dropped = self._feed.reasons if self._feed else []
+        dropped = feed.reasons if feed else []
         self.fault = f"some payloads were dropped: {'; '.join(dropped)}" if dropped else ""
-        self.fault = self._connection.fault or self.fault
-        if not self._has_work or now < self._read_at:
-            return ()
-        self._read_at, messages = now + _GATHER_SECONDS, self._record(now)
-        return self._feed.push(messages, now) if self._feed else ()
+        return feed.push(messages, now) if feed and (messages or feed.behind) else ()
 
     def absent(self) -> Sequence[str]:
         return self._feed.absent() if self._feed else ()
@@ -103,33 +130,16 @@ class TopicSource:
     def idle(self, now: float) -> Fault | None:
         if not (self._feed and self._feed.idle(now)):
             return None
-        only_retained = self._retained and not self._live
+        only_retained = self._subscription.only_retained
         return Fault(Code.ONLY_RETAINED if only_retained else Code.NO_LIVE_READINGS)
 
     def stopped(self, now: float) -> Fault | None:
-        if self._connection.fault:
+        if self._subscription.fault:
             return Fault(Code.SENSORS_UNREACHABLE)
         return self._feed.stopped(now) if self._feed else None
 
     def mark(self, now: float) -> None:
         pass  # A broker keeps nothing for an agent that is away.
-
-    def close(self, now: float) -> None:
-        self._gather()
-        self._record(now)
-        self._connection.close()
-
-    def _gather(self) -> None:
-        for event in self._connection.poll():
-            if isinstance(event, Message) and event.topic != self._own_topic:
-                self._retained |= event.retained
-                self._live |= not event.retained
-                self._gathered += [] if event.retained else [event]
-
-    def _record(self, now: float) -> list[tuple[str, bytes]]:
-        messages, self._gathered = [(each.topic, each.payload) for each in self._gathered], []
-        self._recording.inbox.put([Payload(*message, now, self.faulty) for message in messages])
-        return messages
 
 
 class FileSource:
@@ -147,14 +157,14 @@ class FileSource:
         with contextlib.suppress(OSError):
             self._marked = mark.read_bytes()
         self._stopped: Fault | None = None
-        self.fault, self.faulty = "", False
+        self.fault = ""
 
     @property
     def wake_at(self) -> float:
         return self._poll_at if self._follower else math.inf
 
-    def read_as(self, data: Data | None) -> None:
-        self._follower = FileFollower(self._logs, data, self._marked) if data else None
+    def read_as(self, data: Data) -> None:
+        self._follower = FileFollower(self._logs, data, self._marked)
         self._reading, self._stopped = None, None
 
     def use_aliases(self, aliases: Aliases) -> None:
@@ -200,6 +210,3 @@ class FileSource:
                 part.write_bytes(position)
                 part.replace(self._mark)
             self._marked = position
-
-    def close(self, now: float) -> None:
-        pass

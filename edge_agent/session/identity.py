@@ -17,5 +17,7 @@ class Identity:
     """Its owner lets raw windows leave it."""
     least_group: int = 0
     """Its owner requires secure aggregation among this many devices; 0 if not."""
+    refused_jobs: frozenset[str] = frozenset()
+    """The names of those that its owner will have no part in."""
     route: bytes = b""
     """A digest of how it reaches its broker. With another, a refused device tries at once."""

@@ -23,6 +23,8 @@ class _Counts(msgspec.Struct):
     """Billed bytes for work and for the idle link, by hour of age."""
     link_up: int = 0
     link_down: int = 0
+    jobs: dict[int, dict[int, int]] = {}
+    """Billed bytes for the work of each job but job 0, by hour of age."""
 
 
 class Meter:
@@ -56,13 +58,20 @@ class Meter:
         if hour not in hours:
             for old in [old for old in hours if old < hour - cost.SECONDS_A_MONTH // _HOUR]:
                 del hours[old]
+                for spent in self._counts.jobs.values():
+                    spent.pop(old, None)
         before = hours.get(hour, (0, 0))
         hours[hour] = before[0] + work, before[1] + idle
         self._records.put("meter", self._counts)
 
-    def message(self, topic: str, payload: bytes, now: float, *, idle: bool = False) -> None:
+    def message(self, topic: str, payload: bytes, now: float, job: int | None) -> None:
+        """With no job, it is of the idle link."""
         billed = cost.billed_publish(topic, len(payload))
-        self._add(0 if idle else billed, billed if idle else 0, now)
+        self._add(0 if job is None else billed, billed if job is None else 0, now)
+        if job:
+            spent, hour = self._counts.jobs.setdefault(job, {}), int(self._counts.age // _HOUR)
+            spent[hour] = spent.get(hour, 0) + billed
+            self._records.put("meter", self._counts)
 
     def overhead(self, event: Overhead, now: float) -> None:
         self._counts.link_up += event.up
@@ -82,7 +91,8 @@ class Meter:
             excess, wait = excess - sum(hours[hour]), (hour + 1) * _HOUR - start
         return wait
 
-    def usage(self, link: LinkSettings, now: float) -> Usage:
+    def usage(self, link: LinkSettings, now: float, job: int = 0, jobs: int = 1) -> Usage:
+        """Each of so many `jobs` has an equal share of what the budget leaves for work."""
         self._advance(now)
         counts = self._counts
         first = (counts.age - link.period_seconds) // _HOUR
@@ -93,5 +103,11 @@ class Meter:
             # The link goes on costing whether or not the device works, and a rollback is a call.
             ahead = link.idle_bytes_a_period * max(0.0, 1 - counts.age / link.period_seconds)
             owed = max(idle + ahead, link.idle_bytes_a_period) + cost.billed_call()
-            spare = max(0, int(link.budget_mb * 1e6 - work - owed))
+            by_job = {
+                number: sum(spent for hour, spent in hours.items() if hour >= first)
+                for number, hours in counts.jobs.items()
+            }
+            own = by_job.get(job, 0) if job else work - sum(by_job.values())
+            room = link.budget_mb * 1e6 - owed
+            spare = max(0, int(min(room - work, room / jobs - own)))
         return Usage(counts.link_up, counts.link_down, work + idle, spare)

@@ -1,14 +1,14 @@
 """How a device speaks to its aggregator: sealed, numbered and metered.
 
 A device asks to join until it is welcomed, and says hello on each connection until an order comes.
-It fetches an order's large parts, hands the order to its job, and reports whenever the job has
-settled on something new.
+It fetches an order's large parts, hands the order to its job, and reports whenever a job has
+settled on something new. Each job has its own reports, hellos included.
 """
 
 import contextlib
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -40,15 +40,11 @@ from edge_agent.session.meter import Meter
 from edge_agent.session.retries import Retries
 from edge_agent.session.schedule import CallSchedule
 
-_CHUNKS = "chunk/"
 _WORTH_SAYING = 60.0
 
 
 class SessionJob(Protocol):
-    """What a session asks of the job that it carries."""
-
-    @property
-    def link(self) -> LinkSettings: ...
+    """What a session asks of each job that it carries."""
 
     @property
     def busy(self) -> bool: ...
@@ -65,8 +61,6 @@ class SessionJob(Protocol):
     @property
     def has_news(self) -> bool: ...
 
-    def on_order(self, order: Order) -> None: ...
-
     def on_delivery(self, order: Order, content: Callable[[Blob], bytes]) -> bool:
         """Take all that an order brought. False if the device must call for more."""
 
@@ -76,15 +70,31 @@ class SessionJob(Protocol):
         """The job's part of one."""
 
 
+class SessionJobs(Protocol):
+    """The jobs that a device holds. There is always one, if only an empty job 0."""
+
+    @property
+    def link(self) -> LinkSettings: ...
+
+    @property
+    def runs(self) -> Mapping[int, SessionJob]: ...
+
+    @property
+    def sharing(self) -> int:
+        """How many of them share the traffic budget."""
+
+    def on_order(self, order: Order) -> None: ...
+
+
 class _Delivery:
     """An order whose large parts may still be on their way."""
 
     def __init__(self, records: Records, order: Order) -> None:
-        self.order = order
+        self.order, self.prefix = order, f"job/{order.job}/chunk/"
         refs = tuple(dict.fromkeys(blob for blob in order.blobs if isinstance(blob, Ref)))
         if refs:  # Chunks of these same objects are kept: the transfer resumes.
-            discard_chunks(records, _CHUNKS, keep=refs)
-        self.downloads = {ref: Download(records, _CHUNKS, ref) for ref in refs}
+            discard_chunks(records, self.prefix, keep=refs)
+        self.downloads = {ref: Download(records, self.prefix, ref) for ref in refs}
 
     @property
     def current(self) -> Download | None:
@@ -102,21 +112,27 @@ class Session:
         self,
         identity: Identity,
         signer: Signer,
-        job: SessionJob,
+        jobs: SessionJobs,
         records: Records,
         chance: random.Random,
         now: float,
     ) -> None:
-        self._identity, self._job, self._records = identity, job, records
+        self._identity, self._jobs, self._records = identity, jobs, records
         self._enrolment = DeviceEnrolment(identity, signer, records)
         self.address = self._enrolment.address
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)
         self._boot = chance.randbytes(4)
-        self._order = Order(0, self._boot, 0)
+        self._orders: dict[int, Order] = {}
+        """The last for each job."""
+        self._unanswered: set[int] = set()
+        """The jobs whose hello has brought no order yet."""
         self._seen = self._last_want = 0
-        self._delivery: _Delivery | None = None
-        self._pinged = False
+        self._deliveries: dict[int, _Delivery] = {}
+        self._pinged: set[int] = set()
+        """The jobs that owe a ping a report."""
+        self._heard_from: set[int] = set()
+        """The jobs that have reported since the heartbeat was last put off."""
         self._said_link = (0, 0)
         self._effects: list[Publish | Notice] = []
         if wait := self._retries.held_for(now):
@@ -136,19 +152,17 @@ class Session:
     def _lane(self) -> Lane:
         return Lane.DOWN if self.enrolled else Lane.WELCOME
 
-    @property
-    def fetching(self) -> bool:
-        return self._delivery is not None
+    def is_fetching(self, job: int) -> bool:
+        return job in self._deliveries
 
     @property
-    def _download(self) -> Download | None:
-        return self._delivery.current if self._delivery else None
+    def _downloads(self) -> dict[int, Download]:
+        return {job: now for job, each in self._deliveries.items() if (now := each.current)}
 
     @property
     def wake_at(self) -> float:
-        download = self._download if self.schedule.connected else None
-        retry_at = download.retry_at if download else math.inf
-        return min(self.schedule.wake_at, self._retries.wake_at, retry_at)
+        downloads = self._downloads.values() if self._deliveries and self.schedule.connected else ()
+        return min(self.schedule.wake_at, self._retries.wake_at, *(x.retry_at for x in downloads))
 
     def drain(self) -> list[Publish | Notice]:
         effects, self._effects = self._effects, []
@@ -159,12 +173,13 @@ class Session:
     def take(self, event: LinkEvent, now: float) -> None:
         match event:
             case Received():
-                self._meter.message(event.topic, event.payload, now)
+                job = 0
                 with contextlib.suppress(GarbageError):  # Anyone on the broker can send that.
-                    self._on_message(self._enrolment.open(self._lane, event.payload), now)
+                    job = self._on_message(self._enrolment.open(self._lane, event.payload), now)
+                self._meter.message(event.topic, event.payload, now, job)
             case Connected():
                 self.schedule.on_connected(now)
-                if download := self._download:
+                for download in self._downloads.values():
                     download.ask_again()
             case Disconnected():
                 self.schedule.on_disconnected()
@@ -173,7 +188,8 @@ class Session:
             case Overhead():
                 self._meter.overhead(event, now)
 
-    def _on_message(self, message: Message | None, now: float) -> None:
+    def _on_message(self, message: Message | None, now: float) -> int:
+        """Returns the job that it was about."""
         match message:
             case None:  # It has the aggregator's exchange key, and can now ask to join.
                 self.schedule.call_now(now)
@@ -183,17 +199,30 @@ class Session:
                 self._on_refusal(message.refusal, now)
             case Order():
                 self._on_order(message, now)
+                return message.job
             case Want() if message.seq > self._last_want:
-                self._last_want = message.seq
-                for chunk in chunks_for(message, self._job.payload(message.digest)):
-                    self._say(chunk, now)
-            case Chunk() if (download := self._download) and handle_of(
-                download.ref
-            ) == message.digest:
-                download.add(message, now)
-                if not message.data:
-                    self._delivery = None
+                return self._on_want(message, now)
+            case Chunk():
+                return self._on_chunk(message, now)
+        return 0
+
+    def _on_want(self, want: Want, now: float) -> int:
+        self._last_want = want.seq
+        held = ((job, run.payload(want.digest)) for job, run in self._jobs.runs.items())
+        job, payload = next((each for each in held if each[1] is not None), (0, None))
+        for chunk in chunks_for(want, payload):
+            self._say(chunk, now, job)
+        return job
+
+    def _on_chunk(self, chunk: Chunk, now: float) -> int:
+        for job, download in self._downloads.items():
+            if handle_of(download.ref) == chunk.digest:
+                download.add(chunk, now)
+                if not chunk.data:
+                    del self._deliveries[job]
                     self.schedule.call_now(now)
+                return job
+        return 0
 
     def _on_welcome(self, now: float) -> None:
         if self._enrolment.welcomed:
@@ -210,7 +239,7 @@ class Session:
             self._fail(Failure.REFUSED, "the aggregator has refused this device", now)
 
     def _fail(self, how: Failure, cause: str, now: float) -> None:
-        wait = self._retries.after_failure(how, self._job.link, now)
+        wait = self._retries.after_failure(how, self._jobs.link, now)
         self._change_lane_if_due()
         self._back_off(wait, "" if how is Failure.UNREACHED else cause, now)
 
@@ -231,67 +260,86 @@ class Session:
             return
         self._seen = order.seq
         if order.ask:
-            self._pinged = True
+            self._pinged = set(self._jobs.runs)
             if not self.schedule.acknowledged:  # Its next hello may be hours away.
                 self.schedule.recall(now)
             return
         if order.dismissal and order.rest:
             self._on_refusal(order.dismissal, now)
             return
-        self._order = order
-        self.schedule.answered()
+        self._unanswered -= self._unanswered.copy() if order.dismissal else {order.job}
+        if not self._unanswered & self._jobs.runs.keys():
+            self.schedule.answered()
         self._retries.answered(now)
         if order.dismissal:
             self._effects.append(Notice(f"the aggregator refuses: {order.dismissal}", True))
-        self._job.on_order(order)
-        # A long download is finished before a newer one starts, or none might ever be.
-        self._delivery = self._delivery or _Delivery(self._records, order)
+            return
+        self._orders[order.job] = order
+        self._jobs.on_order(order)
+        if order.drop:
+            self._deliveries.pop(order.job, None)
+        elif order.job not in self._deliveries:
+            # A long download is finished before a newer one starts, or none might ever be.
+            self._deliveries[order.job] = _Delivery(self._records, order)
 
     def fetch(self, now: float) -> None:
-        """Ask for what the order's delivery lacks, or if it lacks nothing, hand it to the job."""
+        """Ask for what each delivery lacks, or if it lacks nothing, hand it to its job."""
         self.schedule.advance(now)
         self._retries.advance(now)
-        if (delivery := self._delivery) is None:
-            return
-        if download := delivery.current:
-            if self.schedule.connected and download.due(now):
-                self._say(download.want(self._enrolment.next_seq(), now), now)
-            return
-        self._delivery = None
-        complete = self._job.on_delivery(delivery.order, delivery.content)
-        if delivery.downloads:
-            discard_chunks(self._records, _CHUNKS)
-        if not complete or delivery.order is not self._order:
-            self.schedule.call_now(now)
+        for job, delivery in [*self._deliveries.items()]:
+            if download := delivery.current:
+                if self.schedule.connected and download.due(now):
+                    self._say(download.want(self._enrolment.next_seq(), now), now, job)
+                continue
+            del self._deliveries[job]
+            complete = self._jobs.runs[job].on_delivery(delivery.order, delivery.content)
+            if delivery.downloads:
+                discard_chunks(self._records, delivery.prefix)
+            if not complete or delivery.order is not self._orders[job]:
+                self.schedule.call_now(now)
 
     # Speaking.
 
     def speak(self, now: float) -> None:
-        schedule, job = self.schedule, self._job
+        schedule, runs = self.schedule, self._jobs.runs
         if schedule.connected and now >= schedule.call_at:
             self._call(now)
             return
         if not (schedule.connected and self.enrolled):
             return
-        if job.answer and job.installing and now < schedule.heartbeat_at:
-            return  # The install's report would carry the answer a second time.
-        busy = self.fetching or job.busy
-        if self._pinged or job.has_fresh_answer or (not busy and job.has_news):
-            self._report(now)
-        elif now >= schedule.heartbeat_at:
-            if schedule.beat(now):
-                self._report(now, idle=True)
-        elif self._order.rest and schedule.acknowledged and not (busy or job.answer):
-            self.hang_up(schedule.nap(self._order.rest), now)
+        beat_is_due = now >= schedule.heartbeat_at
+        # An install's report would carry the answer a second time.
+        free = [n for n, run in runs.items() if beat_is_due or not (run.answer and run.installing)]
+        due = [job for job in free if job in self._pinged or self._has_news(job)]
+        for job in due:
+            self._report(job, now)
+        if now >= schedule.heartbeat_at:
+            for job in [each for each in free if each not in due] if schedule.beat(now) else ():
+                self._report(job, now, idle=True)
+        elif not due and schedule.acknowledged and (rest := min(map(self._rest, runs))):
+            self.hang_up(schedule.nap(rest), now)
+
+    def _is_busy(self, job: int) -> bool:
+        return job in self._deliveries or self._jobs.runs[job].busy
+
+    def _has_news(self, job: int) -> bool:
+        run = self._jobs.runs[job]
+        return run.has_fresh_answer or (not self._is_busy(job) and run.has_news)
+
+    def _rest(self, job: int) -> int:
+        order = self._orders.get(job)
+        at_work = not (order and order.rest) or self._is_busy(job) or self._jobs.runs[job].answer
+        return 0 if at_work or order is None else order.rest
 
     def hang_up(self, seconds: int, now: float) -> None:
         """For so long, or if 0, until further notice."""
         if self.schedule.connected and self.enrolled:
-            self._report(now, idle=True, away=seconds)
+            for job in self._jobs.runs:
+                self._report(job, now, idle=True, away=seconds)
         self.schedule.hang_up(seconds, now)
 
     def _call(self, now: float) -> None:
-        retries, link = self._retries, self._job.link
+        retries, link = self._retries, self._jobs.link
         if self._change_lane_if_due():
             self.schedule.on_disconnected()  # The shell connects again, to the other topic.
             return
@@ -299,9 +347,11 @@ class Session:
             text = "no answer yet; waiting for `covey serve` of this token's fleet and this version"
             self._effects.append(Notice(text, True))
         if self.enrolled:
-            self._report(now, hello=True)
+            self._unanswered = set(self._jobs.runs)
+            for job in self._jobs.runs:
+                self._report(job, now, hello=True)
         else:
-            self._publish(self._enrolment.request(), now, idle=True)
+            self._publish(self._enrolment.request(), now, None)
         listening = self.enrolled and retries.may_listen(link, now)
         wait = retries.after_call(link, now, listening=listening)
         self.schedule.called(wait, now, listening=listening)
@@ -313,15 +363,21 @@ class Session:
         return enrolled != self.enrolled
 
     def _report(
-        self, now: float, *, hello: bool = False, idle: bool = False, away: int | None = None
+        self,
+        job: int,
+        now: float,
+        *,
+        hello: bool = False,
+        idle: bool = False,
+        away: int | None = None,
     ) -> None:
-        me, job, report = self._identity, self._job, self._job.report()
-        usage = self._meter.usage(job.link, now)
+        me, jobs, report = self._identity, self._jobs, self._jobs.runs[job].report()
+        usage = self._meter.usage(jobs.link, now, job, jobs.sharing)
         counted, self._said_link = self._said_link, (usage.link_up, usage.link_down)
         with_usage = hello or idle or counted != self._said_link or usage.spare is not None
         raised = {
             Flag.HELLO: hello,
-            Flag.BUSY: self.fetching or job.busy,
+            Flag.BUSY: self._is_busy(job),
             Flag.MAY_UPLOAD: me.may_upload,
         }
         report = replace(
@@ -334,14 +390,20 @@ class Session:
             tags=me.tags if hello and me.tags else None,
             away=away,
             version=VERSION if hello else "",
+            job=job,
+            others=tuple(each for each in jobs.runs if each != job),
         )
-        self._say(report, now, idle=idle or (hello and not report.answer))
-        self._pinged = False
-        self.schedule.reported(now + job.link.heartbeat)
+        self._say(report, now, None if idle or (hello and not report.answer) else job)
+        self._pinged.discard(job)
+        self._heard_from.add(job)
+        # A busy job must not put off the heartbeat of a quiet one.
+        if self._heard_from >= jobs.runs.keys() or self.schedule.heartbeat_at == math.inf:
+            self._heard_from.clear()
+            self.schedule.reported(now + jobs.link.heartbeat)
 
-    def _say(self, message: Message, now: float, *, idle: bool = False) -> None:
-        self._publish(self._enrolment.seal(message), now, idle=idle)
+    def _say(self, message: Message, now: float, job: int | None) -> None:
+        self._publish(self._enrolment.seal(message), now, job)
 
-    def _publish(self, message: Publish, now: float, *, idle: bool) -> None:
-        self._meter.message(message.topic, message.payload, now, idle=idle)
+    def _publish(self, message: Publish, now: float, job: int | None) -> None:
+        self._meter.message(message.topic, message.payload, now, job)
         self._effects.append(message)

@@ -63,7 +63,7 @@ class CurveTracker:
         # Closer together at the start, where the curve is steep.
         marks = [math.floor(_CURVE_POINTS * (each / rounds) ** 0.7) for each in (last, run.round)]
         if run.round > last and (not points or marks[1] > marks[0]):
-            spent = run.aggregator.core.fleet.roster.spent
+            spent = run.aggregator.core.fleet.roster.spent.total()
             if math.isfinite(value := self._value()):
                 points.append(Point(run.round, run.seconds, spent, value))
 

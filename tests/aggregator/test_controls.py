@@ -1,7 +1,7 @@
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator import controls
+from aggregator import audit
 from aggregator.controls import Pause, Pin, Reply, Request, Resume
 from covey.state.records import MemoryStore, Records
 
@@ -18,16 +18,16 @@ def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(pump_logs):
     assert (fleet.round, fleet.status.paused, fleet.status.open_rounds) == (3, True, [])
     fleet.control(Resume())
     assert fleet.finish().round == 6
-    log = controls.read_audit(fleet.aggregator.records)
+    log = audit.read_audit(fleet.aggregator.records)
     assert [each.operation for each in log] == ["pause", "resume"]
 
 
 def test_the_log_is_bounded_and_refusals_push_no_change_out(monkeypatch):
-    monkeypatch.setattr(controls, "KEPT", 3)
+    monkeypatch.setattr(audit, "KEPT", 3)
     records = Records(MemoryStore())
     for release in range(1, 21):
         reply = Reply("no" * 1000, "Mend it.") if release > 5 else Reply("done")
-        controls.write_audit(records, Request("id", Pin(release)), reply, 0)
-    log = controls.read_audit(records)
+        audit.write_audit(records, Request("id", Pin(release)), reply, 0)
+    log = audit.read_audit(records)
     assert [each.arguments["release"] for each in log] == [3, 4, 5, 18, 19, 20]
     assert len(log[-1].result) == 300

@@ -49,13 +49,13 @@ def test_a_choice_brings_its_own_defaults_and_the_file_overrides_them():
 )
 def test_a_device_reads_its_settings_and_finds_the_jobs_algorithm(settings):
     job = make_job(*settings.split())
-    received = unpack_settings(pack_settings(job))
+    received = unpack_settings(pack_settings(job)).job
     assert received.upload == job.upload and algorithm_of(received) is algorithm_of(job)
 
 
 def test_an_edit_that_would_leave_a_conflict_is_set_aside_whole():
-    running = make_job("train.method=scaffold")
-    assert apply_edit(running, make_job("aggregate.rule=median")) == (running, ["train.method"])
+    running, refused = make_job("privacy.secure_aggregation=true"), ["privacy.secure_aggregation"]
+    assert apply_edit(running, make_job("aggregate.rule=median")) == (running, refused)
 
 
 @pytest.mark.parametrize(

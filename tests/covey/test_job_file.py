@@ -64,7 +64,8 @@ def test_an_architecture_file_is_found_beside_the_job_and_its_path_stays_at_home
     job = load_job(tmp_path / "job.toml")
     assert job.model.architecture == str(tmp_path / "mine.py")
     assert (
-        b"mine" not in pack_settings(job) and unpack_settings(pack_settings(job)).data == job.data
+        b"mine" not in pack_settings(job)
+        and unpack_settings(pack_settings(job)).job.data == job.data
     )
 
 

@@ -16,6 +16,7 @@ from aggregator.monitoring.lineage import read_model
 from covey.data import FileFollower, Payload, SensorFeed, scan_windows
 from covey.faults import Code
 from covey.reactor import Reactor
+from edge_agent.model_files import ModelFiles
 from edge_agent.serving.places import parse_places
 from edge_agent.serving.service import Service
 
@@ -168,7 +169,7 @@ def serving(release, tmp_path):
     def start(port, predictions="plant/predictions"):
         sensors, to = f"mqtt://127.0.0.1:{port}/plant/#", predictions
         to = to if "://" in to else f"mqtt://127.0.0.1:{port}/{to}"
-        return Service(parse_places(None, sensors, to), tmp_path / "model.onnx", Reactor())
+        return Service(parse_places(None, sensors, to), tmp_path, ModelFiles(tmp_path), Reactor())
 
     return start
 
@@ -228,11 +229,11 @@ def test_predictions_that_the_broker_denies_are_kept_reported_and_sent_later(
     with contextlib.closing(Machine(port)) as machine, serving(port) as service:
         subscribed(processes)
         send(machine, range(84))
-        assert processes.until(lambda: service.health.stopped).code is Code.PREDICTIONS_DENIED
+        assert processes.until(lambda: service.health(0).stopped).code is Code.PREDICTIONS_DENIED
 
         write(acl, "topic readwrite plant/#")
         processes.running["mosquitto"].send_signal(signal.SIGHUP)
-        processes.until(lambda: len(machine.predictions) == 20 and not service.health.stopped)
+        processes.until(lambda: len(machine.predictions) == 20 and not service.health(0).stopped)
 
     assert [each["row"] for each in machine.predictions] == list(range(8, 85, 4))
 
@@ -250,6 +251,6 @@ def test_a_stalled_broker_of_predictions_never_holds_scoring_up(processes, servi
                 assert handshake.recv(1 << 16)
                 with pytest.raises(BlockingIOError):  # Its first try has not ended yet.
                     handshake.recv(1)
-            trouble = processes.until(lambda: service.health.stopped)
+            trouble = processes.until(lambda: service.health(0).stopped)
 
     assert trouble.code is Code.PREDICTIONS_UNDELIVERED

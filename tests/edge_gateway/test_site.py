@@ -80,7 +80,7 @@ def test_in_an_outage_a_site_keeps_its_round_and_serves_a_newcomer_from_its_cach
     job = make_job("release.every=2", "train.interval=20", devices=6, rounds=0)
     fleet, depot, _ = with_sites(job, logs)
     fleet.until(lambda: fleet.round == 3)
-    fleet.until(lambda: depot.core.site.polls.by_address)
+    fleet.until(lambda: depot.core.sites[0].polls.by_address)
     depot.cut_uplink(True)
     fleet.wait(30)
     depot.start()
@@ -121,7 +121,7 @@ def test_a_rollback_passes_down_and_cannot_be_made_at_a_gateway(logs):
 
 def test_a_release_that_a_gateway_made_up_is_not_installed(logs):
     fleet, depot, _ = with_sites(make_job(devices=6), logs)
-    before, site = fleet.finish().devices["pump-0"].model, depot.core.site
+    before, site = fleet.finish().devices["pump-0"].model, depot.core.sites[0]
     entry = replace(site.releases.live, serial=9)
     model = site.revisions.first.render(site.history.weights(entry.weights), 9, {"made": "up"})
     changes = {"number": 9, "digest": hashlib.sha256(model).digest(), "metadata": {"made": "up"}}

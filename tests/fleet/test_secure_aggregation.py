@@ -231,7 +231,7 @@ def test_an_edit_cannot_switch_masks_off(logs):
     fleet = Fleet(job(MASKS), logs)
     fleet.until(lambda: fleet.round == 1)
     fleet.aggregator.feed(Edited(job()))
-    assert "privacy.secure_aggregation was not applied" in fleet.finish().status.notes[0]
+    assert "not applied: privacy.secure_aggregation" in fleet.finish().status.notes[0]
     assert all(each.examples == 0 for each in answers(fleet) if isinstance(each, Update))
 
 

@@ -147,16 +147,3 @@ def test_a_revision_that_a_device_cannot_read_bars_it_only_until_the_job_changes
     edit(fleet, make_job("data.missing=[-999]", rounds=8)).finish()
 
     assert fleet.device("pump-0").state == "ready"
-
-
-def test_the_answers_of_an_agent_that_does_not_know_of_revisions_are_rejected(logs):
-    """It reads its logs with the job's newest settings, whatever an instruction names."""
-    fleet = Fleet(make_job(), logs).finish()
-    run = fleet.devices["pump-0"].core.run
-    report = run.report
-    run.report = lambda: msgspec.structs.replace(report(), setup=run.models.setup[:8])
-
-    edit(fleet, make_job("data.period=0.2", rounds=8)).finish()
-
-    assert [each.contributors for each in fleet.lineage][-1] == ["pump-1", "pump-2"]
-    assert "Upgrade the agent" in fleet.device("pump-0").reason

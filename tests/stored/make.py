@@ -42,8 +42,8 @@ from covey.job_file import load_job
 from covey.state.folder import FORMAT_VERSION, Database, load_secret
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Report
-from edge_agent.jobs.installer import swap_file
 from edge_agent.jobs.runtime import Runtime
+from edge_agent.model_files import ModelFiles
 from edge_agent.serving.recording import Recording
 from edge_agent.settings import load_identity
 from simulations.virtual import AggregatorHost, DeviceHost
@@ -108,9 +108,9 @@ class Fleet:
         identity = load_identity(folder, (server or self.aggregator).token(), folder.name, tags)
 
         class Device(DeviceHost):
-            def swap(self, model):
-                super().swap(model)
-                swap_file(folder / "model.onnx", model)
+            def swap(self, job, model):
+                super().swap(job, model)
+                ModelFiles(folder).swap(job, self.core.jobs.runs[job].models.job.name, model)
 
         host = Device(self.world, identity, open_data, Runtime())
         host.store = Database(folder, "agent", create=True)

@@ -15,8 +15,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from aggregator.audit import AuditEntry
 from aggregator.brokers.choice import BrokerLocation
-from aggregator.controls import AuditEntry, Reply
+from aggregator.controls import Reply
+from aggregator.fleet.job_list import ListedJob
 from aggregator.fleet.roster import Device, FleetState
 from aggregator.jobs import cohorts, history, polls
 from aggregator.jobs.journal import Round
@@ -57,6 +59,7 @@ TYPES = {
     r"fleet": FleetState,
     r"history": history._Tree,
     r"job": Job,
+    r"jobs": list[ListedJob],
     r"journal/.*": Round,
     r"masking": list[tuple[int, Party]],
     r"meter": meter._Counts,
@@ -188,7 +191,7 @@ def put_as_format_1(folder, records):
 
 
 def type_of(name):
-    own = name.removeprefix("uplink/")
+    own = name.removeprefix("uplink/").removeprefix("job/0/")
     (kind,) = (kind for pattern, kind in TYPES.items() if re.fullmatch(pattern, own))
     return kind
 
@@ -241,7 +244,9 @@ def lost_in_migration(folder):
     with Database(folder, owner) as database:
         records = Records(database)
         today = {
-            name: records.need(name, kind) if (kind := type_of(name)) else records.need_bytes(name)
+            name.replace("job/0/", ""): (
+                records.need(name, kind) if (kind := type_of(name)) else records.need_bytes(name)
+            )
             for name in records.names("")
         }
     for name, raw in stored.items():

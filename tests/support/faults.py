@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from aggregator.build import build
+from aggregator.build import try_to_build
 from aggregator.controls import Request, Rollback, Unpin
 from aggregator.core import Edited
 from aggregator.jobs.records import Progress
@@ -30,7 +30,7 @@ from covey.wire import chunks
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
-from edge_agent.jobs.work import Assess, Fit
+from edge_agent.jobs.work import Assess, Fit, ForJob
 from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
@@ -50,7 +50,7 @@ DATA_EDITS = (
     {"gap": 5.0},
     {"period": 0.3, "stride": 3},
 )
-_build = functools.lru_cache(maxsize=64)(lambda key: build(key.effect))
+_build = functools.lru_cache(maxsize=64)(lambda key: try_to_build(key.effect, 1))
 _runtime = Runtime()
 _datasets = {}
 
@@ -209,18 +209,22 @@ class Device(Mortal, virtual.DeviceHost):
                 super().finish(owner, work)
 
     def feed(self, event):
-        if isinstance(event, Change):
-            self.change = event
+        if isinstance(event, ForJob) and isinstance(event.event, Change):
+            self.change = event.event
         super().feed(event)
 
-    def swap(self, model):
+    def swap(self, job, model):
         self.risk()
         digest = hashlib.sha256(model).digest() if model else b""
         assert (self.core.session.address, digest) in self.world.signed, "an unsigned model ran"
-        super().swap(model)
+        super().swap(job, model)
         self.risk()
 
     def audit(self, before, after):
+        before, after = (
+            {key.removeprefix("job/0/"): row for key, row in rows.items()}
+            for rows in (before, after)
+        )
         codec, address = self.core.run.models.revisions.codec, self.core.session.address
         old, new = (from_bytes(r["residual"]) if "residual" in r else 0 for r in (before, after))
         if "payload" in after and "payload" not in before:
@@ -325,7 +329,7 @@ def weather(seed, logs):
     small = chance.random() < 0.25  # Then every update, step and revision travels in chunks.
     with (
         mock.patch.multiple(chunks, INLINE_BYTES=30 if small else 8192, CHUNK_BYTES=256),
-        mock.patch.object(virtual, "build", lambda effect: _build(_SamePlan(effect))),
+        mock.patch.object(virtual, "try_to_build", lambda effect, _: _build(_SamePlan(effect))),
     ):
         try:
             return _run(world, job, logs)
@@ -370,7 +374,7 @@ def _run(world, job, logs):
 
     finished = world.run(settled, 6000)
     status = read_status(aggregator.records, running=True)
-    assert finished and status.round == job.train.rounds, f"the fleet did not finish: {status}"
+    assert finished and status.round == aggregator.core.run.settings.last_round, f"the fleet did not finish: {status}"
     model = read_model(aggregator.records) if status.release else None
     assert all(host.model == model for host in devices), "a device serves another model"
     _check_revisions(world, aggregator, _check_merges(world, aggregator))

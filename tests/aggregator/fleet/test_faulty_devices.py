@@ -42,9 +42,9 @@ def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
     session = fleet.devices["pump-0"].core.session
     say = session._say
 
-    def lie(message, now, **options):
+    def lie(message, now, job):
         odd = isinstance(message, Report) and chance.random() < 0.7
-        say(warped(message, chance) if odd else message, now, **options)
+        say(warped(message, chance) if odd else message, now, job)
 
     session._say, fleet.world.delays = lie, lambda message: [0.05]
     assert fleet.finish(seconds=20_000).status.round == 4
@@ -54,7 +54,7 @@ def test_the_fleet_finishes_whatever_one_device_reports(seed, pump_logs):
 def shout(fleet, count, make):
     host = fleet.devices["pump-0"]
     for _ in range(count):
-        host.core.session._say(make(host.core.session._enrolment.next_seq()), fleet.world.now)
+        host.core.session._say(make(host.core.session._enrolment.next_seq()), fleet.world.now, 0)
     for effect in host.core.session.drain():
         host.apply(effect)
     host.feed = lambda event: None

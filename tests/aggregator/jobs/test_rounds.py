@@ -162,12 +162,13 @@ def test_a_restart_in_any_round_gives_the_same_model(pump_logs):
 
 def test_an_edit_applies_what_is_safe_and_explains_the_rest(pump_logs):
     fleet = Fleet(make_job(), pump_logs).finish()
-    edited = make_job("train.steps=3", "data.window=16", rounds=6, architecture="mlp")
-    fleet.aggregator.feed(Edited(edited))
+    fleet.aggregator.feed(Edited(make_job("train.steps=3", rounds=6)))
     assert fleet.finish().round == 6
-    assert "data.window, model.architecture was not applied" in fleet.status.notes[0]
+    fleet.aggregator.feed(Edited(make_job("train.steps=5", "data.target=mode", rounds=9)))
+    assert fleet.finish().round == 6
+    assert "not applied: data.target can't change" in fleet.status.notes[0]
     settings = fleet.devices["pump-0"].core.run.models.job
-    assert (settings.train.steps, settings.data.window) == (3, 8)
+    assert (settings.train.steps, settings.data.target) == (3, "state")
 
 
 def test_a_wrong_column_can_be_mended_before_round_one(pump_logs):

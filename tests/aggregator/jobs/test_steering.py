@@ -4,7 +4,8 @@ import pytest
 from support.fleet import Fleet
 from support.logs import make_job
 
-from aggregator.controls import Approve, Pin, Rollback, Unpin, read_audit
+from aggregator.audit import read_audit
+from aggregator.controls import Approve, Pin, Rollback, Unpin
 
 
 def hold(fleet, release):

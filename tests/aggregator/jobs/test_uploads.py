@@ -28,7 +28,7 @@ def uploads(tmp_path, *settings, name="a", may_upload=True, rounds=4):
     table[:920].to_csv(tmp_path / "own.csv", index=False)
     fleet.add(name, tmp_path / "own.csv", may_upload=may_upload)
     fleet.finish()
-    write_uploads(fleet.aggregator.records, fleet.core.run.settings.job, tmp_path)
+    write_uploads(fleet.aggregator.records, fleet.core.run.settings.job, tmp_path / "uploads")
     return fleet, table, sorted((tmp_path / "uploads").glob("*/*"))
 
 

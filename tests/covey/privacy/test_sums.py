@@ -1,6 +1,7 @@
 """The graph's sizes, and each thing that is turned into numbers that add up."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from covey.privacy.graph import graph_for
 from covey.privacy.log_histogram import LOG_BINS, log_histogram, typical_size
 from covey.privacy.masks import MaskedVector
 from covey.privacy.projection import Projection
-from covey.revision import RevisionStore
 from covey.stages import DeviceStages
 from covey.state.records import MemoryStore, Records
 from covey.wire.envelope import Signer
@@ -107,8 +107,7 @@ def test_updates_add_up_to_their_weighted_mean_and_nothing_is_lost():
 
 def encode_within(codec, total, bound, budget):
     records = Records(MemoryStore())
-    revisions = RevisionStore(records)
-    revisions.codec = codec
+    revisions = SimpleNamespace(codec=codec)
     stages = DeviceStages(records, revisions, Signer(bytes(32)), "fleet", 0)
     round, job = Train(1, 1, b"", 0.1, budget, bound=bound), make_job("compression.values=levels")
     encoded = stages.encode(round, Change(total, 10, 1.0), job)

@@ -62,4 +62,4 @@ def test_what_would_break_a_guarantee_is_refused_with_the_reason(settings, reaso
 
 def test_a_device_is_told_the_whole_of_the_privacy_settings():
     job = make_job(MASKS, "privacy.dropouts=0.5", "train.quorum=0.5", "privacy.min_group=40")
-    assert unpack_settings(pack_settings(job)).privacy == job.privacy
+    assert unpack_settings(pack_settings(job)).job.privacy == job.privacy

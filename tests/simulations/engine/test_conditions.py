@@ -115,7 +115,7 @@ def test_uploads_are_counted(tmp_path):
 def test_a_months_bill_is_what_the_agents_own_meter_counts_plus_the_idle_link(rehearsed):
     run = rehearsed({}, "compression.ratio=1")
     agents = [each.core for each in run.devices]
-    metered = [each.session._meter.usage(each.run.link, run.world.now).billed for each in agents]
+    metered = [each.session._meter.usage(each.jobs.link, run.world.now).billed for each in agents]
     expected = (max(metered) + run.job.link.idle_bytes_a_month) / 1e6
     assert [each.billed for each in run.devices] == metered
     assert bill_of(run).most == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,118 @@
+"""The jobs that a device holds: it takes on each that an order names, and drops it when told."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from covey.events import Notice
+from covey.job.traffic import LinkSettings
+from covey.state.records import Records
+from covey.wire.messages import Order
+from edge_agent.jobs.models import FollowedPath
+from edge_agent.jobs.run import DeviceJobRun
+from edge_agent.jobs.work import Dropped, ForJob, Hold, JobEvent, Work
+
+JobEffect = Notice | Work | FollowedPath | Dropped
+_LINK = LinkSettings()
+
+
+def job_records(records: Records, number: int) -> Records:
+    return records.within(f"job/{number}/")
+
+
+def stored_jobs(records: Records) -> list[int]:
+    return sorted({int(key.split("/")[1]) for key in records.names("job/")})
+
+
+class HeldJobs:
+    """Each job has its own records, and knows nothing of the others."""
+
+    def __init__(self, records: Records, make: Callable[[Records], DeviceJobRun]) -> None:
+        self._records, self._make = records, make
+        self.runs = {n: make(job_records(records, n)) for n in stored_jobs(records) or [0]}
+        """With none, there is an empty job 0 to say hello for."""
+        self._ordered: set[int] = set()
+        self._leaving: set[int] = set()
+        """Those to drop once their work has ended, so that no outcome finds another run."""
+        self._holds: dict[str, Hold] = {}
+        self._effects: list[JobEffect] = []
+
+    @property
+    def link(self) -> LinkSettings:
+        """The aggregator gives every job the same."""
+        return next((run.models.job.link for run in self.runs.values() if run.models.job), _LINK)
+
+    @property
+    def sharing(self) -> int:
+        return max(1, sum(not run.refused for run in self.runs.values()))
+
+    @property
+    def wake_at(self) -> float:
+        runs = (run for number, run in self.runs.items() if number not in self._leaving)
+        return min((run.wake_at for run in runs), default=math.inf)
+
+    def on_order(self, order: Order) -> None:
+        if order.drop:
+            self._leaving |= {order.job} & self.runs.keys()
+            return
+        if order.job not in self.runs:
+            if 0 in self.runs and not (0 in self._ordered or self.runs[0].models.job):
+                del self.runs[0]
+            self._add(order.job)
+        self._ordered.add(order.job)
+        self._leaving.discard(order.job)
+        self.runs[order.job].on_order(order)
+
+    def _add(self, number: int) -> None:
+        run = self._make(job_records(self._records, number))
+        self.runs = dict(sorted({**self.runs, number: run}.items()))
+        for hold in self._holds.values():
+            run.take(hold, 0.0)
+
+    def on_connected(self) -> None:
+        for run in self.runs.values():
+            run.on_connected()
+
+    def take(self, event: JobEvent | ForJob, now: float) -> None:
+        if isinstance(event, ForJob):
+            if run := self.runs.get(event.owner):
+                run.take(event.event, now)
+            return
+        if isinstance(event, Hold):
+            self._holds[event.source] = event
+        for run in self.runs.values():
+            run.take(event, now)
+
+    def advance(self, now: float, is_fetching: Callable[[int], bool]) -> None:
+        for number, run in [*self.runs.items()]:
+            if number not in self._leaving:
+                run.advance(now, fetching=is_fetching(number))
+            self._effects += self._effects_of(number, run)
+            if number in self._leaving and not run.at_work:
+                self._drop(number)
+
+    def _effects_of(self, number: int, run: DeviceJobRun) -> Iterator[JobEffect]:
+        for effect in run.drain():
+            if isinstance(effect, Notice):
+                named = run.models.job and len(self.runs) > 1 and f"{run.models.job.name}: "
+                yield Notice(f"{named or ''}{effect.text}", effect.warning)
+            elif isinstance(effect, FollowedPath):
+                yield dataclasses.replace(effect, owner=number)
+            else:
+                yield replace(effect, owner=number)
+
+    def _drop(self, number: int) -> None:
+        if job := self.runs.pop(number).models.job:
+            self._effects.append(Notice(f"{job.name} is retired, or no longer for this device"))
+        job_records(self._records, number).delete_all()
+        self._effects.append(Dropped(number))
+        self._leaving.discard(number)
+        self._ordered.discard(number)
+        if not self.runs:
+            self._add(0)
+
+    def drain(self) -> list[JobEffect]:
+        effects, self._effects = self._effects, []
+        return effects

@@ -1,0 +1,75 @@
+"""One job as the serving thread runs it: its model, its source of windows, and its health.
+
+Other threads hand it a new model, aliases or drift bands by assigning one attribute, and read its
+health the same way. It takes up a new model between two batches, and its source goes on as it
+was, so no window is missed.
+"""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from covey.data import Windows
+from covey.job.data import Aliases, Data, merged_aliases
+from covey.state.files import write_atomically
+from edge_agent.serving.drift import Usual, usual_in
+from edge_agent.serving.scorer import Health, Scorer, ServedModel, predictions
+from edge_agent.serving.sources import LiveSource
+
+_USUAL_FILE = ".usual"
+
+
+class ServedJob:
+    """`folder` is where it keeps what it has learned of the device's readings."""
+
+    def __init__(self, name: str, model: ServedModel, source: LiveSource, folder: Path) -> None:
+        self.name, self.model, self.source, self._folder = name, model, source, folder
+        self.aliases: Aliases | None = None
+        """The job's own, which are tried after the release's names."""
+        self.health = Health()
+        self.faulty = False
+        """A sensor is stuck or out of range."""
+        self._usual: Usual | None = None
+        self._scorer: Scorer | None = None
+        self._current = model
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            self._usual = msgspec.json.decode((folder / _USUAL_FILE).read_bytes(), type=Usual)
+
+    def learn_usual(self, data: Data, windows: Windows) -> None:
+        """Called by the training thread, with the windows of any of its datasets."""
+        model, usual = self.model, self._usual
+        if not (len(windows) and _same_shape(data, model.job.data)):
+            return
+        if usual is None or usual.release != model.release:
+            self._usual = usual_in(windows, model.profile, model.release)
+            with contextlib.suppress(OSError):
+                write_atomically(self._folder / _USUAL_FILE, msgspec.json.encode(self._usual))
+
+    def take_up_model(self) -> None:
+        """Before the next readings are taken in, as a source that starts afresh looks back."""
+        model = self._current = self.model
+        # Aliases are handed over apart, so a release that differs only in them restarts nothing.
+        data = msgspec.structs.replace(model.job.data, aliases={})
+        if self._scorer is None or data != self._scorer.data:
+            self._scorer, self.faulty = Scorer(data), False
+            self.source.read_as(model.job.data)
+        if (aliases := self.aliases) is not None:
+            self.source.use_aliases(merged_aliases(model.job.data.aliases, aliases))
+
+    def score(self, now: float, *, wanted: bool, hold_back: bool) -> tuple[list[bytes], Health]:
+        """The predictions for the new windows, if they are `wanted`, and how things stand."""
+        model, source, scorer, made = self._current, self.source, self._scorer, []
+        assert scorer is not None
+        for batch in source.poll(now, hold_back):
+            self.faulty = bool(fault := scorer.watch(model, batch))
+            made += predictions(self.name, model, batch, fault) if wanted else []
+        health = scorer.health(model, source.absent(), self._usual)
+        if idle := source.idle(now):  # What it has stored is as good to train on as ever.
+            health = Health(drift=health.drift, notices=(idle,))
+        return made, replace(health, stopped=source.stopped(now))
+
+
+def _same_shape(one: Data, other: Data) -> bool:
+    return (one.channels, one.window, one.period) == (other.channels, other.window, other.period)
