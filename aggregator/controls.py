@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from covey.job import Job
+from covey.wire.labels import LabelRange
 from covey.wire.messages import Ticket
 
 _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
@@ -43,6 +44,30 @@ class Apply(Control, frozen=True):
 
     def for_audit(self) -> dict[str, Any]:
         return {"job": self.settings.name}
+
+
+class Propose(JobControl, frozen=True):
+    """Make a candidate of a finished model."""
+
+    file: str
+    revision: bytes
+    """The model, fitted to the job and packed."""
+    fitted_to: bytes
+    """The job's graph at that time."""
+
+    def for_audit(self) -> dict[str, Any]:
+        return {"job": self.job, "file": self.file}
+
+
+class Label(JobControl, frozen=True):
+    """Send devices labelled ranges of time."""
+
+    file: str
+    ranges: dict[str, list[LabelRange]]
+    """By the device's id."""
+
+    def for_audit(self) -> dict[str, Any]:
+        return {"job": self.job, "file": self.file}
 
 
 class Retire(JobControl, frozen=True):
@@ -142,7 +167,7 @@ class Stats(JobControl, frozen=True):
 
 Change = Rollback | Pin | Unpin | Approve | Revoke | Cancel | Pause | Resume | Retire
 """Each is also an operation of the API: its tag is the name, and its fields are the body."""
-AnyControl = Change | Issue | Stats | Apply
+AnyControl = Change | Issue | Stats | Apply | Propose | Label
 
 
 class Request(msgspec.Struct, frozen=True):

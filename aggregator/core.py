@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aggregator.audit import Changes, audit_settings, in_words, job_changes
+from aggregator.audit import Changes, audit_own, audit_settings, in_words, job_changes
 from aggregator.controls import Apply, JobControl, Override, Reply, Request, Retire
 from aggregator.fleet.fleet import Fleet, FleetEffect
 from aggregator.fleet.job_list import job_records, read_jobs
@@ -118,6 +118,7 @@ class Aggregator:
         records = job_records(self.records, number)
         log = self.log.of_job(records, job.name) if number else self.log
         run = JobRun(number, job, self.fleet.roster, records, self._clock, log, *self._tools)
+        run.audit = lambda what, why: audit_own(self.records, what, job.name, why, self._clock.now)
         ordered = sorted([*self.runs.values(), run], key=lambda each: each.number)
         self.runs = {each.name: each for each in ordered}
         self.fleet.host(run)

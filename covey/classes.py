@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+ENOUGH_WINDOWS = 20
+"""For a new class to be learned. Fewer are as likely a slip of the pen."""
 _TRUTHS = {"0": "false", "1": "true"}
 """A model with these classes takes booleans for them."""
 

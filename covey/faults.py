@@ -135,6 +135,8 @@ class Code(enum.IntEnum):
         "the loss turned",
         "the weights turned",
     )
+    TOO_LARGE = 28, "the model needs more memory than it has free. Propose a smaller one."
+    TOO_SLOW_A_MODEL = 29, "the model can't keep up with its readings. Propose a faster one."
     UNSIGNED = 26, "the aggregator did not sign it. Check its token, and any gateway."
     NOT_AS_SIGNED = 27, "the rebuilt file is not the one that was signed"
 
@@ -241,6 +243,11 @@ class Code(enum.IntEnum):
 
     # A gateway.
     EMPTY_SITE = 70, "no device at its site is ready. `covey status` on the gateway says why."
+    SITE_TROUBLE = (
+        72,
+        "{count} of its site's devices are silent, or make no predictions. `covey status` on the "
+        "gateway says which.",
+    )
     SITE_REFUSED = 71, "most of its site refused it. `covey releases` on the gateway says why."
 
 

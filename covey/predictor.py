@@ -15,6 +15,8 @@ from covey.profile import Profile
 THRESHOLD = "covey.threshold"
 PERSONAL = "covey.personal_from"
 """In a personal model: the hash of the signed file that it was tuned from."""
+MEMORY = "covey.memory_mb"
+"""In a proposed model: what it took to load and run."""
 
 _VALUES_A_BATCH = 1 << 13  # Keeps a small device's peak memory at what training needs anyway.
 

@@ -96,3 +96,10 @@ class SensorWatch:
             if usual and rows >= limit:
                 return Fault(Code.STUCK, (name,))
         return None
+
+
+def outline(profile: Profile, windows: np.ndarray) -> np.ndarray:
+    """Each channel's level, spread and roughness: enough to tell unlike windows apart."""
+    x = np.arcsinh((windows.astype(np.float64) - profile.mean) / profile.scale)
+    steps = np.diff(x, axis=1, prepend=x[:, :1])
+    return np.concatenate([x.mean(1), x.std(1), np.sqrt((steps**2).mean(1))], 1)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from covey.commands.log import log_notice
 from covey.data import Dataset
-from covey.datasets import open_dataset
+from covey.datasets import example_spec
 from covey.events import Notice, Publish, Tick
 from covey.job import Job
 from covey.reactor import Reactor
@@ -172,7 +172,7 @@ class _Daemon:
         if self._setup.serving:
             return self._setup.serving.recording.open(job)
         assert self._setup.data is not None
-        return open_dataset(self._setup.data, job, self._setup.folder / "logs", needs_windows=False)
+        return Dataset(self._setup.data, example_spec(job), self._setup.folder / "logs")
 
     def _ask_policy(self) -> Hold:
         return Hold("policy", self._setup.policy.objection())
@@ -219,6 +219,8 @@ class _Daemon:
         for number, run in self._core.jobs.runs.items():
             if run.models.job:
                 serving.use_aliases(number, run.models.job.data.aliases)
+            if (predicted := serving.predicted(number)) != run.live.predicted:
+                yield ForJob(number, predicted)
             if (health := serving.health(number)) != self._health.get(number):
                 self._health[number] = health
                 yield ForJob(number, Hold("sensors", health.broken))

@@ -146,6 +146,7 @@ class Gateway:
                 self.fleet.on_edited()
             self._following[number] = job
             site.copy_revisions(run.models.revisions)
+            site.copy_labels(run.models)
 
     def _host(self, number: int, job: Job) -> SiteJob:
         def answer(outcome: Outcome) -> None:

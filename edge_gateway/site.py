@@ -7,6 +7,7 @@ for is put to the site's devices, and their sum is its outcome.
 import math
 import statistics
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.contributions import is_kept
 from aggregator.jobs.host import JobHost
+from aggregator.jobs.live_quality import pooled, reports_on, unknown_classes
 from aggregator.jobs.polls import Poll
 from aggregator.jobs.profiling import conventions_of, forget_summaries, read_summary
 from aggregator.jobs.records import Progress
@@ -36,9 +38,9 @@ from covey.queries.kind import QueryAnswer, Sums
 from covey.revision import RevisionStore
 from covey.sketch import merged
 from covey.state.records import Records
-from covey.wire.answers import Scores, Tally
+from covey.wire.answers import MOST_NAMES, Scores, Tally
 from covey.wire.instructions import DataInstruction, Query, Score, Train, revisions_of
-from edge_agent.jobs.models import FollowedPath
+from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.work import (
     Failed,
     Install,
@@ -48,11 +50,14 @@ from edge_agent.jobs.work import (
     Personalised,
     Survey,
     Surveyed,
+    Watch,
+    Watched,
     Work,
 )
 
 DEADLINE_SHARE = 0.8  # So that the site's answer is upstream before the poll closes there.
 _LOOK_SECONDS = 0.25
+_LEAST_SCORERS = 30  # The gate takes their sum to speak for the whole site.
 _NOBODY = Fault(Code.EMPTY_SITE)
 
 
@@ -91,7 +96,7 @@ class SiteJob(JobHost):
         # After a restart the poll goes on, and its result waits until the work is given again.
         self._poll = self.polls.resume("relayed")
         self._instruction: DataInstruction | None = None
-        self._void = False
+        self._void, self._labels_id = False, b""
         self._installing: _Installing | None = None
         self._look_at = math.inf
         self._sketch = records.get("sketch", bytes) or b""
@@ -144,6 +149,12 @@ class SiteJob(JobHost):
             if (seeded := seeded_weights(held.current.plan)) is not None:
                 self.history.begin(seeded, seeded=True)
 
+    def copy_labels(self, held: ModelStore) -> None:
+        if held.labels_id != self._labels_id:
+            self._labels_id = held.labels_id
+            self.labels.add(held.labels)
+            self.reviews.add_everyone()
+
     def copy_path(self, path: FollowedPath, held: Collection[bytes]) -> None:
         """The very same steps go down, so every device holds the broadcast copy bit for bit."""
         weights = path.start
@@ -160,6 +171,11 @@ class SiteJob(JobHost):
         """Its outcome, unless that must wait for the site."""
         if isinstance(work, Survey):
             return self._survey(work)
+        if isinstance(work, Watch):
+            reports = reports_on(
+                (each.record for each in self.participants.enrolled()), {work.release}
+            )
+            return Watched(site=pooled([*reports.values()], self._clock.now))
         if isinstance(work, Personalise):  # Its devices each do that for themselves.
             return Personalised("")
         if isinstance(work, Install):
@@ -206,7 +222,26 @@ class SiteJob(JobHost):
             self.contributions.unsolved or self.participants.trainers(with_news=True)
         ):
             self._sketch = sketch_of_version(round(1000 * self._clock.now))
-        return Surveyed(work.job, summary, reason, (), (), behind, usual, self._sketch)
+        enrolled = self.participants.enrolled()
+        amiss = sum(
+            max(x.device.silent or bool(x.reported.stopped), x.reported.site_trouble)
+            for x in enrolled
+        )
+        notices = (Fault(Code.SITE_TROUBLE, count=amiss),) if amiss else ()
+        unknown = Counter(unknown_classes(each.record for each in enrolled)).most_common(MOST_NAMES)
+        new_class = any(each.reported.new_class for each in enrolled)
+        return Surveyed(
+            work.job,
+            summary,
+            reason,
+            (),
+            notices,
+            behind,
+            usual,
+            self._sketch,
+            dict(unknown),
+            new_class,
+        )
 
     def _relay(self) -> Outcome | None:
         if (instruction := self._instruction) is None:
@@ -240,7 +275,9 @@ class SiteJob(JobHost):
         if isinstance(instruction, Train):
             chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
         elif isinstance(instruction, Score):
-            chosen = participants.sample(participants.scorers(), most, f"gate {instruction.id}")
+            chosen = participants.sample(
+                participants.scorers(), max(most, _LEAST_SCORERS), f"gate {instruction.id}"
+            )
         elif is_kept(instruction):
             self.contributions.follow(instruction.revision)
             chosen = [each.address for each in participants.trainers(with_news=True)]
@@ -351,4 +388,5 @@ def _added(scores: list[Scores]) -> Scores:
         tally(rivals) if rivals else None,
         merged(sketches) if all(sketches) else None,
         (statistics.median(fits), 1.0) if fits else None,
+        (sum(each.spread[0] for each in scores), sum(each.spread[1] for each in scores)),
     )

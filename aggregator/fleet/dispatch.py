@@ -200,7 +200,7 @@ class Dispatch:
 
 
 def _kind_of(order: Order) -> str:
-    if order.settings or order.revision:
+    if order.settings or order.revision or order.revisions or order.labels:
         return "setup"
     if isinstance(order.instruction, Train) or order.paths:
         return "weights"

@@ -205,7 +205,7 @@ class Fleet:
     def steer_job(self, control: JobControl | Apply) -> Reply:
         if isinstance(control, Apply | Retire) or (self.state.authority and not self._jobs):
             raise at_a_gateway()
-        return Reply(self.job_named(control.job).steer(control))
+        return self.job_named(control.job).steer(control)
 
     def job_named(self, name: str | None) -> HostedJob:
         listed = find_job(self._records, name)

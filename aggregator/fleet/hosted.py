@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from aggregator.controls import JobControl
+from aggregator.controls import JobControl, Reply
 from aggregator.fleet.roster import DeviceView
 from covey.errors import InputError
 from covey.job.traffic import LinkSettings
@@ -39,9 +39,11 @@ class Pending:
     """The id of those that it lacks."""
     instruction: Instruction | None = None
     release: Release | None = None
+    labels: bytes | None = None
+    """The id of those that it lacks."""
 
     def __bool__(self) -> bool:
-        return bool(self.settings or self.instruction or self.release)
+        return bool(self.settings or self.instruction or self.release or self.labels)
 
     def beyond(self, told: "Pending") -> "Pending":
         """What is new. A device that has done a part of its order is not told the rest again."""
@@ -49,6 +51,7 @@ class Pending:
             None if self.settings == told.settings else self.settings,
             None if self.instruction == told.instruction else self.instruction,
             None if self.release == told.release else self.release,
+            None if self.labels == told.labels else self.labels,
         )
 
 
@@ -140,7 +143,7 @@ class HostedJob:
     def on_delayed(self, address: str, pending: Pending) -> None:
         """The device is only now told of this, as its order had to wait for its turn."""
 
-    def steer(self, control: JobControl) -> str:
+    def steer(self, control: JobControl) -> Reply:
         """Carry out an operator's request, and say what was done. Raises `InputError`."""
         raise at_a_gateway()
 

@@ -3,6 +3,7 @@
 Each rule returns its objection, or nothing.
 """
 
+import enum
 import math
 import statistics
 from collections import defaultdict
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from aggregator.jobs.evidence import Evidence, weigh
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
@@ -30,6 +32,9 @@ from covey.wire.answers import DeviceScore, Tally
 from covey.wire.instructions import Score
 
 _TRIES = 3
+_UNSURE = "unsure"
+_MORE = 4
+"""When unsure, it asks so many times as many devices."""
 _LUCK = 2.5
 _LONGEST_LEAD = 0.4
 
@@ -47,6 +52,8 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self.poll = self._polls.resume("score")
+        self.wants_scorers = 0
+        """After a verdict that was unsure only as devices were away: how many it needs."""
 
     def ask(self, entry: ReleaseRecord, chosen: list[str]) -> None:
         """Each of the candidate and the live release is scored with its own revision."""
@@ -77,15 +84,23 @@ class Evaluation:
     def verdict(self, entry: ReleaseRecord, tries: int) -> str | None:
         """The objection, which is empty if there is none. None until there is a verdict."""
         job, participants, stages = self._settings.job, self._participants, self._polls.stages
+        devices = sum(each.device_count for each in self.poll.contributors()) if self.poll else 0
         scores, failure = self.close()
+        scorers, self.wants_scorers = participants.scorers(entry.cohort), 0
         if scores:
-            return self._judge(entry, scores)
-        if job.release.rule == "always" and not task_of(job).has_threshold:
+            evidence = weigh(scores, devices, self._could_score(entry))
+            if (objection := self._judge(entry, scores, evidence)) != _UNSURE:
+                return objection
+            if tries >= _TRIES or participants.device_count(scorers) <= devices:
+                self.wants_scorers = min(evidence.fleet, 2 * devices) * (devices < evidence.fleet)
+                again = ". It is tried again when more devices can score" * bool(self.wants_scorers)
+                return f"there is too little evidence that it is no worse{again}"
+        elif job.release.rule == "always" and not task_of(job).has_threshold:
             return ""
         if tries >= _TRIES:
             return failure or "no device scored it; `covey status` says why"
-        if len(scorers := participants.scorers(entry.cohort)) >= (least := stages.least_devices):
-            count = stages.scorer_count(len(scorers))
+        if len(scorers) >= (least := stages.least_devices):
+            count = max(stages.scorer_count(len(scorers)), _MORE * devices)
             self.ask(entry, participants.sample(scorers, count, f"gate {entry.serial} {tries}"))
             return None
         if entry.cohort:
@@ -97,7 +112,13 @@ class Evaluation:
             )
         return None
 
-    def _judge(self, entry: ReleaseRecord, scores: list[DeviceScore]) -> str:
+    def _could_score(self, entry: ReleaseRecord) -> int:
+        """How many devices have windows for it, in reach or not."""
+        members = (x for x in self._participants.members(entry.cohort) if not x.device.revoked)
+        able = (x for x in members if (x.reported.windows or (0, 0))[1] and not x.record.left_out)
+        return sum(each.device_count for each in able)
+
+    def _judge(self, entry: ReleaseRecord, scores: list[DeviceScore], evidence: Evidence) -> str:
         revision = self._revisions[entry.revision]
         job = replace(self._settings.job, data=revision.data)
         if (verdict := self._polls.stages.verdict(scores, entry.round)) is None:
@@ -105,9 +126,10 @@ class Evaluation:
             self._log.note("threshold", task.release_warning(scores, job))
             live = self._releases.live
             edited = live is not None and live.revision != entry.revision
-            objection = judge(scores, job, revision.profile, wins_ties=edited) if gated else ""
+            level = Level.NO_WORSE if entry.proposed else Level.TIE if edited else Level.AHEAD
+            objection = judge(scores, job, revision.profile, evidence, level) if gated else ""
             verdict = GateVerdict(objection, task.release_metadata(scores, job))
-        self._releases.score(entry, totals(scores).metrics(), verdict.metadata)
+        self._releases.score(entry, totals(scores).metrics(), verdict.metadata, str(evidence))
         return verdict.objection
 
 
@@ -153,20 +175,34 @@ def totals(scored: Sequence[DeviceScore], *, rival: bool = False) -> Totals:
     )
 
 
+class Level(enum.Enum):
+    """What a candidate must reach. In every case the evidence must show that it is no worse."""
+
+    AHEAD = enum.auto()
+    TIE = enum.auto()
+    """For one that carries an edit, or an exact method could never ship that."""
+    NO_WORSE = enum.auto()
+    """For a proposal, which may be wanted for its size."""
+
+
 def judge(
-    scored: Sequence[DeviceScore], job: Job, profile: Profile, *, wins_ties: bool = False
+    scored: Sequence[DeviceScore],
+    job: Job,
+    profile: Profile,
+    evidence: Evidence,
+    level: Level = Level.AHEAD,
 ) -> str:
-    """A candidate that carries an edit wins a tie, or an exact method could never ship one."""
     new = totals(scored)
     if scored[0].scores.rival is None:
         return _against_baseline(scored, new, task_of(job))
     old, rule, margin = totals(scored, rival=True), job.release.rule, job.release.margin
     ours, theirs = new.metrics()[rule], old.metrics()[rule]
     ahead = ours < theirs if rule == "loss" else (ours, -new.loss) > (theirs, -old.loss)
-    ahead |= wins_ties and (ours, new.loss) == (theirs, old.loss)
-    if not ahead and ours == theirs:
-        return f"its {rule} is {ours:.4g}, no better than the live release's"
-    if not ahead:
+    tied = level is Level.TIE and (ours, new.loss) == (theirs, old.loss)
+    sure = evidence.is_no_worse or tied or (level is not Level.AHEAD and evidence.agrees)
+    if not (ahead or tied or (level is Level.NO_WORSE and sure)):
+        if ours == theirs:
+            return f"its {rule} is {ours:.4g}, no better than the live release's"
         return f"its {rule} is {ours:.4g}, and the live release's is {theirs:.4g}"
     for index, name in enumerate(profile.classes):
         after, before = new.f1[index], old.f1[index]
@@ -179,7 +215,7 @@ def judge(
     for name, members in sorted(cohorts.items()):
         if worse := harm(members, margin):
             return f"it harms the cohort {name}: {worse}"
-    return ""
+    return "" if sure else _UNSURE
 
 
 def _against_baseline(scored: Sequence[DeviceScore], new: Totals, task: Task) -> str:

@@ -5,15 +5,17 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
-from aggregator.controls import JobControl, Stats
+from aggregator.controls import JobControl, Label, Reply, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.contributions import ContributionStore, is_kept
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
+from aggregator.jobs.labels import CentreLabels
 from aggregator.jobs.orders import weights_for, write_order
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
@@ -24,10 +26,11 @@ from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.stats import StatsQueries
 from covey.algorithms import kind_of
 from covey.combinations import objection_to_gateways
-from covey.errors import GarbageError
+from covey.errors import GarbageError, InputError
 from covey.events import Clock
 from covey.faults import Code, Fault
 from covey.job import Job
+from covey.logs.names import listed
 from covey.memo import NO_MEMO, Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
@@ -78,6 +81,7 @@ class JobHost(HostedJob):
             scheme,
         )
         self.contributions = ContributionStore(self.participants, self.revisions, records)
+        self.labels = CentreLabels(self.participants, records)
         self.journal = Journal(self.participants, records, clock, log)
         self.stats = StatsQueries(
             settings, self.participants, self.revisions, self.polls, records, clock
@@ -151,8 +155,29 @@ class JobHost(HostedJob):
             {*wanted, *self.releases.weights_kept(), *self.polls.weights_asked_about()}
         )
 
-    def steer(self, control: JobControl) -> str:
-        return self.stats.ask(control) if isinstance(control, Stats) else super().steer(control)
+    def steer(self, control: JobControl) -> Reply:
+        if isinstance(control, Stats):
+            return Reply(self.stats.ask(control))
+        return self._label(control) if isinstance(control, Label) else super().steer(control)
+
+    def _label(self, control: Label) -> Reply:
+        ranges, strangers = control.ranges, self.labels.strangers(sorted(control.ranges))
+        sites = any(not each.device.revoked for each in self.participants.gateways)
+        if len(strangers) == len(ranges) and not sites:
+            raise InputError(
+                f"none of its devices is enrolled: {listed(strangers)}",
+                "Its device column needs the ids that `covey status` lists.",
+            )
+        self.labels.add(ranges)
+        self.reviews.add_everyone()
+        count = sum(map(len, ranges.values()))
+        text = f"{count:,} range(s) go to {len(ranges):,} device(s)"
+        if strangers:
+            way = "the gateways are sent those" if sites else "those wait, in case they join"
+            text += f". {listed(strangers)} are not enrolled here, so {way}"
+        return Reply(
+            text, facts={"ranges": count, "devices": len(ranges), "not_enrolled": strangers}
+        )
 
     def save(self) -> None:
         self.participants.save()
@@ -166,6 +191,7 @@ class JobHost(HostedJob):
 
     def on_joined(self, device: DeviceView) -> None:
         self.participants.add(device)
+        self.labels.on_joined()
 
     def on_changed(self, address: str) -> None:
         self.participants.index.touch(address)
@@ -218,9 +244,13 @@ class JobHost(HostedJob):
             new_data=bool(report.flags & Flag.NEW_DATA),
             refuses_job=bool(report.flags & Flag.REFUSES),
             lacks=lacks,
+            new_class=bool(report.flags & Flag.NEW_CLASS),
+            labels=report.labels,
+            site_trouble=sum(x.count for x in report.notices if x.code == Code.SITE_TROUBLE),
             device_count=max(1, report.behind) if gateway else 1,
         )
         self.participants.on_report(address, reported, self.revisions.codec.lossless_bytes)
+        self.participants.on_live(address, report)
 
     def on_absent(self, address: str) -> None:
         if self.participants[address].reported.setup:
@@ -301,15 +331,23 @@ class JobHost(HostedJob):
         settings = None if said.setup.startswith(self.settings.id) else self.settings.id
         if said.refuses_job:
             return Pending(settings)
+        labels = self.labels.id_for(participant)
         return Pending(
-            settings, instruction, release if release and _is_due(release, participant) else None
+            settings,
+            instruction,
+            release if release and _is_due(release, participant) else None,
+            labels if labels and labels != said.labels else None,
         )
 
     def supply(self, address: str, pending: Pending, offer: Offer) -> Order:
-        reported, keep = self.participants[address].reported, self.candidate_weights
-        return write_order(
-            pending, reported, keep, self.settings, self.revisions, self.history, offer
+        participant, keep = self.participants[address], self.candidate_weights
+        order = write_order(
+            pending, participant.reported, keep, self.settings, self.revisions, self.history, offer
         )
+        if pending.labels is None:
+            return order
+        content = partial(self.labels.content_for, participant)
+        return replace(order, labels=offer(pending.labels, content, "setup"))
 
     def on_ordered(self, address: str, pending: Pending) -> None:
         self.participants.expect(address, weights_for(pending))

@@ -2,13 +2,11 @@
 
 from msgspec.structs import replace
 
-from covey.classes import other_classes
+from covey.classes import ENOUGH_WINDOWS, other_classes
 from covey.job import Job
 from covey.profile import Profile, with_classes
 from covey.revision import Revision
 
-ENOUGH_WINDOWS = 20
-"""For a new class to be learned. Fewer are as likely a slip of the pen."""
 _MOST_SHIFT, _MOST_STRETCH = 3.0, 4.0
 
 
@@ -35,7 +33,6 @@ def next_profile(job: Job, last: Revision, found: Profile | None = None) -> Prof
     if len(before) == len(now) and all(map(_still_suits, before, now)):
         profile = replace(profile, target_mean=old.target_mean, target_scale=old.target_scale)
     counted = zip(profile.classes, profile.class_counts, strict=True)
-    # Under masks the counts are of devices, and `Following` has waited for enough of those.
-    many = [name for name, count in counted if count >= ENOUGH_WINDOWS or job.privacy.on]
+    many = [name for name, count in counted if 2 * count >= ENOUGH_WINDOWS]  # Some are held out.
     grown = (*old.classes, *other_classes(many, old.classes))
     return with_classes(profile, job.model.classes or job.privacy.classes or grown)

@@ -9,7 +9,7 @@ from aggregator.jobs.records import Reported
 from aggregator.jobs.settings import JobSettings
 from covey.revision import FIRST, RevisionStore, split_setup
 from covey.wire.fields import Blob
-from covey.wire.instructions import Query, revisions_of, weights_of
+from covey.wire.instructions import MaskingStep, Query, revisions_of, weights_of
 from covey.wire.messages import Order, WeightsPath, split_ids
 
 
@@ -35,7 +35,8 @@ def write_order(
     # A query that comes before there is a graph is about the profile, and needs none.
     if pending.instruction and not (revisions.profiling and isinstance(pending.instruction, Query)):
         named += revisions_of(pending.instruction)
-        named += [] if revisions.graph is None else [revisions.graph]
+        if isinstance(pending.instruction, MaskingStep) and revisions.graph is not None:
+            named.append(revisions.graph)  # So that it is there by the step that needs it.
     named, first = revisions.with_graphs(named), revisions.first
 
     def revision(name: bytes) -> Blob:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.index import DeviceGroup, DeviceIndex
-from aggregator.jobs.records import Participation, Reported
+from aggregator.jobs.records import LiveReport, Participation, Reported
 from aggregator.jobs.settings import JobSettings
 from covey.events import Clock
 from covey.job.train import chooses
@@ -18,10 +18,11 @@ from covey.sampling import by_name, draw, sample
 from covey.stages.stage import Doubt
 from covey.state.records import Records
 from covey.wire.instructions import DataInstruction, Query, Score
-from covey.wire.messages import split_ids
+from covey.wire.messages import Flag, Report, split_ids
 
 _MOST_DECLINES = 3
 _NEEDS_KEPT = 4
+_FAULTS_KEPT = 5
 
 
 class Participant:
@@ -140,6 +141,7 @@ class Participants:
         log: OperatorLog,
     ) -> None:
         self.fleet, self._settings, self._records, self._log = fleet, settings, records, log
+        self._clock = clock
         stored = {each.address: each for each in records.each("participant/", Participation)}
         self.by_address = {
             address: Participant(
@@ -253,10 +255,28 @@ class Participants:
         """A float32 system would send each model that the device needed, and now holds, once."""
         record, held = self._changed(address), split_ids(reported.weights)
         arrived = [each for each in record.needed if each in held]
+        self._remember(record, {*reported.troubles} - {*record.reported.troubles})
         record.reported, record.stale = reported, record.stale or reported.new_data
         record.needed = [each for each in record.needed if each not in held]
         record.counted = [each for each in record.counted if each in held] + arrived
         self.count_dense(address, len(arrived) * model_bytes)
+
+    def _remember(self, record: Participation, faults: Iterable[str]) -> None:
+        if new := [(self._clock.now, each) for each in sorted(faults) if each]:
+            record.faults = [*record.faults, *new][-_FAULTS_KEPT:]
+
+    def on_live(self, address: str, report: Report) -> None:
+        record = self._changed(address)
+        if report.live is not None:
+            record.live = LiveReport(report.release, self._clock.now, report.live)
+        # A hello is to say it all again. One that comes before the logs are read says nothing.
+        if report.unknown is not None or (report.flags & Flag.HELLO and report.windows):
+            record.unknown = {k: n for k, n in (report.unknown or {}).items() if k.isprintable()}
+
+    def erase(self, address: str) -> None:
+        """All that is on record of it."""
+        self.by_address[address].record = self._unsaved[address] = Participation(address)
+        self.index.touch(address)
 
     def bar(self, address: str, reason: str) -> None:
         """Keep it from work until its next report."""
@@ -274,7 +294,9 @@ class Participants:
 
     def blame(self, address: str, fault: str) -> None:
         """An empty fault clears the last."""
-        self._changed(address).fault = fault
+        record = self._changed(address)
+        self._remember(record, {fault} - {record.fault})
+        record.fault = fault
 
     def count_returned(self, address: str) -> None:
         self._changed(address).returned += 1

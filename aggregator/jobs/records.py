@@ -10,6 +10,7 @@ import msgspec
 
 from covey.conventions import Conventions
 from covey.job import Job
+from covey.wire.answers import Live
 from covey.wire.cost import Allowance
 from covey.wire.instructions import DataInstruction, Instruction
 
@@ -105,6 +106,8 @@ class RolloutState(msgspec.Struct):
     """The canaries whose predictions had stopped before they got the release."""
     losses: int = 0
     """The fleet's candidates in a row that have lost at the gate."""
+    wants_scorers: int = 0
+    """The newest had too little evidence, and is tried again once so many devices can score."""
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -140,6 +143,22 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     lacks: tuple[str, ...] = ()
     """The job's channels that it has no readings of."""
     device_count: int = 1
+    new_class: bool = False
+    labels: bytes = b""
+    site_trouble: int = 0
+    """How many devices behind a gateway are silent, or make no predictions."""
+
+    @property
+    def troubles(self) -> tuple[str, ...]:
+        return self.reason, self.stopped, self.drift, self.refused[1] if self.refused else ""
+
+
+class LiveReport(msgspec.Struct, frozen=True, gc=False):
+    """What a device last said of the release that it serves."""
+
+    release: int
+    at: float
+    live: Live
 
 
 class Participation(msgspec.Struct, omit_defaults=True):
@@ -176,5 +195,10 @@ class Participation(msgspec.Struct, omit_defaults=True):
     """Why those sums are not used."""
     passed_over: bool = False
     """It does not train: `train.devices` leaves it out, or it has no part in the job."""
+    live: LiveReport | None = None
+    unknown: dict[str, int] = {}
+    """The windows of each of its labels that the model lacks."""
+    faults: list[tuple[float, str]] = []
+    """The last few things that went wrong, each with its time."""
     outside: bool = False
     """It is not among the job's `devices`."""

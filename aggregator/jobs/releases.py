@@ -39,14 +39,20 @@ class ReleaseRecord(msgspec.Struct):
     untried: bool = False
     """It was held for approval, and no device has run it."""
     revision_number: int = 1
+    evidence: str = ""
+    """What the gate's verdict rests on."""
+    proposed: str = ""
+    """The file that it came from, if it was not trained here."""
+    reserved: int = 0
+    """A proposal's number, which it has from the start."""
 
     @property
     def number(self) -> int:
-        return self.release.number if self.release else 0
+        return self.release.number if self.release else self.reserved
 
     @property
     def title(self) -> str:
-        title = f"release {self.number}" if self.release else f"round {self.round}'s candidate"
+        title = f"release {self.number}" if self.number else f"round {self.round}'s candidate"
         return f"{title} for {self.cohort}" if self.cohort else title
 
 
@@ -105,10 +111,18 @@ class ReleaseStore:
         self._save(entry)
 
     def score(
-        self, entry: ReleaseRecord, metrics: dict[str, float], metadata: dict[str, str]
+        self,
+        entry: ReleaseRecord,
+        metrics: dict[str, float],
+        metadata: dict[str, str],
+        evidence: str,
     ) -> None:
-        entry.metrics, entry.metadata = metrics, metadata
+        entry.metrics, entry.metadata, entry.evidence = metrics, metadata, evidence
         self._save(entry)
+
+    def next_number(self) -> int:
+        self.catalogue.numbers += 1
+        return self.catalogue.numbers
 
     def issue(
         self,
@@ -117,8 +131,7 @@ class ReleaseStore:
         render: Callable[[int, dict[str, str]], bytes],
     ) -> None:
         """Give a candidate its number, and the hash of the file that `render` makes of it."""
-        self.catalogue.numbers += 1
-        number, entry.metadata = self.catalogue.numbers, entry.metadata | metadata
+        number, entry.metadata = entry.reserved or self.next_number(), entry.metadata | metadata
         digest = hashlib.sha256(render(number, entry.metadata)).digest()
         entry.release = Release(
             number, entry.weights, digest, entry.metadata, revision=entry.revision

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from aggregator.fleet.hosted import Reviews
 from aggregator.jobs.canaries import (
@@ -31,6 +32,7 @@ from aggregator.jobs.records import Participation, Phase, Progress, RolloutState
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore, job_hash
 from aggregator.jobs.settings import JobSettings
 from covey.algorithms import algorithm_of
+from covey.codec import weights_id
 from covey.errors import InputError
 from covey.events import Clock
 from covey.job.traits import Trait
@@ -40,6 +42,7 @@ from covey.state.records import Records
 
 _RETRIES = 3
 _LOOK_SECONDS = 0.05
+_NO_WEIGHTS = np.zeros(0, np.float32)
 
 
 @dataclass(eq=False)
@@ -130,6 +133,15 @@ class Rollout:
         self._look_at = min(self._look_at, self._clock.now + _LOOK_SECONDS)
         if self._watched and participant.address in self._canaries:
             self._watched.reconsider(participant)
+        if (
+            state.wants_scorers
+            and state.retries < _RETRIES
+            and participant.can_score(self._clock.now)
+        ):
+            scorers = self._participants.device_count(self._participants.scorers())
+            if scorers >= state.wants_scorers:
+                state.wants_scorers, state.retries = 0, state.retries + 1
+                self.reopen()
         if state.missed and not went_silent(participant):
             self._missed.discard(participant.address)
             if not self._missed:
@@ -204,12 +216,10 @@ class Rollout:
         )
         if newest is None or newest.round != round:
             state.retries = 0
-        state.current, state.missed = self._releases.catalogue.serials + 1, ()
-        state.since = state.since or self._clock.now
         if not cohort:
             self.skip_to(round)
         entry = ReleaseRecord(
-            serial=state.current,
+            serial=self._releases.catalogue.serials + 1,
             round=round,
             weights=trained.head,
             job_hash=job_hash(self._settings.job),
@@ -219,6 +229,32 @@ class Rollout:
             cohort=cohort,
             revision_number=trained.revision_number,
         )
+        self._submit(entry)
+
+    def propose_model(self, round: int, revision: bytes, number: int, file: str) -> ReleaseRecord:
+        """A finished model, in place of any candidate that is on its way."""
+        if (current := self.current) and not (current.cohort or current.proposed):
+            self.reopen()
+        self.withdraw(f"an operator proposed {file}")
+        entry = ReleaseRecord(
+            serial=self._releases.catalogue.serials + 1,
+            round=round,
+            weights=self._history.store(weights_id(_NO_WEIGHTS), _NO_WEIGHTS),
+            job_hash=job_hash(self._settings.job),
+            contributors=[],
+            created=self._clock.now,
+            revision=revision,
+            revision_number=number,
+            proposed=file,
+            reserved=self._releases.next_number(),
+        )
+        self._submit(entry)
+        return entry
+
+    def _submit(self, entry: ReleaseRecord) -> None:
+        state = self.state
+        state.current, state.missed, state.wants_scorers = entry.serial, (), 0
+        state.since = state.since or self._clock.now
         self._releases.add(entry)
         self._enter("gate")
 
@@ -243,7 +279,8 @@ class Rollout:
     def _judge(self, entry: ReleaseRecord) -> None:
         objection = self._gate.verdict(entry, self.state.tries)
         self.state.tries += self.poll is not None
-        if objection is not None and entry.metrics and not entry.cohort:
+        if objection is not None and entry.metrics and not (entry.cohort or entry.proposed):
+            self.state.wants_scorers = self._gate.wants_scorers
             self.state.losses = self.state.losses + 1 if objection else 0
         if objection:
             self._end(entry, "rejected", objection)
@@ -254,7 +291,8 @@ class Rollout:
         render = partial(
             self._revisions[entry.revision].render, self._history.weights(entry.weights)
         )
-        self._releases.issue(entry, self._polls.stages.release_metadata(), render)
+        stated = {} if entry.proposed else self._polls.stages.release_metadata()
+        self._releases.issue(entry, stated, render)
         if self._settings.job.release.approval:
             self._releases.mark(entry, "held", "it waits for `covey approve`")
             self._log.notice(
@@ -345,7 +383,7 @@ class Rollout:
         excused = set(self.state.stopped_before)
         failures = {c.name: text for c in group if (text := failure(c, entry.number, excused))}
         if reason := reason_to_roll_back(group, late, failures, margin):
-            if not entry.cohort and not failures:
+            if not (entry.cohort or entry.proposed or failures):
                 self._missed = {c.address for c in (*late, *(c for c in group if c.device.silent))}
                 self.state.missed = tuple(sorted(self._missed))
             self._end(entry, "rolled back", reason)

@@ -97,6 +97,8 @@ class Rounds:
 
     @property
     def _at_end(self) -> bool:
+        if self._settings.job.train.serve_only:  # It still needs a profile of the data.
+            return not self._revisions.profiling
         return self.progress.ended or 0 < self.total <= self.progress.round
 
     @property

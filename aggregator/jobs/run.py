@@ -5,15 +5,27 @@ candidate to release, and the fleet then tells each device whatever has changed 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
 from aggregator.audit import in_words, job_changes
-from aggregator.controls import Approve, JobControl, Pause, Pin, Resume, Rollback, Unpin
+from aggregator.controls import (
+    Approve,
+    JobControl,
+    Pause,
+    Pin,
+    Propose,
+    Reply,
+    Resume,
+    Rollback,
+    Unpin,
+)
 from aggregator.fleet.hosted import Pending
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.cohorts import CohortTraining
+from aggregator.jobs.following import Following
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.participants import Participant
 from aggregator.jobs.profiling import Profiling
@@ -40,7 +52,7 @@ from covey.revision import FIRST
 from covey.state.records import Records
 from covey.wire.envelope import Ed25519
 from covey.wire.instructions import revisions_of
-from covey.wire.messages import NO_RELEASE, Release
+from covey.wire.messages import NO_RELEASE, Flag, Release, Report
 
 _LEAST_REST = 10
 _STOPPED = "training has stopped, and devices send nothing of their data"
@@ -105,11 +117,14 @@ class JobRun(JobHost):
             log,
         )
         self._uploads = UploadQueries(settings, participants, revisions, polls, records, clock, log)
+        self.audit: Callable[[str, str], None] = lambda operation, why: None
+        """Puts what the job has decided by itself in the fleet's audit log."""
+        self._following = Following(participants, records, clock)
         self._kept_heads = self._heads
 
     @property
     def wake_at(self) -> float:
-        parts = self.rounds, self.rollout, self.cohorts, self.stats, self._uploads
+        parts = self.rounds, self.rollout, self.cohorts, self.stats, self._uploads, self._following
         return math.inf if self.settings.stopped else min([part.wake_at for part in parts])
 
     @property
@@ -286,18 +301,42 @@ class JobRun(JobHost):
     def _drop_candidate(self, why: str = "the job's privacy settings became stricter") -> None:
         if candidate := self.rollout.current:
             self.rollout.withdraw(why)
-            if not candidate.cohort:
+            if not (candidate.cohort or candidate.proposed):
                 self.rollout.reopen()
 
-    def steer(self, control: JobControl) -> str:
-        if isinstance(control, Rollback | Pin | Unpin | Approve):
-            return steer_releases(control, self.releases, self.rollout, self.rounds)
-        if not isinstance(control, Pause | Resume):
-            return super().steer(control)
+    def steer(self, control: JobControl) -> Reply:
+        match control:
+            case Rollback() | Pin() | Unpin() | Approve():
+                return Reply(steer_releases(control, self.releases, self.rollout, self.rounds))
+            case Pause() | Resume():
+                return Reply(self._pause(control))
+            case Propose():
+                return self._propose(control)
+        return super().steer(control)
+
+    def _propose(self, control: Propose) -> Reply:
+        if self.settings.stopped:
+            raise InputError(self.rounds.progress.waiting)
+        if self.rollout.state.pinned:
+            raise InputError("releases are held by a rollback or a pin", "Run `covey unpin` first.")
+        if control.fitted_to != self.revisions.graph:
+            raise InputError("the job has been revised meanwhile", "Propose the model again.")
+        revision, number = self.revisions.add(control.revision), self.settings.term.revision
+        entry = self.rollout.propose_model(
+            self.rounds.progress.round, revision, number, control.file
+        )
+        self.state.done = False
+        text = f"{control.file} goes to the gate, as release {entry.number}"
+        return Reply(
+            f"{text}. `covey releases` shows how it fares", facts={"release": entry.number}
+        )
+
+    def _pause(self, control: Pause | Resume) -> str:
         if self.settings.stopped and isinstance(control, Resume):
             raise InputError(self.rounds.progress.waiting)
         self.state.paused = isinstance(control, Pause)
         self.rounds.look_soon()
+        self._following.look_soon()
         if self.state.paused:
             return "training is paused: no new round opens until `covey resume`"
         if self.rounds.finished:
@@ -324,6 +363,8 @@ class JobRun(JobHost):
             return False
         rounds, rollout = self.rounds, self.rollout
         before = self.releases.catalogue.serials, rollout.state.current
+        if self._following.is_due():
+            self._follow()
         rounds.advance()
         if self._profiling.settled:
             self._settle(self._profiling.settled)
@@ -338,6 +379,35 @@ class JobRun(JobHost):
         self.stats.advance()
         self._uploads.advance(self.releases.live)
         return before != (self.releases.catalogue.serials, rollout.state.current)
+
+    def _follow(self) -> None:
+        """Within the job's budgets, and never against what an operator has said."""
+        job, current, live = self.settings.job, self.revisions.current, self.releases.live
+        held = self.state.paused or self.rollout.state.pinned or self._is_budgeted
+        if held or job.train.serve_only or not (job.train.follow and current):
+            return
+        classes, fixed = current.profile.classes, job.model.classes or job.privacy.classes
+        if classes and not fixed and (why := self._following.new_classes(classes)):
+            self.revising.seek_classes(True)
+            self._change_graph()
+            self._go_on_for(f"{why}, so the model is revised", "revise")
+        elif (
+            live
+            and self.state.done
+            and (why := self._following.fall(live, classifies=bool(classes)))
+        ):
+            self._go_on_for(f"{why}, so the job trains again", "train")
+
+    def _go_on_for(self, why: str, operation: str) -> None:
+        self.revising.record(why, revision=operation == "revise")
+        self.audit(operation, why)
+        self.log.notice(why)
+        self._go_on(anew=True)
+
+    def on_report(self, address: str, report: Report) -> None:
+        super().on_report(address, report)
+        if report.live or report.unknown or report.flags & Flag.NEW_CLASS:
+            self._following.look_soon()
 
     def _stop_if_patience_is_out(self) -> None:
         patience, round = self.settings.job.train.patience, self.rounds.progress.round
@@ -356,6 +426,7 @@ class JobRun(JobHost):
         done = self.rounds.finished and not busy and (self.state.done or delivered)
         if done and not self.state.done:
             self.log.notice("the job is done")
+            self._following.look_soon()
         self.state.done = done
         self.log.note("revision", self._earlier_release_note())
 
@@ -390,7 +461,7 @@ class JobRun(JobHost):
     def _keep_revisions(self) -> None:
         trained = (each.progress.revision for each in (self.rounds, self.cohorts.rounds))
         asked = (name for poll in self.polls.by_id.values() for name in revisions_of(poll.subject))
-        released = (entry.revision for entry in self.releases.entries.values())
+        released = (x.revision for x in self.releases.entries.values() if x.state != "rejected")
         last = self.revising.last
         self.revisions.keep_only([*trained, *asked, *released, last.graph if last else FIRST])
 

@@ -21,7 +21,11 @@ def steer_releases(
             entry = (
                 _live(releases) if control.release is None else releases.numbered(control.release)
             )
-            if (current := rollout.current) and current is not entry and not current.cohort:
+            if (
+                (current := rollout.current)
+                and current is not entry
+                and not (current.cohort or current.proposed)
+            ):
                 rollout.reopen()
             if control.release is None:  # The cohorts keep their models too.
                 rollout.withdraw(f"an operator pinned release {entry.number}")

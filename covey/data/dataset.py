@@ -31,6 +31,7 @@ from covey.job.data import Data, aliases_of
 from covey.logs.files import natural_order
 from covey.logs.names import listed
 from covey.profile import Summary
+from covey.wire.labels import LabelRange
 
 _MEMORY_BYTES = 2 << 20
 """A cache with no more values than this also keeps them in memory."""
@@ -67,6 +68,7 @@ class Dataset:
     notices: tuple[Fault, ...] = ()
     """What the fleet is told of `notes`."""
     _summary: Summary | None = None
+    _given: tuple[LabelRange, ...] = ()
 
     def __init__(
         self,
@@ -118,9 +120,16 @@ class Dataset:
         self.conventions = agree([s.conventions for s in sources], [s.rows for s in sources])
         return self._digest != digest
 
+    def give_labels(self, ranges: tuple[LabelRange, ...]) -> None:
+        """Those from the centre, which count from the next `refresh`."""
+        if ranges != self._given:
+            self._given = ranges
+            self._labels.given.give(ranges)
+
     def check(self) -> None:
         """Raise `InputError` if its labels are ambiguous, or there is nothing to train on."""
-        self._labels.on_disk.check(self._rows.sources.values())
+        for labels in (self._labels.on_disk, self._labels.given):
+            labels.check(self._rows.sources.values())
         if len(self.train):
             return
         spec, data, place = self._spec, self._spec.data, self._path or "the sensor topic"

@@ -8,7 +8,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -30,10 +30,11 @@ from covey.logs.partitions import partitions_of
 from covey.logs.reader import Log
 from covey.logs.timestamps import read_timestamps
 from covey.logs.zones import MOST_OFFSET, AmbiguousZone, find_zone, to_wall
+from covey.wire.labels import LabelRange
 
 MAX_RANGES = 100_000
 
-_ROLES = {
+ROLES = {
     "start": ("start", "from", "begin", "onset", "starttime", "begintime"),
     "end": ("end", "to", "stop", "until", "finish", "offset", "endtime", "stoptime"),
     "duration": ("duration",),
@@ -152,6 +153,16 @@ class Labels:
         self._seen, self._chosen = (sides, order), {}
         self.version += 1
 
+    def give(self, ranges: Sequence[LabelRange]) -> None:
+        """In place of side files."""
+        self._sides, self._chosen, self.version = {}, {}, self.version + 1
+        for zoned, dated in {(each.zoned, each.dated) for each in ranges}:
+            alike = [x for x in ranges if (x.zoned, x.dated) == (zoned, dated)]
+            starts, ends = np.array([(each.start, each.end) for each in alike]).T
+            labels, files = np.array([(each.label, "") for each in alike], object).T
+            name = f"the labels from `covey label`{' ' * (2 * zoned + dated)}"
+            self._sides[name] = Ranges(starts, ends, labels, files, zoned, dated)
+
     def spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
         """The labelled ranges of time that touch a piece. A later one overrides an earlier."""
         if self._rule:
@@ -220,21 +231,31 @@ def _narrow(name: str, ranges: Ranges, source: CachedSource) -> Ranges | None:
     return Ranges(starts, ends, labels, files, ranges.zoned, ranges.dated)
 
 
-def read_ranges(path: Path, data: Data) -> Ranges:
-    place = str(path)
-    log = Log(path, msgspec.structs.replace(data, time=(), columns=("start", "end", "label")))
+def read_text_table(path: Path, data: Data, unnamed: tuple[str, ...]) -> Frame:
+    """`unnamed` is what the columns are if the file has no header."""
+    log = Log(path, msgspec.structs.replace(data, time=(), columns=unnamed))
     frames = []
     for frame in itertools.chain(log.frames(), log.last_line()):
         frames.append(frame)
         if log.place.rows > MAX_RANGES:
-            raise InputError(f"{place} has more than {MAX_RANGES:,} ranges", "Split it in parts.")
-    names = list(dict.fromkeys(name for frame in frames for name in frame.columns))
-    columns = _find_roles(names, data, place)
-    table = Frame(
-        {name: np.concatenate([f.text(name) for f in frames]) for name in columns.values()},
-        np.concatenate([frame.lines for frame in frames]),
-        commas=frames[0].commas,
+            raise InputError(f"{path} has more than {MAX_RANGES:,} ranges", "Split it in parts.")
+    names = dict.fromkeys(name for frame in frames for name in frame.columns)
+    return Frame(
+        {name: np.concatenate([frame.text(name) for frame in frames]) for name in names},
+        np.concatenate([np.zeros(0, np.int64), *(frame.lines for frame in frames)]),
+        commas=frames[0].commas if frames else frozenset(),
     )
+
+
+def read_ranges(path: Path, data: Data) -> Ranges:
+    table = read_text_table(path, data, ("start", "end", "label"))
+    return ranges_in(table, _find_roles(list(table.columns), data, str(path)), data, str(path))
+
+
+def ranges_in(
+    table: Frame, columns: dict[str, str], data: Data, place: str, owners: np.ndarray | None = None
+) -> Ranges:
+    """With `owners`, each row is one device's, and those take the place of `files`."""
     starts, clock = _times(table, columns["start"], data, place)
     if "end" in columns:
         ordered = msgspec.structs.replace(data, date_order=clock.order)
@@ -253,12 +274,17 @@ def read_ranges(path: Path, data: Data) -> Ranges:
         )
     order = np.argsort(starts, kind="stable")
     starts, ends = starts[order], ends[order]
-    # A range with no end lasts until the next one starts.
-    ends = np.where(np.isnan(ends), np.r_[starts[1:], np.inf], ends)
     labels, files = (
         np.array([class_name(text) for text in texts], object)[codes][order]
         for texts, codes in map(table.categories, (columns["label"], columns.get("file", "")))
     )
+    files = files if owners is None else owners[order]
+    # A range with no end lasts until the next one starts.
+    following: dict[str, float] = {}
+    for at in reversed(range(len(starts))) if np.isnan(ends).any() else ():
+        owner = "" if owners is None else files[at]
+        ends[at] = following.get(owner, np.inf) if np.isnan(ends[at]) else ends[at]
+        following[owner] = starts[at]
     return Ranges(starts, ends, labels, files, clock.offset is not None, clock.dated)
 
 
@@ -279,7 +305,7 @@ def _find_roles(names: list[str], data: Data, place: str) -> dict[str, str]:
     columns = {}
     if data.target and (label := find_column(data.target, names, data, place)):
         columns["label"] = label
-    for role, spellings in _ROLES.items():
+    for role, spellings in ROLES.items():
         free = [name for name in names if name not in columns.values()]
         found = [name for word in spellings for name in free if word in words(name)]
         if found and role not in columns:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import msgspec
+
 from covey.data.archive import DeviceLogs
 from covey.data.cache import CachedSource, Piece
 from covey.data.labels import LabelledSpan, Labels, is_side_file
@@ -21,6 +23,8 @@ class DeviceLabels:
 
     def __init__(self, root: Path, data: Data) -> None:
         self._data, self.on_disk = data, Labels(root, data)
+        self.given = Labels(Path(), msgspec.structs.replace(data, labels=None))
+        """From the centre. They override all others."""
         self._stored: dict[int, Labels] = {}
         self._sides: list[StoredSource] = []
         self._replaced: dict[int | None, int] = {}
@@ -29,7 +33,7 @@ class DeviceLabels:
 
     @property
     def version(self) -> int:
-        return self.on_disk.version + self._changes
+        return self.on_disk.version + self.given.version + self._changes
 
     def load(self, sides: dict[str, Stamp], logs: DeviceLogs, order: str | None) -> None:
         self.on_disk.load(sides, order)
@@ -54,7 +58,11 @@ class DeviceLabels:
             self._changes += 1
 
     def spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
-        """As `Labels.spans`. A file on disk overrides one that has gone."""
+        """As `Labels.spans`."""
+        return self._own_spans(source, piece) + self.given.spans(source, piece)
+
+    def _own_spans(self, source: CachedSource, piece: Piece) -> list[LabelledSpan]:
+        """A file on disk overrides one that has gone."""
         moment = self._replaced.get(source.id) if source.start is None else None
         current = list(self._current(moment)) if self._stored or moment else []
         kept = [self._stored[side.id] for side in current if side.id in self._stored]

@@ -38,6 +38,13 @@ class ReleaseSettings(Section, frozen=True, kw_only=True):
     keep: Annotated[
         int, Meta(ge=2, description="How many past releases and rejected candidates are kept.")
     ] = 50
+    memory_mb: Annotated[
+        float, Meta(gt=0, description="The most memory that a proposed model may take to run.")
+    ] = 200.0
+    window_ms: Annotated[
+        float,
+        Meta(gt=0, description="The longest that it may take over a window, on the aggregator."),
+    ] = 50.0
 
     def __post_init__(self) -> None:
         if list(self.stages) != sorted(set(self.stages)):

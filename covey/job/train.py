@@ -85,6 +85,16 @@ class TrainSettings(Section, frozen=True, kw_only=True):
     steps: Annotated[
         Count | None, Meta(description="Steps on each device in each round, in place of epochs.")
     ] = None
+    follow: Annotated[
+        bool,
+        Meta(
+            description="Follow the plant: learn each new class that has enough windows, and train "
+            "a finished job again when its live score falls."
+        ),
+    ] = True
+    serve_only: Annotated[
+        bool, Meta(description="Train nothing, and serve only what `covey propose` is given.")
+    ] = False
     seed: Annotated[
         int, Meta(ge=0, lt=2**32, description="Fixes first weights, selection and batches.")
     ] = 0

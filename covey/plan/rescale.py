@@ -24,11 +24,12 @@ def rescaled(plan: Plan, centre: np.ndarray, gain: np.ndarray, level: np.ndarray
     ]
     for number, content in bytes_fields(plan.release):
         graph.append(bytes_field(number, _renamed(content) if number == _GRAPH_NODE else content))
-    graph += [
-        _node("Sub", "device.reconstruction", "device.level", "device.unlevelled"),
-        _node("Div", "device.unlevelled", "device.gain", "device.unscaled"),
-        _node("Add", "device.unscaled", "device.centre", "reconstruction"),
-    ]
+    if plan.tensors:  # A proposed model gives only its score.
+        graph += [
+            _node("Sub", "device.reconstruction", "device.level", "device.unlevelled"),
+            _node("Div", "device.unlevelled", "device.gain", "device.unscaled"),
+            _node("Add", "device.unscaled", "device.centre", "reconstruction"),
+        ]
     for name, values in (("centre", centre), ("gain", gain), ("level", level)):
         graph.append(initializer(f"device.{name}", values.shape, values))
     return replace(plan, release=b"".join(graph))

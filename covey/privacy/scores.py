@@ -52,7 +52,7 @@ def _parts(job: Job, profile: Profile) -> list[int]:
     classes, has_threshold = len(profile.classes), task_of(job).has_threshold
     votes = (1 + LOG_BINS * has_threshold) * bool(job.privacy.epsilon)
     sketch = len(_EDGES) * (has_threshold and not job.privacy.epsilon)
-    return [max(classes, 1), 3, 1 + 2 * classes, 1 + 2 * classes, sketch, votes]
+    return [max(classes, 1), 5, 1 + 2 * classes, 1 + 2 * classes, sketch, votes]
 
 
 def count_of_numbers(job: Job, profile: Profile) -> int:
@@ -66,7 +66,7 @@ def to_numbers(scores: Scores, job: Job, profile: Profile) -> np.ndarray:
         sketch[min(int(np.searchsorted(_EDGES, bucket)), buckets - 1)] += count
     new, old = scores.candidate, scores.rival or scores.candidate
     tallies = [new.loss, *new.hits, *new.said, old.loss, *old.hits, *old.said]
-    head = [*scores.windows, scores.baseline, *(scores.fit or (0, 0))]
+    head = [*scores.windows, scores.baseline, *(scores.fit or (0, 0)), *scores.spread]
     return np.r_[head, tallies, sketch, votes_of(scores, job) if votes else []]
 
 
@@ -83,7 +83,7 @@ def from_numbers(
     def tally(part: np.ndarray) -> Tally:
         return Tally(float(part[0]), *map(counts, np.split(part[1:], 2)))
 
-    baseline, *fit = losses.tolist()
+    baseline, *rest = losses.tolist()
     return SummedScores(
         instruction.id,
         counts(windows),
@@ -91,7 +91,8 @@ def from_numbers(
         tally(new),
         tally(old) if instruction.rival else None,
         sketch={int(edge): n for edge, n in zip(_EDGES, counts(sketch), strict=False) if n},
-        fit=(fit[0], fit[1]),
+        fit=(rest[0], rest[1]),
+        spread=(rest[2], rest[3]),
         votes=tuple(votes.tolist()),
     )
 
@@ -106,7 +107,7 @@ def fault_in_scores(scores: Scores, instruction: Score, profile: Profile) -> str
         and len(scores.windows) == max(classes, 1)
         and (scores.rival is not None) == bool(instruction.rival)
         and (not scores.sketch or sum(scores.sketch.values()) == count)
-        and all(0 <= each < math.inf for each in scores.fit or ())
+        and all(0 <= each < math.inf for each in (*(scores.fit or ()), *scores.spread))
         and 0 <= scores.baseline <= most
         and all(
             0 <= each.loss <= most

@@ -17,6 +17,7 @@ from covey.predictor import Predictor, outputs_for
 from covey.profile import Profile
 from covey.queries.kind import LocalQuery, QueryAnswer, QueryKind
 from covey.revision import Revision
+from covey.sensors import outline
 from covey.wire.instructions import Query
 
 _MOST_CANDIDATES = 5000
@@ -26,13 +27,6 @@ _REMEMBERED = 20_000
 
 def record_type(data: Data) -> np.dtype:
     return np.dtype([("times", "<f8", (2,)), ("values", "<f4", (data.window, len(data.channels)))])
-
-
-def _outline(profile: Profile, windows: np.ndarray) -> np.ndarray:
-    """Each channel's level, spread and roughness: enough to tell unlike windows apart."""
-    x = np.arcsinh((windows.astype(np.float64) - profile.mean) / profile.scale)
-    steps = np.diff(x, axis=1, prepend=x[:, :1])
-    return np.concatenate([x.mean(1), x.std(1), np.sqrt((steps**2).mean(1))], 1)
 
 
 def _doubt(model: Predictor, windows: np.ndarray) -> np.ndarray:
@@ -55,11 +49,11 @@ def choose(
     maximised, so that a lone glitch does not outrank a whole unseen activity.
     """
     every = np.arange(len(pool))
-    outlines = outputs_for(partial(_outline, profile), pool, every)
+    outlines = outputs_for(partial(outline, profile), pool, every)
     doubt = outputs_for(partial(_doubt, model), pool, every) ** 2 + 1e-9 if model else 1.0
     nearest = np.full(len(pool), np.inf)
-    for outline in known if len(known) else [outlines.mean(0)]:
-        nearest = np.minimum(nearest, ((outlines - outline) ** 2).sum(1))
+    for each in known if len(known) else [outlines.mean(0)]:
+        nearest = np.minimum(nearest, ((outlines - each) ** 2).sum(1))
     chosen: list[int] = []
     for _ in range(min(count, len(pool))):
         worth = (np.sqrt(nearest) + 1e-9) * doubt if model else nearest**2 + 1e-9
@@ -94,7 +88,7 @@ class Picks(QueryKind):
         if sent.all() or not count:
             return QueryAnswer(b"", asked.memory)
         seen = (_thinned(each, _MOST_COMPARED) for each in (dataset.train, pool.subset(sent)))
-        known = np.array([row for each in seen for row in _each(partial(_outline, profile), each)])
+        known = np.array([row for each in seen for row in _each(partial(outline, profile), each)])
         pool = pool.subset(~sent)
         random = np.random.default_rng([job.train.seed, asked.query.id, len(pool)])
         model = None

@@ -35,7 +35,7 @@ from covey.stages.stage import (
     Stage,
     StageSetup,
 )
-from covey.wire.answers import Answer, DeviceScore, FaultCode, Keys, Scores, Shares
+from covey.wire.answers import Answer, DeviceScore, FaultCode, Keys, Live, Scores, Shares
 from covey.wire.fields import MAX_DEGREE
 from covey.wire.instructions import (
     Advertise,
@@ -83,6 +83,8 @@ class MaskDevice(DeviceHalf):
             windows=report.windows and (min(report.windows[0], 1), min(report.windows[1], 1)),
             reason=FaultCode(Code.WITHHELD) if blames_data else report.reason,
             summary=None,
+            unknown=None,
+            live=report.live and Live(report.live.predicted_ago, fallen=report.live.fallen),
             drift=report.drift and FaultCode(Code.DRIFTED),
             notices=tuple(
                 each if each.code == Code.LACKS_SENSOR else FaultCode(each.code)

@@ -10,6 +10,7 @@ from covey.sketch import Sketch
 from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short
 
 MOST_NAMES = 8
+Amount = Annotated[float, Meta(ge=0, le=1e100)]
 
 
 class Update(Record, frozen=True, tag=1):
@@ -24,7 +25,7 @@ class Update(Record, frozen=True, tag=1):
 
 
 class Tally(Record, frozen=True):
-    """How one model did on held-out windows. MaskedVector add up across devices."""
+    """How one model did on held-out windows. Tallies add up across devices."""
 
     loss: float
     """Summed over the windows."""
@@ -48,6 +49,40 @@ class Scores(Record, frozen=True, tag=2):
     """Of the candidate's anomaly scores."""
     fit: tuple[float, float] | None = None
     """For a first release: its summed loss on the device's training windows, and the baseline's."""
+    spread: tuple[float, float] = (0.0, 0.0)
+    """The variances of the sums of the two models' differences in loss, and in hits."""
+
+
+class LiveScore(Record, frozen=True, omit_defaults=True):
+    """Sums over some labelled windows."""
+
+    windows: Number = 0
+    hits: Number = 0
+    loss: Amount = 0.0
+    """As at the gate. Only for a task with no classes, as is `squares`."""
+    squares: Amount = 0.0
+    """Of the errors, in the target's units."""
+
+
+class Live(Record, frozen=True, omit_defaults=True):
+    """How the release that a device serves is doing. A gateway adds up its site's."""
+
+    predicted_ago: Number | None = None
+    """Seconds since its last prediction."""
+    predicted: Number = 0
+    """How many recent predictions the next two fields are of."""
+    unfamiliar: Number = 0
+    mix: Annotated[dict[Number, Number], Meta(max_length=MOST_NAMES)] = {}
+    """The counts of the commonest classes, by their number."""
+    usual: LiveScore = LiveScore()
+    """On its held-out windows, when the release came."""
+    score: LiveScore = LiveScore()
+    """On the newest windows that were labelled after that."""
+    labelled: Number = 0
+    """How many of those there have been in all."""
+    labelled_ago: Number | None = None
+    fallen: Number = 0
+    """1 if `score` is far below `usual`. Under masks, neither is sent."""
 
 
 class FaultCode(Record, frozen=True):

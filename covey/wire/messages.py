@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from covey.conventions import Conventions
 from covey.profile import Summary
-from covey.wire.answers import Answer, FaultCode
+from covey.wire.answers import MOST_NAMES, Answer, FaultCode, Live
 from covey.wire.fields import (
     MAX_JOBS,
     WEIGHTS_ID_BYTES,
@@ -125,6 +125,8 @@ class Flag(enum.IntFlag):
     """Its windows have changed since the sums that the aggregator keeps of them."""
     REFUSES = 64
     """Its owner refuses the job, so it wants only the settings."""
+    NEW_CLASS = 128
+    """It has enough windows of some class that the model lacks for that to be learned."""
 
 
 class Usage(Record, frozen=True):
@@ -178,6 +180,12 @@ class Report(Record, frozen=True, tag=3):
     """What else is amiss, though it keeps the device from no work."""
     conventions: Conventions | None = None
     """With a summary: its logs' sampling period and units, where the job states none."""
+    live: Live | None = None
+    """With heartbeats. None leaves the last one standing."""
+    unknown: Annotated[dict[Name, Number], Meta(max_length=MOST_NAMES)] | None = None
+    """The windows of each label that the model lacks. None leaves the last ones standing."""
+    labels: Short = b""
+    """The id of the labels from the centre that it holds."""
     job: Number = 0
     others: Annotated[tuple[Number, ...], Meta(max_length=2 * MAX_JOBS)] = ()
     """The other jobs that it holds. Each has reports of its own."""
@@ -213,10 +221,13 @@ class Order(Record, frozen=True, tag=4):
     job: Number = 0
     drop: bool = False
     """The job is retired, or is not for this device: stop serving it, and erase it."""
+    labels: Blob | None = None
+    """All its labels from the centre."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:
-        return self.settings, self.revision, *self.revisions, *(path.data for path in self.paths)
+        paths = (path.data for path in self.paths)
+        return self.settings, self.revision, self.labels, *self.revisions, *paths
 
 
 class Want(Record, frozen=True, tag=5):

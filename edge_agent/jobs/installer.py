@@ -1,13 +1,15 @@
 """The file that a device serves: a release, or one that the device has made from it."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import CoveyError
-from covey.faults import Code, Fault, fault_of
+from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
 from covey.memo import Memo
 from covey.predictor import PERSONAL, Predictor, metadata_of
@@ -15,6 +17,7 @@ from covey.revision import Revision
 from covey.tasks import task_of
 from covey.wire.messages import Release
 from edge_agent.jobs.device_units import CALIBRATED, DeviceUnits
+from edge_agent.jobs.runtime import check_memory
 from edge_agent.jobs.views import Datasets
 from edge_agent.jobs.work import Install, Installed
 
@@ -105,12 +108,18 @@ class Installer:
 
 def _smoke_test(model: bytes, revision: Revision) -> None:
     """The release must load on this device's onnxruntime, and give numbers for typical input."""
+    check_memory(revision)
     predictor = Predictor(model, "the release")
     shape = (2, int(predictor.metadata["covey.window"]), len(revision.profile.mean))
     windows = np.random.default_rng(0).normal(revision.profile.mean, revision.profile.scale, shape)
     try:
-        outputs = predictor(windows.astype(np.float32))
+        outputs, began = predictor(windows.astype(np.float32)), time.thread_time()
+        predictor(windows.astype(np.float32))
     except Exception as error:  # onnxruntime's errors share no other base.
         raise CoveyError(f"its smoke test failed: {error}", "Upgrade onnxruntime.") from None
     if len(outputs) != len(windows) or not np.isfinite(outputs).all():
         raise CoveyError("its smoke test gave outputs that are not numbers")
+    data, seconds = revision.data, (time.thread_time() - began) / len(windows)
+    apart = data.step * (data.period or data.sampling_period or math.inf)
+    if not revision.is_trainable and seconds > apart:
+        raise FaultError(Fault(Code.TOO_SLOW_A_MODEL))

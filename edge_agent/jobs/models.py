@@ -1,4 +1,4 @@
-"""What a device holds of a job: its settings, its revisions and a few sets of weights."""
+"""What a device holds of a job: its settings, revisions and labels, and a few sets of weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from covey.memo import Memo
 from covey.plan import seeded_weights
 from covey.revision import FIRST, ID_BYTES, RevisionStore, id_of
 from covey.state.records import Records
+from covey.wire.labels import LabelRange, unpack_labels
 from covey.wire.messages import WeightsPath
 from edge_agent.jobs.work import ModelVersion
 
@@ -45,6 +46,10 @@ class ModelStore:
         """The next round trains on these, and the one after steps on from them."""
         self._settings_id = self._first_id = _NONE
         self._faults: dict[str, Fault] = {}
+        self.labels: dict[str, tuple[LabelRange, ...]] = {}
+        self.labels_id = b""
+        if (labels := records.get_bytes("labels")) is not None:
+            self.labels, self.labels_id = unpack_labels(labels), id_of(labels)
         if (settings := records.get_bytes("settings")) is not None:
             self._read_settings(settings)
         with self._noting_fault("revision"):
@@ -83,6 +88,10 @@ class ModelStore:
         with self._noting_fault("settings"):
             settings = self._memo(unpack_settings, content)
             self.job, self.revisions.graph = settings.job, settings.graph
+
+    def take_labels(self, content: bytes) -> None:
+        self.labels, self.labels_id = unpack_labels(content), id_of(content)
+        self._records.put_bytes("labels", content)
 
     def take_first_revision(self, content: bytes) -> bool:
         """True if it is new."""

@@ -37,6 +37,19 @@ class Readiness:
         return self._surveyed.sketch if self._surveyed else b""
 
     @property
+    def unknown(self) -> dict[str, int] | None:
+        return self._surveyed.unknown if self._surveyed else None
+
+    @property
+    def new_class(self) -> bool:
+        return bool(self._surveyed and self._surveyed.new_class)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the logs are looked at again and again. In a rehearsal they never change."""
+        return self._every < math.inf
+
+    @property
     def behind(self) -> int:
         return self._surveyed.behind if self._surveyed else 0
 

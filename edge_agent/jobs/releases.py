@@ -56,14 +56,10 @@ class ServedRelease:
         return self._served.live
 
     @property
-    def channels(self) -> tuple[str, ...]:
-        """Those that the live release reads."""
+    def revision(self) -> Revision | None:
+        """That of the live release."""
         live, revisions = self.live, self._models.revisions
-        return (
-            revisions[live.revision].data.channels
-            if live.number and live.revision in revisions
-            else ()
-        )
+        return revisions[live.revision] if live.number and live.revision in revisions else None
 
     @property
     def in_use(self) -> list[Release]:
@@ -95,7 +91,8 @@ class ServedRelease:
             )
             if self._memo(_digest, file) != release.digest:
                 return Installed(release, Fault(Code.NOT_AS_SIGNED))
-            install = Install(release, models.job, model, file, self.channels)
+            served = self.revision.data.channels if self.revision else ()
+            install = Install(release, models.job, model, file, served)
         self.installing = release
         return install
 

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
+from covey.classes import ENOUGH_WINDOWS
 from covey.data.changes import has_changed
 from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
 from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
 from covey.least_counts import LEAST_WINDOWS
+from covey.live_score import Predicted
 from covey.memo import Memo
 from covey.privacy.strictness import stricter_keys
 from covey.queries.kind import QueryAnswer
@@ -34,7 +36,9 @@ from covey.wire.instructions import (
     revisions_of,
     weights_of,
 )
+from covey.wire.labels import OWN
 from covey.wire.messages import NO_RELEASE, Flag, Order, Receipt, Report, Verdict
+from edge_agent.jobs.live_report import LiveReport
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
@@ -51,6 +55,8 @@ from edge_agent.jobs.work import (
     ServingNews,
     Survey,
     Surveyed,
+    Watch,
+    Watched,
     Work,
 )
 from edge_agent.session.identity import Identity
@@ -69,7 +75,8 @@ class DeviceJobRun:
             records, models, token.authority or token.key, signer.scheme, memo
         )
         self._personal = PersonalSchedule(models, self.release)
-        self._readiness = Readiness(survey_every)
+        self._readiness, self.live, self._now = Readiness(survey_every), LiveReport(records), 0.0
+        self._said_unknown: dict[str, int] | None = None
         self._stages = DeviceStages(
             records, models.revisions, signer, token.fleet, identity.least_group
         )
@@ -127,6 +134,9 @@ class DeviceJobRun:
         try:
             if order.settings is not None:
                 self._take_settings(content(order.settings))
+            if order.labels is not None:
+                models.take_labels(content(order.labels))
+                self._readiness.survey_again(forget=False)
             current = models.revisions.current
             if order.revision is not None:
                 models.take_first_revision(content(order.revision))
@@ -174,8 +184,16 @@ class DeviceJobRun:
         self._answer_is_due &= not self._in_touch
         # If it said that it rests before its answer could follow, the round would not wait for it.
         reason = None if self.answer and not self._in_touch else self._reason
-        flags = Flag.WANTS_SNAPSHOT * self._wants_snapshot + Flag.QUERIES_ONLY * bool(
-            reason and not self._held
+        raised = {
+            Flag.WANTS_SNAPSHOT: self._wants_snapshot,
+            Flag.QUERIES_ONLY: reason and not self._held,
+            Flag.NEW_DATA: self._has_new_data,
+            Flag.REFUSES: self.refused,
+            Flag.NEW_CLASS: readiness.new_class,
+        }
+        flags, heartbeat = (
+            sum(x for x, up in raised.items() if up),
+            models.job.link.heartbeat if models.job else 0,
         )
         report = Report(
             0,
@@ -185,7 +203,7 @@ class DeviceJobRun:
             release=live.number,
             windows=(summary.train, summary.held_out) if summary else None,
             answer=self.answer if self._in_touch else None,
-            flags=flags + Flag.NEW_DATA * self._has_new_data + Flag.REFUSES * self.refused,
+            flags=flags,
             reason=self._encode_any(reason),
             summary=summary if models.revisions.profiling else None,
             refused=self._refused,
@@ -194,9 +212,19 @@ class DeviceJobRun:
             stopped=self._encode_any(self._serving.stopped),
             notices=self._notices,
             conventions=readiness.conventions if models.revisions.profiling else None,
+            live=self.live.report(live.number, self._now, heartbeat),
+            unknown=self._unknown_to_say(),
+            labels=models.labels_id,
         )
         blames_data = bool(reason and readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)
+
+    def _unknown_to_say(self) -> dict[str, int] | None:
+        unknown = self._readiness.unknown
+        if unknown is None or unknown == self._said_unknown:
+            return None
+        self._said_unknown = unknown
+        return unknown
 
     def _encode(self, fault: Fault) -> FaultCode:
         """The one way by which anything that is wrong leaves the device."""
@@ -251,7 +279,13 @@ class DeviceJobRun:
         faults += self._readiness.notices
         # A count that grows rides with other reports, and is news only with each further digit.
         amiss = [each and (each.code, each.names, len(str(each.count))) for each in faults]
-        return self.models.setup, release.live, release.refused, amiss, *fitness
+        unknown = [
+            (k, n >= ENOUGH_WINDOWS, n.bit_length())
+            for k, n in (self._readiness.unknown or {}).items()
+        ]
+        live = self.live.news(release.live.number), unknown, self._readiness.new_class
+        held = self.models.setup, self.models.labels_id, release.live, release.refused
+        return *held, amiss, *fitness, *live
 
     # As the core runs it.
 
@@ -264,7 +298,7 @@ class DeviceJobRun:
     def at_work(self) -> bool:
         """Whether the outcome of some work is still to come."""
         slow = self._working or self._readiness.surveying or self._personal.under_way
-        return bool(slow or self.installing)
+        return bool(slow or self.installing or self.live.watching)
 
     @property
     def wake_at(self) -> float:
@@ -279,6 +313,12 @@ class DeviceJobRun:
         """The job may have grown stricter meanwhile, so its answer waits for an order."""
         self._in_touch = False
 
+    def on_hello(self) -> None:
+        """What is said only when it changes may have been lost, so it is said again."""
+        self.live.say_again()
+        # With none to name, a hello says so by itself once the logs have been read.
+        self._said_unknown = {} if self._readiness.summary or not self.models.job else None
+
     def take(self, event: JobEvent, now: float) -> None:
         match event:
             case Hold():
@@ -287,8 +327,14 @@ class DeviceJobRun:
                 self._serving = event
             case Surveyed():
                 self._effects += self._readiness.on_surveyed(event, self.models.job, now)
+                self.live.due = True
+            case Watched():
+                self.live.on_watched(event, now)
+            case Predicted():
+                self.live.predicted = event
             case Installed():
                 self._effects.append(self.release.on_installed(event, now))
+                self.live.due = True
             case Personalised():
                 self._personal.on_done()
                 self._effects += [Notice(event.verdict)] if event.verdict else []
@@ -300,6 +346,7 @@ class DeviceJobRun:
 
     def advance(self, now: float, *, fetching: bool) -> None:
         job, readiness = None if self.refused else self.models.job, self._readiness
+        self._now = now
         if self.refused:
             self.release.want(NO_RELEASE)
         if now >= self.release.retry_at:
@@ -310,12 +357,25 @@ class DeviceJobRun:
             self._effects.append(install)
         if job and now >= readiness.survey_at:
             readiness.begin_survey()
-            revisions, served = self.models.revisions, self.release.channels
-            self._effects.append(Survey(job, revisions.current, revisions.profiling, served))
+            revisions, labels = self.models.revisions, self.models.labels.get(OWN, ())
+            current, served = revisions.current, self.release.revision
+            self._effects.append(Survey(job, current, revisions.profiling, served, labels))
+        if job and readiness.repeats:
+            self._watch(job)
         if job and self._instruction and not (fetching or self._working or self.answer):
             self._start(self._instruction, job)
         free = not (self._working or self._reason)
         self._effects += self._personal.next(readiness.summary if free else None, now)
+
+    def _watch(self, job: Job) -> None:
+        live, revision = self.live, self.release.revision
+        if (
+            live.due
+            and revision
+            and not (live.watching or self.installing or self._readiness.surveying)
+        ):
+            live.due, live.watching = False, True
+            self._effects.append(Watch(job, self.release.live.number, revision, live.marks))
 
     def _start(self, instruction: Instruction, job: Job) -> None:
         readiness = self._readiness

@@ -1,10 +1,15 @@
 """onnxruntime's sessions. All the simulated devices in a process share one `Runtime`."""
 
+import re
+from pathlib import Path
+
 from covey.codec import Vector
+from covey.faults import Code, Fault, FaultError
 from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan, Trainer
-from covey.predictor import Predictor
+from covey.predictor import MEMORY, Predictor
 from covey.revision import Revision
+from covey.state.files import read_file
 
 _WORTH_OPTIMISING = 1 << 19
 
@@ -12,6 +17,14 @@ _WORTH_OPTIMISING = 1 << 19
 def _load(model: bytes) -> Predictor:
     """A small model scores its windows in less time than it would take to optimise it."""
     return Predictor(model, optimise=len(model) > _WORTH_OPTIMISING)
+
+
+def check_memory(revision: Revision) -> None:
+    """Raises `FaultError` if a proposed model took more to run than Linux says is free."""
+    if needed := float(revision.plan.metadata.get(MEMORY, 0)):
+        free = re.search(rb"MemAvailable: *(\d+)", read_file(Path("/proc/meminfo")) or b"")
+        if free and needed > int(free[1]) / 1e3:
+            raise FaultError(Fault(Code.TOO_LARGE))
 
 
 class Runtime:
@@ -28,4 +41,5 @@ class Runtime:
         return self._loaded[2]
 
     def predictor(self, revision: Revision, weights: Vector) -> Predictor:
+        check_memory(revision)
         return self.memo(_load, self.memo(Revision.render, revision, weights, 0, {}))

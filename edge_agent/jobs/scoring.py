@@ -21,6 +21,7 @@ from edge_agent.jobs.views import Datasets, RevisionView
 from edge_agent.jobs.work import Assess
 
 Predict = Callable[[np.ndarray], np.ndarray]
+_BLOCK, _LEAST_BLOCKS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,21 @@ def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
         rival.tally(classes) if rival else None,
         sketch,
         fit,
+        _spread(marks, rival, view.job.data.overlap) if rival else (0.0, 0.0),
     )
+
+
+def _spread(new: _Marks, old: _Marks, overlap: float) -> tuple[float, float]:
+    """The variances of the sums of the differences. Neighbouring windows are taken in blocks."""
+    hits = (new.said == new.truth).astype(float) - (old.said == old.truth)
+    size = max(1, min(round(_BLOCK * overlap), len(hits) // _LEAST_BLOCKS))
+    starts = np.arange(0, len(hits), size)
+
+    def variance(differences: np.ndarray) -> float:
+        sums = np.add.reduceat(differences - differences.mean(), starts)
+        return float((sums**2).sum() * len(starts) / max(1, len(starts) - 1))
+
+    return variance(old.losses - new.losses), variance(hits)
 
 
 def _in_terms_of(view: RevisionView, earlier: Revision, model: Predict) -> Predict:

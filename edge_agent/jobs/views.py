@@ -15,6 +15,7 @@ from covey.job import Job
 from covey.revision import Revision
 from covey.tasks import TASKS
 from covey.tasks.task import Examples, Task
+from covey.wire.labels import LabelRange
 from edge_agent.jobs.device_units import DeviceUnits
 
 _MAX_SCORED_WINDOWS = 2000
@@ -59,14 +60,20 @@ class Datasets:
         self._open_data = open_data
         self._opened: list[tuple[ExampleSpec, Dataset]] = []
         """The last used comes last."""
+        self.labels: tuple[LabelRange, ...] = ()
+        """From the centre. A dataset takes them in at its next refresh."""
 
     def of(self, job: Job) -> Dataset:
         spec = example_spec(job)
         known = next((each for each in self._opened if each[0] == spec), None)
-        known = known or (spec, self._open_data(job))
+        new, known = known is None, known or (spec, self._open_data(job))
         self._opened = [*(each for each in self._opened if each is not known), known]
         if len(self._opened) > _VIEWS_KEPT:
             self._opened.pop(0)[1].close()
+        if self.labels:
+            known[1].give_labels(self.labels)
+        if new:
+            known[1].refresh()
         return known[1]
 
     def close(self) -> None:

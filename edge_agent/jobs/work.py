@@ -7,11 +7,13 @@ from covey.codec import Vector
 from covey.conventions import Conventions
 from covey.faults import Fault
 from covey.job import Job
+from covey.live_score import Predicted
 from covey.profile import Summary
 from covey.queries.kind import QueryAnswer
 from covey.revision import Revision
-from covey.wire.answers import Scores
+from covey.wire.answers import Live, LiveScore, Scores
 from covey.wire.instructions import Query, Score, Train
+from covey.wire.labels import LabelRange
 from covey.wire.messages import Release
 
 
@@ -39,8 +41,10 @@ class Survey(_Work, frozen=True):
     """That which rounds train, if the device has it."""
     profiling: bool = False
     """A model is to be compiled from the summary."""
-    served: tuple[str, ...] = ()
-    """The channels of the release that it serves."""
+    served: Revision | None = None
+    """That of the release that it serves."""
+    labels: tuple[LabelRange, ...] = ()
+    """From the centre."""
 
 
 class Surveyed(_Record, frozen=True):
@@ -59,6 +63,42 @@ class Surveyed(_Record, frozen=True):
     conventions: Conventions = Conventions()
     sketch: bytes = b""
     """Of its examples, for an algorithm that keeps answers: see `covey.data.changes`."""
+    unknown: dict[str, int] = {}
+    """The windows of each label that the served model lacks, or that which rounds train."""
+    new_class: bool = False
+    """It has enough windows of a class that the latter lacks."""
+
+
+class LiveMarks(_Record, frozen=True):
+    """How a release has done on the labels that came after it. A device stores this."""
+
+    release: int = 0
+    data: int = 0
+    """A checksum of the settings that the windows were cut with."""
+    seen: bytes = b""
+    """A hash of each of the newest labelled windows."""
+    usual: LiveScore = LiveScore()
+    recent: list[LiveScore] = []
+    """One for each window."""
+    labelled: int = 0
+    at: float = 0.0
+    """When the last of them came."""
+
+
+class Watch(_Work, frozen=True):
+    """Score the served model on whatever has been labelled since the last look."""
+
+    job: Job
+    release: int
+    revision: Revision
+    marks: LiveMarks
+
+
+class Watched(_Record, frozen=True):
+    """The marks as they now stand, if they could be taken; or from a gateway, its site's sums."""
+
+    marks: LiveMarks | None = None
+    site: Live | None = None
 
 
 class Fit(_Work, frozen=True):
@@ -152,9 +192,9 @@ class ServingNews(_Record, frozen=True):
     notices: tuple[Fault, ...] = ()
 
 
-Work = Survey | Fit | Measure | Assess | Install | Personalise
-Outcome = Surveyed | Change | QueryAnswer | Scores | Failed | Installed | Personalised
-JobEvent = Outcome | Hold | ServingNews
+Work = Survey | Fit | Measure | Assess | Install | Personalise | Watch
+Outcome = Surveyed | Change | QueryAnswer | Scores | Failed | Installed | Personalised | Watched
+JobEvent = Outcome | Hold | ServingNews | Predicted
 
 
 class ForJob(_Record, frozen=True):

@@ -1,6 +1,7 @@
 """Does the slow work: reads logs, trains, scores and installs. The simulator uses it as it is."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,7 @@ from covey import least_counts, sensors
 from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import Change, UpdateAlgorithm
 from covey.algorithms.training import LocalTraining
-from covey.classes import other_classes
+from covey.classes import ENOUGH_WINDOWS, other_classes
 from covey.codec import Vector
 from covey.data import Dataset, Windows
 from covey.data.changes import sketch_examples
@@ -18,14 +19,18 @@ from covey.errors import CoveyError
 from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.job.data import Data
+from covey.job.traits import Trait
+from covey.least_counts import LEAST_WINDOWS
 from covey.logs.names import listed
 from covey.plan.features import FeatureCache
 from covey.profile import Profile, Summary
 from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
 from covey.tasks import task_of
+from covey.wire.answers import MOST_NAMES
 from covey.wire.instructions import Train
 from edge_agent.jobs.installer import Installer, is_calibrated_here, lacking
+from edge_agent.jobs.live_scoring import rescore
 from edge_agent.jobs.personal import better_of
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.scoring import assess
@@ -42,6 +47,8 @@ from edge_agent.jobs.work import (
     Personalised,
     Survey,
     Surveyed,
+    Watch,
+    Watched,
     Work,
 )
 
@@ -61,7 +68,8 @@ class Worker:
         self._datasets = Datasets(open_data)
         self.installer = Installer(self._datasets, swap, installed, runtime.memo)
         self._surveyed: tuple[tuple[Data, bool], Summary] | None = None
-        self._sketch = b""
+        self._sketch, self._installed = b"", installed
+        self._watched: tuple[int, Windows] | None = None
         self.cancelled = False
         """Set from another thread to end training early."""
 
@@ -72,7 +80,7 @@ class Worker:
         try:
             match work:
                 case Survey():
-                    return self._survey(work)
+                    return self._with_unknown(self._survey(work), work)
                 case Fit():
                     return self._fit(work)
                 case Assess():
@@ -83,12 +91,22 @@ class Worker:
                     return self.installer.install(work)
                 case Personalise():
                     return self._personalise(work)
+                case Watch():
+                    return self._watch(work)
         except (CoveyError, OSError, MemoryError) as error:
             reason = fault_of(error, Code.UNUSABLE_LOGS if isinstance(work, Survey) else Code.OTHER)
         match work:
             case Survey():
-                lacks = lacking(reason, work.job.data.channels, work.served)
-                return Surveyed(work.job, None, reason, notices=(lacks,) if lacks else ())
+                served = work.served.data.channels if work.served else ()
+                lacks = lacking(reason, work.job.data.channels, served)
+                failed = Surveyed(work.job, None, reason, notices=(lacks,) if lacks else ())
+                return (
+                    self._with_unknown(failed, work)
+                    if reason.code is Code.NO_KNOWN_CLASS
+                    else failed
+                )
+            case Watch():
+                return Watched()
             case Install():
                 return Installed(work.release, reason)
             case Personalise():
@@ -97,6 +115,7 @@ class Worker:
 
     def _survey(self, work: Survey) -> Surveyed:
         job, revision, task = work.job, work.revision, task_of(work.job)
+        self._datasets.labels = work.labels
         dataset, last, self._surveyed = self._datasets.of(job), self._surveyed, None
         changed = dataset.refresh()
         dataset.check()
@@ -122,6 +141,36 @@ class Worker:
             notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
         return Surveyed(job, summary, reason, notes, notices, 0, dataset.conventions, self._sketch)
+
+    def _with_unknown(self, surveyed: Surveyed, work: Survey) -> Surveyed:
+        dataset = self._datasets.of(work.job)
+        if not dataset.train.classes:
+            return surveyed
+        counts = Counter[str]()
+        for part in (dataset.train, dataset.held_out):
+            assert part.targets is not None
+            counts.update(dict(zip(part.classes, np.bincount(part.targets).tolist(), strict=False)))
+        served, trained = (
+            other_classes(counts, x.profile.classes) if x else []
+            for x in (work.served, work.revision)
+        )
+        # A label on very few windows may be a note that slipped into the column, so it stays here.
+        named = Counter(
+            {x[:100]: counts[x] for x in (*served, *trained) if counts[x] >= LEAST_WINDOWS}
+        )
+        new_class = any(counts[name] >= ENOUGH_WINDOWS for name in trained)
+        return replace(surveyed, unknown=dict(named.most_common(MOST_NAMES)), new_class=new_class)
+
+    def _watch(self, work: Watch) -> Watched:
+        if not task_of(work.job).gives & (Trait.CLASSES | Trait.VALUES):
+            return Watched()
+        view = self._datasets.view(work.job, work.revision)
+        if self._watched == (watched := (work.release, view.dataset.train)):
+            return Watched()
+        if (model := self._installed()) is None or view.dataset.train.targets is None:
+            return Watched()
+        self._watched = watched
+        return Watched(rescore(work.marks, work.release, view, model))
 
     def _training(
         self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""

@@ -13,6 +13,7 @@ from covey.faults import Code, Fault
 from covey.job.data import Data
 from covey.predictor import outputs_for
 from covey.profile import Profile
+from edge_agent.serving.novelty import Familiar, familiar_in
 
 _SAMPLED_WINDOWS = 1000
 _TAIL = 0.025
@@ -28,6 +29,7 @@ class Usual(msgspec.Struct, frozen=True):
     release: str
     low: tuple[float, ...]
     high: tuple[float, ...]
+    familiar: Familiar | None = None
 
 
 def _features(windows: np.ndarray) -> np.ndarray:
@@ -39,7 +41,8 @@ def usual_in(windows: Windows, profile: Profile, release: str) -> Usual:
     chosen = np.arange(0, len(windows), -(-len(windows) // _SAMPLED_WINDOWS))
     low, high = np.quantile(outputs_for(_features, windows, chosen), [_TAIL, 1 - _TAIL], axis=0)
     margin = _MARGIN * (high - low) + _LEAST_MARGIN * np.tile(profile.scale, 2)
-    return Usual(release, tuple((low - margin).tolist()), tuple((high + margin).tolist()))
+    bands = tuple((low - margin).tolist()), tuple((high + margin).tolist())
+    return Usual(release, *bands, familiar_in(windows, profile))
 
 
 class DriftWatch:

@@ -72,14 +72,8 @@ class Recording:
         self._thread.start()
 
     def open(self, job: Job) -> Dataset:
-        """A new dataset, which leaves the others open. Raises `InputError` if it has no window."""
-        dataset = _LiveDataset(self, job)
-        try:
-            dataset.refresh()
-        except BaseException:
-            dataset.close()
-            raise
-        return dataset
+        """A new dataset, which leaves the others open. It is empty until it is refreshed."""
+        return _LiveDataset(self, job)
 
     def save(self) -> None:
         """Store the payloads that wait. If that fails, they wait on."""

@@ -1,5 +1,6 @@
 """Turns live windows into predictions, and judges the sensors by them. It does no I/O."""
 
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,16 @@ from covey.evaluation import describe, job_of
 from covey.faults import Fault
 from covey.job import Job
 from covey.job.data import Data
+from covey.live_score import Predicted
 from covey.predictor import PERSONAL, Predictor
 from covey.profile import Profile
 from covey.sensors import SensorWatch
+from covey.tasks.task import Prediction
+from covey.wire.answers import MOST_NAMES
 from edge_agent.serving.drift import DriftWatch, Usual
+
+_RECENT = 100
+_UNFAMILIAR = {"unfamiliar": True}
 
 
 @dataclass(frozen=True)
@@ -64,15 +71,55 @@ class Scorer:
         return Health(drift=self._drift.verdict(usual))
 
 
-def predictions(
-    job: str, model: ServedModel, batch: WindowBatch, fault: Fault | None
-) -> list[bytes]:
-    """One JSON object for each window."""
-    common: dict[str, object] = {"job": job, "release": int(model.release)}
-    common |= {"sensor_fault": str(fault)} if fault else {}
-    common |= {"personal": True} if PERSONAL in model.predictor.metadata else {}
-    described = describe(model.predictor, model.job, batch.windows)
-    return [
-        msgspec.json.encode({"time": place["time"], **place, **fields, **common})
-        for place, fields in zip(batch.places(), described, strict=True)
-    ]
+class RecentPredictions:
+    """Makes a job's predictions, and remembers enough of the last few to report on them."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, bool]] = deque(maxlen=_RECENT)
+        self._release = ""
+        self.counts = Predicted()
+        """Replaced whole, so that another thread may read it."""
+
+    def make(
+        self,
+        job: str,
+        model: ServedModel,
+        batch: WindowBatch,
+        fault: Fault | None,
+        usual: Usual | None,
+        now: float,
+    ) -> list[bytes]:
+        """One JSON object for each window."""
+        common: dict[str, object] = {"job": job, "release": int(model.release)}
+        common |= {"sensor_fault": str(fault)} if fault else {}
+        common |= {"personal": True} if PERSONAL in model.predictor.metadata else {}
+        described = describe(model.predictor, model.job, batch.windows)
+        odd = [False] * len(described)
+        if usual and usual.familiar and usual.release == model.release:
+            odd = usual.familiar.misses(model.profile, batch.windows).tolist()
+        self._count(model, described, odd, now)
+        return [
+            msgspec.json.encode(
+                {
+                    "time": place["time"],
+                    **place,
+                    **fields,
+                    **(_UNFAMILIAR if is_odd else {}),
+                    **common,
+                }
+            )
+            for place, fields, is_odd in zip(batch.places(), described, odd, strict=True)
+        ]
+
+    def _count(
+        self, model: ServedModel, described: list[Prediction], odd: list[bool], now: float
+    ) -> None:
+        if model.release != self._release:
+            self._release = model.release
+            self._recent.clear()
+        places: dict[object, int] = {name: at for at, name in enumerate(model.profile.classes)}
+        said = (places.get(x.get("prediction"), int(x.get("alarm", -1))) for x in described)
+        self._recent += zip(said, odd, strict=True)
+        mix = Counter(number for number, _ in self._recent if number >= 0).most_common(MOST_NAMES)
+        unfamiliar = sum(is_odd for _, is_odd in self._recent)
+        self.counts = Predicted(int(model.release), now, len(self._recent), unfamiliar, dict(mix))

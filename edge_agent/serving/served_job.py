@@ -15,7 +15,7 @@ from covey.data import Windows
 from covey.job.data import Aliases, Data, merged_aliases
 from covey.state.files import write_atomically
 from edge_agent.serving.drift import Usual, usual_in
-from edge_agent.serving.scorer import Health, Scorer, ServedModel, predictions
+from edge_agent.serving.scorer import Health, RecentPredictions, Scorer, ServedModel
 from edge_agent.serving.sources import LiveSource
 
 _USUAL_FILE = ".usual"
@@ -28,7 +28,7 @@ class ServedJob:
         self.name, self.model, self.source, self._folder = name, model, source, folder
         self.aliases: Aliases | None = None
         """The job's own, which are tried after the release's names."""
-        self.health = Health()
+        self.health, self.recent = Health(), RecentPredictions()
         self.faulty = False
         """A sensor is stuck or out of range."""
         self._usual: Usual | None = None
@@ -61,11 +61,12 @@ class ServedJob:
     def score(self, now: float, *, wanted: bool, hold_back: bool) -> tuple[list[bytes], Health]:
         """The predictions for the new windows, if they are `wanted`, and how things stand."""
         model, source, scorer, made = self._current, self.source, self._scorer, []
+        usual = self._usual
         assert scorer is not None
         for batch in source.poll(now, hold_back):
             self.faulty = bool(fault := scorer.watch(model, batch))
-            made += predictions(self.name, model, batch, fault) if wanted else []
-        health = scorer.health(model, source.absent(), self._usual)
+            made += self.recent.make(self.name, model, batch, fault, usual, now) if wanted else []
+        health = scorer.health(model, source.absent(), usual)
         if idle := source.idle(now):  # What it has stored is as good to train on as ever.
             health = Health(drift=health.drift, notices=(idle,))
         return made, replace(health, stopped=source.stopped(now))

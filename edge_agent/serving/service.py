@@ -11,6 +11,7 @@ from covey.data import Windows
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.job.data import Aliases, Data
+from covey.live_score import Predicted
 from covey.reactor import Reactor
 from edge_agent.model_files import MODEL_FILE, ModelFiles
 from edge_agent.serving.places import Places, Topic
@@ -92,6 +93,9 @@ class Service:
 
     def health(self, job: int) -> Health:
         return served.health if (served := self._jobs.get(job)) else Health()
+
+    def predicted(self, job: int) -> Predicted:
+        return served.recent.counts if (served := self._jobs.get(job)) else Predicted()
 
     def _learn_usual(self, data: Data, windows: Windows) -> None:
         for served in [*self._jobs.values()]:

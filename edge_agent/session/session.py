@@ -64,6 +64,8 @@ class SessionJob(Protocol):
     def on_delivery(self, order: Order, content: Callable[[Blob], bytes]) -> bool:
         """Take all that an order brought. False if the device must call for more."""
 
+    def on_hello(self) -> None: ...
+
     def payload(self, handle: bytes) -> bytes | None: ...
 
     def report(self) -> Report:
@@ -348,7 +350,8 @@ class Session:
             self._effects.append(Notice(text, True))
         if self.enrolled:
             self._unanswered = set(self._jobs.runs)
-            for job in self._jobs.runs:
+            for job, run in self._jobs.runs.items():
+                run.on_hello()
                 self._report(job, now, hello=True)
         else:
             self._publish(self._enrolment.request(), now, None)

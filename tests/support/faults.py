@@ -374,7 +374,9 @@ def _run(world, job, logs):
 
     finished = world.run(settled, 6000)
     status = read_status(aggregator.records, running=True)
-    assert finished and status.round == aggregator.core.run.settings.last_round, f"the fleet did not finish: {status}"
+    assert finished and status.round == aggregator.core.run.settings.last_round, (
+        f"the fleet did not finish: {status}"
+    )
     model = read_model(aggregator.records) if status.release else None
     assert all(host.model == model for host in devices), "a device serves another model"
     _check_revisions(world, aggregator, _check_merges(world, aggregator))
