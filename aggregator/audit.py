@@ -70,7 +70,7 @@ def job_changes(old: Job, new: Job) -> Changes:
 
 def in_words(changes: Changes) -> str:
     return ", ".join(
-        f"{key}: {_shown(each['old'])} -> {_shown(each['new'])}" for key, each in changes.items()
+        f"{key}: {shown(each['old'])} -> {shown(each['new'])}" for key, each in changes.items()
     )
 
 
@@ -86,7 +86,7 @@ def audit_own(records: Records, operation: str, job: str, result: str, now: floa
     _append(records, "change", AuditEntry(moment(now), by, operation, {}, False, result, job))
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return "unset" if value is None else msgspec.json.encode(value).decode()[:_LONGEST_TEXT]
 
 

@@ -8,6 +8,7 @@ import msgspec
 from covey.job import Job
 from covey.wire.labels import LabelRange
 from covey.wire.messages import Ticket
+from covey.wire.roots import SignedRoot
 
 _Release = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 
@@ -113,6 +114,23 @@ class Revoke(Control, frozen=True):
     device: str
 
 
+class Forget(Control, frozen=True):
+    """Revoke a device, have it erase its readings and models, and erase its records."""
+
+    device: str
+
+
+class Delegate(Control, frozen=True, tag="keys"):
+    """Add a version to the chain of keys: a rotation, or a move."""
+
+    link: SignedRoot
+    again: bool = False
+    """The fleet has moved already, but never ran at that address."""
+
+    def for_audit(self) -> dict[str, Any]:
+        return {"version": self.link.root.version, "broker": self.link.root.broker}
+
+
 class Issue(Control, frozen=True, tag="token"):
     """Put a new join token on record. A limit of 0 is none."""
 
@@ -165,9 +183,9 @@ class Stats(JobControl, frozen=True):
     seconds: float
 
 
-Change = Rollback | Pin | Unpin | Approve | Revoke | Cancel | Pause | Resume | Retire
+Change = Rollback | Pin | Unpin | Approve | Revoke | Forget | Cancel | Pause | Resume | Retire
 """Each is also an operation of the API: its tag is the name, and its fields are the body."""
-AnyControl = Change | Issue | Stats | Apply | Propose | Label
+AnyControl = Change | Issue | Stats | Apply | Propose | Label | Delegate
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from aggregator.audit import Changes, audit_own, audit_settings, in_words, job_changes
 from aggregator.controls import Apply, JobControl, Override, Reply, Request, Retire
 from aggregator.fleet.fleet import Fleet, FleetEffect
+from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.job_list import job_records, read_jobs
 from aggregator.jobs.releases import job_hash
 from aggregator.jobs.revising import Compile, Compiled, NotCompiled
@@ -70,7 +71,7 @@ class Aggregator:
         self._tools = entropy, scheme, memo
         self.log = OperatorLog(self.records)
         self.fleet = Fleet(secret, self.records, self._clock, self.log, scheme)
-        self.fleet.steer = self._steer
+        self.fleet.steer, self.fleet.retired_jobs = self._steer, self._retired
         self.runs: dict[str, JobRun] = {}
         """By name, oldest first."""
         for listed in read_jobs(self.records):
@@ -114,11 +115,19 @@ class Aggregator:
         settled = self.fleet.settle()
         return [*settled, *(effect for run in self.runs.values() for effect in run.drain())]
 
-    def _host(self, number: int, job: Job) -> JobRun:
+    def _open(self, number: int, job: Job) -> JobRun:
         records = job_records(self.records, number)
         log = self.log.of_job(records, job.name) if number else self.log
         run = JobRun(number, job, self.fleet.roster, records, self._clock, log, *self._tools)
         run.audit = lambda what, why: audit_own(self.records, what, job.name, why, self._clock.now)
+        return run
+
+    def _retired(self) -> list[HostedJob]:
+        listed = (each for each in read_jobs(self.records) if each.retired)
+        return [self._open(x.number, x.records(self.records).need("job", Job)) for x in listed]
+
+    def _host(self, number: int, job: Job) -> JobRun:
+        run = self._open(number, job)
         ordered = sorted([*self.runs.values(), run], key=lambda each: each.number)
         self.runs = {each.name: each for each in ordered}
         self.fleet.host(run)
@@ -139,6 +148,8 @@ class Aggregator:
 
     def _take_file(self, file: Edited, by: str) -> None:
         """As much of it as can apply."""
+        if self.fleet.keys.moved_to:
+            return
         self.records.put(_FILE, (file.job.name, job_hash(file.job)))
         self.records.delete(_OVERRULED)
         try:

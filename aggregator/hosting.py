@@ -1,20 +1,25 @@
 """What an aggregator's shell and a gateway's share: a broker, a console and the main loop."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from aggregator.audit import audit_settings, changes_between
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
 from aggregator.console.process import ConsoleProcess
 from aggregator.controls import AnyControl, Request
-from aggregator.fleet.fleet import Fleet
+from aggregator.fleet.fleet import Fleet, Rekeyed
+from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.transport import LoginsChanged
 from aggregator.monitoring.tensorboard import EventLog
 from aggregator.overrides import BY_FLAGS
+from aggregator.rivals import RivalWatch
 from covey.commands.log import log_notice
-from covey.events import Notice, Publish, Tick
+from covey.errors import InputError
+from covey.events import Notice, Publish, Received, Tick
 from covey.operator_log import OperatorLog
 from covey.reactor import Reactor
+from covey.state.files import folder_name
 from covey.state.folder import Database
 from covey.state.records import Records
 from covey.systemd import Watchdog
@@ -26,6 +31,14 @@ _CHORES_SECONDS = 0.2
 _EVENTS_SECONDS = 5.0
 _FIRST_CONTACT_TRIES = 4
 _KEEPALIVE = 30
+GAVE_WAY = "gave way"
+
+
+def second_copy(folder: Path) -> InputError:
+    return InputError(
+        f"another copy of {folder} runs this fleet, so this one has given way",
+        "Use that one. Or stop it for good, and start this one with --take-over.",
+    )
 
 
 class FleetCore(Protocol):
@@ -55,16 +68,23 @@ class FleetShell:
     ) -> None:
         self._core, self._secret, self._database, self._reactor = core, secret, database, reactor
         self._console, self._watchdog, self.folder = console, Watchdog(), database.path.parent
-        self._events, self._events_at = EventLog(self.folder), 0.0
+        self._events: dict[int, EventLog] = {}
+        self._events_at = 0.0
         last, roster = core.records.get("broker", BrokerLocation), core.fleet.roster
-        self.broker = choose(flags, self.folder, roster.id, secret, last)
+        self.broker = choose(flags, self.folder, roster.id, secret, core.fleet.keys, last)
         if last and last.url != self.broker.location.url and roster.by_name:
-            text = f"the broker was at {last.url}: enrolled devices need a new token or --broker"
-            core.log.notice(text, warning=True)
+            text = f"the broker was at {last.url}, where enrolled devices still look for it"
+            way = "Serve there, and run `covey move`; or give each a new token or --broker"
+            core.log.notice(f"{text}. {way}", warning=True)
         self._last_url = last.url if last else self.broker.location.url
         self._link = Link(reactor)
         self._pending: list[object] = []
-        self._logins_changed = True
+        self._logins_changed, self.rekeyed = True, False
+        self._rivals = None if self.broker.supervisor else RivalWatch(roster.id, core.fleet.signer)
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._core.fleet.keys.moved_to)
 
     @property
     def records(self) -> Records:
@@ -75,7 +95,18 @@ class FleetShell:
         return min(self._core.wake_at, self._link.wake_at)
 
     def _hear(self) -> list[object]:
-        return [*self._link.poll()]
+        events, rivals = self._link.poll(), self._rivals
+        if rivals is None:  # Nobody else can log in to a broker of its own.
+            return [*events]
+        for event in () if self.has_moved else events:
+            heard = rivals.take(event, self._reactor.now())
+            if heard.is_second:
+                self.records.put(GAVE_WAY, True)
+                self._database.commit_saves(self.records.drain())
+                raise second_copy(self.folder)
+            if heard.say:
+                self._link.publish(heard.say)
+        return [x for x in events if not (isinstance(x, Received) and x.topic == rivals.topic)]
 
     def run(self, on_ready: Callable[[], None], until: Callable[[], bool] = bool) -> None:
         core = self._core
@@ -91,7 +122,7 @@ class FleetShell:
             link.want(
                 Dial(self.broker.endpoint, aggregator_filters(core.fleet.roster.id), _KEEPALIVE)
             )
-            while not reactor.stopping:
+            while not (reactor.stopping or self.rekeyed):
                 if reactor.now() >= chores_at:
                     self._chores()
                     chores_at = reactor.now() + _CHORES_SECONDS
@@ -146,7 +177,10 @@ class FleetShell:
     def _write_events(self, records: Records) -> None:
         self._events_at = self._reactor.now() + _EVENTS_SECONDS
         try:
-            self._events.catch_up(records)
+            for job in read_jobs(records):
+                run = folder_name(job.name) if job.number else ""
+                log = self._events.setdefault(job.number, EventLog(self.folder, run))
+                log.catch_up(job.records(records))
         except OSError as error:
             self._events_at += 600
             log_notice(Notice(f"can't write TensorBoard's events: {error}", True))
@@ -160,7 +194,8 @@ class FleetShell:
         )
         if self._logins_changed or LoginsChanged() in effects:
             self._logins_changed = False
-            self.broker.set_logins(self._secret, core.fleet.roster.by_name.values())
+            enrol = core.fleet.keys.password(self._secret)
+            self.broker.set_logins(self._secret, enrol, core.fleet.roster.with_logins)
         for effect in effects:
             self._carry_out(effect)
 
@@ -169,3 +204,5 @@ class FleetShell:
             self._link.publish(effect)
         elif isinstance(effect, Notice):
             log_notice(effect)
+        elif isinstance(effect, Rekeyed):
+            self.rekeyed = True

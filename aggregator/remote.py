@@ -1,18 +1,21 @@
 """Reads and steers an aggregator through its state folder, whether or not it is running."""
 
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aggregator.controls import AnyControl, Reply, Request
+from aggregator.controls import AnyControl, Forget, Reply, Request
+from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.roster import FleetState
+from aggregator.key_file import load_key
 from covey.errors import CoveyError, InputError
 from covey.events import Clock
 from covey.operator_log import OperatorLog
 from covey.state.files import DEVICE_KEY
-from covey.state.folder import Database, FolderInUseError, FolderLock, in_use, load_secret
+from covey.state.folder import Database, FolderInUseError, FolderLock, in_use
 from covey.state.records import Records
 
 _STARTING_SECONDS = 30.0
@@ -62,23 +65,34 @@ def send(folder: Path, control: AnyControl, by: str) -> Reply:
             time.sleep(0.05)
         records.delete(f"reply/{request.id}")
         database.commit_saves(records.drain())
+        if isinstance(control, Forget) and reply.fix is None:
+            _erase_files(folder, database, control.device)
     if reply.fix is not None:
         raise InputError(reply.text, reply.fix)
     return reply
+
+
+def _erase_files(folder: Path, database: Database, device: str) -> None:
+    from aggregator.upload_files import device_folder, uploads_folder
+
+    for job in read_jobs(Records(database)):
+        if (uploads := device_folder(uploads_folder(folder, job), device)).exists():
+            shutil.rmtree(uploads)
+    database.scrub()
 
 
 def _carry_out(folder: Path, database: Database) -> None:
     """With no server, run its core here. Devices hear of it when the server next starts."""
     from aggregator.core import Aggregator
     from aggregator.fleet.fleet import Fleet
-    from aggregator.tokens import KEY_FILE
 
     try:
         lock = FolderLock(folder, patience=0)
     except FolderInUseError:
         return
     try:
-        records, secret, now = Records(database), load_secret(folder / KEY_FILE), time.time()
+        records, now = Records(database), time.time()
+        secret = load_key(folder, records)
         if records.need("fleet", FleetState).authority:  # A gateway has no job of its own.
             fleet = Fleet(secret, records, Clock(now), OperatorLog(records))
         else:

@@ -13,7 +13,7 @@ from aggregator.job_file import JobFile, LoadedJob
 from aggregator.jobs.revising import Compile
 from aggregator.jobs.settings import graph_keys
 from aggregator.jobs.uploads import UploadsArrived
-from aggregator.tokens import KEY_FILE
+from aggregator.key_file import load_key
 from aggregator.upload_files import uploads_folder, write_uploads
 from covey.compiler.plan import check_architecture
 from covey.errors import InputError
@@ -21,7 +21,7 @@ from covey.events import Tick
 from covey.job import Job
 from covey.reactor import Reactor
 from covey.stages.rules import check_rule
-from covey.state.folder import Database, load_secret
+from covey.state.folder import Database
 from covey.state.records import Records
 
 
@@ -42,7 +42,7 @@ class Server(FleetShell):
                 f"{folder} is a gateway's state folder",
                 "Run `covey gateway` on it, or give --state another folder.",
             )
-        self._source, secret = source, load_secret(folder / KEY_FILE)
+        self._source, secret = source, load_key(folder, Records(database))
         self.core = Aggregator(None, secret, database, reactor.now())
         if source:
             self._stamp = self._settling = source.stamp()

@@ -4,18 +4,21 @@ import os
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from aggregator.brokers.choice import BrokerLocation
 from aggregator.controls import Issue
+from aggregator.fleet.job_list import read_jobs
+from aggregator.fleet.keys import FleetKeys, moved_away, read_keys
 from aggregator.fleet.roster import FleetState
+from aggregator.key_file import load_key
 from covey.combinations import objection_to_gateways
 from covey.errors import InputError
 from covey.job import Job
-from covey.state.folder import load_secret
 from covey.state.records import Records
 from covey.wire.envelope import Signer
-from covey.wire.token import ENROL_USER, Token, password_of, ticket_secret
-
-KEY_FILE = "aggregator.key"
+from covey.wire.messages import Ticket
+from covey.wire.token import Token, ticket_secret
 
 
 def new_issue(lifetime: float, uses: int, gateway: bool = False) -> Issue:
@@ -27,19 +30,37 @@ def new_issue(lifetime: float, uses: int, gateway: bool = False) -> Issue:
 
 def mint(folder: Path, records: Records, issue: Issue) -> Token:
     """Hand it to nobody until its request has been carried out."""
-    secret, location = load_secret(folder / KEY_FILE), records.need("broker", BrokerLocation)
-    fleet, job = records.need("fleet", FleetState), records.get("job", Job)
-    if issue.gateway and job and (objection := objection_to_gateways(job)):
-        raise InputError(objection)
-    signer = Signer(secret)
+    secret, location = load_key(folder, records), records.need("broker", BrokerLocation)
+    fleet, signer = records.need("fleet", FleetState), Signer(secret)
+    keys = read_keys(records, signer.public)
+    if keys.moved_to:
+        raise moved_away(keys)
+    if issue.gateway:
+        jobs = (x.records(records).need("job", Job) for x in read_jobs(records) if not x.retired)
+        if (objections := [*map(objection_to_gateways, jobs)]) and all(objections):
+            raise InputError(objections[0])
+    pin = location.pin and (keys.pin or location.pin)  # The broker may not have restarted yet.
+    password = keys.password(secret) if location.port else ""
+    return replace(
+        token_for(fleet, keys, secret, issue.ticket),
+        broker=location.url,
+        pin=pin,
+        password=password,
+    )
+
+
+def token_for(fleet: FleetState, keys: FleetKeys, secret: bytes, ticket: Ticket) -> Token:
+    """With nothing of the broker."""
     return Token(
-        location.url,
+        "",
         fleet.id,
-        signer.public,
-        issue.ticket,
-        ticket_secret(secret, issue.ticket),
-        location.pin,
-        password_of(secret, ENROL_USER) if location.port else "",
-        fleet.authority,
-        signer.exchange_key,
+        keys.key,
+        ticket,
+        ticket_secret(secret, ticket),
+        authority=fleet.authority,
+        exchange_key=Signer(secret).exchange_key,
+        version=keys.version,
+        root=b"" if keys.root == keys.key else keys.root,
+        authority_version=fleet.authority_version,
+        authority_root=fleet.authority_root,
     )

@@ -16,8 +16,8 @@ from hapt import HAPT_JOB
 from stand_ins import stand_ins
 from support.processes import children_of, covey, covey_json
 
+from aggregator.key_file import KEY_FILE
 from aggregator.remote import snapshot
-from aggregator.tokens import KEY_FILE
 from covey.revision import unpack_revision
 from covey.state.folder import load_secret
 from covey.wire.token import decode_token

@@ -94,7 +94,8 @@ class StandIn:
                     (link.publish if self.unsent is None else self.unsent.append)(effect)
                 elif outcome := self._work(effect):
                     events.append(outcome)
-        endpoint = with_login(self.endpoint, self.identity, core.session)
+        address = core.session.address * core.session.enrolled
+        endpoint = with_login(self.endpoint, self.identity.token, self.identity.secret, address)
         link.want(Dial(endpoint, (core.session.inbox,), core.jobs.link.keepalive))
         if link.wake_at <= now:
             return self.step()

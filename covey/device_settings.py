@@ -19,6 +19,7 @@ _FOR_GATEWAYS = "devices_per_round", "selection", "quorum", "deadline"
 
 class _Sent(Job, frozen=True, kw_only=True):
     graph: bytes | None = FIRST
+    authority: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class DeviceSettings:
     job: Job
     graph: bytes | None = FIRST
     """The compiled revision that rounds train; None while the next is being profiled."""
+    authority: bytes = b""
+    """From a gateway: the chain of its aggregator's keys."""
 
 
-def pack_settings(job: Job, graph: bytes | None = FIRST) -> bytes:
+def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"") -> bytes:
     votes_by_rule = job.privacy.epsilon is not None
     settings = _Sent(
         name=job.name,
@@ -49,6 +52,7 @@ def pack_settings(job: Job, graph: bytes | None = FIRST) -> bytes:
         release=_only(job.release, *["rule"] * votes_by_rule),
         privacy=job.privacy,
         graph=graph,
+        authority=authority,
     )
     return msgspec.msgpack.encode(settings)
 
@@ -61,7 +65,9 @@ def unpack_settings(content: bytes) -> DeviceSettings:
     for name, table in ((job.model.task, TASKS), (job.train.method, ALGORITHMS)):
         if name not in table:
             raise too_new("job", f'it does not know "{name}"')
-    return DeviceSettings(Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.graph)
+    return DeviceSettings(
+        Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.graph, job.authority
+    )
 
 
 def _only(section: S, *keys: str) -> S:

@@ -18,6 +18,13 @@ class Received:
 
 
 @dataclass(frozen=True, slots=True)
+class KeysShown:
+    """The broker's TLS key is not the pinned one, and its certificate has this chain to say why."""
+
+    chain: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Connected:
     """The link is up and subscribed."""
 
@@ -84,7 +91,7 @@ class Notice:
     warning: bool = False
 
 
-LinkEvent = Received | Connected | Disconnected | LinkFailed | Overhead
+LinkEvent = Received | KeysShown | Connected | Disconnected | LinkFailed | Overhead
 
 
 @dataclass(slots=True)

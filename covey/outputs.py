@@ -24,8 +24,8 @@ from covey.state.files import DATABASE, DEVICE_KEY, read_file, write_atomically
 
 _MANIFEST = ".covey-outputs"
 AGENT_STATE = (
-    *("lock", f"{DATABASE}*", DEVICE_KEY, "id", "token", "require", "tags", "refuse-job"),
-    *("model.onnx", "jobs", "logs"),
+    *("lock", f"{DATABASE}*", DEVICE_KEY, "id", "token", "require", "tags", "refuse-job", "keys"),
+    *("model.onnx", "jobs", "logs", "forgotten"),
 )
 AGGREGATOR_STATE = (
     *("lock", f"{DATABASE}*", "aggregator.key", "console.token", "console.log", "broker"),

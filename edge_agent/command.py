@@ -100,7 +100,7 @@ def agent(
     from covey.plan.trainer import find_provider
     from covey.state.folder import FolderLock
     from covey.wire.endpoint import parse_url
-    from edge_agent import policy, settings
+    from edge_agent import erasure, policy, settings
     from edge_agent.daemon import Setup, run_agent
     from edge_agent.jobs.runtime import Runtime
     from edge_agent.model_files import ModelFiles
@@ -113,7 +113,7 @@ def agent(
         raise InputError("the agent has no data", "Give it --data PATH, --sensors URL, or both.")
     if data is not None:
         settings.check_data(data, state)
-    places = serving = None
+    places = None
     if sensors or predictions:
         from edge_agent.serving.places import parse_places
         from edge_agent.serving.service import Service
@@ -129,9 +129,10 @@ def agent(
     elsewhere = parse_url(broker) if broker else None
     check_state_folder(state, AGENT_STATE)
     FolderLock(state)
+    forgotten = erasure.is_forgotten(state)
     identity = settings.load_identity(state, token, name, {})
-    endpoint = elsewhere or parse_url(identity.token.broker)
-    endpoint = replace(endpoint, ca=ca, certificate=certificate, key=key)
+    route = settings.Route(elsewhere, ca, certificate, key)
+    endpoint = route.to(identity.trusted)
     least_group = standing_requirement(state, require)
     identity = replace(
         identity,
@@ -142,10 +143,11 @@ def agent(
         route=endpoint.digest,
     )
     log.info("%s starts, with the broker at %s", printable(identity.name), endpoint.url)
-    models = ModelFiles(state)
-    if places:
-        serving = Service(places, state, models, reactor)
-    with serving or nullcontext():
-        runtime = partial(Runtime, provider, threads)
-        run_agent(Setup(state, data, identity, endpoint, rules, runtime, models, serving), reactor)
+    if not forgotten:
+        models, runtime = ModelFiles(state), partial(Runtime, provider, threads)
+        serving = Service(places, state, models, reactor) if places else None
+        with serving or nullcontext():
+            run_agent(Setup(state, data, identity, route, rules, runtime, models, serving), reactor)
+    if erasure.is_forgotten(state):
+        erasure.erase(state, replace(identity, trust=settings.load_trust(state)), route, reactor)
     log.info("stopped")

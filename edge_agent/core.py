@@ -13,7 +13,8 @@ from edge_agent.jobs.held import HeldJobs, JobEffect
 from edge_agent.jobs.run import DeviceJobRun
 from edge_agent.jobs.work import ForJob, JobEvent
 from edge_agent.session.identity import Identity
-from edge_agent.session.session import Session
+from edge_agent.session.session import Forgotten, Session
+from edge_agent.session.trust import DeviceTrust, Trusted
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Leave:
 
 
 Event = LinkEvent | Tick | Leave | JobEvent | ForJob
-Effect = Save | Publish | JobEffect
+Effect = Save | Trusted | Publish | Forgotten | JobEffect
 
 
 class Agent:
@@ -40,9 +41,10 @@ class Agent:
         memo: Memo = NO_MEMO,
     ) -> None:
         self._records, signer = Records(store), Signer(identity.secret, scheme)
-        make = partial(DeviceJobRun, identity, signer, survey_every, memo)
+        self.trust = trust = DeviceTrust(identity.trusted, scheme)
+        make = partial(DeviceJobRun, identity, trust, signer, survey_every, memo)
         self.jobs = HeldJobs(self._records, make)
-        self.session = Session(identity, signer, self.jobs, self._records, chance, now)
+        self.session = Session(identity, trust, signer, self.jobs, self._records, chance, now)
 
     @property
     def run(self) -> DeviceJobRun:
@@ -67,4 +69,4 @@ class Agent:
         session.fetch(now)
         jobs.advance(now, session.is_fetching)
         session.speak(now)
-        return [*self._records.drain(), *session.drain(), *jobs.drain()]
+        return [*self._records.drain(), *self.trust.drain(), *session.drain(), *jobs.drain()]

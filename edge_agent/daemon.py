@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,18 +21,20 @@ from covey.state.files import DATABASE
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
-from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
 from edge_agent.core import Agent, Event, Leave
+from edge_agent.erasure import mark_forgotten
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.work import Dropped, ForJob, Hold, ServingNews, Work
 from edge_agent.jobs.worker import Worker, needs_logs
 from edge_agent.model_files import ModelFiles
 from edge_agent.policy import Policy
 from edge_agent.session.identity import Identity
-from edge_agent.settings import with_login
+from edge_agent.session.session import Forgotten
+from edge_agent.session.trust import Trust, Trusted
+from edge_agent.settings import Route, load_trust, save_trust, with_login
 
 if TYPE_CHECKING:
     from edge_agent.serving.service import Service
@@ -50,7 +52,7 @@ class Setup:
     folder: Path
     data: Path | None
     identity: Identity
-    endpoint: Endpoint
+    route: Route
     policy: Policy
     runtime: Callable[[], Runtime]
     """Each job has its own, so that its plan stays loaded while another trains."""
@@ -89,14 +91,20 @@ class _WorkThread:
         self._thread.join(seconds)
 
 
+class _ForgottenError(Exception):
+    pass
+
+
 def run_agent(setup: Setup, reactor: Reactor) -> None:
-    """Until the reactor stops. The model file is left alone, whatever becomes of the records."""
+    """Until the reactor stops, or the device is forgotten. Damaged records cost it no model."""
     watchdog = Watchdog()
     while not reactor.stopping:
         watchdog.beat()  # A restart would not mend a full disk, so waiting for one is alive too.
         try:
             with Database(setup.folder, "agent", create=True) as database:
                 _Daemon(setup, reactor, database).run(watchdog)
+        except _ForgottenError:
+            return
         except StorageError as error:
             log_notice(Notice(f"{error.one_line} The last good model stays in place.", True))
             reactor.sleep(_RECOVERY_SECONDS)
@@ -110,12 +118,16 @@ def run_agent(setup: Setup, reactor: Reactor) -> None:
             reactor.sleep(1)
 
 
-def steer_link(link: Link, core: Agent, endpoint: Endpoint, identity: Identity) -> None:
+def steer_link(link: Link, core: Agent, route: Route, identity: Identity) -> None:
     """Connect, or hang up, as the core now wants."""
-    dial = None
-    if core.session.schedule.awake:
-        login = with_login(endpoint, identity, core.session)
-        dial = Dial(login, (core.session.inbox,), core.jobs.link.keepalive)
+    dial, session, trust = None, core.session, core.trust.trust
+    if session.schedule.awake:
+        # The new address may be mistyped, so until it has answered, some tries go to the old one.
+        if trust.fallback and (link.failures + session.unanswered_calls) % 8 >= 6:
+            trust = Trust(trust.fallback)
+        address = session.address if session.enrolled else ""
+        login = with_login(route.to(trust), trust.token, identity.secret, address)
+        dial = Dial(login, (session.inbox,), core.jobs.link.keepalive)
     link.publish_rate = core.jobs.link.publish_rate
     link.want(dial)
 
@@ -132,9 +144,8 @@ def _close(worker: Worker) -> Tick:
 class _Daemon:
     def __init__(self, setup: Setup, reactor: Reactor, database: Database) -> None:
         self._setup, self._reactor, self._database = setup, reactor, database
-        self._core = Agent(
-            setup.identity, database, random.Random(), reactor.now(), _SURVEY_SECONDS
-        )
+        identity = replace(setup.identity, trust=load_trust(setup.folder))
+        self._core = Agent(identity, database, random.Random(), reactor.now(), _SURVEY_SECONDS)
         self._workers: dict[int, Worker] = {}
         self._link = Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
@@ -197,7 +208,7 @@ class _Daemon:
                 thread.finish(2.0 if reactor.stopping else None)
 
     def _steer_link(self) -> None:
-        steer_link(self._link, self._core, self._setup.endpoint, self._setup.identity)
+        steer_link(self._link, self._core, self._setup.route, self._setup.identity)
 
     def _outcomes(self) -> list[Event]:
         now = self._reactor.now()
@@ -240,5 +251,13 @@ class _Daemon:
                 thread.submit(partial(_do, self._worker(effect.owner), effect))
             elif isinstance(effect, Dropped):
                 self._drop(effect.owner)
+            elif isinstance(effect, Trusted):
+                try:
+                    save_trust(self._setup.folder, effect.trust)
+                except OSError as error:
+                    raise StorageError(f"can't store the fleet's keys: {error}") from None
+            elif isinstance(effect, Forgotten):
+                mark_forgotten(self._setup.folder)
+                raise _ForgottenError
         if events:
             self._steer_link()

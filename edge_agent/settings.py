@@ -5,21 +5,24 @@ They are apart from the records so that a device whose records are damaged can r
 
 import re
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 from covey.encoding import decode_text
 from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
-from covey.state.files import DEVICE_KEY, write_atomically
+from covey.state.files import DEVICE_KEY, read_file, write_atomically
 from covey.state.folder import load_secret
-from covey.wire.endpoint import Endpoint
+from covey.wire.endpoint import Endpoint, parse_url
 from covey.wire.token import ENROL_USER, Token, decode_token, password_of
 from edge_agent.session.identity import Identity
-from edge_agent.session.session import Session
+from edge_agent.session.trust import Trust
 
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100
+_TRUST_FILE = "keys"
 
 
 def read_token(text: str) -> Token:
@@ -88,7 +91,19 @@ def load_identity(
     # Nothing is written unless it is new, so that an agent starts and serves on a full disk.
     if known is None and not (token_file.exists() and token_file.read_bytes() == line):
         write_atomically(token_file, line, secret=True)
-    return Identity(name, secret, token, tags)
+    return Identity(name, secret, token, tags, trust=load_trust(folder))
+
+
+def load_trust(folder: Path) -> Trust | None:
+    """If it is damaged, the device starts from its token, and follows the chain again."""
+    try:
+        return msgspec.msgpack.decode(read_file(folder / _TRUST_FILE) or b"", type=Trust)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def save_trust(folder: Path, trust: Trust) -> None:
+    write_atomically(folder / _TRUST_FILE, msgspec.msgpack.encode(trust), secret=True)
 
 
 def parse_requirement(text: str | None) -> int:
@@ -136,13 +151,33 @@ def _check_same_fleet(folder: Path, token: Token) -> None:
         )
 
 
-def with_login(endpoint: Endpoint, identity: Identity, session: Session | None = None) -> Endpoint:
-    """On a broker that Covey runs, the token's login is good only for asking to join."""
-    token = identity.token
+@dataclass(frozen=True)
+class Route:
+    """What the owner says of the way to the fleet's broker."""
+
+    broker: Endpoint | None = None
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+
+    def to(self, trust: Trust) -> Endpoint:
+        """If the owner named a broker that the fleet has left, its login goes to the new one."""
+        found, given = parse_url(trust.token.broker), self.broker
+        if given and given.url in trust.left:
+            found = replace(found, username=given.username, password=given.password)
+        elif given:
+            found = given
+        if trust.left and not found.secure:
+            return found
+        return replace(found, ca=self.ca, certificate=self.certificate, key=self.key)
+
+
+def with_login(endpoint: Endpoint, token: Token, secret: bytes, address: str = "") -> Endpoint:
+    """On a broker that Covey runs, the token's login is good only for asking to join.
+
+    A device that is enrolled gives its `address`.
+    """
     if not token.password or (not endpoint.secure if token.pin else endpoint.username):
         return endpoint
-    if session and session.enrolled:
-        return replace(
-            endpoint, pin=token.pin, username=session.address, password=password_of(identity.secret)
-        )
-    return replace(endpoint, pin=token.pin, username=ENROL_USER, password=token.password)
+    login = (address, password_of(secret)) if address else (ENROL_USER, token.password)
+    return replace(endpoint, pin=token.pin, username=login[0], password=login[1])

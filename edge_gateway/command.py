@@ -40,6 +40,7 @@ def gateway(
     uplink_cert: Path | None,
     uplink_key: Path | None,
     console_address: str | None,
+    take_over: bool,
     unset: tuple[str, ...],
     **broker: Any,
 ) -> None:
@@ -57,12 +58,12 @@ def gateway(
     reactor = Reactor()
     reactor.stop_on_signals()
 
-    from dataclasses import replace
+    from functools import partial
 
     import amqtt  # noqa: F401 - so that a missing extra is reported here, not by the child.
 
     from aggregator.brokers.choice import BrokerFlags
-    from aggregator.tokens import KEY_FILE
+    from aggregator.key_file import KEY_FILE
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
     from covey.errors import InputError
@@ -83,20 +84,20 @@ def gateway(
         raise InputError(f"--unset {min(unknown)} names no flag", "It takes tag or console.")
     settings.parse_tags(tags)
     elsewhere = parse_url(uplink) if uplink else None
-    with hosted(state, reactor, console_address, unset, tags) as host:
+    with hosted(state, reactor, console_address, unset, tags, take_over) as host:
         own.mkdir(exist_ok=True)
-        identity = settings.load_identity(own, token, name, settings.parse_tags(host.tags))
-        upstream = elsewhere or parse_url(identity.token.broker)
-        upstream = replace(upstream, ca=uplink_ca, certificate=uplink_cert, key=uplink_key)
-        server = GatewayServer(
-            identity, upstream, BrokerFlags(**broker), host.database, reactor, host.console
-        )
+        upstream = settings.Route(elsewhere, uplink_ca, uplink_cert, uplink_key)
+        above = upstream.to(settings.load_identity(own, token, name, {}).trusted).url
 
-        def announce() -> None:
-            site, where = printable(identity.name), server.broker.location.url
-            log.info("serving %s at %s, for the aggregator at %s", site, where, upstream.url)
+        def announce(server: GatewayServer) -> None:
+            site, where = printable(name or ""), server.broker.location.url
+            log.info("serving %s at %s, for the aggregator at %s", site, where, above)
             greet(server, host.console)
 
-        server.run(announce)
-        server.leave()
+        while not reactor.stopping:  # It starts again after a rotation of its keys.
+            identity = settings.load_identity(own, token, name, settings.parse_tags(host.tags))
+            name, flags = identity.name, BrokerFlags(**broker)
+            server = GatewayServer(identity, upstream, flags, host.database, reactor, host.console)
+            server.run(partial(announce, server))
+            server.leave()
     log.info("stopped")

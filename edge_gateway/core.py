@@ -19,6 +19,7 @@ from edge_agent.core import Leave
 from edge_agent.jobs.models import FollowedPath
 from edge_agent.jobs.work import Dropped, ForJob, Outcome, Work
 from edge_agent.session.identity import Identity
+from edge_agent.session.trust import Trusted
 from edge_gateway.site import SiteJob, for_site
 
 _SURVEY_SECONDS = 2.0
@@ -66,17 +67,15 @@ class Gateway:
         self, identity: Identity, secret: bytes, store: Store, chance: random.Random, now: float
     ) -> None:
         self.records, self._clock = Records(store), Clock(now)
-        self.log, token = OperatorLog(self.records), identity.token
-        self.fleet = Fleet(
-            secret, self.records, self._clock, self.log, authority=token.authority or token.key
-        )
+        self.log = OperatorLog(self.records)
+        self.fleet = Fleet(secret, self.records, self._clock, self.log)
         self._uplink_store = _UplinkStore(self.records)
         self.uplink = agent.Agent(identity, self._uplink_store, chance, now, _SURVEY_SECONDS)
         self.sites: dict[int, SiteJob] = {}
         self._following: dict[int, Job] = {}
         self._tags = identity.tags
         self._broker_up = self._was_told = False
-        self._to_uplink: list[ToUplink] = []
+        self._to_uplink: list[ToUplink | Trusted] = []
         self._follow_uplink()
 
     @property
@@ -85,7 +84,7 @@ class Gateway:
 
     def handle(
         self, event: LinkEvent | Tick | Request | FromUplink, now: float
-    ) -> list[FleetEffect | ToUplink]:
+    ) -> list[FleetEffect | ToUplink | Trusted]:
         self._clock.now = now
         if isinstance(event, FromUplink):
             self._tell_uplink(event.event)
@@ -98,7 +97,7 @@ class Gateway:
             self.fleet.take(Connected())
         if not isinstance(event, FromUplink | Connected):
             self.fleet.take(event)
-        effects: list[FleetEffect | ToUplink] = [*self.fleet.settle(), *self._to_uplink]
+        effects: list[FleetEffect | ToUplink | Trusted] = [*self.fleet.settle(), *self._to_uplink]
         self._to_uplink = []
         return effects
 
@@ -119,6 +118,8 @@ class Gateway:
     def _carry_out(self, effect: agent.Effect) -> ForJob | None:
         if isinstance(effect, Publish):
             self._to_uplink.append(ToUplink(effect))
+        elif isinstance(effect, Trusted):
+            self._to_uplink.append(effect)
         elif isinstance(effect, Notice):
             self.log.notice(f"uplink: {effect.text}", warning=effect.warning)
         elif isinstance(effect, Dropped):
@@ -137,6 +138,13 @@ class Gateway:
             self.fleet.drop(site)
 
     def _follow_uplink(self) -> None:
+        trust, state = self.uplink.trust.trust, self.fleet.state
+        token = trust.token
+        state.authority, state.authority_root, state.authority_version = (
+            (token.authority, token.authority_root, token.authority_version)
+            if token.authority
+            else (token.key, token.root, token.version)
+        )
         for number, run in self.uplink.jobs.runs.items():
             if (job := run.models.job) is None:
                 continue
@@ -147,6 +155,7 @@ class Gateway:
             self._following[number] = job
             site.copy_revisions(run.models.revisions)
             site.copy_labels(run.models)
+            site.pass_on_keys(trust.chain)
 
     def _host(self, number: int, job: Job) -> SiteJob:
         def answer(outcome: Outcome) -> None:

@@ -6,17 +6,19 @@ from dataclasses import replace
 from aggregator.brokers.choice import BrokerFlags
 from aggregator.console.process import ConsoleProcess
 from aggregator.hosting import FleetShell
-from aggregator.tokens import KEY_FILE
+from aggregator.key_file import load_key
 from covey.commands.log import log_notice
 from covey.events import Notice
 from covey.reactor import Reactor
-from covey.state.folder import Database, load_secret
-from covey.wire.endpoint import Endpoint
+from covey.state.folder import Database
+from covey.state.records import Records
 from covey.wire.link import Link
 from covey.wire.link_log import LinkLog
 from edge_agent.core import Leave
 from edge_agent.daemon import steer_link
 from edge_agent.session.identity import Identity
+from edge_agent.session.trust import Trusted
+from edge_agent.settings import Route, save_trust
 from edge_gateway.core import FromUplink, Gateway, ToUplink
 
 
@@ -26,17 +28,17 @@ class GatewayServer(FleetShell):
     def __init__(
         self,
         identity: Identity,
-        upstream: Endpoint,
+        upstream: Route,
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,
         console: ConsoleProcess | None,
     ) -> None:
-        identity = replace(identity, route=upstream.digest)
+        identity = replace(identity, route=upstream.to(identity.trusted).digest)
         self._identity, self._upstream = identity, upstream
         self._uplink = Link(reactor)
         self._uplink_log = LinkLog(self._uplink)
-        secret = load_secret(database.path.parent / KEY_FILE)
+        secret = load_key(database.path.parent, Records(database))
         self.core = Gateway(identity, secret, database, random.Random(), reactor.now())
         super().__init__(self.core, secret, flags, database, reactor, console)
 
@@ -54,6 +56,8 @@ class GatewayServer(FleetShell):
     def _carry_out(self, effect: object) -> None:
         if isinstance(effect, ToUplink):
             self._uplink.publish(effect.message)
+        elif isinstance(effect, Trusted):
+            save_trust(self.folder / "uplink", effect.trust)
         else:
             super()._carry_out(effect)
 

@@ -334,7 +334,7 @@ class SiteJob(JobHost):
                 release=release,
                 metadata=release.metadata,
             )
-            self.releases.add(entry)
+            self.releases.add(entry, self.revisions[release.revision].profile.classes)
         if entry is not before:
             self._serve(entry, "the aggregator took it back")
         self._installing, self._look_at = _Installing(work, before, now + self.timing.patience), now

@@ -1,5 +1,6 @@
 """A fleet in virtual time: the production cores and worker, on a simulated network and disk."""
 
+import dataclasses
 import hashlib
 import heapq
 import itertools
@@ -8,10 +9,13 @@ import random
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from aggregator import core as aggregator
 from aggregator.build import try_to_build
 from aggregator.core import Aggregator
 from aggregator.jobs.revising import Compile
+from aggregator.tokens import token_for
 from covey.data import Dataset
 from covey.events import Connected, Disconnected, Notice, Publish, Received, Save, Tick
 from covey.job import Job
@@ -20,13 +24,15 @@ from covey.state.records import MemoryStore, Records, Store
 from covey.wire import cost, topics
 from covey.wire.envelope import ED25519, Ed25519
 from covey.wire.messages import Ticket
-from covey.wire.token import Token, ticket_secret
+from covey.wire.token import Token
 from edge_agent import core as agent
 from edge_agent.core import Agent
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.work import Dropped, ForJob, Work
 from edge_agent.jobs.worker import Worker
 from edge_agent.session.identity import Identity
+from edge_agent.session.session import Forgotten
+from edge_agent.session.trust import Trusted
 
 START = 1_800_000_000.0
 LATENCY = 0.05
@@ -162,15 +168,7 @@ class AggregatorHost(Host):
         self, serial: bytes = b"fleet", expires: int = 0, uses: int = 0, gateway: bool = False
     ) -> Token:
         ticket, fleet = Ticket(serial, expires, uses, gateway), self.core.fleet
-        return Token(
-            "virtual",
-            fleet.state.id,
-            fleet.signer.public,
-            ticket,
-            ticket_secret(self.secret, ticket),
-            authority=fleet.state.authority,
-            exchange_key=fleet.signer.exchange_key,
-        )
+        return replace(token_for(fleet.state, fleet.keys, self.secret, ticket), broker="virtual")
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Compile):
@@ -214,6 +212,7 @@ class DeviceHost(AgentHost):
         self.workers: dict[int, Worker] = {}
         self.models: dict[int, bytes | None] = {}
         """The file that it serves for each job."""
+        self.forgotten = False
         self.work_seconds, self.survey_every = WORK_SECONDS, math.inf
         self._chance = random.Random(f"{world.seed} {identity.name}")
 
@@ -246,9 +245,14 @@ class DeviceHost(AgentHost):
         elif isinstance(effect, Dropped):
             self.models.pop(effect.owner, None)
             self.workers.pop(effect.owner, None)
+        elif isinstance(effect, Trusted):
+            self.identity = dataclasses.replace(self.identity, trust=effect.trust)
+        elif isinstance(effect, Forgotten):
+            self.forgotten = True
+            self.models.clear()
         else:
             super().apply(effect)
 
     def finish(self, owner: Agent, work: Work) -> None:
-        if owner is self.core:
+        if owner is self.core and not self.forgotten:
             self.feed(ForJob(work.owner, self.worker_for(work.owner).run(work)))

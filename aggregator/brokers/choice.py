@@ -12,6 +12,7 @@ import msgspec
 from aggregator.brokers import certificate, mosquitto
 from aggregator.brokers.logins import AGGREGATOR_USER, write_logins
 from aggregator.brokers.supervisor import Supervisor, port_fault
+from aggregator.fleet.keys import FleetKeys
 from aggregator.fleet.roster import Device
 from covey.errors import InputError
 from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
@@ -53,15 +54,20 @@ class Broker:
     supervisor: Supervisor | None = None
     logins_folder: Path | None = None
 
-    def set_logins(self, secret: bytes, devices: Collection[Device]) -> None:
+    def set_logins(self, secret: bytes, enrol: str, devices: Collection[Device]) -> None:
         """On reloading, Mosquitto also drops each client whose login has gone."""
         if self.supervisor and self.logins_folder:
-            write_logins(self.logins_folder, secret, devices)
+            write_logins(self.logins_folder, secret, enrol, devices)
             self.supervisor.reload()
 
 
 def choose(
-    flags: BrokerFlags, state: Path, fleet: str, secret: bytes, last: BrokerLocation | None
+    flags: BrokerFlags,
+    state: Path,
+    fleet: str,
+    secret: bytes,
+    keys: FleetKeys,
+    last: BrokerLocation | None,
 ) -> Broker:
     flags = _completed(flags, last) if last else flags
     given = flags.broker, flags.listen, flags.advertise
@@ -102,7 +108,11 @@ def choose(
     command = [mosquitto.find_program(), "-c", mosquitto.CONFIG_FILE]
     advertised = advertised or (socket.gethostname() if host in WILDCARDS else host, port)
     pin = certificate.issue(
-        folder / mosquitto.KEY_FILE, folder / mosquitto.CERTIFICATE_FILE, advertised[0]
+        folder / mosquitto.KEY_FILE,
+        folder / mosquitto.CERTIFICATE_FILE,
+        advertised[0],
+        secret,
+        keys,
     )
     mosquitto.write_config(folder, fleet, host, port)
     endpoint = Endpoint("mqtts", local, port, "", user, password, pin)

@@ -22,9 +22,10 @@ PASSWORDS_FILE = "passwords"
 _NO_LOGIN_FILE = "no-login"
 
 
-def write_logins(folder: Path, secret: bytes, devices: Collection[Device]) -> None:
-    users = AGGREGATOR_USER, ENROL_USER
-    hashes = {user: hash_password(password_of(secret, user)) for user in users}
+def write_logins(folder: Path, secret: bytes, enrol: str, devices: Collection[Device]) -> None:
+    """`enrol` is the password that lets a device ask to join."""
+    passwords = {AGGREGATOR_USER: password_of(secret, AGGREGATOR_USER), ENROL_USER: enrol}
+    hashes = {user: hash_password(password) for user, password in passwords.items()}
     hashes |= {d.address: d.login for d in devices if len(d.login) == HASH_BYTES}
     lines = [
         b"%s:$7$%d$%s$%s\n"

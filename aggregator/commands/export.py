@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
-from aggregator.commands.state import state_option
+from aggregator.commands.state import job_option, state_option
 from covey.commands.options import json_option, print_json
 
 
 @click.command()
 @state_option
+@job_option
 @click.option("--release", type=int, metavar="N", help="Which release.  [default: the live one]")
 @click.option(
     "-o",
@@ -20,13 +21,14 @@ from covey.commands.options import json_option, print_json
     help="The file to write.",
 )
 @json_option
-def export(state: Path, release: int | None, out: Path, as_json: bool) -> None:
+def export(state: Path, job: str | None, release: int | None, out: Path, as_json: bool) -> None:
     """Write a release as one ONNX file that runs anywhere.
 
     Its input is float32 [batch, window, channels] in raw sensor units.
     """
     import hashlib
 
+    from aggregator.fleet.job_list import find_job
     from aggregator.jobs.releases import ReleaseStore
     from aggregator.monitoring.lineage import find_release, render_entry
     from aggregator.remote import snapshot
@@ -39,7 +41,8 @@ def export(state: Path, release: int | None, out: Path, as_json: bool) -> None:
 
     if as_json and out.exists() and not out.is_file():
         raise InputError(f"{out} is not a plain file, and --json needs one", "Leave out --json.")
-    with snapshot(state) as records:
+    with snapshot(state) as fleet:
+        records = find_job(fleet, job).records(fleet)
         entry = find_release(records, release)
         model = render_entry(records, entry)
         inputs = [*state.glob(f"{DATABASE}*"), *named_files(records.need("job", Job)).values()]

@@ -49,8 +49,13 @@ hosting_options = together(
         help="Where the web console, its API and /metrics listen.  "
         "[default: as at the last start; at first 127.0.0.1:8420, or a free port]",
     ),
+    click.option(
+        "--take-over",
+        is_flag=True,
+        help="Run the fleet from this folder, though it once gave way to a copy. Stop that first.",
+    ),
 )
-"""All but `console_address` are the fields of `BrokerFlags`."""
+"""All but the last two are the fields of `BrokerFlags`."""
 
 
 def unset_option(about: str) -> Decorator:
@@ -72,10 +77,12 @@ def hosted(
     reactor: "Reactor",
     console_address: str | None,
     unset: tuple[str, ...],
-    tags: tuple[str, ...] = (),
+    tags: tuple[str, ...],
+    take_over: bool,
 ) -> Iterator[HostedFolder]:
     """Takes the folder. A flag that is left out is as at the last start."""
     from aggregator.console.process import run_console
+    from aggregator.hosting import GAVE_WAY, second_copy
     from aggregator.overrides import standing_flags
     from covey.outputs import AGGREGATOR_STATE, check_state_folder
     from covey.state.folder import Database, FolderLock
@@ -90,6 +97,9 @@ def hosted(
             with suppress(FileNotFoundError, PermissionError):
                 path.chmod(path.stat().st_mode & 0o700)
         records = Records(database)
+        if records.get(GAVE_WAY, bool) and not take_over:
+            raise second_copy(state)
+        records.delete(GAVE_WAY)
         given = {"console": (console_address,) if console_address else (), "tag": tags}
         flags = standing_flags(records, given, unset, reactor.now())
         with run_console(state, "".join(flags["console"]), reactor) as console:
@@ -105,6 +115,8 @@ def greet(shell: "FleetShell", console: "ConsoleProcess | None") -> None:
     from covey.commands.log import log
     from covey.commands.text import printable
 
+    if shell.has_moved:
+        return
     # All that a container's own command prints is kept as its log, even on a terminal.
     if not sys.stdout.isatty() or _runs_a_container():
         command = f"covey token --state {printable(str(shell.folder))}"

@@ -24,6 +24,7 @@ def serve(
     job_file: Path | None,
     state: Path,
     console_address: str | None,
+    take_over: bool,
     exit_when_done: bool,
     settings: tuple[str, ...],
     unset: tuple[str, ...],
@@ -67,11 +68,13 @@ def serve(
         if source is None:
             raise no_job(state)
         source.start({})
-    with hosted(state, reactor, console_address, unset) as host:
-        server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
+    with hosted(state, reactor, console_address, unset, (), take_over) as host:
 
         def announce() -> None:
             where, runs = server.broker.location.url, server.core.runs.values()
+            if moved_to := server.core.fleet.keys.moved_to:
+                log.info("serving no job at %s: devices are sent on to %s", where, moved_to)
+                return
             for run in runs:
                 name, round = printable(run.name), run.rounds.progress.round
                 log.info("serving %s at %s, from round %d", name, where, round + 1)
@@ -82,7 +85,14 @@ def serve(
                 log.info("serving no job at %s: `covey apply` adds one", where)
             greet(server, host.console)
 
-        server.run(announce, lambda: exit_when_done and server.core.done)
+        def is_over() -> bool:
+            return exit_when_done and server.core.done
+
+        while True:  # It starts again after a rotation of its keys.
+            server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
+            server.run(announce, is_over)
+            if reactor.stopping or not server.rekeyed:
+                break
         released = all(run.releases.live for run in server.core.runs.values())
         if exit_when_done and server.core.done and not released:
             raise CoveyError("the job ended with no release", "`covey releases` says why.")

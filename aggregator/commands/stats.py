@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from aggregator.commands.state import state_option
+from aggregator.commands.state import job_option, state_option
 from aggregator.commands.steer import request
 from covey.commands.options import json_option, print_json
 from covey.errors import CoveyError, InputError
@@ -20,6 +20,7 @@ _GRACE_SECONDS = 10
 @click.command()
 @click.argument("channel")
 @state_option
+@job_option
 @click.option("--tag", metavar="KEY=VALUE", help="Ask only this cohort.")
 @click.option(
     "--quantile",
@@ -51,6 +52,7 @@ _GRACE_SECONDS = 10
 def stats(
     channel: str,
     state: Path,
+    job: str | None,
     tag: str | None,
     quantiles: tuple[float, ...],
     bins: int,
@@ -69,6 +71,7 @@ def stats(
     import msgspec
 
     from aggregator.controls import Stats
+    from aggregator.fleet.job_list import find_job
     from aggregator.jobs.stats import StatsResult
     from aggregator.remote import snapshot
     from covey.commands.text import table
@@ -83,14 +86,23 @@ def stats(
             raise InputError("the aggregator is not running", "Start it with `covey serve`.")
     channel, tag = (text.encode(errors="replace").decode() for text in (channel, tag or ""))
     question = Stats(
-        f"{time.time_ns()}-{os.getpid()}", channel, tag or None, quantiles, bins, span, wait
+        f"{time.time_ns()}-{os.getpid()}",
+        channel,
+        tag or None,
+        quantiles,
+        bins,
+        span,
+        wait,
+        job=job,
     )
     click.echo(request(state, question), err=True)
     give_up, result = time.monotonic() + wait + _GRACE_SECONDS, None
     while result is None and time.monotonic() < give_up:
         time.sleep(0.2)
         with snapshot(state) as records:
-            result = records.get(f"stats/{question.id}", StatsResult)
+            result = (
+                find_job(records, job).records(records).get(f"stats/{question.id}", StatsResult)
+            )
     if result is None or (spread := result.spread) is None:
         raise CoveyError("no device answered", "Raise --wait; `covey status` may say why.")
     if as_json:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from aggregator.commands.state import state_option
+from aggregator.commands.state import job_option, state_option
 from covey.commands.options import json_option, print_json
-from covey.errors import InputError
+from covey.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from aggregator.monitoring.device_status import Traffic
+    from aggregator.monitoring.live import LiveStatus
     from aggregator.monitoring.status import Status
 
 _MOST_ROWS = 50
@@ -57,6 +58,26 @@ def _privacy(status: "Status") -> str:
     return privacy_line(status.privacy)
 
 
+def _live(live: "LiveStatus") -> list[tuple[str, str]]:
+    from aggregator.moments import age
+
+    gate = ", ".join(f"{k} {live.gate[k]:.3g}" for k in ("accuracy", "loss") if k in live.gate)
+    score = "no new labels yet" if live.gate else ""
+    if live.withheld and live.gate:
+        score = "under secure aggregation, devices say only if it falls"
+    elif live.labelled_at:
+        figure = f"accuracy {live.accuracy:.3g}" if live.rmse is None else f"RMSE {live.rmse:.3g}"
+        score = f"{figure} on {live.windows:,} windows labelled since, {age(live.labelled_at)}"
+    flow = live.predicted_at and f"{live.predicting:,} device(s), last {age(live.predicted_at)}"
+    mix = [f"{name} {share:.0%}" for name, share in live.mix.items()]
+    mix += [] if live.unfamiliar is None else [f"{live.unfamiliar:.0%} unfamiliar"]
+    return [
+        ("at the gate", f"{gate}, {age(live.gate_at)}" if live.gate_at else ""),
+        ("live", score),
+        ("predicting", "; ".join(filter(None, [flow, ", ".join(mix)]))),
+    ]
+
+
 def _overview(status: "Status") -> list[tuple[str, str]]:
     from covey.commands.text import size
 
@@ -65,14 +86,22 @@ def _overview(status: "Status") -> list[tuple[str, str]]:
     kinds = sorted(status.traffic.by_kind.items(), key=lambda kind: -sum(kind[1].values()))
     drifting, states = status.drifting, [f"{n:,} {name}" for name, n in status.states.items() if n]
     cohorts = [f"{name} has {release}" for name, release in status.cohorts.items()]
+    job, alerted = (
+        status.name + f", revision {status.revision}" * (status.revision > 1),
+        [x.text for x in status.alerts],
+    )
     rows = [
-        ("job", status.name + ("" if status.running else " (the aggregator is not running)")),
+        ("health", status.health),
+        *(("alert", each.text) for each in status.alerts),
+        ("job", job + ("" if status.running else " (the aggregator is not running)")),
+        ("other jobs", ", ".join(name for name in status.jobs if name != status.name)),
         ("round", rounds + loss + (", done" if status.done else "")),
         ("open", _open_rounds(status)),
         ("paused", "no new round opens until `covey resume`" * status.paused),
         ("waiting", status.waiting or ""),
         ("devices", ", ".join(states)),
         ("release", f"{status.release or 'none yet'}{' (pinned)' * status.pinned}"),
+        *_live(status.live),
         ("cohorts", ", ".join(cohorts[:_MOST_COHORTS]) + ", …" * (len(cohorts) > _MOST_COHORTS)),
         ("newest", status.candidate or ""),
         ("soak", _soak(status)),
@@ -87,7 +116,7 @@ def _overview(status: "Status") -> list[tuple[str, str]]:
             "console",
             f"{status.console} ({_SIGN_IN})" if status.console else "",
         ),
-        *(("note", note) for note in status.notes),
+        *(("note", note) for note in status.notes if not any(note in x for x in alerted)),
         *(("refused", f"{each['id']}: {each['reason']}") for each in status.refused),
     ]
     return [row for row in rows if row[1]]
@@ -119,21 +148,21 @@ def _text(fleet: "Status", most_rows: int) -> str:
     return "\n".join(lines)
 
 
-def _read(state: Path) -> "Status":
+def _read(state: Path, job: str | None) -> "Status":
     from aggregator.monitoring.status import read_status
     from aggregator.remote import snapshot
     from covey.state.folder import in_use
 
     with snapshot(state) as records:
-        return read_status(records, running=in_use(state))
+        return read_status(records, running=in_use(state), job=job)
 
 
-def _watch(state: Path) -> None:
+def _watch(state: Path, job: str | None) -> None:
     """A terminal is drawn over. A pipe gets the text again whenever it has changed."""
     last = ""
     click.clear()
     while True:
-        fleet = _read(state)
+        fleet = _read(state, job)
         if sys.stdout.isatty():
             width, height = shutil.get_terminal_size()
             room = max(1, height - len(_overview(fleet)) - 4)
@@ -145,22 +174,84 @@ def _watch(state: Path) -> None:
         time.sleep(_WATCH_SECONDS)
 
 
+def _show_device(state: Path, job: str | None, name: str, as_json: bool) -> None:
+    """As the first of its jobs sees it, with a line for each of the others."""
+    import msgspec
+
+    from aggregator.moments import age
+    from covey.commands.text import table
+
+    first = _read(state, job)
+    every = [first, *(_read(state, each) for each in first.jobs if each != first.name and not job)]
+    found = {x.name: d for x in every if (d := next((d for d in x.devices if d.id == name), None))}
+    if not found:
+        hint = did_you_mean(name, [each.id for fleet in every for each in fleet.devices])
+        raise InputError(
+            f'no device of {"that" if job else "any"} job is "{name}"',
+            f"`covey status` lists them.{hint}",
+        )
+    device = next(iter(found.values()))
+    if as_json:
+        print_json(msgspec.structs.asdict(device) | {"jobs": found})
+        return
+    rows = [
+        ("device", device.id + " (a gateway)" * device.gateway),
+        ("last contact", f"{device.last_contact}, {age(device.last_contact)}"),
+        ("version", device.version or ""),
+        ("tags", ", ".join(map("=".join, device.tags.items()))),
+        ("traffic", traffic_line(device.traffic)),
+    ]
+    for job, each in found.items():
+        last, live = each.last_prediction, each.live
+        score = live and (
+            f"accuracy {live.accuracy:.3g}" if live.rmse is None else f"RMSE {live.rmse:.3g}"
+        )
+        rows += [
+            ("job", job),
+            ("  state", " ".join(filter(None, [f"{each.state}.", each.reason]))),
+            ("  release", str(each.release or "none")),
+            (
+                "  windows",
+                "" if each.windows is None else f"{each.windows:,}, and {each.held_out:,} held out",
+            ),
+            ("  last prediction", f"{last}, {age(last)}" if last else "none reported"),
+            ("  live", f"{score} on {live.windows:,} new windows" if live else ""),
+            (
+                "  unknown classes",
+                ", ".join(f"{k} ({n:,})" for k, n in each.unknown_classes.items()),
+            ),
+            ("  drift", each.drift or ""),
+            *(("  fault", f"{fault.time}: {fault.text}") for fault in each.faults),
+        ]
+    click.echo(table([row for row in rows if row[1]]))
+
+
 @click.command()
+@click.argument("device", required=False)
 @state_option
+@job_option
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @json_option
-def status(state: Path, watch: bool, as_json: bool) -> None:
-    """Show rounds, releases, traffic, and why any device is not contributing."""
+def status(device: str | None, state: Path, job: str | None, watch: bool, as_json: bool) -> None:
+    """Show health, rounds, releases and traffic, and why any device is not contributing.
+
+    With a DEVICE, show that one, with its last prediction's time and its recent faults.
+    """
+    if device is not None:
+        if watch:
+            raise InputError("--watch is for the whole fleet", "Leave it or the device out.")
+        _show_device(state, job, device, as_json)
+        return
     if watch and as_json:
         raise InputError(
             "--json prints one document, so it can't --watch", "Leave one of them out."
         )
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
-            _watch(state)
+            _watch(state, job)
         return
     gc.disable()  # It would sweep a large fleet's records again and again, and find nothing.
-    fleet = _read(state)
+    fleet = _read(state, job)
     gc.freeze()  # Or it would still do so once, at the exit.
     if as_json:
         print_json(fleet)

@@ -6,7 +6,10 @@ A route that is not `async` runs on a worker thread, so none holds up another.
 import hashlib
 import time
 import typing
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
@@ -18,17 +21,20 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from aggregator.audit import read_audit
-from aggregator.console import metrics, search
+from aggregator.console import metrics, search, uploads
 from aggregator.console.guard import Guard, refusal
 from aggregator.console.process import read_heartbeat, read_token
 from aggregator.console.readings import Reading
-from aggregator.controls import Change
+from aggregator.controls import Change, Reply
+from aggregator.fleet.job_list import find_job
 from aggregator.jobs.journal import RoundStatus, read_rounds
+from aggregator.monitoring.jobs import read_job_list
 from aggregator.monitoring.lineage import read_lineage, read_model
 from aggregator.monitoring.status import read_status
 from aggregator.monitoring.tokens import read_tokens
 from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
+from covey.state.records import Records
 
 OPERATIONS = {kind.__struct_config__.tag: kind for kind in typing.get_args(Change)}
 _LARGEST_BODY = 4096
@@ -38,34 +44,80 @@ _STATIC = Path(__file__).with_name("static")
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
+def _records_of(job: str | None, fleet: Records) -> Records:
+    return find_job(fleet, job).records(fleet)
+
+
+_READERS: dict[str, Callable[[str | None, Records], Any]] = {
+    "status": lambda job, records: read_status(records, running=True, job=job),
+    "releases": lambda job, records: read_lineage(_records_of(job, records)),
+    "rounds": lambda job, records: read_rounds(_records_of(job, records)),
+    "jobs": lambda _, records: read_job_list(records),
+    "audit": lambda _, records: read_audit(records),
+}
+
+
+def _job_in(request: Request) -> str | None:
+    return request.query_params.get("job")
+
+
+def _caller(request: Request) -> str:
+    return f"{request.client.host if request.client else 'an unknown address'}, on the console"
+
+
+async def _body(request: Request, most: int) -> bytes | None:
+    """None if it is larger."""
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > most:
+            return None
+    return bytes(body)
+
+
+def _too_large(most: int) -> Response:
+    return refusal(413, "the request is too large", f"Send {most:,} B at most.")
+
+
 class _Api:
     def __init__(self, folder: Path, heartbeat: int) -> None:
         self._folder, self._heartbeat = folder, heartbeat
-        self._status = Reading(folder, lambda records: read_status(records, running=True))
-        self._lineage = Reading(folder, read_lineage)
-        self._rounds = Reading(folder, read_rounds)
-        self._audit = Reading(folder, read_audit)
+        self._readings: dict[tuple[str, str | None], Reading[Any]] = {}
+
+    def _read(self, kind: str, job: str | None = None) -> Any:
+        """A name that is no job's raises an error, so it is never kept."""
+        reading = self._readings.get((kind, job)) or Reading(
+            self._folder, partial(_READERS[kind], job)
+        )
+        document = reading.get()
+        self._readings[kind, job] = reading
+        return document
 
     def status(self, request: Request) -> Response:
-        status, wanted = self._status.get(), dict(request.query_params)
+        wanted = dict(request.query_params)
+        status = self._read("status", wanted.pop("job", None))
         if wanted == {"devices": "false"}:
             status = msgspec.structs.replace(status, devices=[])
         elif wanted not in ({}, {"devices": "true"}):
-            raise InputError("the query can't be used", "It takes only devices=false.")
+            raise InputError("the query can't be used", "It takes only job, and devices=false.")
         return _document(request, status)
 
     def devices(self, request: Request) -> Response:
         query = search.parse_query(request.query_params)
-        return _document(request, search.find(self._status.get().devices, query))
+        return _document(request, search.find(self._read("status", query.job).devices, query))
 
     def releases(self, request: Request) -> Response:
-        return _document(request, {"releases": self._lineage.get()})
+        return _document(request, {"releases": self._read("releases", _job_in(request))})
 
     def rounds(self, request: Request) -> Response:
-        return _document(request, {"rounds": list(map(RoundStatus.of, self._rounds.get()))})
+        rounds = self._read("rounds", _job_in(request))
+        return _document(request, {"rounds": list(map(RoundStatus.of, rounds))})
+
+    def jobs(self, request: Request) -> Response:
+        return _document(request, self._read("jobs"))
 
     def audit(self, request: Request) -> Response:
-        return _document(request, {"audit": self._audit.get()})
+        return _document(request, {"audit": self._read("audit")})
 
     def tokens(self, request: Request) -> Response:
         with snapshot(self._folder) as records:
@@ -77,17 +129,16 @@ class _Api:
             return refusal(404, "that is not a release's number", "/api/releases lists them.")
         try:
             with snapshot(self._folder) as records:
-                model = read_model(records, int(number))
+                model = read_model(_records_of(_job_in(request), records), int(number))
         except InputError as error:
             return refusal(404, error.cause, error.fix)
         name = f'attachment; filename="release-{int(number)}.onnx"'
         return Response(model, 200, {"Content-Disposition": name}, "application/octet-stream")
 
     async def operate(self, request: Request) -> Response:
-        kind, body = OPERATIONS[request.scope["path"].removeprefix("/api/")], b""
-        async for part in request.stream():
-            if len(body := body + part) > _LARGEST_BODY:
-                return refusal(413, "the request is too large", f"Send {_LARGEST_BODY} B at most.")
+        kind = OPERATIONS[request.scope["path"].removeprefix("/api/")]
+        if (body := await _body(request, _LARGEST_BODY)) is None:
+            return _too_large(_LARGEST_BODY)
         try:
             control = msgspec.json.decode(body or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -95,24 +146,39 @@ class _Api:
             raise InputError(
                 f"the request can't be used: {error}", f"Send a JSON object. It takes {fields}."
             ) from None
-        caller = request.client.host if request.client else "an unknown address"
-        return await run_in_threadpool(self._send, control, f"{caller}, on the console")
+        return await self._reply(partial(send, self._folder, control, _caller(request)))
 
-    def _send(self, control: Change, by: str) -> Response:
-        try:
-            reply = send(self._folder, control, by)
-        except InputError as error:
-            return refusal(409, error.cause, error.fix)
-        finally:
-            for reading in (self._status, self._lineage, self._audit):
-                reading.forget()
-        return Response(
-            msgspec.json.encode({"result": reply.text, **reply.facts}), media_type=_JSON
+    async def upload(self, request: Request) -> Response:
+        """The body is the operator's file."""
+        name = request.scope["path"].removeprefix("/api/")
+        if (body := await _body(request, uploads.LARGEST[name])) is None:
+            return _too_large(uploads.LARGEST[name])
+        query, caller = dict(request.query_params), _caller(request)
+        return await self._reply(
+            partial(uploads.carry_out, name, self._folder, body, query, caller)
         )
 
+    async def _reply(self, ask: Callable[[], Reply]) -> Response:
+        def run() -> Response:
+            try:
+                reply = ask()
+            except InputError as error:
+                return refusal(409, error.cause, error.fix)
+            finally:
+                for reading in [*self._readings.values()]:
+                    reading.forget()
+            document = {"result": reply.text, **reply.facts}
+            return Response(msgspec.json.encode(document), media_type=_JSON)
+
+        return await run_in_threadpool(run)
+
     def metrics(self, request: Request) -> Response:
-        parts = self._status.get(), self._lineage.get(), self._rounds.get()
-        text = metrics.FleetCollector(*parts, read_heartbeat(self._heartbeat)).exposition()
+        status, lineage, rounds = (
+            self._read(x, _job_in(request)) for x in ("status", "releases", "rounds")
+        )
+        text = metrics.FleetCollector(
+            status, lineage, rounds, read_heartbeat(self._heartbeat)
+        ).exposition()
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def health(self, request: Request) -> Response:
@@ -146,9 +212,11 @@ def routes(api: _Api) -> list[Route]:
         Route("/api/rounds", api.rounds),
         Route("/api/releases", api.releases),
         Route("/api/releases/{number}/model.onnx", api.model),
+        Route("/api/jobs", api.jobs),
         Route("/api/audit", api.audit),
         Route("/api/tokens", api.tokens),
         *(Route(f"/api/{name}", api.operate, methods=["POST"]) for name in OPERATIONS),
+        *(Route(f"/api/{name}", api.upload, methods=["POST"]) for name in uploads.LARGEST),
         Route("/metrics", api.metrics),
         Route("/healthz", api.health),
         Route("/readyz", api.health),

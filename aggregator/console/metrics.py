@@ -1,7 +1,9 @@
 """Prometheus's metrics. The code fixes each label's values: none is a device's or a user's."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +11,9 @@ from prometheus_client.registry import Collector
 
 from aggregator.console.process import AggregatorHealth
 from aggregator.jobs.journal import Round
+from aggregator.moments import seconds_of
 from aggregator.monitoring.device_status import OUTCOMES
+from aggregator.monitoring.health import KINDS, Health
 from aggregator.monitoring.lineage import Lineage
 from aggregator.monitoring.status import Status
 
@@ -50,6 +54,13 @@ class FleetCollector(Collector):
             yield _filled(CounterMetricFamily(f"covey_{name}", about, labels=[label]), values)
         devices = GaugeMetricFamily("covey_devices", "Devices, by state.", labels=["state"])
         yield _filled(devices, status.states)
+        about = "What needs a person, in the whole fleet, by kind."
+        alerts = dict.fromkeys(KINDS, 0) | Counter(each.kind for each in status.alerts)
+        yield _filled(GaugeMetricFamily("covey_alerts", about, labels=["kind"]), alerts)
+        about = "The live release's scores on the newest windows that were labelled after it."
+        now = {"accuracy": status.live.accuracy, "rmse": status.live.rmse}
+        known = {name: value for name, value in now.items() if value is not None}
+        yield _filled(GaugeMetricFamily("covey_live_score", about, labels=["metric"]), known)
         about = "The live release's scores on the devices' held-out windows."
         live = next((e for e in self.lineage if e.release and e.release == status.release), None)
         scores = {k: v for k, v in live.metrics.items() if k != "windows"} if live else {}
@@ -59,7 +70,40 @@ class FleetCollector(Collector):
         status, rollout, privacy = self.status, self.status.rollout, self.status.privacy
         live = status.release or 0, *status.cohorts.values()
         shipped = [each for each in self.lineage if each.release]
+        now = status.live
         return {
+            "health": (
+                "0 is ok, 1 a warning, and 2 failing.",
+                get_args(Health).index(status.health),
+            ),
+            "revision": ("The job's revision.", status.revision),
+            "live_windows": ("How many windows the live score is of.", now.windows),
+            "live_timestamp_seconds": (
+                "When the last of those was labelled.",
+                _seconds(now.labelled_at),
+            ),
+            "release_score_timestamp_seconds": ("When the gate scored it.", _seconds(now.gate_at)),
+            "unknown_class_windows": (
+                "Windows with a label that the model lacks.",
+                sum(status.unknown_classes.values()),
+            ),
+            "unfamiliar_ratio": (
+                "The share of recent windows unlike any in training.",
+                now.unfamiliar,
+            ),
+            "commonest_prediction_ratio": (
+                "The commonest class's share of recent predictions.",
+                max(now.mix.values(), default=None),
+            ),
+            "devices_predicting": ("Devices whose predictions were flowing.", now.predicting),
+            "prediction_timestamp_seconds": (
+                "When the last reported one was made.",
+                _seconds(now.predicted_at),
+            ),
+            "privacy_epsilon_total_spent": (
+                "The epsilon spent by all jobs.",
+                privacy.total_spent if privacy else None,
+            ),
             "alive": ("Whether the aggregator's loop turns.", self.health.alive),
             "broker_connected": ("Whether it is connected to its broker.", self.health.connected),
             "rounds_planned": ("The job's rounds; 0 is no end.", status.rounds),
@@ -91,6 +135,10 @@ class FleetCollector(Collector):
             "privacy_epsilon_spent": ("The epsilon spent.", privacy.spent if privacy else None),
             "devices_drifting": ("Devices whose live readings have drifted.", status.drifting),
         }
+
+
+def _seconds(moment: str | None) -> float | None:
+    return seconds_of(moment) if moment else None
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:

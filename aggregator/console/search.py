@@ -27,6 +27,7 @@ class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
     """A request for some of the devices: filters, an order and a page."""
 
     search: Annotated[str, Meta(max_length=200)] = ""
+    job: str | None = None
     id: str | None = None
     state: str | None = None
     release: int | None = None

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from aggregator.fleet import outdated
 from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.roster import REVOKED, Device, Roster
 from aggregator.fleet.transport import Transport
@@ -18,6 +19,7 @@ from covey.wire.token import join_proof, ticket_secret
 
 _MAX_REFUSALS = 100
 _ANSWER_EVERY = 1.0
+_NOTE_EVERY = 3600.0
 # To learn one login, Mosquitto reads them all and checks every client's password again.
 _RELOAD_SECONDS_A_DEVICE = 0.002
 _CONFLICT_SECONDS = 86400.0  # A refused device asks again more often than this.
@@ -37,6 +39,7 @@ class Enrolment:
     def __post_init__(self) -> None:
         self.tickets = Tickets(self._secret, self._records)
         self._refusals = self._records.get("refusals", dict[str, str]) or {}
+        self._refused_at = self._records.get("refused at", dict[str, float]) or {}
         self._answered: dict[str, float] = {}
         self._awaiting_login: dict[str, None] = {}
         """Devices that are welcomed once the broker has been told their logins."""
@@ -56,8 +59,10 @@ class Enrolment:
             self._awaiting_login.clear()
 
     def read_join(self, address: str, event: Received) -> Join:
-        """Raises `GarbageError` unless it is a request with a real token."""
+        """Raises `GarbageError` unless it is from an enrolled key, or has a real token."""
         join = self._transport.open_join(event)
+        if address in self._roster.devices and not outdated.is_outdated(event):
+            return join  # Its token may be from before a rotation.
         proof = join_proof(ticket_secret(self._secret, join.ticket), join.key, join.name)
         if not hmac.compare_digest(proof, join.proof):
             raise GarbageError("not this fleet's token")
@@ -80,9 +85,16 @@ class Enrolment:
             welcome = Welcome(refusal, jobs[0].device_settings if jobs and not refusal else b"")
             self._transport.send(address, welcome, "enrol")
             return None
-        if refusal:
+        if device and (device.erasing or device.erased):
+            self._transport.send(address, Welcome(refusal, erase=not join.erased), "enrol")
+            if join.erased and device.erasing:
+                self._log.notice(f"{device.name} has erased its readings and models")
+                self._roster.erase(device)
+                self._transport.reload_logins()
+            return None
+        if refusal and not (device and device.revoked):  # Status shows that one already.
             self.remember(join.name, refusal)
-        elif device is None:
+        elif device is None and not refusal:
             device = self._admit(address, join)
             for job in jobs:
                 job.on_joined(device)
@@ -129,8 +141,7 @@ class Enrolment:
         device = Device(address, join.name, join.key, join.ticket.serial, join.ticket.gateway)
         self._roster.add(device)
         self._log.notice(f"{join.name} joined")
-        if self._refusals.pop(join.name, None):
-            self._records.put("refusals", self._refusals)
+        self._pardon(join.name)
         return device
 
     def remember(self, name: str, refusal: str) -> None:
@@ -139,7 +150,18 @@ class Enrolment:
         if self._refusals.get(name) != refusal:
             self._log.notice(f"refused {name}: {refusal}", warning=True)
             self._refusals = dict([*self._refusals.items(), (name, refusal)][-_MAX_REFUSALS:])
-            self._records.put("refusals", self._refusals)
+        if self._clock.now > self._refused_at.get(name, -math.inf) + _NOTE_EVERY:
+            self._refused_at[name] = self._clock.now
+        self._save_refusals()
+
+    def _pardon(self, name: str) -> None:
+        if self._refusals.pop(name, None):
+            self._save_refusals()
+
+    def _save_refusals(self) -> None:
+        self._refused_at = {k: at for k, at in self._refused_at.items() if k in self._refusals}
+        self._records.put_if_changed("refusals", self._refusals)
+        self._records.put_if_changed("refused at", self._refused_at)
 
     def revoke(self, name: str) -> Device:
         """The device still has its token, so that is cancelled too."""
@@ -153,3 +175,19 @@ class Enrolment:
         self.tickets.cancel(device.ticket.hex())
         self._transport.reload_logins()
         return device
+
+    def forget(self, name: str) -> list[Device]:
+        """The device of that name, or if there is none, those that were revoked under it."""
+        enrolled, everyone = self._roster.by_name.get(name), self._roster.devices.values()
+        if enrolled and enrolled.gateway:
+            raise InputError(
+                f"{name} is a gateway, and only it knows the devices at its site",
+                "Run `covey forget` for each of them there, and `covey revoke` for it here.",
+            )
+        earlier = [] if enrolled else [x for x in everyone if x.name == name and not x.erased]
+        found = earlier or [self.revoke(name)]
+        for device in found:
+            device.erasing = True
+        self._pardon(name)
+        self._transport.reload_logins()
+        return found

@@ -8,16 +8,31 @@ All that an event changed is saved in one `Save`, ahead of any message.
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from aggregator.audit import write_audit
-from aggregator.controls import Apply, Cancel, Issue, JobControl, Reply, Request, Retire, Revoke
+from aggregator.controls import (
+    Apply,
+    Cancel,
+    Delegate,
+    Forget,
+    Issue,
+    JobControl,
+    Reply,
+    Request,
+    Retire,
+    Revoke,
+)
 from aggregator.fleet.dispatch import Dispatch
 from aggregator.fleet.enrolment import Enrolment
 from aggregator.fleet.hosted import HostedJob, Timing, at_a_gateway
 from aggregator.fleet.intake import Intake
 from aggregator.fleet.job_list import ListedJob, find_job, job_records, write_job
+from aggregator.fleet.keys import extend, moved_away, read_keys, stored_keys, write_keys
 from aggregator.fleet.presence import Presence
-from aggregator.fleet.roster import REVOKED, Device, FleetState, Roster
+from aggregator.fleet.roster import Device, FleetState, Roster
 from aggregator.fleet.transfers import AnswerFetcher
 from aggregator.fleet.transport import LoginsChanged, Transport
 from covey.errors import InputError
@@ -35,9 +50,15 @@ from covey.events import (
 from covey.operator_log import OperatorLog
 from covey.state.records import Records
 from covey.wire.envelope import ED25519, Ed25519, Signer
-from covey.wire.topics import fleet_of
+from covey.wire.topics import Lane, fleet_of
 
-FleetEffect = Save | Publish | Notice | LoginsChanged
+
+@dataclass(frozen=True, slots=True)
+class Rekeyed:
+    """An effect: the online key has been replaced, so the core must start again."""
+
+
+FleetEffect = Save | Publish | Notice | LoginsChanged | Rekeyed
 
 
 class Fleet:
@@ -50,20 +71,21 @@ class Fleet:
         clock: Clock,
         log: OperatorLog,
         scheme: Ed25519 = ED25519,
-        authority: bytes = b"",
     ) -> None:
-        """`authority` is for a gateway. It changes if the aggregator's key is replaced."""
         self._records, self._clock, self._log = records, clock, log
         self.signer = Signer(secret, scheme)
         stored = records.get("fleet", FleetState)
         self.state = stored or FleetState(fleet_of(self.signer.public))
-        self.state.authority = authority or self.state.authority
+        self._secret, self.keys = secret, read_keys(records, self.signer.public)
+        self._rekeyed: list[Rekeyed] = []
         self.roster = roster = Roster(self.state.id, records)
         self.connected = False
+        self.retired_jobs: Callable[[], list[HostedJob]] = list
+        """They have records of the devices too."""
         self.steer: Callable[[JobControl | Apply], Reply] = self.steer_job
         """Carries out a request about a job. Raises `InputError`."""
         self._jobs: dict[int, Dispatch] = {}
-        self._transport = transport = Transport(roster, self.signer)
+        self._transport = transport = Transport(roster, self.signer, self.keys)
         self._enrolment = Enrolment(secret, roster, transport, records, clock, log)
         self._presence = Presence(roster, transport, clock, log, self._timing, self._changed)
         self._intake = Intake(
@@ -123,12 +145,18 @@ class Fleet:
 
     def take(self, event: LinkEvent | Tick | Request) -> None:
         match event:
+            case Received() if self.keys.moved_to:
+                self._intake.offer_chain(event)
+            case Connected() if self.keys.moved_to:
+                self._send_devices_on()
             case Received():
                 self._intake.receive(event)
             case Tick():
                 self._presence.tick()
             case Connected():
                 self.connected = True
+                if self.keys.version:  # The key may have been replaced by hand.
+                    write_keys(self._records, self.keys)
                 self._intake.mark_outdated()
                 self._presence.ping_all()
                 for dispatch in self._jobs.values():
@@ -154,7 +182,8 @@ class Fleet:
             self._settle(dispatch)
         self.roster.flush()
         self._records.put_if_changed("fleet", self.state)
-        return [*self._records.drain(), *self._log.drain(), *self._transport.drain()]
+        rekeyed, self._rekeyed = self._rekeyed, []
+        return [*self._records.drain(), *self._log.drain(), *self._transport.drain(), *rekeyed]
 
     def _settle(self, dispatch: Dispatch) -> None:
         job = dispatch.job
@@ -187,8 +216,17 @@ class Fleet:
 
     def _on_request(self, request: Request) -> None:
         control = request.control
+        if isinstance(control, JobControl) and control.job is None:
+            control = replace(control, job=find_job(self._records, None).name or None)
+            request = replace(request, control=control)
         try:
             match control:
+                case Delegate():
+                    reply = self._delegate(control)
+                case _ if self.keys.moved_to:
+                    raise moved_away(self.keys)
+                case Forget():
+                    reply = self._forget(control.device)
                 case Revoke():
                     reply = Reply(self._revoke(control.device))
                 case Issue() | Cancel():
@@ -218,5 +256,42 @@ class Fleet:
         for dispatch in self._jobs.values():
             dispatch.job.on_revoked(device.address)
         self._changed(device)
-        self._presence.ping(device, REVOKED)
+        self._presence.ping(device)
         return f"{name} is revoked, and the token that it joined with is cancelled"
+
+    def _forget(self, name: str) -> Reply:
+        remains: list[str] = []
+        devices, retired = self._enrolment.forget(name), self.retired_jobs()
+        for device in devices:
+            for job in (*(each.job for each in self._jobs.values()), *retired):
+                job.on_revoked(device.address)
+                remains += filter(None, [job.on_forgotten(device.address)])
+                job.save()
+            self._changed(device)
+            self._presence.ping(device)
+        done = f"{name} is forgotten: its records are erased, and it is told to erase its own"
+        return Reply(". ".join([done, *remains]), facts={"remains": remains})
+
+    def _delegate(self, control: Delegate) -> Reply:
+        if self.keys.moved_to and not control.again:
+            raise moved_away(self.keys)
+        # The root key can also replace an online key that has been lost.
+        last = stored_keys(self._records) if control.link.root.follows != self.keys.key else None
+        keys = extend(last or self.keys, control.link, self._secret, self.signer.scheme)
+        self.keys, facts = keys, {"version": keys.version}
+        write_keys(self._records, keys)
+        if not keys.moved_to:
+            self._rekeyed.append(Rekeyed())
+            text = (
+                f"the keys are at version {keys.version}. Each device takes them when it next calls"
+            )
+            return Reply(f"{text}. Join tokens made so far let no more devices in", facts=facts)
+        self._transport.use_keys(keys)
+        self._send_devices_on()
+        return Reply(f"devices are sent on to {keys.moved_to}", facts=facts)
+
+    def _send_devices_on(self) -> None:
+        """No job runs here any more."""
+        self.connected = False
+        for device in self.roster.with_logins:
+            self._transport.offer_chain(device.address, Lane.DOWN)

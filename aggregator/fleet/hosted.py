@@ -125,6 +125,10 @@ class HostedJob:
 
     def on_revoked(self, address: str) -> None: ...
 
+    def on_forgotten(self, address: str) -> str:
+        """After `on_revoked`: erase all that is kept of the device. Says what must remain."""
+        return ""
+
     def on_report(self, address: str, report: Report) -> None: ...
 
     def on_absent(self, address: str) -> None:

@@ -54,10 +54,22 @@ class Intake:
             else:
                 kind, job = self._take(device, self._transport.open(event, device))
         except GarbageError:
-            self._drop("garbage")
+            # It may be sealed for a key that has been replaced.
+            if not self.offer_chain(event):
+                self._drop("garbage")
             return
         if device is not None:
             self._transport.count_received(device, event, kind, job if job in self._jobs else 0)
+
+    def offer_chain(self, event: Received) -> bool:
+        """To the message's sender, if there is a chain of keys and that may be a device."""
+        address, lane = topics.parse(event.topic)
+        joins = lane == Lane.JOIN and topics.is_address(address)
+        if not (self._transport.chain and (joins or address in self._roster.devices)):
+            return False
+        if self._enrolment.may_answer(f"{address} keys"):
+            self._transport.offer_chain(address, Lane.WELCOME if joins else Lane.DOWN)
+        return True
 
     def mark_outdated(self) -> None:
         """A device with no exchange key has only ever spoken an older protocol."""
@@ -72,6 +84,7 @@ class Intake:
     def _on_join(self, address: str, event: Received) -> Device | None:
         known = self._roster.devices.get(address)
         if event.payload == KEY_REQUEST and topics.is_address(address):
+            self.offer_chain(event)  # Its token can check only the offer of the key that made it.
             self._transport.offer_key(address)
             return known
         join = self._enrolment.read_join(address, event)
@@ -99,7 +112,7 @@ class Intake:
             case Report() if message.seq <= device.heard or device.revoked:
                 if not device.revoked:
                     self._drop("replayed")
-                if message.flags & Flag.HELLO:
+                if message.flags & Flag.HELLO or device.erasing:
                     presence.on_stale_hello(device, message.boot)
             case Report() if not presence.allows_report(device):
                 self._drop("throttled")

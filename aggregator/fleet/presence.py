@@ -119,7 +119,7 @@ class Presence:
             talk.stale_after = self._clock.now + _STALE_REPLY_SECONDS
             if device.revoked:
                 device.boots = [boot]
-            self.ping(device, REVOKED * device.revoked)
+            self.ping(device)
 
     def on_report(self, device: Device, report: Report) -> None:
         now = self._clock.now
@@ -173,7 +173,10 @@ class Presence:
     def ping(self, device: Device, dismissal: str = "") -> None:
         # A revoked device hangs up. A clone stays, as its replies show whether its twin is there.
         rest = _FOR_GOOD if device.revoked else 0
-        order = Order(0, b"", 0, ask=not dismissal, rest=rest, dismissal=dismissal)
+        dismissal = dismissal or REVOKED * device.revoked
+        order = Order(
+            0, b"", 0, ask=not dismissal, rest=rest, dismissal=dismissal, erase=device.erasing
+        )
         self.send(device, order, asked=bool(dismissal))
 
     def expect_reply(self, device: Device, asked_count: int) -> None:
@@ -222,7 +225,7 @@ class Presence:
                 talk.queued_at = math.inf
                 if talk.ping_at > now:
                     self._ping_in(device, talk.ping_at - now)
-                elif not device.revoked:
+                elif not device.revoked or device.erasing:
                     self._overdue(device, talk)
 
     def _absence(self, device: Device) -> float:

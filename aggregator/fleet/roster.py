@@ -11,6 +11,7 @@ from covey.state.records import Records
 from covey.wire.messages import Receipt, Usage
 
 REVOKED = "this device was revoked. To enrol it anew, empty its state folder."
+ERASING = "this device was forgotten. It erases its readings and models when it next calls."
 OUTDATED = (
     "its agent needs upgrading, as it speaks an older protocol. It goes on serving its model, "
     "and once upgraded it needs no new token."
@@ -27,6 +28,8 @@ class FleetState(msgspec.Struct):
     id: str
     authority: bytes = b""
     """Set only at a gateway: the key of the aggregator that it serves."""
+    authority_root: bytes = b""
+    authority_version: int = 0
     dropped: dict[str, int] = {}
     """Messages, by why they were not taken."""
 
@@ -67,6 +70,9 @@ class Device(msgspec.Struct, omit_defaults=True):
     # enrolment.py
     login: bytes = b""
     revoked: bool = False
+    erasing: bool = False
+    """It has been forgotten, and has not yet said that it erased what it holds."""
+    erased: bool = False
     conflict: str = ""
     conflict_at: float = 0.0
 
@@ -91,6 +97,8 @@ class Device(msgspec.Struct, omit_defaults=True):
     # transport.py
     exchange_key: bytes = b""
     """Its X25519 key, from its join request."""
+    keys: int = 0
+    """The version of the fleet's keys under which it last spoke."""
     usage: Usage = Usage()
 
     # roster.py
@@ -168,6 +176,18 @@ class Roster:
 
     def free_name(self, name: str) -> Device:
         return self.by_name.pop(name)
+
+    def erase(self, device: Device) -> None:
+        """Only its key stays, so that it is never let in again."""
+        blank = Device(device.address, "", device.key, revoked=True, erased=True)
+        for field in set(Device.__struct_fields__) - {"traffic", "accounts"}:
+            setattr(device, field, getattr(blank, field))
+        self.changed(device)
+
+    @property
+    def with_logins(self) -> list[Device]:
+        """One that is forgotten keeps its login until it has been told."""
+        return [each for each in self.devices.values() if not each.revoked or each.erasing]
 
     def changed(self, device: Device) -> None:
         self._changed[device.address] = device

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from aggregator.fleet import outdated
+from aggregator.fleet.keys import FleetKeys
 from aggregator.fleet.roster import Device, Roster
 from covey.errors import GarbageError
 from covey.events import Publish, Received
@@ -14,6 +15,7 @@ from covey.wire.envelope import Channel, Signer
 from covey.wire.handshake import JoinRequest, key_offer, open_join
 from covey.wire.instructions import masking_bytes, room_for
 from covey.wire.messages import Flag, Join, Message, Order, Report, Welcome
+from covey.wire.roots import pack_chain
 from covey.wire.topics import Lane, topic
 
 _MOST_FOR_CONNECTING = 1000
@@ -27,14 +29,21 @@ class LoginsChanged:
 class Transport:
     """The fleet's key, and the messages that wait for the next commit."""
 
-    def __init__(self, roster: Roster, signer: Signer) -> None:
+    def __init__(self, roster: Roster, signer: Signer, keys: FleetKeys) -> None:
         self._roster, self.signer = roster, signer
+        self.use_keys(keys)
         self._effects: list[Publish | LoginsChanged] = []
         self._opened: dict[Received, Message] = {}
         self._channels: dict[str, Channel] = {}
         self._offer = key_offer(signer, roster.id)
         self._request: JoinRequest | None = None
         """The last one. Its sender may be a stranger, who is to be told why it can't join."""
+
+    def use_keys(self, keys: FleetKeys) -> None:
+        self._version, self.chain = keys.version, pack_chain(keys.chain)
+
+    def offer_chain(self, address: str, lane: Lane) -> None:
+        self._publish(address, Publish(topic(self._roster.id, address, lane), self.chain), "enrol")
 
     def drain(self) -> list[Publish | LoginsChanged]:
         effects, self._effects = self._effects, []
@@ -52,6 +61,8 @@ class Transport:
         name, request = topic(self._roster.id, address, lane), self._request
         if lane == Lane.WELCOME and request and topics.address_of(request.join.key) == address:
             self._publish(address, Publish(name, request.channel.seal(name, message)), kind)
+        elif self.chain and self._roster.devices[address].keys < self._version:
+            self.offer_chain(address, lane)  # It may not have the key to open anything else.
         elif channel := self._channel(self._roster.devices[address]):
             self._publish(address, Publish(name, channel.seal(name, message)), kind, job)
 
@@ -72,11 +83,12 @@ class Transport:
 
     def open(self, event: Received, device: Device) -> Message:
         """Raises `GarbageError` unless that device sealed it."""
-        if opened := self._opened.pop(event, None) if self._opened else None:
-            return opened
-        if channel := self._channel(device):
-            return channel.open(event.topic, event.payload)
-        raise GarbageError("not from a device that has given its exchange key")
+        if (opened := self._opened.pop(event, None) if self._opened else None) is None:
+            if (channel := self._channel(device)) is None:
+                raise GarbageError("not from a device that has given its exchange key")
+            opened = channel.open(event.topic, event.payload)
+        device.keys = self._version
+        return opened
 
     def open_join(self, event: Received) -> Join:
         """Raises `GarbageError` unless it is a join request from the key that it names."""

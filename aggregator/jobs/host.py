@@ -121,6 +121,12 @@ class JobHost(HostedJob):
     def can_run(self, participant: Participant, entry: ReleaseRecord) -> bool:
         return participant.can_run(self.revisions[entry.revision])
 
+    def pass_on_keys(self, chain: bytes) -> None:
+        """At a gateway: the aggregator's, by which its devices check a release."""
+        if chain != self.settings.authority:
+            self.settings.pass_on(chain)
+            self.reviews.add_everyone()
+
     def use_graph(self, graph: bytes | None) -> None:
         """Devices are told with the settings. With None, they describe their data again."""
         self.revisions.graph = graph
@@ -205,6 +211,17 @@ class JobHost(HostedJob):
         for poll in self.polls.of(address):
             if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
                 self.participants.count_discarded([self.participants[address]])
+
+    def on_forgotten(self, address: str) -> str:
+        participant = self.participants[address]
+        self._records.delete(f"summary/{address}")
+        self.labels.forget(participant.name)
+        self.releases.forget_contributor(participant.name)
+        merged = participant.record.merged
+        self.participants.erase(address)
+        return f"The weights of {self.name} keep what {merged:,} of its updates taught them" * bool(
+            merged
+        )
 
     def blame(self, address: str, fault: str) -> None:
         self.participants.blame(address, fault)

@@ -6,6 +6,7 @@ from covey.classes import ENOUGH_WINDOWS, other_classes
 from covey.job import Job
 from covey.profile import Profile, with_classes
 from covey.revision import Revision
+from covey.tasks import task_of
 
 _MOST_SHIFT, _MOST_STRETCH = 3.0, 4.0
 
@@ -29,6 +30,9 @@ def next_profile(job: Job, last: Revision, found: Profile | None = None) -> Prof
     if not found and old.stillest:
         stillest = dict(zip(last.data.channels, old.stillest, strict=True))
         profile = replace(profile, stillest=tuple(stillest.get(name, 0) for name in channels))
+    count = len(task_of(job).numeric_targets(job.data))
+    if len(profile.target_mean) != count:  # It forecasts each of its channels.
+        profile = replace(profile, target_mean=(0.0,) * count, target_scale=scale)
     before, now = (list(zip(x.target_mean, x.target_scale, strict=True)) for x in (old, profile))
     if len(before) == len(now) and all(map(_still_suits, before, now)):
         profile = replace(profile, target_mean=old.target_mean, target_scale=old.target_scale)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.index import DeviceGroup, DeviceIndex
-from aggregator.jobs.records import LiveReport, Participation, Reported
+from aggregator.jobs.records import DISTRUSTED, LiveReport, Participation, Reported
 from aggregator.jobs.settings import JobSettings
 from covey.events import Clock
 from covey.job.train import chooses
@@ -369,10 +369,7 @@ class Participants:
                 record.agreement = doubt.agreement.own, doubt.agreement.usual
             if doubt.agreement and doubt.agreement.distrusted:
                 record.rejected += 1
-                record.fault = (
-                    "its updates go against the fleet's, so the rule leaves them out. Check its "
-                    "labels and its sensors."
-                )
+                record.fault = DISTRUSTED
             if doubt.capped:
                 record.capped += 1
                 record.fault = (

@@ -10,9 +10,15 @@ import msgspec
 
 from covey.conventions import Conventions
 from covey.job import Job
+from covey.state.records import Records
 from covey.wire.answers import Live
 from covey.wire.cost import Allowance
 from covey.wire.instructions import DataInstruction, Instruction
+
+DISTRUSTED = (
+    "its updates go against the fleet's, so the rule leaves them out. Check its labels and its "
+    "sensors."
+)
 
 Phase = Literal["gate", "held", "install", "soak", "check"]
 
@@ -50,6 +56,10 @@ class Edit(msgspec.Struct, frozen=True):
     text: str
 
 
+def read_edits(records: Records) -> list[Edit]:
+    return records.get("edits", list[Edit]) or []
+
+
 class Progress(msgspec.Struct):
     """How far the training of one model is. `rounds` writes it."""
 
@@ -69,6 +79,7 @@ class Progress(msgspec.Struct):
     failures: int = 0
     """Rounds in a row that could not be merged."""
     waiting: str = ""
+    waiting_since: float = 0.0
     first: Allowance | None = None
     allowance: Allowance | None = None
     cohort: str = ""

@@ -12,6 +12,7 @@ from covey.operator_log import OperatorLog
 from covey.state.records import Records
 from covey.wire.messages import Release
 
+FORGOTTEN = "(forgotten)"
 State = Literal["scoring", "rejected", "held", "canary", "live", "superseded", "rolled back"]
 
 
@@ -39,6 +40,7 @@ class ReleaseRecord(msgspec.Struct):
     untried: bool = False
     """It was held for approval, and no device has run it."""
     revision_number: int = 1
+    classes: tuple[str, ...] = ()
     evidence: str = ""
     """What the gate's verdict rests on."""
     proposed: str = ""
@@ -105,7 +107,8 @@ class ReleaseStore:
         entries = list(self.entries.values())
         return {entry.weights for entry in entries if entry.release or entry is entries[-1]}
 
-    def add(self, entry: ReleaseRecord) -> None:
+    def add(self, entry: ReleaseRecord, classes: tuple[str, ...]) -> None:
+        entry.classes = classes
         self.catalogue.serials = max(self.catalogue.serials, entry.serial)
         self.entries[entry.serial] = entry
         self._save(entry)
@@ -164,6 +167,13 @@ class ReleaseStore:
         if entry:
             self.mark(entry, "live")
             log.notice(f"{entry.title} is live (round {entry.round})")
+
+    def forget_contributor(self, name: str) -> None:
+        for entry in (each for each in self.entries.values() if name in each.contributors):
+            entry.contributors = [
+                FORGOTTEN if each == name else each for each in entry.contributors
+            ]
+            self._save(entry)
 
     def prune(self, keep: int) -> None:
         """Those that failed never push out a release that a rollback might want."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from aggregator.jobs.history import History
 from aggregator.jobs.next_profile import next_profile
 from aggregator.jobs.profiling import Profiled, Profiling
-from aggregator.jobs.records import Edit, Progress
+from aggregator.jobs.records import Edit, Progress, read_edits
 from aggregator.jobs.settings import JobSettings, graph_keys
 from covey.codec import Vector
 from covey.events import Clock
@@ -69,10 +69,6 @@ class _Built(msgspec.Struct):
     graph: bytes
     seeks_classes: bool = False
     """Devices have labels that the model lacks, so it is to be compiled again in any case."""
-
-
-def read_edits(records: Records) -> list[Edit]:
-    return records.get("edits", list[Edit]) or []
 
 
 @dataclass(eq=False)
@@ -142,11 +138,16 @@ class Revising:
 
     def drain(self) -> list[Compile]:
         found, self._profiling.found = self._profiling.found, None
-        if found is None:
-            return []
+        return [self._compile(found)] if found else []
+
+    def rehearsal(self) -> Compile | None:
+        """About what will be compiled, with no device asked. None if this is its first model."""
+        return self._compile(Profiled(self._settings.job, None)) if self._built else None
+
+    def _compile(self, found: Profiled) -> Compile:
         if self._built is None or (last := self.last) is None:
             assert found.profile is not None
-            return [Compile(self._settings.number, found.job, found.profile)]
+            return Compile(self._settings.number, found.job, found.profile)
         trained = Trained(self._built.job, last, self._history.weights(self._progress.head))
         profile = next_profile(found.job, last, found.profile)
-        return [Compile(self._settings.number, found.job, profile, trained)]
+        return Compile(self._settings.number, found.job, profile, trained)

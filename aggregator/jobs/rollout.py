@@ -255,7 +255,7 @@ class Rollout:
         state = self.state
         state.current, state.missed, state.wants_scorers = entry.serial, (), 0
         state.since = state.since or self._clock.now
-        self._releases.add(entry)
+        self._releases.add(entry, self._revisions[entry.revision].profile.classes)
         self._enter("gate")
 
     def advance(self) -> None:

@@ -148,6 +148,10 @@ class Rounds:
         return max(0, most - self._at_work)
 
     def save(self) -> None:
+        progress = self.progress
+        progress.waiting_since = (
+            (progress.waiting_since or self._clock.now) if progress.waiting else 0.0
+        )
         self._records.put_if_changed(f"{self._prefix}progress", self.progress)
 
     def look_soon(self) -> None:

@@ -36,6 +36,7 @@ from aggregator.jobs.rounds import Rounds
 from aggregator.jobs.settings import apply_edit, graph_keys, refusal, revises
 from aggregator.jobs.steering import steer_releases
 from aggregator.jobs.uploads import UploadQueries, UploadsArrived
+from covey.algorithms import algorithm_of
 from covey.codec import weights_id
 from covey.conventions import Conventions
 from covey.errors import InputError
@@ -420,6 +421,17 @@ class JobRun(JobHost):
     def on_revoked(self, address: str) -> None:
         super().on_revoked(address)
         self.rounds.look_soon()
+
+    def on_forgotten(self, address: str) -> str:
+        """Without one device, a masked sum would differ from the last by just what it gave."""
+        solves = algorithm_of(self.settings.job).keeps_answers and not self.polls.stages.hides
+        self._uploads.forget(address)
+        if not (remains := super().on_forgotten(address)):
+            return ""
+        if not solves:
+            return f"{remains}: only a new job starts without that"
+        self._go_on(anew=True)
+        return f"{self.name} is solved again without it, but its earlier releases keep what it gave"
 
     def conclude(self, delivered: bool) -> None:
         busy = self.rollout.current or self.cohorts.busy or self._uploads.poll

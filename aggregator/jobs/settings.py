@@ -32,6 +32,7 @@ class JobSettings:
     def __init__(self, number: int, job: Job, records: Records) -> None:
         self.number, self._records = number, records
         self.term = records.get("term", Term) or Term()
+        self.authority = b""
         self.stopped = records.get("stopped", bool) or False
         """A stricter privacy setting is wanted than the job can go on with."""
         self.apply(job)
@@ -45,7 +46,7 @@ class JobSettings:
         self.job = job = canonical(job)
         self.timing = Timing(job.train.deadline, job.link)
         told = replace(job, privacy=SILENCE) if self.stopped else job
-        self.packed = pack_settings(told, self.term.graph)
+        self.packed = pack_settings(told, self.term.graph, self.authority)
         """The part that devices get."""
         self.id = id_of(self.packed)
         self._records.put("job", in_full(job))
@@ -53,6 +54,10 @@ class JobSettings:
     def set_term(self, term: Term) -> None:
         self.term = term
         self._records.put("term", term)
+        self.apply(self.job)
+
+    def pass_on(self, authority: bytes) -> None:
+        self.authority = authority
         self.apply(self.job)
 
     def stop(self, stopped: bool) -> None:

@@ -63,6 +63,11 @@ class UploadQueries:
         arrived, self._arrived = self._arrived, False
         return [UploadsArrived()] if arrived else []
 
+    def forget(self, address: str) -> None:
+        for key in self._records.names(UNWRITTEN):
+            if key.endswith(f"/{address}"):
+                self._records.delete(key)
+
     def abandon(self) -> None:
         if self.poll:
             self.poll.close()

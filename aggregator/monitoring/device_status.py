@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from aggregator.fleet.roster import CLONED, OUTDATED, REVOKED, Device
+from aggregator.fleet.roster import CLONED, ERASING, OUTDATED, REVOKED, Device
 from aggregator.jobs.records import Participation
 from aggregator.moments import moment
+from aggregator.monitoring.live import figures, last_prediction
 from covey.faults import SEE_LOG
 
 STATES = (
@@ -40,6 +41,21 @@ class Traffic(msgspec.Struct, gc=False):
     by_kind: dict[str, dict[str, int]]
 
 
+class DeviceLive(msgspec.Struct, gc=False):
+    """How its release does on the labels that came after that."""
+
+    accuracy: float | None
+    rmse: float | None
+    windows: int
+
+
+class PastFault(msgspec.Struct, gc=False):
+    """Something that went wrong on a device, though it may since have passed."""
+
+    time: str
+    text: str
+
+
 class DeviceStatus(msgspec.Struct, gc=False):
     """One device, as `covey status --json` gives it."""
 
@@ -58,6 +74,10 @@ class DeviceStatus(msgspec.Struct, gc=False):
     drift: str | None
     gateway: bool
     version: str | None
+    last_prediction: str | None
+    live: DeviceLive | None
+    unknown_classes: dict[str, int]
+    faults: list[PastFault]
 
     @property
     def attention(self) -> tuple[bool, bool, bool]:
@@ -84,7 +104,7 @@ def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -
     """The first state that applies, and what a person can do about it."""
     said = part.reported
     if device.revoked:
-        return "revoked", REVOKED
+        return "revoked", ERASING if device.erasing else REVOKED
     if device.outdated:
         return "outdated", OUTDATED
     if device.cloned_until:
@@ -93,6 +113,8 @@ def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -
         return "offline", "it does not answer. Check its power, its link and its agent."
     if device.back_at == math.inf:
         return "offline", "its agent was stopped. Start it again."
+    if said.lacks:
+        return "declined", ""  # Its notice says so.
     if said.reason:
         return "declined", said.reason
     if device.short_of_bytes(job):
@@ -123,7 +145,7 @@ def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -
 
 
 def describe_device(
-    device: Device, part: Participation, chosen: set[str], job: int
+    device: Device, part: Participation, chosen: set[str], job: int, dense: int
 ) -> DeviceStatus:
     """`chosen` has the addresses of the devices that owe an update."""
     said, (state, reason) = part.reported, _state_of(device, part, chosen, job)
@@ -135,6 +157,8 @@ def describe_device(
             reason = f"{reason} Also, {also}" if reason else also
     if reason.count(SEE_LOG) > 1:
         reason = f"{reason.replace(f' {SEE_LOG}', '')} {SEE_LOG}"
+    live = part.live if part.live and part.live.release == said.release else None
+    score = live.live.score if live and live.live.score.windows else None
     return DeviceStatus(
         device.name,
         state,
@@ -145,9 +169,13 @@ def describe_device(
         said.windows[1] if said.windows else None,
         device.tags,
         dict(zip(OUTCOMES, _outcomes_of(part), strict=True)),
-        _traffic(device.traffic, part.dense),
+        _traffic(device.traffic, dense),
         device.usage.billed,
         said.drift or None,
         device.gateway,
         device.version or None,
+        moment(predicted) if (predicted := last_prediction(part.live)) else None,
+        DeviceLive(*figures(score, classifies=not score.loss), score.windows) if score else None,
+        part.unknown,
+        [PastFault(moment(at), text) for at, text in part.faults],
     )

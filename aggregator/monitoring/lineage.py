@@ -22,6 +22,9 @@ class Lineage(msgspec.Struct):
     file_hash: str | None
     cohort: str | None
     untried: bool
+    revision: int
+    evidence: str | None
+    proposed: str | None
 
 
 def read_lineage(records: Records) -> list[Lineage]:
@@ -38,6 +41,9 @@ def read_lineage(records: Records) -> list[Lineage]:
             entry.release.digest.hex() if entry.release else None,
             entry.cohort or None,
             entry.untried,
+            entry.revision_number,
+            entry.evidence or None,
+            entry.proposed or None,
         )
         for entry in ReleaseStore(records).entries.values()
     ]

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from aggregator.fleet.job_list import read_jobs
 from covey.job import Job
 from covey.privacy.graph import Graph
 from covey.privacy.ledger import LAST_GRAPH, read_ledger
@@ -22,6 +23,8 @@ class PrivacyStatus(msgspec.Struct):
     epsilon: float | None = None
     """The budget."""
     spent: float | None = None
+    total_spent: float | None = None
+    """By all the fleet's jobs together."""
     delta: float | None = None
     noise_multiplier: float | None = None
     sampling: float | None = None
@@ -31,7 +34,14 @@ class PrivacyStatus(msgspec.Struct):
     devices_needed: int | None = None
 
 
-def read_privacy(records: Records) -> PrivacyStatus | None:
+def total_spent(fleet: Records) -> float | None:
+    """Epsilons add up for a device that is in several jobs. None if no job has a budget."""
+    jobs = [each.records(fleet) for each in read_jobs(fleet)]
+    spent = [read_ledger(each).spent for each in jobs if each.need("job", Job).privacy.epsilon]
+    return sum(spent) if spent else None
+
+
+def read_privacy(records: Records, fleet: Records) -> PrivacyStatus | None:
     settings = records.need("job", Job).privacy
     if not settings.on:
         return None
@@ -45,6 +55,7 @@ def read_privacy(records: Records) -> PrivacyStatus | None:
     if settings.epsilon is not None:
         ledger = read_ledger(records)
         status.epsilon, status.spent, status.delta = settings.epsilon, ledger.spent, settings.delta
+        status.total_spent = total_spent(fleet)
         if ledger.calibration:
             status.noise_multiplier = ledger.calibration.multiplier
             status.sampling = ledger.calibration.sampling
@@ -63,4 +74,6 @@ def privacy_line(status: PrivacyStatus) -> str:
         parts.append(
             f"epsilon {status.spent:.3g} of {status.epsilon:g} spent (delta {status.delta:g})"
         )
+    if status.total_spent != status.spent:
+        parts.append(f"{status.total_spent:.3g} by all jobs together")
     return "; ".join(parts)

@@ -4,13 +4,16 @@ These are the documents that the commands print with `--json`, and that the cons
 Nothing here loads onnxruntime, so that `covey status` is quick.
 """
 
+import time
 from collections import Counter
 
 import msgspec
 
+from aggregator.fleet.job_list import find_job, read_jobs
 from aggregator.fleet.roster import Device, FleetState
-from aggregator.jobs.records import Participation, Progress, Question, RolloutState, RunState
-from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
+from aggregator.jobs.live_quality import unknown_classes
+from aggregator.jobs.records import Participation, Progress, Question, RolloutState
+from aggregator.jobs.releases import ReleaseRecord
 from aggregator.moments import moment
 from aggregator.monitoring.device_status import (
     STATES,
@@ -19,17 +22,20 @@ from aggregator.monitoring.device_status import (
     describe_device,
     traffic_of,
 )
+from aggregator.monitoring.health import Alert, Health, health_of, read_alerts
+from aggregator.monitoring.job_state import JobState
+from aggregator.monitoring.live import LiveStatus, read_live
 from aggregator.monitoring.privacy import PrivacyStatus, read_privacy
 from aggregator.overrides import read_overrides
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.logs.names import listed
-from covey.operator_log import read_notes
 from covey.state.records import Records
 from covey.wire.instructions import Train
 
 _NO_JOB = "a gateway that has no job yet"
 _PINNED = "releases are held by a rollback or a pin: no new one ships until `covey unpin`"
+_RETIRED = "this job is retired. `covey apply` brings it back"
 _DROPPED = "garbage", "replayed", "throttled"
 
 
@@ -67,8 +73,13 @@ class Budget(msgspec.Struct):
 class Status(msgspec.Struct):
     """The document of `covey status --json`."""
 
+    health: Health
+    alerts: list[Alert]
+    """With `health`, of the fleet and all its jobs. The rest is of one job."""
     name: str
+    jobs: list[str]
     task: str
+    revision: int
     running: bool
     console: str | None
     round: int
@@ -79,6 +90,8 @@ class Status(msgspec.Struct):
     waiting: str | None
     train_loss: float | None
     release: int | None
+    live: LiveStatus
+    unknown_classes: dict[str, int]
     cohorts: dict[str, int]
     """The live release of each cohort that has its own."""
     pinned: bool
@@ -115,36 +128,69 @@ def _solved_without(roster: list[Device], parts: list[Participation], job: Job) 
     return [f"the model was solved without {len(missing):,} device(s): {listed(missing)}.{way}"]
 
 
-def read_status(records: Records, *, running: bool) -> Status:
-    job, fleet = records.get("job", Job), records.need("fleet", FleetState)
-    run, progress = (
-        records.get("run", RunState) or RunState(),
-        records.get("progress", Progress) or Progress(),
+def read_status(
+    records: Records, *, running: bool, job: str | None = None, now: float | None = None
+) -> Status:
+    """`job` is a name, and by default the first. `now` is for a fleet in virtual time."""
+    everyone = records.each("device/", Device)
+    known = sorted((x for x in everyone if not x.erased), key=lambda x: (x.revoked, x.name))
+    chosen, jobs = find_job(records, job), read_jobs(records)
+    states = {each: JobState(each, records, known) for each in jobs or [chosen]}
+    active = [states[each] for each in jobs if not each.retired]
+    alerts = read_alerts(records, known, active, running=running, now=now or time.time())
+    return _status_of(states[chosen], records, everyone, [*states.values()], alerts, running)
+
+
+def _status_of(
+    state: JobState,
+    whole: Records,
+    everyone: list[Device],
+    states: list[JobState],
+    alerts: list[Alert],
+    running: bool,
+) -> Status:
+    records, job, run, progress, releases = (
+        state.records,
+        state.job,
+        state.run,
+        state.progress,
+        state.releases,
     )
-    rollout, releases = (
+    fleet, rollout = (
+        whole.need("fleet", FleetState),
         records.get("rollout", RolloutState) or RolloutState(),
-        ReleaseStore(records),
     )
-    roster = sorted(records.each("device/", Device), key=lambda each: (each.revoked, each.name))
-    known = {each.address: each for each in records.each("participant/", Participation)}
-    parts = [known.get(each.address) or Participation(each.address) for each in roster]
+    members = [] if state.retired else state.members
+    roster, parts = [each.device for each in members], [each.part for each in members]
     open_rounds, owing = _open_rounds(records, progress)
-    devices = [describe_device(*pair, owing, 0) for pair in zip(roster, parts, strict=True)]
+    dense = Counter[str]()  # Traffic is the fleet's, and so is what it is compared with.
+    for each in states:
+        dense.update({address: part.dense for address, part in each.parts.items()})
+    devices = [
+        describe_device(x.device, x.part, owing, state.number, dense[x.device.address])
+        for x in members
+    ]
     enrolled = [each for each in devices if each.state != "revoked"]
     serving = Counter(each.release for each in enrolled if each.release)
     live, newest, current = releases.live, releases.newest, releases.entries.get(rollout.current)
     refusals, link = (
-        records.get("refusals", dict[str, str]) or {},
+        whole.get("refusals", dict[str, str]) or {},
         job.link if job else LinkSettings(),
     )
     unsolved = _solved_without(roster, parts, job) if job and not open_rounds else []
     return Status(
+        health=health_of(alerts),
+        alerts=alerts,
         name=job.name if job else _NO_JOB,
+        jobs=[each.name for each in states if each.job and not each.retired],
+        revision=state.term.revision,
+        live=read_live(state),
+        unknown_classes=unknown_classes(each.part for each in state.enrolled),
         task=job.model.task if job else "",
         running=running,
-        console=(records.get("console", str) or None) if running else None,
+        console=(whole.get("console", str) or None) if running else None,
         round=progress.round,
-        rounds=job.train.rounds if job else 0,
+        rounds=state.last_round,
         open_rounds=open_rounds,
         done=run.done,
         paused=run.paused,
@@ -159,12 +205,17 @@ def read_status(records: Records, *, running: bool) -> Status:
         candidate=_describe(newest) if newest and newest.state != "live" else None,
         rollout=_shipping(current, rollout, parts, job) if current and job else None,
         serving=dict(sorted(serving.items())),
-        notes=[_PINNED] * rollout.pinned + list(read_notes(records).values()) + unsolved,
+        notes=[
+            *[_RETIRED] * state.retired,
+            *[_PINNED] * rollout.pinned,
+            *state.notes.values(),
+            *unsolved,
+        ],
         overrides={key: each.value for key, each in read_overrides(records).items()},
-        traffic=traffic_of(roster, sum(each.dense for each in parts)),
+        traffic=traffic_of(everyone, dense.total()),
         budget=Budget(round(link.budget_mb * 1e6), link.budget_period) if link.budget_mb else None,
         idle_mb_per_month=link.idle_bytes_a_month / 1e6,
-        privacy=read_privacy(records) if job else None,
+        privacy=read_privacy(records, whole) if job else None,
         dropped=dict.fromkeys(_DROPPED, 0) | fleet.dropped,
         refused=[{"id": name, "reason": reason} for name, reason in refusals.items()],
         states=dict.fromkeys(STATES, 0) | Counter(each.state for each in devices),

@@ -41,9 +41,10 @@ _NAME = "events.out.tfevents.{}.covey"
 class EventLog:
     """Copies the figures of rounds and candidates into event files in `folder`/tensorboard."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run: str = "") -> None:
+        """Each job after the first is a `run` of its own."""
         # tensorboardX would take a relative path that starts with "s3:" for a bucket.
-        self._folder = folder.absolute() / FOLDER
+        self._folder = folder.absolute() / FOLDER / run
         self._file: _EventFile | None = None
         self._round = self._serial = 0
 
@@ -68,7 +69,7 @@ class EventLog:
 
     def _begin(self, after: Path | None) -> "_EventFile":
         """Start a new file. Only `after` is kept: TensorBoard stops if its open file is deleted."""
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         for old in set(self._folder.glob(_NAME.format("*"))) - {after}:
             old.unlink()
         now = time.time()

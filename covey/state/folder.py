@@ -168,12 +168,21 @@ class Database:
             migrate(records, owner, self._version())
             self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             self.commit_saves(records.drain())
-            with suppress(sqlite3.OperationalError):  # It needs room, and can wait for no reader.
-                # What a migration drops must not linger in free pages or in the journal.
-                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+            self.scrub()
         finally:
             if lock:
                 lock.close()
+
+    def scrub(self) -> None:
+        """So that nothing that was deleted lingers in free pages or in the journal."""
+        with suppress(sqlite3.OperationalError):  # It needs room, and can wait for no reader.
+            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def copy_to(self, folder: Path) -> None:
+        """As it stands at one instant, whatever its owner is writing."""
+        (folder / DATABASE).touch(0o600)
+        with self._explained(), closing(sqlite3.connect(folder / DATABASE)) as copy:
+            self._db.backup(copy)
 
     def _version(self) -> int:
         return int(self._db.execute("PRAGMA user_version").fetchone()[0])

@@ -129,6 +129,14 @@ def _aggregator_to_2(records: Records) -> None:
     _keep_data_edit(records)
 
 
+def _unpacked(kit: bytes) -> Any:
+    """The plan and the profile."""
+    plain = kit[4:]
+    if int.from_bytes(kit[:4]):
+        plain = lzma.decompress(plain, lzma.FORMAT_RAW, filters=_KIT_FILTERS)
+    return msgspec.msgpack.decode(plain)
+
+
 def _keep_data_edit(records: Records) -> None:
     """In format 1 an edit to `[data]` reached open rounds and queries with no revision to name it.
 
@@ -137,10 +145,7 @@ def _keep_data_edit(records: Records) -> None:
     job, kit, polls = _read(records, "job"), records.get_bytes("revision"), records.names("poll/")
     if not (job and kit and polls):
         return
-    plain = kit[4:]
-    if int.from_bytes(kit[:4]):
-        plain = lzma.decompress(plain, lzma.FORMAT_RAW, filters=_KIT_FILTERS)
-    (*_, metadata), _ = msgspec.msgpack.decode(plain)  # The plan, and the profile.
+    (*_, metadata), _ = _unpacked(kit)
     if job["data"] == msgspec.json.decode(metadata["covey.data"]):
         return
     settings = msgspec.json.encode(job["data"])
@@ -210,6 +215,10 @@ def _list_job(records: Records) -> None:
     """Before format 3 a fleet had one job, which becomes job 0."""
     if job := _read(records, "job"):
         records.put("jobs", [{"number": 0, "name": job["name"]}])
+    entries = records.names("entry/")
+    classes = _unpacked(records.need_bytes("revision"))[1][2] if entries else []
+    for key in entries:
+        records.put(key, _read(records, key) | {"classes": classes})
     for key in records.names("device/"):
         fields = _read(records, key)
         account = _split_off(fields, ("receipt", "unacknowledged", "needs_bytes"))

@@ -13,6 +13,9 @@ from covey.errors import InputError
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 """Addresses to listen on everywhere, each with the one by which this machine reaches it."""
 
+CHAIN_OID = "2.25.188207347109427360741962931605238427841"
+"""Of the extension in which a supervised broker's certificate carries the fleet's chain of keys."""
+
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name.
 
@@ -95,6 +98,16 @@ def key_pin(certificate: bytes) -> bytes:
     return hashlib.sha256(
         key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
     ).digest()
+
+
+def chains_in(certificate: bytes) -> list[bytes]:
+    """The fleet's chain of keys, if a DER certificate carries it."""
+    from cryptography import x509
+
+    with contextlib.suppress(ValueError, x509.DuplicateExtension):
+        extensions = x509.load_der_x509_certificate(certificate).extensions
+        return [x.value.public_bytes() for x in extensions if x.oid.dotted_string == CHAIN_OID]
+    return []
 
 
 def parse_url(url: str) -> Endpoint:

@@ -22,11 +22,20 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from covey.backoff import backoff
 from covey.errors import CoveyError
-from covey.events import Connected, Disconnected, Failure, LinkEvent, LinkFailed, Publish, Received
+from covey.events import (
+    Connected,
+    Disconnected,
+    Failure,
+    KeysShown,
+    LinkEvent,
+    LinkFailed,
+    Publish,
+    Received,
+)
 from covey.reactor import Reactor
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
-from covey.wire.endpoint import Endpoint, key_pin
+from covey.wire.endpoint import Endpoint, chains_in, key_pin
 
 _HANDSHAKE_SECONDS = 30.0
 _STABLE_SECONDS = 10.0
@@ -182,7 +191,8 @@ class Link:
         self._fail(cause, fix, how)
 
     def _on_open(self, opened: Any, endpoint: Endpoint) -> None:
-        if endpoint.pin and key_pin(opened.getpeercert(binary_form=True)) != endpoint.pin:
+        if endpoint.pin and key_pin(shown := opened.getpeercert(binary_form=True)) != endpoint.pin:
+            self._events += map(KeysShown, chains_in(shown))
             raise CoveyError(
                 "its TLS key is not the one in the join token",
                 "Get a new token with `covey token`.",

@@ -51,6 +51,8 @@ class Join(Record, frozen=True, tag=1):
     """A hash of the password that the device will give a supervised broker."""
     trial: bool = False
     """It only asks whether it would be let in, for `covey doctor`. Nothing is recorded."""
+    erased: bool = False
+    """It was forgotten, and has erased its readings and models."""
 
 
 class Welcome(Record, frozen=True, tag=2):
@@ -58,7 +60,9 @@ class Welcome(Record, frozen=True, tag=2):
 
     refusal: Text = ""
     settings: bytes = b""
-    """The job's, in answer to a trial."""
+    """The first job's, in answer to a trial."""
+    erase: bool = False
+    """The device has been forgotten, and is to erase all that it holds."""
 
 
 class Verdict(enum.IntEnum):
@@ -223,6 +227,8 @@ class Order(Record, frozen=True, tag=4):
     """The job is retired, or is not for this device: stop serving it, and erase it."""
     labels: Blob | None = None
     """All its labels from the centre."""
+    erase: bool = False
+    """As in `Welcome`."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:

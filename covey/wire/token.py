@@ -19,7 +19,7 @@ from covey.wire.messages import Ticket
 _PREFIX = "covey1_"
 
 
-class Token(Record, frozen=True):
+class Token(Record, frozen=True, omit_defaults=True):
     """A join token."""
 
     broker: str
@@ -37,6 +37,12 @@ class Token(Record, frozen=True):
     """If `key` is a gateway's: the aggregator's key, which alone can sign a release."""
     exchange_key: bytes = b""
     """The aggregator's X25519 key. A device whose token has none asks for it."""
+    version: int = 0
+    """Of the fleet's keys: see `roots.py`."""
+    root: bytes = b""
+    """Empty if `key` is the root key too."""
+    authority_version: int = 0
+    authority_root: bytes = b""
 
     def __repr__(self) -> str:
         return f"Token(fleet={self.fleet!r})"

@@ -26,6 +26,9 @@ def _paragraph(text: str) -> str:
 
 def _section(name: str, command: click.Command) -> list[str]:
     context = click.Context(command, info_name=name)
+    if isinstance(command, click.Group):
+        parts = sorted(command.commands.items())
+        return [line for word, each in parts for line in _section(f"{name} {word}", each)]
     usage = " ".join(["covey", name, *command.collect_usage_pieces(context)[1:]])
     about = inspect.cleandoc(command.help or "").split("\n\n")
     lines = [f"## `{usage}`\n", *(f"{_paragraph(each)}\n" for each in about)]

@@ -11,11 +11,10 @@ from covey.data import Payload
 from covey.data.columns import ColumnNames
 from covey.data.payload_rows import PayloadRows
 from covey.errors import CoveyError, GarbageError
-from covey.events import Received
+from covey.events import KeysShown, Received
 from covey.job.data import Data
 from covey.reactor import Reactor
 from covey.state.records import MemoryStore, Records
-from covey.wire.endpoint import Endpoint
 from covey.wire.envelope import Signer
 from covey.wire.link import Dial, Link
 from covey.wire.messages import Welcome
@@ -24,7 +23,8 @@ from edge_agent.serving.connection import Message, subscribe
 from edge_agent.serving.places import Topic
 from edge_agent.session.enrolment import DeviceEnrolment
 from edge_agent.session.identity import Identity
-from edge_agent.settings import with_login
+from edge_agent.session.trust import DeviceTrust
+from edge_agent.settings import Route, with_login
 
 ANSWER_SECONDS = 10.0
 _REPEAT_SECONDS = 2.0
@@ -41,15 +41,21 @@ class Call:
     welcome: Welcome | None = None
 
 
-def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
-    endpoint, reactor = with_login(endpoint, identity), Reactor()
-    enrolment = DeviceEnrolment(identity, Signer(identity.secret), Records(MemoryStore()))
+def call_fleet(route: Route, identity: Identity, *, erased: bool = False) -> Call:
+    """It asks whether it would be let in; or once forgotten, says that it is `erased`."""
+    signer, reactor = Signer(identity.secret), Reactor()
+    trust = DeviceTrust(identity.trusted, signer.scheme)
+    enrolment = DeviceEnrolment(identity, trust, signer, Records(MemoryStore()))
     link, call, ask_at, give_up = Link(reactor), Call(), 0.0, math.inf
-    link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), _KEEPALIVE))
     try:
         while call.welcome is None and reactor.now() < give_up:
+            endpoint = with_login(route.to(trust.trust), trust.token, identity.secret)
+            link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), _KEEPALIVE))
             for event in link.poll():
-                if isinstance(event, Received):
+                if isinstance(event, KeysShown):
+                    with contextlib.suppress(GarbageError):
+                        link.failures -= enrolment.follow(event.chain)
+                elif isinstance(event, Received):
                     with contextlib.suppress(GarbageError):
                         match enrolment.open(Lane.WELCOME, event.payload):
                             case None:
@@ -61,7 +67,7 @@ def call_fleet(endpoint: Endpoint, identity: Identity) -> Call:
                 call.fault = link.fault
                 break
             if link.connected and reactor.now() >= ask_at:
-                link.publish(enrolment.request(trial=True))
+                link.publish(enrolment.request(trial=not erased, erased=erased))
                 ask_at = reactor.now() + _REPEAT_SECONDS
                 give_up = min(give_up, reactor.now() + ANSWER_SECONDS)
             reactor.wait(0 if call.welcome else link.wake_at)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -158,14 +158,15 @@ class _Examination:
     def fleet(self) -> Iterator[Finding]:
         from covey.device_settings import unpack_settings
         from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
+        from edge_agent.settings import Route
 
         flags, identity = self._flags, self._identity()
-        token, name = identity.token, identity.name
+        token, name = identity.trusted.token, identity.name
         yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
         try:
-            endpoint = parse_url(flags.broker or token.broker)
-            endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
-            call = call_fleet(endpoint, identity)
+            given = parse_url(flags.broker) if flags.broker else None
+            route = Route(given, flags.ca, flags.certificate, flags.key)
+            endpoint, call = route.to(identity.trusted), call_fleet(route, identity)
         except CoveyError as error:
             yield _failed("broker", error)
             return
@@ -197,7 +198,7 @@ class _Examination:
         flags = self._flags
         token = settings.read_token(flags.join) if flags.join else None
         with tempfile.TemporaryDirectory() as scratch:
-            for file in ("token", "id", DEVICE_KEY):
+            for file in ("token", "id", "keys", DEVICE_KEY):
                 if (flags.state / file).exists():
                     shutil.copy(flags.state / file, scratch)
             try:

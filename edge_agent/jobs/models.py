@@ -40,6 +40,7 @@ class ModelStore:
     def __init__(self, records: Records, memo: Memo) -> None:
         self._records, self._memo = records, memo
         self.job: Job | None = None
+        self.authority = b""
         self.revisions = RevisionStore(records, memo)
         self.ids = [bytes.fromhex(key.partition("/")[2]) for key in records.names("weights/")]
         self._newest: tuple[bytes, bytes] | None = None
@@ -88,6 +89,7 @@ class ModelStore:
         with self._noting_fault("settings"):
             settings = self._memo(unpack_settings, content)
             self.job, self.revisions.graph = settings.job, settings.graph
+            self.authority = settings.authority
 
     def take_labels(self, content: bytes) -> None:
         self.labels, self.labels_id = unpack_labels(content), id_of(content)

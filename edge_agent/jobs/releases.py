@@ -5,10 +5,10 @@ It keeps the release before, so a rollback needs no download.
 
 import hashlib
 import math
+from collections.abc import Callable
 
 import msgspec
 
-from covey.errors import GarbageError
 from covey.events import Notice
 from covey.faults import Code, Fault
 from covey.job.release import Personal
@@ -16,7 +16,6 @@ from covey.memo import Memo
 from covey.profile import Summary
 from covey.revision import Revision
 from covey.state.records import Records
-from covey.wire.envelope import Ed25519
 from covey.wire.messages import NO_RELEASE, Release
 from edge_agent.jobs.models import ModelStore
 from edge_agent.jobs.work import Install, Installed, Personalise
@@ -39,11 +38,10 @@ class ServedRelease:
     """Rebuilds each release that is wanted, from the weights and the revision that it names."""
 
     def __init__(
-        self, records: Records, models: ModelStore, authority: bytes, scheme: Ed25519, memo: Memo
+        self, records: Records, models: ModelStore, is_signed: Callable[[Release], bool], memo: Memo
     ) -> None:
-        """`authority` is the key of the aggregator, which alone can sign a release."""
         self._records, self._models, self._memo = records, models, memo
-        self._authority, self._scheme = authority, scheme
+        self._is_signed = is_signed
         self._served = records.get("releases", _Served) or _Served()
         # Installing it again at each start mends a model file that was lost or damaged.
         self.wanted = self._served.live if self._served.live.number else None
@@ -80,10 +78,8 @@ class ServedRelease:
             return None
         self.wanted, install = None, Install(release)
         if release.number:
-            try:
-                if release != self.live:  # That was checked when it came.
-                    self._scheme.verify(self._authority, release.signature, release.signed)
-            except GarbageError:
+            # The live one was checked when it came.
+            if release != self.live and not self._is_signed(release):
                 return Installed(release, Fault(Code.UNSIGNED))
             model = models.version(release.revision, release.weights)
             file = self._memo(

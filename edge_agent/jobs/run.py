@@ -6,7 +6,7 @@ through the stages into the outbox, where the session finds it.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change
@@ -60,20 +60,25 @@ from edge_agent.jobs.work import (
     Work,
 )
 from edge_agent.session.identity import Identity
+from edge_agent.session.trust import DeviceTrust
 
 
 class DeviceJobRun:
     """Owns the job's settings, revisions and weights, the residual, the outbox and the release."""
 
     def __init__(
-        self, identity: Identity, signer: Signer, survey_every: float, memo: Memo, records: Records
+        self,
+        identity: Identity,
+        trust: DeviceTrust,
+        signer: Signer,
+        survey_every: float,
+        memo: Memo,
+        records: Records,
     ) -> None:
-        token, self._identity = identity.token, identity
+        token, self._identity, self._trust = identity.token, identity, trust
         self.models = models = ModelStore(records, memo)
         self.outbox = Outbox(records)
-        self.release = ServedRelease(
-            records, models, token.authority or token.key, signer.scheme, memo
-        )
+        self.release = ServedRelease(records, models, trust.is_signed, memo)
         self._personal = PersonalSchedule(models, self.release)
         self._readiness, self.live, self._now = Readiness(survey_every), LiveReport(records), 0.0
         self._said_unknown: dict[str, int] | None = None
@@ -167,6 +172,9 @@ class DeviceJobRun:
         if not models.take_settings(content):
             return
         self._readiness.survey_again(forget=True)
+        if models.authority:
+            with suppress(GarbageError):
+                self._trust.follow_authority(models.authority)
         if graph != models.revisions.graph:
             self._work_is_void, self._answer_is_due = self._working is not None, False
             self.outbox.forget_training()

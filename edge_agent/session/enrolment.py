@@ -2,14 +2,17 @@
 
 import msgspec
 
+from covey.errors import GarbageError
 from covey.events import Publish
 from covey.state.records import Records
 from covey.wire.envelope import Signer
 from covey.wire.handshake import KEY_REQUEST, read_key_offer, seal_join
 from covey.wire.messages import Join, Message
+from covey.wire.roots import CHAIN
 from covey.wire.token import hash_password, join_proof, password_of
 from covey.wire.topics import Lane, address_of, topic
 from edge_agent.session.identity import Identity
+from edge_agent.session.trust import DeviceTrust
 
 
 class _Stored(msgspec.Struct):
@@ -24,36 +27,53 @@ class _Stored(msgspec.Struct):
 class DeviceEnrolment:
     """Asks to join, and then seals, opens and numbers the device's messages."""
 
-    def __init__(self, identity: Identity, signer: Signer, records: Records) -> None:
-        self._identity, self._signer, self._records = identity, signer, records
+    def __init__(
+        self, identity: Identity, trust: DeviceTrust, signer: Signer, records: Records
+    ) -> None:
+        self._identity, self._trust, self._signer, self._records = identity, trust, signer, records
         self.address = address_of(signer.public)
         self._stored = records.get("session", _Stored) or _Stored()
-        token = identity.token
+        token = trust.token
         self._terms = token.ticket.serial + identity.name.encode()
         known = self._stored.exchange_key if self._stored.aggregator_key == token.key else b""
         self.welcomed = bool(known) and self._stored.enrolled_with == self._terms
-        self._exchange_key = token.exchange_key or known
-        self._channel = signer.channel(self._exchange_key) if self._exchange_key else None
+        self._use(token.exchange_key or known)
+
+    def _use(self, exchange_key: bytes) -> None:
+        self._exchange_key = exchange_key
+        self._channel = self._signer.channel(exchange_key) if exchange_key else None
+
+    def follow(self, chain: bytes) -> bool:
+        """True if it brings newer keys or a new address. Raises `GarbageError` if it is forged."""
+        if newer := self._trust.follow(chain):
+            self._use(self._trust.token.exchange_key)
+            if self.welcomed:
+                self.on_welcome()
+        return newer
 
     def topic(self, lane: Lane) -> str:
         return topic(self._identity.token.fleet, self.address, lane)
 
-    def request(self, *, trial: bool = False) -> Publish:
+    def request(self, *, trial: bool = False, erased: bool = False) -> Publish:
         """To join, or first for the aggregator's exchange key, if it lacks that."""
         name, me, key = self.topic(Lane.JOIN), self._identity, self._signer.public
         if self._channel is None:
             return Publish(name, KEY_REQUEST)
-        login = hash_password(password_of(me.secret)) if me.token.password and not trial else b""
-        proof = join_proof(me.token.secret, key, me.name)
-        join = Join(me.name, key, me.token.ticket, proof, login, trial)
+        token = self._trust.token
+        login = hash_password(password_of(me.secret)) if token.password and not trial else b""
+        proof = join_proof(token.secret, key, me.name)
+        join = Join(me.name, key, token.ticket, proof, login, trial, erased)
         return Publish(name, seal_join(self._signer, self._channel, name, join))
 
     def open(self, lane: Lane, payload: bytes) -> Message | None:
-        """None if it was the aggregator's exchange key. Raises `GarbageError` for all else."""
+        """None if it brought the key to speak with. Raises `GarbageError` if it is of no use."""
+        if payload[:1] == CHAIN:
+            if not self.follow(payload):
+                raise GarbageError("it has those keys already")
+            return None
         if self._channel:
             return self._channel.open(self.topic(lane), payload)
-        self._exchange_key = read_key_offer(payload, self._identity.token, self._signer.scheme)
-        self._channel = self._signer.channel(self._exchange_key)
+        self._use(read_key_offer(payload, self._trust.token, self._signer.scheme))
         return None
 
     def seal(self, message: Message) -> Publish:
@@ -64,7 +84,7 @@ class DeviceEnrolment:
     def on_welcome(self) -> bool:
         """Whether the device is new to the fleet under this token."""
         new, self.welcomed = self._stored.enrolled_with != self._terms, True
-        key = self._identity.token.key
+        key = self._trust.token.key
         self._stored = _Stored(self._terms, self._stored.seq, key, self._exchange_key)
         self._records.put("session", self._stored)
         return new

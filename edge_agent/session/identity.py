@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from covey.wire.token import Token
+from edge_agent.session.trust import Trust, newer
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,9 @@ class Identity:
     """The names of those that its owner will have no part in."""
     route: bytes = b""
     """A digest of how it reaches its broker. With another, a refused device tries at once."""
+    trust: Trust | None = None
+    """What it has learned of the fleet's keys and address since it was given a token."""
+
+    @property
+    def trusted(self) -> Trust:
+        return newer(self.trust, self.token)

@@ -9,6 +9,7 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from covey.events import (
     Connected,
     Disconnected,
     Failure,
+    KeysShown,
     LinkEvent,
     LinkFailed,
     Notice,
@@ -39,8 +41,14 @@ from edge_agent.session.identity import Identity
 from edge_agent.session.meter import Meter
 from edge_agent.session.retries import Retries
 from edge_agent.session.schedule import CallSchedule
+from edge_agent.session.trust import DeviceTrust
 
 _WORTH_SAYING = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    """An effect: the fleet has forgotten the device, which must stop, and erase what it holds."""
 
 
 class SessionJob(Protocol):
@@ -113,6 +121,7 @@ class Session:
     def __init__(
         self,
         identity: Identity,
+        trust: DeviceTrust,
         signer: Signer,
         jobs: SessionJobs,
         records: Records,
@@ -120,7 +129,8 @@ class Session:
         now: float,
     ) -> None:
         self._identity, self._jobs, self._records = identity, jobs, records
-        self._enrolment = DeviceEnrolment(identity, signer, records)
+        self._enrolment = DeviceEnrolment(identity, trust, signer, records)
+        self._trust = trust
         self.address = self._enrolment.address
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)
@@ -135,8 +145,8 @@ class Session:
         """The jobs that owe a ping a report."""
         self._heard_from: set[int] = set()
         """The jobs that have reported since the heartbeat was last put off."""
-        self._said_link = (0, 0)
-        self._effects: list[Publish | Notice] = []
+        self._said_link, self._keys_shown = (0, 0), False
+        self._effects: list[Publish | Notice | Forgotten] = []
         if wait := self._retries.held_for(now):
             self._back_off(wait, "the fleet did not let this device in before it restarted", now)
 
@@ -144,6 +154,10 @@ class Session:
     def enrolled(self) -> bool:
         """Whether it speaks on its own topics, rather than asks to join."""
         return self._enrolment.welcomed and not self._retries.rejoining
+
+    @property
+    def unanswered_calls(self) -> int:
+        return self._retries.calls
 
     @property
     def inbox(self) -> str:
@@ -166,7 +180,7 @@ class Session:
         downloads = self._downloads.values() if self._deliveries and self.schedule.connected else ()
         return min(self.schedule.wake_at, self._retries.wake_at, *(x.retry_at for x in downloads))
 
-    def drain(self) -> list[Publish | Notice]:
+    def drain(self) -> list[Publish | Notice | Forgotten]:
         effects, self._effects = self._effects, []
         return effects
 
@@ -179,6 +193,11 @@ class Session:
                 with contextlib.suppress(GarbageError):  # Anyone on the broker can send that.
                     job = self._on_message(self._enrolment.open(self._lane, event.payload), now)
                 self._meter.message(event.topic, event.payload, now, job)
+            case KeysShown():
+                with contextlib.suppress(GarbageError):
+                    self._keys_shown = self._enrolment.follow(event.chain)
+            case LinkFailed() if self._keys_shown:  # It was for the old pin.
+                self._keys_shown = False
             case Connected():
                 self.schedule.on_connected(now)
                 for download in self._downloads.values():
@@ -193,7 +212,10 @@ class Session:
     def _on_message(self, message: Message | None, now: float) -> int:
         """Returns the job that it was about."""
         match message:
-            case None:  # It has the aggregator's exchange key, and can now ask to join.
+            case Welcome(erase=True) | Order(erase=True):
+                self._effects.append(Forgotten())
+                self.schedule.hang_up(0, now)
+            case None:  # It has a new key to speak with.
                 self.schedule.call_now(now)
             case Welcome(refusal="", settings=b""):
                 self._on_welcome(now)
@@ -273,6 +295,7 @@ class Session:
         if not self._unanswered & self._jobs.runs.keys():
             self.schedule.answered()
         self._retries.answered(now)
+        self._trust.on_answered()
         if order.dismissal:
             self._effects.append(Notice(f"the aggregator refuses: {order.dismissal}", True))
             return

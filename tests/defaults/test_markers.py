@@ -15,7 +15,7 @@ from support.logs import job_text, make_job, write_log
 from support.processes import COVEY
 from support.wiretap import Wiretap
 
-from aggregator.tokens import KEY_FILE
+from aggregator.key_file import KEY_FILE
 from covey.faults import SEE_LOG, Code, Fault
 from covey.wire.messages import Report
 from edge_agent.jobs.work import Failed, Fit, Hold, Install, Installed, ServingNews

@@ -5,6 +5,7 @@ from support.logs import job_text
 from support.processes import covey, covey_json, free_port
 
 from aggregator.brokers.choice import BrokerFlags, choose
+from aggregator.fleet.keys import FleetKeys
 from covey.errors import InputError
 
 
@@ -91,7 +92,9 @@ def test_a_mistyped_unset_and_an_override_that_no_longer_fits_are_refused(job, s
 )
 def test_the_address_for_devices_outlasts_a_start_without_it(flags, tmp_path):
     def location(last, **flags):
-        return choose(BrokerFlags(**flags), tmp_path, "fleet", bytes(32), last).location
+        return choose(
+            BrokerFlags(**flags), tmp_path, "fleet", bytes(32), FleetKeys(0, b"", b""), last
+        ).location
 
     first = location(None, **flags, advertise="fleet.test:1883")
     assert location(first, **flags).url == "mqtt://fleet.test:1883"
@@ -101,7 +104,14 @@ def test_the_address_for_devices_outlasts_a_start_without_it(flags, tmp_path):
 
 def test_a_new_port_keeps_mosquitto_and_the_advertised_host(tmp_path):
     flags = BrokerFlags("mosquitto", "127.0.0.1:18830", "fleet.test:18830")
-    first = choose(flags, tmp_path, "fleet", bytes(32), None).location
-    moved = choose(BrokerFlags(listen="127.0.0.1:18831"), tmp_path, "fleet", bytes(32), first)
+    first = choose(flags, tmp_path, "fleet", bytes(32), FleetKeys(0, b"", b""), None).location
+    moved = choose(
+        BrokerFlags(listen="127.0.0.1:18831"),
+        tmp_path,
+        "fleet",
+        bytes(32),
+        FleetKeys(0, b"", b""),
+        first,
+    )
 
     assert moved.location.url == "mqtts://fleet.test:18831"

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from aggregator.tokens import KEY_FILE
+from aggregator.key_file import KEY_FILE
 from covey.events import Save
 from covey.state.folder import Database
 

@@ -1,9 +1,17 @@
 """A small fleet in virtual time, with handles to reach into it."""
 
-from aggregator.controls import Reply, Request
+import math
+
+from msgspec.structs import replace
+
+from aggregator.controls import Apply, Delegate, Propose, Reply, Request
+from aggregator.fleet.job_list import find_job
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
+from covey.compiler.proposal import fit_proposal
 from covey.datasets import open_dataset
+from covey.wire.envelope import Signer
+from covey.wire.roots import DIGEST_BYTES, Root, SignedRoot
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
@@ -26,9 +34,41 @@ class TappedWorld(OpenWorld):
         return super().delays(message)
 
 
+def proposal(run, model):
+    own = run.revisions.current
+    blank = own.render(run.history.weights(run.rounds.progress.head), 0, {})
+    packed, _ = fit_proposal(model, "model.onnx", run.settings.job, own, blank)
+    return Propose("model.onnx", packed, own.graph, job=run.name)
+
+
+def rotation(host, root=None, new_root=None):
+    """The next online key of an aggregator or a gateway, and the request that makes it so."""
+    keys = host.core.fleet.keys
+    online = Signer(secret := host.world.secret(f"aggregator {keys.key.hex()}"))
+    own = new_root or root or online
+    runs = getattr(host.core, "runs", {}).values()
+    out = [
+        x for run in runs for x in run.releases.entries.values() if x.state in ("live", "canary")
+    ]
+    released = tuple(each.release.digest[:DIGEST_BYTES] for each in out)
+    new = Root(keys.version + 1, keys.key, own.public, online.public, online.exchange_key)
+    link = SignedRoot.of(replace(new, released=released), root or Signer(host.secret), own)
+    return secret, Delegate(link)
+
+
+def rotate(host, root=None, new_root=None):
+    secret, control = rotation(host, root, new_root)
+    host.feed(Request("test", control))
+    if (reply := host.records.need("reply/test", Reply)).fix is None:
+        host.secret = secret
+        host.start()
+    return reply
+
+
 class Fleet:
-    def __init__(self, job, logs=None):
-        self.world = TappedWorld(job.train.seed)
+    def __init__(self, job, logs=None, survey_every=math.inf):
+        """With `survey_every`, devices look at their logs again and again, as real ones do."""
+        self.world, self.survey_every = TappedWorld(job.train.seed), survey_every
         self.notices = []
         self.aggregator = AggregatorHost(self.world, job)
         self.aggregator.on_notice = lambda notice: self.notices.append(notice.text)
@@ -47,7 +87,7 @@ class Fleet:
             lambda job: open_dataset(logs, job, needs_windows=False),
             self._runtime,
         )
-        host.notices = []
+        host.notices, host.survey_every = [], self.survey_every
         host.on_notice = lambda notice: host.notices.append(notice.text)
         self.devices.setdefault(name, host)
         host.start()
@@ -67,7 +107,7 @@ class Fleet:
 
     @property
     def status(self):
-        return read_status(self.aggregator.records, running=True)
+        return read_status(self.aggregator.records, running=True, now=self.aggregator.now)
 
     @property
     def lineage(self):
@@ -99,6 +139,26 @@ class Fleet:
     def control(self, control):
         self.aggregator.feed(Request("test", control))
         return self.aggregator.records.need("reply/test", Reply)
+
+    def apply(self, job):
+        reply = self.control(Apply(job))
+        assert reply.fix is None, reply
+        return reply
+
+    def status_of(self, job):
+        return read_status(self.aggregator.records, running=True, job=job, now=self.aggregator.now)
+
+    def records_of(self, job):
+        return find_job(self.aggregator.records, job).records(self.aggregator.records)
+
+    def alerts(self):
+        return {each.kind: each for each in self.status.alerts}
+
+    def propose(self, model, job=None):
+        return self.control(proposal(self.core.runs[job] if job else self.core.run, model))
+
+    def rotate(self, root=None, new_root=None):
+        return rotate(self.aggregator, root, new_root)
 
     def sent(self, kind, name=None):
         """Every message of a kind so far, to or from one device if it is named."""

@@ -1,9 +1,11 @@
 """Gateways in virtual time. They share the world's one broker, each with its own topics."""
 
+import dataclasses
 import random
 
 from covey.events import Connected, Disconnected, Received
 from edge_agent.session.identity import Identity
+from edge_agent.session.trust import Trusted
 from edge_gateway.core import FromUplink, Gateway, ToUplink
 from simulations.virtual import AggregatorHost, Host
 
@@ -38,7 +40,9 @@ class GatewayHost(AggregatorHost):
         self.feed(Connected())
 
     def apply(self, effect):
-        if not isinstance(effect, ToUplink):
+        if isinstance(effect, Trusted):
+            self.identity = dataclasses.replace(self.identity, trust=effect.trust)
+        elif not isinstance(effect, ToUplink):
             super().apply(effect)
         elif self.uplink.subscribed:
             super().apply(effect.message)

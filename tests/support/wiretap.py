@@ -14,7 +14,7 @@ class Wiretap:
 
     def __init__(self, *secrets):
         self.signers = [Signer(secret) for secret in secrets]
-        self.channels = {}
+        self.channels, self._exchange_keys = {}, {}
 
     def channel(self, topic):
         return self.channels[topic.rpartition("/")[0]]
@@ -24,11 +24,18 @@ class Wiretap:
         if parse(topic)[1] != Lane.JOIN:
             with contextlib.suppress(GarbageError, KeyError):
                 return self.channel(topic).open(topic, payload)
+            device = topic.rpartition("/")[0]
+            for signer in self.signers if device in self._exchange_keys else ():  # It has rotated.
+                with contextlib.suppress(GarbageError):
+                    channel = signer.channel(self._exchange_keys[device])
+                    message, self.channels[device] = channel.open(topic, payload), channel
+                    return message
             return None
         for signer in self.signers:
             with contextlib.suppress(GarbageError):
                 request = open_join(signer, topic, payload)
                 self.channels[topic.rpartition("/")[0]] = request.channel
+                self._exchange_keys[topic.rpartition("/")[0]] = request.exchange_key
                 return request.join
         return None
 

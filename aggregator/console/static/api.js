@@ -1,8 +1,11 @@
 // The JSON API (docs/api.md), and the token. The token is kept for this tab alone.
 
+import { here } from "./route.js";
+
 export const NO_ANSWER = "The aggregator does not answer: it has stopped, or is out of reach";
 const KEPT_ANSWERS = 20;
 const PATIENCE_MS = 40000;
+const UPLOAD_PATIENCE_MS = 600000;
 const answers = new Map();
 let role;
 
@@ -24,7 +27,7 @@ export const token = {
 
 async function call(path, { headers = {}, ...options } = {}) {
   if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
-  const response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS), ...options, headers });
   role = response.headers.get("Covey-Role") ?? role;
   if (response.status === 401) token.forget();
   return response;
@@ -35,8 +38,13 @@ async function refusal(response) {
   return new Refusal(response.status, await response.json().catch(() => unexplained));
 }
 
+function ofJob(query = {}) {
+  const { job } = here().query;
+  return new URLSearchParams(job === undefined ? query : { job, ...query });
+}
+
 export async function read(name, query = {}) {
-  const path = `api/${name}?${new URLSearchParams(query)}`;
+  const path = `api/${name}?${ofJob(query)}`;
   const known = answers.get(path);
   const response = await call(path, { headers: known ? { "If-None-Match": known.tag } : {} });
   if (response.status === 304) return known.document;
@@ -50,16 +58,19 @@ export async function read(name, query = {}) {
 
 export const readHealth = async () => (await call("healthz")).json();
 
-export async function operate(name, fields) {
-  const headers = { "Content-Type": "application/json" };
-  const response = await call(`api/${name}`, { method: "POST", headers, body: JSON.stringify(fields) });
+/** With a `file`, that is the body, and the fields are the query. */
+export async function operate(name, fields, file) {
+  const response = await (file
+    ? call(`api/${name}?${new URLSearchParams({ ...fields, name: file.name })}`,
+      { method: "POST", body: file, signal: AbortSignal.timeout(UPLOAD_PATIENCE_MS) })
+    : call(`api/${name}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(fields) }));
   if (!response.ok) throw await refusal(response);
   return (await response.json()).result;
 }
 
 /** A plain link could not carry the token. */
 export async function download(release) {
-  const response = await call(`api/releases/${release}/model.onnx`);
+  const response = await call(`api/releases/${release}/model.onnx?${ofJob()}`);
   if (!response.ok) throw await refusal(response);
   const href = URL.createObjectURL(await response.blob());
   Object.assign(document.createElement("a"), { href, download: `release-${release}.onnx` }).click();

@@ -12,6 +12,7 @@ const COLUMNS = [
   { title: "Operation", kind: "lead", cell: ({ operation }) => h("span.name", capital(operation)) },
   { title: "Outcome", kind: "corner", cell: ({ refused }) => (refused ? badge("refused", "bad") : badge("done", "good")) },
   { title: "Result", kind: "prose", cell: ({ result }) => prose(result) },
+  { title: "Job", cell: ({ job }) => h("bdi", job ?? "") },
   { title: "By", cell: ({ by }) => by },
   { title: "Time", kind: "number", cell: ({ time }) => h("time", { datetime: time }, date(time)) },
 ];
@@ -22,7 +23,7 @@ export const load = () => read("audit");
 export function view({ audit }, status, query) {
   const offset = Math.max(0, Number.parseInt(query.offset) || 0);
   return [
-    heading("Audit log", "Each change that an operator made: here, on the command line, or in the job."),
+    heading("Audit log", "Each change: made here, on the command line, in a job file, or by a job that follows its plant."),
     h("section.card", audit.length
       ? [table(COLUMNS, audit.toReversed().slice(offset, offset + ROWS)), pager(offset, ROWS, audit.length, (offset) => amend({ offset }))]
       : empty("Nobody has steered this fleet yet", "Approvals, rollbacks, pins, pauses, revocations, tokens and edits show here.")),

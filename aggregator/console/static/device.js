@@ -3,8 +3,8 @@
 import { read } from "./api.js";
 import { byKind } from "./cost.js";
 import { h } from "./dom.js";
-import { NONE, ago, capital, count, date, percent, sentence, size } from "./format.js";
-import { badge, banner, bar, card, empty, facts, heading, hidesCount, tags, tile, toneOf } from "./parts.js";
+import { NONE, ago, capital, count, date, figure, percent, plural, sentence, size } from "./format.js";
+import { badge, banner, bar, card, empty, facts, heading, hidesCount, prose, tags, tile, toneOf, when } from "./parts.js";
 import { link } from "./route.js";
 import * as steer from "./steer.js";
 
@@ -41,6 +41,14 @@ function driftOf({ drift, release, state }) {
   return said("none", "good", "it reports no difference between its live readings and those that its release learned.");
 }
 
+function liveOf({ last_prediction, live, unknown_classes, faults }) {
+  return card("Live", "", facts([
+    ["Last prediction", last_prediction ? when(last_prediction) : "None reported"],
+    live && [`On ${plural(live.windows, "new window")}`, live.rmse === null ? percent(live.accuracy) : `RMSE ${figure(live.rmse)}`],
+    ...Object.entries(unknown_classes).map(([name, windows]) => [["Unknown class ", h("bdi", name)], plural(windows, "window")]),
+  ]), faults.length > 0 && h("ul.troubles", faults.toReversed().map(({ time, text }) => h("li", when(time), h("p", prose(text))))));
+}
+
 export function view({ devices: [device] }, status, query) {
   if (!device) {
     return [
@@ -53,7 +61,7 @@ export function view({ devices: [device] }, status, query) {
   const others = cohort ? `Live for ${cohort}` : `The live release is ${status.release ?? "none"}`;
   const live = release === status.release ? "The live release" : others;
   return [
-    heading([h("bdi", id), badge(state)], tags(device), state !== "revoked" && steer.revoke(id)),
+    heading([h("bdi", id), badge(state)], tags(device), state !== "revoked" && steer.revoke(id), !device.gateway && steer.forget(id)),
     h("div.banners", reason && banner(toneOf(state) === "bad" ? "bad" : "warn", reason)),
     h("div.tiles",
       tile("Last contact", capital(ago(device.last_contact)), "", date(device.last_contact),
@@ -63,6 +71,7 @@ export function view({ devices: [device] }, status, query) {
       spending(device, status.budget)),
     h("div.columns",
       h("div.stack",
+        liveOf(device),
         driftOf(device),
         card("Updates", "", facts(Object.entries(OUTCOMES).map(([key, label]) => [label, count(device.updates[key])])))),
       byKind(device.traffic)),

@@ -7,12 +7,14 @@ import * as cost from "./cost.js";
 import * as device from "./device.js";
 import * as devices from "./devices.js";
 import { h, show } from "./dom.js";
+import * as jobs from "./jobs.js";
 import * as overview from "./overview.js";
 import { badge, banner, heading } from "./parts.js";
 import * as releases from "./releases.js";
 import { here, link } from "./route.js";
+import { setJob } from "./steer.js";
 
-const PAGES = new Map(Object.entries({ "": overview, devices, device, releases, cost, audit }));
+const PAGES = new Map(Object.entries({ "": overview, devices, device, releases, jobs, cost, audit }));
 const POLL_MS = 1000;
 const [top, main] = ["top", "page"].map((id) => document.getElementById(id));
 
@@ -31,6 +33,12 @@ function standing() {
   if (fault) return fault instanceof Refusal ? "" : badge("no contact", "bad");
   const { status, health } = shown;
   if (!health.connected) return badge(health.alive ? "no broker" : "stalled", "bad");
+  if (status.health === "failing") return badge("failing", "bad");
+  const doing = activity(status);
+  return status.health === "ok" ? doing : [badge("warning", "warn"), " ", doing];
+}
+
+function activity(status) {
   if (status.done) return badge("done", "good");
   if (status.paused) return badge("paused", "warn");
   if (status.rounds && status.round >= status.rounds && !status.open_rounds.length) return badge("releasing", "info");
@@ -58,7 +66,12 @@ function banners(stale) {
   return [
     !health.alive && banner("bad", "The aggregator has been busy or stuck for over a minute. See its log."),
     health.alive && !health.connected && banner("bad", "The aggregator can't reach its broker. Its log says why."),
-    page === overview && status.notes.map((note) => banner("warn", note)),
+    status.jobs.length > 1 && h("nav.legend", { "aria-label": "Jobs" }, status.jobs.map((job) =>
+      h("a.tag", { href: link(page.section ?? here().name, { job }), "aria-current": job === status.name && "true", "data-key": job }, h("bdi", job)))),
+    page === overview && [
+      status.alerts.map(({ severity, text }) => banner(severity === "failing" ? "bad" : "warn", text)),
+      status.notes.filter((note) => !status.alerts.some(({ text }) => text.includes(note))).map((note) => banner("warn", note)),
+    ],
   ];
 }
 
@@ -101,6 +114,7 @@ async function refresh() {
     const [status, health, loaded] = await Promise.all([read("status", { devices: false }), readHealth(), page.load(query)]);
     if (mine !== turn) return;
     [shown, fault] = [{ page, place, query, status, health, loaded }, null];
+    setJob(status.name);
     document.title = `${page.title} · ${status.name} · Covey`;
   } catch (error) {
     if (mine !== turn) return;

@@ -5,7 +5,7 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { NONE, ago, capital, count, figure, percent, plural, sentence, size } from "./format.js";
 import {
-  badge, bar, card, deviceKey, deviceLink, empty, enrolled, heading, liveReleases, noDevices, prose, tile, toneOf, trouble,
+  badge, bar, card, deviceKey, deviceLink, empty, enrolled, heading, liveReleases, noDevices, prose, tile, toneOf, trouble, when,
 } from "./parts.js";
 import { deployment } from "./releases.js";
 import { link } from "./route.js";
@@ -53,6 +53,22 @@ function tiles(status) {
       traffic.ratio ? `Float32 would send ${figure(traffic.ratio)}× as much` : "No update yet"));
 }
 
+/** How the live release does now, beside how it did at the gate. Each figure has its age. */
+function quality({ live, release }) {
+  const { gate, accuracy, rmse, windows, unfamiliar } = live;
+  const since = (moment) => moment && [" · ", when(moment)];
+  const unscored = live.withheld ? "Under secure aggregation, devices say only if it falls" : "No labels have come since its release";
+  const mix = Object.entries(live.mix).map(([name, share]) => `${name} ${percent(share)}`).join(", ");
+  return h("div.tiles",
+    tile("At the gate", "accuracy" in gate ? percent(gate.accuracy) : figure(gate.loss), "accuracy" in gate ? "accuracy" : "loss",
+      `Release ${release}`, since(live.gate_at)),
+    tile("Live", accuracy === null ? figure(rmse) : percent(accuracy), windows ? (rmse === null ? "accuracy" : "RMSE") : "",
+      windows ? [`On ${plural(windows, "newly labelled window")}`, since(live.labelled_at)] : unscored),
+    tile("Predicting", count(live.predicting), live.predicting === 1 ? "device" : "devices",
+      live.predicted_at ? [h("bdi", mix || "The last"), since(live.predicted_at)] : "No device has reported a prediction"),
+    tile("Unfamiliar", unfamiliar === null ? NONE : percent(unfamiliar), "", "Of recent windows, unlike any in training"));
+}
+
 function scores(releases, status) {
   const classifies = status.task === "classify";
   return chart({
@@ -94,9 +110,10 @@ function fleet(status, troubled, training) {
 
 export function view({ rounds, releases, troubled, training }, status) {
   return [
-    heading(h("bdi", status.name), `${capital(status.task)} · ${plural(enrolled(status), "device")}`,
+    heading(h("bdi", status.name), `${capital(status.task)} · ${status.revision > 1 ? `revision ${status.revision} · ` : ""}${plural(enrolled(status), "device")}`,
       status.paused ? steer.resume() : !status.done && steer.pause()),
     tiles(status),
+    status.release && quality(status),
     h("div.columns",
       chart({
         title: "Training loss", points: rounds.map((each) => [each.round, each.train_loss]), lastRound: status.round,

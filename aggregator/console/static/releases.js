@@ -27,7 +27,7 @@ function rollout({ release, round, cohort, phase, stage, stages, canaries, insta
     h("div.row",
       h("div", h("strong", release ? `Release ${release} is on its way` : `Round ${count(round)}'s candidate`),
         cohort && [" ", h("span.tag", h("bdi", cohort))], h("p", about)),
-      h("div.actions", release && steer.stop(release, live, phase === "held", pinned), phase === "held" && steer.approve(release))),
+      h("div.actions", release && phase !== "gate" && steer.stop(release, live, phase === "held", pinned), phase === "held" && steer.approve(release))),
     h("ol.steps", steps.map((label, index) =>
       h("li", { class: index < at && "passed", "aria-current": index === at && phase !== "held" && "step" }, label))));
 }
@@ -55,7 +55,7 @@ export function deployment(status, aside) {
 
 function actions(entry, status) {
   const { release, state } = entry;
-  if (!release) return "";
+  if (!entry.file_hash) return "";
   const save = button("Download", () => download(release).catch((error) => steer.toast(steer.explain(error))));
   const past = state === "superseded" || state === "rolled back";
   return h("div.actions",
@@ -64,9 +64,11 @@ function actions(entry, status) {
     save);
 }
 
-function verdict({ state, reason, release, metrics }) {
-  if (state === "held") return "It passed the gate, and waits for approval";
-  if (reason || !release) return sentence(reason ?? "");
+function verdict({ state, reason, release, metrics, evidence }) {
+  const basis = evidence && h("div.quiet", `Evidence: ${evidence}`);
+  if (state === "held") return ["It passed the gate, and waits for approval", basis];
+  if (reason || !release || state === "scoring") return [sentence(reason ?? ""), basis];
+  if (evidence) return `It passed the gate: ${evidence}`;
   if (metrics.windows) return `Scored on ${plural(metrics.windows, "held-out window")}`;
   return Object.keys(metrics).length ? "It passed the gate" : "It has no scores";
 }
@@ -79,7 +81,8 @@ export function view({ releases }, status) {
       cell: (each) => [
         h("span.name", { title: each.file_hash && `SHA-256 ${each.file_hash}` }, each.release ? `Release ${each.release}` : "Candidate"),
         each.cohort && h("span.tag", h("bdi", each.cohort)),
-        h("div.quiet.whole", `Round ${count(each.round)} · `, when(each.created)),
+        each.proposed && h("span.tag", h("bdi", each.proposed)),
+        h("div.quiet.whole", `${each.revision > 1 ? `Revision ${each.revision} · ` : ""}Round ${count(each.round)} · `, when(each.created)),
       ],
     },
     { title: "State", kind: "corner", cell: ({ state }) => badge(state) },

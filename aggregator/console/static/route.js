@@ -5,8 +5,9 @@ export function here() {
   return { name, query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
+/** A link stays with the job that is shown, unless it names another. */
 export function link(name, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== "");
+  const given = Object.entries({ job: here().query.job, ...query }).filter(([, value]) => value !== undefined && value !== "");
   return `#/${name}${given.length ? `?${new URLSearchParams(given)}` : ""}`;
 }
 

@@ -1,0 +1,164 @@
+"""Turns an operator's file into a request: a job, a finished model, or a maintenance export.
+
+Reading and checking happen in the operator's own process, so that the aggregator never waits.
+"""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from aggregator.build import build
+from aggregator.controls import Apply, Label, Propose, Reply, Request
+from aggregator.core import Aggregator
+from aggregator.fleet.hosted import at_a_gateway
+from aggregator.fleet.job_list import find_job, read_jobs
+from aggregator.fleet.roster import Device, FleetState
+from aggregator.job_file import JobFile
+from aggregator.jobs.records import Term
+from aggregator.jobs.run import JobRun
+from aggregator.key_file import load_key
+from aggregator.remote import send, snapshot
+from covey.commands.text import size
+from covey.compiler.plan import check_architecture
+from covey.compiler.proposal import MAX_BYTES, fit_proposal
+from covey.data.label_export import read_label_export
+from covey.errors import InputError
+from covey.job import Job
+from covey.job_file import named_files
+from covey.privacy.ledger import read_ledger
+from covey.revision import RevisionStore
+from covey.stages.rules import check_rule
+from covey.state.folder import Database, in_use
+from covey.state.records import Records
+
+_PROFILE_SECONDS = 60.0
+
+
+def apply_job(folder: Path, file: JobFile, by: str, *, dry_run: bool, local: bool = True) -> Reply:
+    """A job that is not `local` may name no file that the fleet's jobs do not name already."""
+    with snapshot(folder) as records:
+        if records.need("fleet", FleetState).authority:
+            raise at_a_gateway()
+        loaded = file.start(file.standing(records))
+        if not local:
+            _refuse_new_files(loaded.job, records)
+    check_architecture(loaded.job)
+    check_rule(loaded.job.aggregate)
+    control = Apply(loaded.job, loaded.overrides)
+    return _preview(folder, control) if dry_run else send(folder, control, by)
+
+
+def _files_of(job: Job) -> list[Path]:
+    return [*named_files(job).values(), *map(Path, filter(None, [job.model.start]))]
+
+
+def _refuse_new_files(job: Job, records: Records) -> None:
+    jobs = (each.records(records).need("job", Job) for each in read_jobs(records))
+    known = {path for each in jobs for path in _files_of(each)}
+    if not known.issuperset(_files_of(job)):
+        raise InputError(
+            "the job names a file, which would be read or run on the aggregator",
+            "Run `covey apply` there.",
+        )
+
+
+def _preview(folder: Path, control: Apply) -> Reply:
+    """The aggregator's own core takes the request, and what it would store is thrown away."""
+    with Database(folder, "aggregator", to_read=True) as database:
+        database.freeze()
+        core = Aggregator(None, load_key(folder, Records(database)), database, time.time())
+        before = core.runs.get(control.settings.name)
+        revision = before.settings.term.revision if before else 0
+        core.fleet.take(Request("preview", control))
+        reply = core.records.need("reply/preview", Reply)
+        if reply.fix is not None:
+            raise InputError(reply.text, reply.fix)
+        run = core.runs[control.settings.name]
+        lines, facts = _forecast(run, revised=0 < revision < run.settings.term.revision)
+        if run.settings.job.privacy.epsilon:
+            spent = read_ledger(find_job(core.records, run.name).records(core.records)).spent
+            lines.append(
+                f"Epsilon: {spent:.3g} of {run.settings.job.privacy.epsilon:g} stays spent"
+            )
+    text = "\n".join([f"Nothing is applied. It would be {reply.text}", *lines])
+    return Reply(text, facts=reply.facts | facts)
+
+
+def _forecast(run: JobRun, *, revised: bool) -> tuple[list[str], dict[str, object]]:
+    settings, devices = run.settings, len(run.participants)
+    left = max(0, settings.last_round - run.rounds.progress.round) if settings.last_round else None
+    rounds = "with no end" if left is None else f"for up to {left:,} more round(s)"
+    lines, carried, setup = [f"It trains {rounds}, among {devices:,} device(s)"], None, None
+    if run.revisions.profiling and (effect := run.revising.rehearsal()):
+        compiled = build(effect)
+        carried, setup = compiled.carried, len(compiled.revision) + compiled.weights.nbytes
+        lines.append(
+            f"Carried over: {carried:.0%} of the new model's {len(compiled.weights):,} weights"
+        )
+        lines.append(f"Each device downloads about {size(setup)} for the new model, once")
+    elif revised:
+        carried = 1.0
+        lines.append("Carried over: all the weights")
+    if (allowance := run.rounds.progress.allowance) and left != 0:
+        each = size(allowance.update + allowance.step)
+        lines.append(f"The last round cost each of its devices about {each}")
+    if revised and (live := run.releases.live):
+        lines.append(f"Release {live.number} serves until a new one wins at the gate")
+    return lines, {"carried": carried, "setup_bytes": setup, "rounds_left": left}
+
+
+def _model_of(folder: Path, name: str | None, patience: float) -> tuple[Job, RevisionStore]:
+    """It waits a while for a job whose devices are still describing their data."""
+    give_up = time.monotonic() + patience
+    while True:
+        with snapshot(folder) as fleet:
+            if (job := (records := find_job(fleet, name).records(fleet)).get("job", Job)) is None:
+                raise InputError("this gateway has no job yet", "Wait for its aggregator.")
+            revisions = RevisionStore(records)
+            revisions.load()
+            revisions.graph = (records.get("term", Term) or Term()).graph
+        if revisions.current or time.monotonic() >= give_up or not in_use(folder):
+            return job, revisions
+        time.sleep(0.5)
+
+
+def propose_model(folder: Path, path: Path, job_name: str | None, by: str) -> Reply:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}", "Name an .onnx file.") from None
+    job, revisions = _model_of(folder, job_name, _PROFILE_SECONDS)
+    if (own := revisions.current) is None:
+        raise InputError(
+            "the job's devices have not yet described their data, so no model can be judged",
+            "`covey status` says what it waits for.",
+        )
+    name, blank = _name_of(path), own.render(np.zeros(own.plan.size, np.float32), 0, {})
+    packed, trial = fit_proposal(content, name, job, own, blank)
+    reply = send(folder, Propose(name, packed, own.graph, job=job.name), by)
+    cost = f"It takes {trial.megabytes:.0f} MB, and {trial.milliseconds:.2g} ms for a window here"
+    facts = {"memory_mb": trial.megabytes, "window_ms": trial.milliseconds, "bytes": len(packed)}
+    text = f"{reply.text}. {cost}, and each device downloads {size(len(packed))}"
+    return Reply(text, facts=reply.facts | facts)
+
+
+def send_labels(
+    folder: Path, path: Path, job_name: str | None, columns: Mapping[str, str], by: str
+) -> Reply:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file", "Name the export, such as labels.csv.")
+    job, revisions = _model_of(folder, job_name, 0)
+    with snapshot(folder) as records:
+        roster = records.each("device/", Device)
+    classes = revisions.current.profile.classes if revisions.current else job.model.classes
+    ranges = read_label_export(path, job.data, {x.name for x in roster}, classes, columns)
+    for name in {x.name for x in roster if x.revoked} - {x.name for x in roster if not x.revoked}:
+        ranges.pop(name, None)
+    return send(folder, Label(_name_of(path), ranges, job=job.name), by)
+
+
+def _name_of(path: Path) -> str:
+    return path.name.encode(errors="replace").decode()[:100]

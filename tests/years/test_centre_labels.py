@@ -1,0 +1,85 @@
+import datetime
+
+import pytest
+from support.fleet import Fleet
+from support.gateways import GatewayHost
+from support.logs import make_job
+from support.plant import Pump
+
+from aggregator.controls import Label
+from covey.data.label_export import read_label_export
+from covey.errors import InputError
+from covey.wire.labels import LabelRange
+from covey.wire.messages import Order
+
+AT = datetime.datetime(2026, 3, 14, 8, tzinfo=datetime.UTC).timestamp()
+
+
+def read(tmp_path, text, **given):
+    (path := tmp_path / "export.csv").write_text(text)
+    found = read_label_export(path, make_job().data, ["pump-1", "007"], ["idle", "stall"], given)
+    return {
+        name: [(x.start - AT, x.end - AT, x.label) for x in each] for name, each in found.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "device,start,end,label\npump-1,2026-03-14 08:00,2026-03-14 09:00,stall\n",
+        "pump-1,2026-03-14T08:00:00,2026-03-14T09:00:00,stall\n",
+        "Auftrag;Anlage;Beginn;Ende;Befund\n4711;PUMP-1;14.03.2026 08:00;14.03.2026 09:00;stall\n",
+        'WO,Asset,Notes,From,To,Failure code\n1,pump-1,"a, b",3/14/2026 8:00 AM,3/14/2026 9:00 AM,stall\n',
+        "Machine,Start date,Start time,End date,End time,Fault\npump-1,14/03/2026,08:00,14/03/2026,09:00,stall\n",
+        "unit\tonset\tduration\tevent\npump-1\t14-Mar-2026 08:00\t3600\tstall\n,,,\n",
+    ],
+)
+def test_an_export_is_read_under_its_own_names_and_spellings(text, tmp_path):
+    assert read(tmp_path, text) == {"pump-1": [(0, 3600, "stall")]}
+
+
+def test_an_open_range_ends_at_its_own_devices_next_and_a_date_lasts_all_day(tmp_path):
+    text = "device,start,label\n007,2026-03-14 08:00,a\npump-1,2026-03-14 08:30,b\n007,2026-03-14 09:00,c\n"
+    assert read(tmp_path, text)["007"][0] == (0, 3600, "a")
+    [(start, end, _)] = read(tmp_path, "device,start,end,label\n007,2026-03-14,2026-03-14,a\n")[
+        "007"
+    ]
+    assert (start, round(end)) == (-8 * 3600, 16 * 3600)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b,c,d,e\npump-1,2026-03-14,2026-03-15,x,y\n", "which column .* is the label"),
+        ("device,start,end,label\npump-1,2026-03-15,2026-03-14,x\n", "line 2: not a range"),
+        ("device,start,end,label\npump-1,03/04/2026,03/05/2026,x\n", "ambiguous"),
+        ("device,start,end,label\n", "no labelled range|no rows"),
+    ],
+)
+def test_a_doubtful_one_is_refused(text, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("through_a_gateway", [False, True])
+def test_each_device_gets_only_its_own_ranges_and_trains_on_them(through_a_gateway, tmp_path):
+    fleet, ranges = Fleet(make_job(devices=2), survey_every=10), {}
+    site = GatewayHost(fleet.aggregator, "depot") if through_a_gateway else None
+    for index in range(2):
+        pump = Pump(tmp_path / str(index), index)
+        spans = {state: pump.run(state, label="") for state in ("idle", "run", "stall")}
+        ranges[f"pump-{index}"] = [LabelRange(*span, state, True) for state, span in spans.items()]
+        fleet.add(f"pump-{index}", pump.folder, site and site.token())
+    fleet.wait(100)
+    assert fleet.round == 0
+    fleet.cut_off("pump-1")
+    assert fleet.control(Label("export.csv", ranges)).facts["ranges"] == 6
+    fleet.wait(100)
+    fleet.cut_off()
+    fleet.devices["pump-1"].start()
+    assert fleet.finish().lineage[0].metrics["accuracy"] > 0.9
+    for name, host in fleet.devices.items():
+        assert host.core.run.models.labels == {"": tuple(ranges[name])}
+    assert sum(bool(each.labels) for each in fleet.sent(Order, "pump-0")) == 1
+    refused = fleet.control(Label("export.csv", {"nobody": ranges["pump-0"]}))
+    assert (refused.fix is None) == through_a_gateway
