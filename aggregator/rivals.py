@@ -17,7 +17,7 @@ _ASK, _HERE = b"?", b"!"
 _SETTLED_SECONDS = 2.0
 
 
-class Heard(NamedTuple):
+class RivalNews(NamedTuple):
     """What to do about an event."""
 
     say: Publish | None = None
@@ -32,22 +32,22 @@ class RivalWatch:
         self._channel = signer.channel(signer.exchange_key)
         self._nonce, self._since = b"", 0.0
 
-    def take(self, event: object, now: float) -> Heard:
+    def take(self, event: object, now: float) -> RivalNews:
         if isinstance(event, Connected):
             self._nonce, self._since = os.urandom(16), now
-            return Heard(self._sealed(_ASK + self._nonce))
+            return RivalNews(self._sealed(_ASK + self._nonce))
         if not (isinstance(event, Received) and event.topic == self.topic):
-            return Heard()
+            return RivalNews()
         try:
             content = self._channel.decrypt(self.topic, event.payload)
         except GarbageError:
-            return Heard()
+            return RivalNews()
         kind, nonce = content[:1], content[1:]
         if kind == _HERE or nonce == self._nonce:
-            return Heard(is_second=kind == _HERE and nonce == self._nonce)
+            return RivalNews(is_second=kind == _HERE and nonce == self._nonce)
         # Of two that start together, the one with the lower nonce stays.
         stays = now >= self._since + _SETTLED_SECONDS or self._nonce < nonce
-        return Heard(self._sealed(_HERE + nonce if stays else _ASK + self._nonce))
+        return RivalNews(self._sealed(_HERE + nonce if stays else _ASK + self._nonce))
 
     def _sealed(self, content: bytes) -> Publish:
         return Publish(self.topic, self._channel.encrypt(self.topic, content))

@@ -42,14 +42,16 @@ def mint(folder: Path, records: Records, issue: Issue) -> Token:
     pin = location.pin and (keys.pin or location.pin)  # The broker may not have restarted yet.
     password = keys.password(secret) if location.port else ""
     return replace(
-        token_for(fleet, keys, secret, issue.ticket),
+        token_for(fleet, keys, signer, secret, issue.ticket),
         broker=location.url,
         pin=pin,
         password=password,
     )
 
 
-def token_for(fleet: FleetState, keys: FleetKeys, secret: bytes, ticket: Ticket) -> Token:
+def token_for(
+    fleet: FleetState, keys: FleetKeys, signer: Signer, secret: bytes, ticket: Ticket
+) -> Token:
     """With nothing of the broker."""
     return Token(
         "",
@@ -58,7 +60,7 @@ def token_for(fleet: FleetState, keys: FleetKeys, secret: bytes, ticket: Ticket)
         ticket,
         ticket_secret(secret, ticket),
         authority=fleet.authority,
-        exchange_key=Signer(secret).exchange_key,
+        exchange_key=signer.exchange_key,
         version=keys.version,
         root=b"" if keys.root == keys.key else keys.root,
         authority_version=fleet.authority_version,

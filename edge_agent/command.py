@@ -131,7 +131,7 @@ def agent(
     FolderLock(state)
     forgotten = erasure.is_forgotten(state)
     identity = settings.load_identity(state, token, name, {})
-    route = settings.Route(elsewhere, ca, certificate, key)
+    route = settings.BrokerRoute(elsewhere, ca, certificate, key)
     endpoint = route.to(identity.trusted)
     least_group = standing_requirement(state, require)
     identity = replace(

@@ -34,7 +34,7 @@ from edge_agent.policy import Policy
 from edge_agent.session.identity import Identity
 from edge_agent.session.session import Forgotten
 from edge_agent.session.trust import Trust, Trusted
-from edge_agent.settings import Route, load_trust, save_trust, with_login
+from edge_agent.settings import BrokerRoute, load_trust, save_trust, with_login
 
 if TYPE_CHECKING:
     from edge_agent.serving.service import Service
@@ -52,7 +52,7 @@ class Setup:
     folder: Path
     data: Path | None
     identity: Identity
-    route: Route
+    route: BrokerRoute
     policy: Policy
     runtime: Callable[[], Runtime]
     """Each job has its own, so that its plan stays loaded while another trains."""
@@ -118,7 +118,7 @@ def run_agent(setup: Setup, reactor: Reactor) -> None:
             reactor.sleep(1)
 
 
-def steer_link(link: Link, core: Agent, route: Route, identity: Identity) -> None:
+def steer_link(link: Link, core: Agent, route: BrokerRoute, identity: Identity) -> None:
     """Connect, or hang up, as the core now wants."""
     dial, session, trust = None, core.session, core.trust.trust
     if session.schedule.awake:

@@ -11,7 +11,7 @@ from covey.reactor import Reactor
 from covey.state.files import DATABASE, DEVICE_KEY, write_atomically
 from edge_agent.doctor.call import call_fleet
 from edge_agent.session.identity import Identity
-from edge_agent.settings import Route
+from edge_agent.settings import BrokerRoute
 
 _MARK = "forgotten"
 _DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual", ".followed*", ".*.part"
@@ -39,7 +39,7 @@ def _remove(folder: Path, patterns: tuple[str, ...]) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def erase(folder: Path, identity: Identity, route: Route, reactor: Reactor) -> None:
+def erase(folder: Path, identity: Identity, route: BrokerRoute, reactor: Reactor) -> None:
     """Its key goes last, once the aggregator has heard. The owner's own logs are left alone."""
     _remove(folder, _DATA)
     log.warning("the fleet has forgotten this device: its readings and models are erased")

@@ -152,7 +152,7 @@ def _check_same_fleet(folder: Path, token: Token) -> None:
 
 
 @dataclass(frozen=True)
-class Route:
+class BrokerRoute:
     """What the owner says of the way to the fleet's broker."""
 
     broker: Endpoint | None = None

@@ -86,7 +86,7 @@ def gateway(
     elsewhere = parse_url(uplink) if uplink else None
     with hosted(state, reactor, console_address, unset, tags, take_over) as host:
         own.mkdir(exist_ok=True)
-        upstream = settings.Route(elsewhere, uplink_ca, uplink_cert, uplink_key)
+        upstream = settings.BrokerRoute(elsewhere, uplink_ca, uplink_cert, uplink_key)
         above = upstream.to(settings.load_identity(own, token, name, {}).trusted).url
 
         def announce(server: GatewayServer) -> None:

@@ -18,7 +18,7 @@ from edge_agent.core import Leave
 from edge_agent.daemon import steer_link
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import Trusted
-from edge_agent.settings import Route, save_trust
+from edge_agent.settings import BrokerRoute, save_trust
 from edge_gateway.core import FromUplink, Gateway, ToUplink
 
 
@@ -28,7 +28,7 @@ class GatewayServer(FleetShell):
     def __init__(
         self,
         identity: Identity,
-        upstream: Route,
+        upstream: BrokerRoute,
         flags: BrokerFlags,
         database: Database,
         reactor: Reactor,

@@ -175,7 +175,7 @@ class SiteJob(JobHost):
             reports = reports_on(
                 (each.record for each in self.participants.enrolled()), {work.release}
             )
-            return Watched(site=pooled([*reports.values()], self._clock.now))
+            return Watched(site=pooled([*reports.values()], self._clock.now), release=work.release)
         if isinstance(work, Personalise):  # Its devices each do that for themselves.
             return Personalised("")
         if isinstance(work, Install):

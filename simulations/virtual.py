@@ -168,7 +168,9 @@ class AggregatorHost(Host):
         self, serial: bytes = b"fleet", expires: int = 0, uses: int = 0, gateway: bool = False
     ) -> Token:
         ticket, fleet = Ticket(serial, expires, uses, gateway), self.core.fleet
-        return replace(token_for(fleet.state, fleet.keys, self.secret, ticket), broker="virtual")
+        return replace(
+            token_for(fleet.state, fleet.keys, fleet.signer, self.secret, ticket), broker="virtual"
+        )
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
         if isinstance(effect, Compile):

@@ -95,7 +95,7 @@ class FleetCollector(Collector):
                 "The commonest class's share of recent predictions.",
                 max(now.mix.values(), default=None),
             ),
-            "devices_predicting": ("Devices whose predictions were flowing.", now.predicting),
+            "devices_predicting": ("Devices whose predictions were coming.", now.predicting),
             "prediction_timestamp_seconds": (
                 "When the last reported one was made.",
                 _seconds(now.predicted_at),

@@ -49,15 +49,16 @@ class Following:
             self.wake_at = math.inf
         return due
 
-    def new_classes(self, classes: tuple[str, ...]) -> str:
+    def new_classes(self, classes: tuple[str, ...], least_devices: int) -> str:
         """Why the model should be compiled again, with more classes; empty if it should not."""
         parts = [x.record for x in self._participants.enrolled() if not x.record.passed_over]
         counts, tried = unknown_classes(parts), self._tried.classes
         found = {
             x: counts[x] for x in other_classes(counts, classes) if counts[x] >= ENOUGH_WINDOWS
         }
-        if not counts:  # Under masks a device names none.
-            found[""] = sum(each.reported.new_class for each in parts)
+        if not counts:  # Under masks a device names none, and a sum must not show whose they are.
+            flagged = sum(each.reported.new_class for each in parts)
+            found[""] = flagged * (flagged >= least_devices)
         if not found.get("", 1):
             self._save(classes={name: count for name, count in tried.items() if name})
         if not any(count >= 2 * tried.get(name, 0.5) for name, count in found.items()):

@@ -256,7 +256,7 @@ class JobHost(HostedJob):
             drift=self._describe(report.drift),
             stopped=self._describe(report.stopped),
             refused=report.refused and (report.refused[0], self._describe(report.refused[1])),
-            notices=tuple(map(self._describe, report.notices)),
+            notices=tuple(self._describe(x) for x in report.notices if x.code != Code.LACKS_SENSOR),
             conventions=report.conventions if current and not compiled else None,
             new_data=bool(report.flags & Flag.NEW_DATA),
             refuses_job=bool(report.flags & Flag.REFUSES),

@@ -16,7 +16,7 @@ _MOST_IN_A_MIX = 8
 
 def reports_on(parts: Iterable[Participation], releases: set[int]) -> dict[str, LiveReport]:
     """By address, of the devices that serve one of these releases."""
-    said = ((each.address, each.live, each.reported.release) for each in parts)
+    said = ((each.address, each.live_report, each.reported.release) for each in parts)
     return {a: live for a, live, now in said if live and live.release == now and now in releases}
 
 

@@ -199,10 +199,10 @@ class Participants:
     @property
     def least(self) -> int:
         """How many a round needs, once the job has begun. A new sensor may be on only a few."""
-        wanted = math.ceil((self._settings.job.train.min_devices or 1) / 2)
-        if not (lacking := len(self.index.group(_lacks_a_sensor))):
-            return wanted
-        return max(1, min(wanted, self.enrolled_count - lacking))
+        wanted = self._settings.job.train.min_devices or 1
+        if lacking := len(self.index.group(_lacks_a_sensor)):
+            wanted = max(1, min(wanted, self.enrolled_count - lacking))
+        return math.ceil(wanted / 2)
 
     def trainers(self, cohort: str = "", *, with_news: bool = False) -> DeviceGroup[Participant]:
         """Under fair selection, those that have waited longest to train come first."""
@@ -268,7 +268,7 @@ class Participants:
     def on_live(self, address: str, report: Report) -> None:
         record = self._changed(address)
         if report.live is not None:
-            record.live = LiveReport(report.release, self._clock.now, report.live)
+            record.live_report = LiveReport(report.release, self._clock.now, report.live)
         # A hello is to say it all again. One that comes before the logs are read says nothing.
         if report.unknown is not None or (report.flags & Flag.HELLO and report.windows):
             record.unknown = {k: n for k, n in (report.unknown or {}).items() if k.isprintable()}

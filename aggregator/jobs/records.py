@@ -206,7 +206,7 @@ class Participation(msgspec.Struct, omit_defaults=True):
     """Why those sums are not used."""
     passed_over: bool = False
     """It does not train: `train.devices` leaves it out, or it has no part in the job."""
-    live: LiveReport | None = None
+    live_report: LiveReport | None = None
     unknown: dict[str, int] = {}
     """The windows of each of its labels that the model lacks."""
     faults: list[tuple[float, str]] = []

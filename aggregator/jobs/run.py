@@ -244,6 +244,7 @@ class JobRun(JobHost):
         self.revising.record(in_words(job_changes(before, job)), revision=revised)
         described = (job.data, job.privacy) != (before.data, before.privacy)
         if compiled and (graph_keys(before, job) or (described and self.revisions.profiling)):
+            self.log.note("compile", "")
             self._change_graph()
         elif not compiled and (described or graph_keys(before, job)):
             self._profiling.forget()
@@ -388,7 +389,8 @@ class JobRun(JobHost):
         if held or job.train.serve_only or not (job.train.follow and current):
             return
         classes, fixed = current.profile.classes, job.model.classes or job.privacy.classes
-        if classes and not fixed and (why := self._following.new_classes(classes)):
+        least = self.polls.stages.least_devices
+        if classes and not fixed and (why := self._following.new_classes(classes, least)):
             self.revising.seek_classes(True)
             self._change_graph()
             self._go_on_for(f"{why}, so the model is revised", "revise")

@@ -11,7 +11,7 @@ from aggregator.fleet.roster import CLONED, ERASING, OUTDATED, REVOKED, Device
 from aggregator.jobs.records import Participation
 from aggregator.moments import moment
 from aggregator.monitoring.live import figures, last_prediction
-from covey.faults import SEE_LOG
+from covey.faults import SEE_LOG, Code, Fault
 
 STATES = (
     "training",
@@ -113,8 +113,8 @@ def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -
         return "offline", "it does not answer. Check its power, its link and its agent."
     if device.back_at == math.inf:
         return "offline", "its agent was stopped. Start it again."
-    if said.lacks:
-        return "declined", ""  # Its notice says so.
+    if said.lacks and said.release:
+        return "declined", Fault(Code.LACKS_SENSOR, said.lacks).sentence
     if said.reason:
         return "declined", said.reason
     if device.short_of_bytes(job):
@@ -157,7 +157,9 @@ def describe_device(
             reason = f"{reason} Also, {also}" if reason else also
     if reason.count(SEE_LOG) > 1:
         reason = f"{reason.replace(f' {SEE_LOG}', '')} {SEE_LOG}"
-    live = part.live if part.live and part.live.release == said.release else None
+    live = (
+        part.live_report if part.live_report and part.live_report.release == said.release else None
+    )
     score = live.live.score if live and live.live.score.windows else None
     return DeviceStatus(
         device.name,
@@ -174,7 +176,7 @@ def describe_device(
         said.drift or None,
         device.gateway,
         device.version or None,
-        moment(predicted) if (predicted := last_prediction(part.live)) else None,
+        moment(predicted) if (predicted := last_prediction(part.live_report)) else None,
         DeviceLive(*figures(score, classifies=not score.loss), score.windows) if score else None,
         part.unknown,
         [PastFault(moment(at), text) for at, text in part.faults],

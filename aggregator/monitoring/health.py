@@ -10,7 +10,7 @@ from aggregator.fleet.keys import stored_keys
 from aggregator.fleet.roster import Device
 from aggregator.jobs.live_quality import disagreeing, is_falling, unknown_classes
 from aggregator.jobs.records import DISTRUSTED
-from aggregator.monitoring.job_state import JobState, Member
+from aggregator.monitoring.job_state import JobMember, JobState
 from aggregator.monitoring.live import last_prediction, read_live
 from covey.faults import Code
 from covey.logs.names import listed
@@ -122,22 +122,23 @@ def _of_model(state: JobState) -> Iterator[Alert]:
 
 
 def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
-    def those(test: Callable[[Member], object]) -> list[str]:
+    def those(test: Callable[[JobMember], object]) -> list[str]:
         return [each.device.name for each in state.enrolled if test(each)]
 
-    def has_stopped(member: Member) -> bool:
-        live = member.part.live
+    def has_stopped(member: JobMember) -> bool:
+        live = member.part.live_report
         last = last_prediction(live)
         return bool(member.part.reported.stopped or (live and last and live.at - last > _DAY))
 
-    def is_elsewhere(member: Member) -> bool:
+    def is_elsewhere(member: JobMember) -> bool:
         live = state.reports.get(member.device.address)
         strange = live and 2 * live.live.unfamiliar > live.live.predicted
         return bool(strange or member.part.reported.drift)
 
-    def is_troubled(member: Member) -> bool:
+    def is_troubled(member: JobMember) -> bool:
         said = member.part.reported
-        return bool(said.refused or (said.reason and said.reason not in _NORMAL and not said.lacks))
+        unusual = said.reason and said.reason not in _NORMAL and not (said.lacks and said.release)
+        return bool(said.refused or unusual)
 
     count, odd = len(state.enrolled), disagreeing(state.reports, classifies=state.classifies)
     yield from _about("stopped_predictions", those(has_stopped), "make no predictions", count)
@@ -152,7 +153,7 @@ def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
     yield from _about("unfamiliar_readings", those(is_elsewhere), text)
     text = "can't train or install. `covey status DEVICE` says why"
     yield from _about("troubled_devices", those(is_troubled), text, count)
-    lacking = those(lambda each: each.part.reported.lacks)
+    lacking = those(lambda each: each.part.reported.lacks and each.part.reported.release)
     yield from _about("missing_sensor", lacking, "lack a sensor, and keep an older release")
 
 

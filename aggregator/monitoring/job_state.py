@@ -14,7 +14,7 @@ from covey.state.records import Records
 
 
 @dataclass(frozen=True)
-class Member:
+class JobMember:
     """A device that the job is for."""
 
     device: Device
@@ -34,12 +34,12 @@ class JobState:
         self.releases, self.notes = ReleaseStore(records), read_notes(records)
         self.parts = {x.address: x for x in records.each("participant/", Participation)}
         everyone = (
-            Member(x, self.parts.get(x.address) or Participation(x.address)) for x in roster
+            JobMember(x, self.parts.get(x.address) or Participation(x.address)) for x in roster
         )
         self.members = [each for each in everyone if not each.part.outside]
 
     @cached_property
-    def enrolled(self) -> list[Member]:
+    def enrolled(self) -> list[JobMember]:
         return [each for each in self.members if not each.device.revoked]
 
     @property

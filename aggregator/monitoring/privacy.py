@@ -41,7 +41,8 @@ def total_spent(fleet: Records) -> float | None:
     return sum(spent) if spent else None
 
 
-def read_privacy(records: Records, fleet: Records) -> PrivacyStatus | None:
+def read_privacy(records: Records, fleet: Records | None = None) -> PrivacyStatus | None:
+    """`records` are the job's, and `fleet` the whole fleet's, if those are not the same."""
     settings = records.need("job", Job).privacy
     if not settings.on:
         return None
@@ -55,7 +56,7 @@ def read_privacy(records: Records, fleet: Records) -> PrivacyStatus | None:
     if settings.epsilon is not None:
         ledger = read_ledger(records)
         status.epsilon, status.spent, status.delta = settings.epsilon, ledger.spent, settings.delta
-        status.total_spent = total_spent(fleet)
+        status.total_spent = total_spent(fleet or records)
         if ledger.calibration:
             status.noise_multiplier = ledger.calibration.multiplier
             status.sampling = ledger.calibration.sampling

@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.classes import class_numbers
-from covey.compiler.trial import Trial, run_trial
+from covey.compiler.trial import TrialRun, run_trial
 from covey.errors import InputError
 from covey.job import Job
 from covey.logs.names import listed
@@ -28,7 +28,7 @@ _NO_WEIGHTS = np.zeros(0, np.float32)
 
 def fit_proposal(
     content: bytes, name: str, job: Job, own: Revision, own_model: bytes
-) -> tuple[bytes, Trial]:
+) -> tuple[bytes, TrialRun]:
     """A packed revision, and what a window costs. `own_model` is a file of the job's `own`."""
     model, wanted = _load(content, name), onnx.load_from_string(own_model).graph.output[0]
     shape, classes = _shape(wanted)[1:], own.profile.classes
@@ -44,7 +44,7 @@ def fit_proposal(
         whole.CopyFrom(model)
         whole.graph.node.append(helper.make_node("Identity", [output], [wanted.name]))
         whole.graph.output.append(
-            helper.make_tensor_value_info(wanted.name, TensorProto.FLOAT, None)
+            helper.make_tensor_value_info(wanted.name, TensorProto.FLOAT, ["batch", *shape])
         )
         release = whole.graph.SerializeToString()
         whole.ClearField("graph")

@@ -17,7 +17,7 @@ from covey.profile import Profile
 _BATCH, _SECONDS = 8, 60
 
 
-class Trial(msgspec.Struct, frozen=True):
+class TrialRun(msgspec.Struct, frozen=True):
     """What a model gave for some made-up windows, and what that cost."""
 
     error: str = ""
@@ -29,17 +29,17 @@ class Trial(msgspec.Struct, frozen=True):
     """Of one core, for each window."""
 
 
-def run_trial(model: bytes, name: str, job: Job, profile: Profile) -> Trial:
+def run_trial(model: bytes, name: str, job: Job, profile: Profile) -> TrialRun:
     """Raises `InputError` if it fails, or is beyond the job's limits."""
     request, limits = msgspec.msgpack.encode((model, job.data.window, profile)), job.release
     command, smaller = [sys.executable, "-P", "-m", __name__], "Propose a smaller model"
     try:
         done = subprocess.run(command, input=request, capture_output=True, timeout=_SECONDS)
-        trial = msgspec.msgpack.decode(done.stdout, type=Trial)
+        trial = msgspec.msgpack.decode(done.stdout, type=TrialRun)
     except subprocess.TimeoutExpired:
         raise InputError(f"{name} gave no answer in {_SECONDS} s", f"{smaller}.") from None
     except msgspec.DecodeError:
-        trial = Trial("it crashed onnxruntime, or ran out of memory")
+        trial = TrialRun("it crashed onnxruntime, or ran out of memory")
     if trial.error:
         raise InputError(
             f"{name} does not run: {trial.error}",
@@ -64,7 +64,7 @@ def _megabytes() -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e3
 
 
-def _measure() -> Trial:
+def _measure() -> TrialRun:
     before = _megabytes()
     request = sys.stdin.buffer.read()
     model, window, profile = msgspec.msgpack.decode(request, type=tuple[bytes, int, Profile])
@@ -77,12 +77,12 @@ def _measure() -> Trial:
         outputs = predictor(windows).reshape(_BATCH, -1)
     except Exception as error:  # onnxruntime's errors share no other base.
         text = error.cause if isinstance(error, CoveyError) else str(error)
-        return Trial(" ".join(text.split())[-300:])
+        return TrialRun(" ".join(text.split())[-300:])
     milliseconds = 1000 * (time.process_time() - began) / _BATCH
     if not np.isfinite(outputs).all():
-        return Trial("its outputs are not all numbers")
+        return TrialRun("its outputs are not all numbers")
     probabilities = bool(outputs.min() > -1e-3 and np.abs(outputs.sum(1) - 1).max() < 0.05)
-    return Trial("", outputs.shape[1], probabilities, _megabytes() - before, milliseconds)
+    return TrialRun("", outputs.shape[1], probabilities, _megabytes() - before, milliseconds)
 
 
 if __name__ == "__main__":

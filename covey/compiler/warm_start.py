@@ -23,9 +23,10 @@ from covey.revision import Revision
 _PROBES, _MOST_PROBE_VALUES = 256, 1 << 21
 _MOST_SAMPLES, _MOST_INPUTS = 2048, 8192
 _ALIKE = 0.9
-_AXES = {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1, 0)}
+_AXES: dict[str, tuple[int, int | None]] = {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1, 0)}
+_AXES |= dict.fromkeys(("GRU", "LSTM", "RNN"), (2, None))
 """Of a layer's weights: that of its inputs, and that of its outputs."""
-_RECURRENT = "GRU", "LSTM", "RNN"
+_ARRANGING = "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"
 
 Places = tuple[np.ndarray, np.ndarray]
 """Along one axis: some places in the old tensor, and where each goes in the new."""
@@ -46,6 +47,8 @@ class _Use:
 
     operand: str = ""
     """The value that it is applied to; empty for a bias."""
+    arranged: str = ""
+    """The value that it has become by then, if it is reshaped on the way."""
     operand_axis: int = -1
     inputs: int | None = None
     outputs: int | None = None
@@ -70,14 +73,28 @@ class _Model:
     def __setitem__(self, name: str, values: np.ndarray) -> None:
         self._tensors[name].CopyFrom(numpy_helper.from_array(values.astype(np.float32), name))
 
+    def _value(self, name: str, windows: np.ndarray) -> np.ndarray:
+        outputs = self.proto.graph.output
+        outputs.add(name=name)
+        values = Predictor(self.proto.SerializeToString(), optimise=False).every_output(windows)
+        outputs.pop()
+        return values[-1]
+
     def inputs_of(self, name: str, windows: np.ndarray) -> np.ndarray:
         """What the tensor is applied to, with a column for each input."""
-        use, outputs = self.uses[name], self.proto.graph.output
-        outputs.add(name=use.operand)
-        values = Predictor(self.proto.SerializeToString(), optimise=False).every_output(windows)[-1]
-        outputs.pop()
-        values = np.moveaxis(values, use.operand_axis, -1)
+        use = self.uses[name]
+        values = np.moveaxis(self._value(use.operand, windows), use.operand_axis, -1)
         return values.reshape(-1, values.shape[-1])
+
+    def layout(self, name: str, windows: np.ndarray) -> np.ndarray:
+        """The flat position of each of its values, arranged as they are when it is applied."""
+        values, use = self[name], self.uses.get(name, _Use())
+        positions = np.arange(values.size).reshape(values.shape)
+        if use.arranged in ("", name):
+            return positions
+        self[name] = positions
+        arranged, self[name] = self._value(use.arranged, windows[:1]), values
+        return arranged.astype(int)
 
 
 def _frozen(plan: Plan) -> onnx.GraphProto:
@@ -87,37 +104,39 @@ def _frozen(plan: Plan) -> onnx.GraphProto:
 def _uses(graph: onnx.GraphProto, shapes: dict[str, tuple[int, ...]]) -> dict[str, _Use]:
     """In the order of the graph."""
     origin, uses = {name: name for name in shapes}, dict[str, _Use]()
-    layers_before: dict[str, set[str]] = {graph.input[0].name: set()}
+    earlier: dict[str, set[str]] = {graph.input[0].name: set()}
+    """For each value that depends on the readings: the tensors that have gone into it."""
     for node in graph.node:
-        data = [each for each in node.input if each in layers_before]
-        tensors = [origin[each] for each in node.input if each in origin]
+        data = [each for each in node.input if each in earlier]
+        given = [each for each in node.input if each in origin]
         if not data:
-            if len(tensors) == 1 and node.op_type in ("Exp", "Identity", "Reshape", "Unsqueeze"):
-                origin[node.output[0]] = tensors[0]
+            moves = node.op_type in _ARRANGING or node.op_type == "Exp"
+            origin |= {node.output[0]: origin[given[0]]} if moves and len(given) == 1 else {}
             continue
-        before = set().union(*(layers_before[each] for each in data))
-        for name in tensors:
-            uses.setdefault(name, _use(node, data[0], shapes[name], name == tensors[0], not before))
-        layers = {name for name in tensors if uses[name].multiplies}
-        for name in before if layers else ():
+        before = set().union(*(earlier[each] for each in data))
+        first = not any(uses[name].multiplies for name in before)
+        for value in given:
+            matrix = len(shapes[origin[value]]) > 1
+            use = _use(node, data[0], value, matrix)
+            use = _Use(last=False) if matrix and (value != given[0] or not use.multiplies) else use
+            uses.setdefault(origin[value], dataclasses.replace(use, first=first))
+        tensors = {origin[value] for value in given}
+        for name in before if any(uses[each].multiplies for each in tensors) else ():
             uses[name] = dataclasses.replace(uses[name], last=False)
-        # A bias belongs to its layer, so it is no longer last once another layer follows.
-        followed = before | layers | (set(tensors) if before or layers else set())
-        layers_before |= dict.fromkeys(node.output, followed)
+        earlier |= dict.fromkeys(node.output, before | tensors)
     return uses
 
 
-def _use(node: onnx.NodeProto, x: str, shape: tuple[int, ...], main: bool, first: bool) -> _Use:
+def _use(node: onnx.NodeProto, x: str, tensor: str, is_matrix: bool) -> _Use:
     op = node.op_type
-    if op in _AXES and main and len(shape) > 1:
-        turned = any(each.name == "transB" and each.i for each in node.attribute)
-        inputs, outputs = _AXES[op][:: -1 if turned else 1]
-        return _Use(x, 1 if op == "Conv" else -1, inputs, outputs, True, first)
-    if op in _RECURRENT:
-        return _Use(x, -1, len(shape) - 1, None, True, first) if main else _Use(last=False)
-    if len(shape) != 1:
-        return _Use(last=False)
-    return _Use(outputs=0) if op in _AXES else _Use(x, -1, 0, first=first)
+    if not is_matrix:
+        return _Use(outputs=0) if op in _AXES else _Use(x, inputs=0)
+    if op not in _AXES:
+        return _Use()
+    inputs, outputs = _AXES[op]
+    if any(each.name == "transB" and each.i for each in node.attribute):
+        inputs, outputs = 1, 0
+    return _Use(x, tensor, 1 if op == "Conv" else -1, inputs, outputs, multiplies=True)
 
 
 def _probes(old: Revision, new: Revision) -> tuple[np.ndarray, np.ndarray]:
@@ -181,37 +200,42 @@ class _Carrier:
 
     def carry(self, name: str) -> int:
         """Returns how many of the tensor's values are now the old model's."""
-        source, target, use = self.old[name], self.new[name].copy(), self.new.uses.get(name, _Use())
+        use, (old, new) = self.new.uses.get(name, _Use()), self._probes
+        source, target = self.old.layout(name, old), self.new.layout(name, new)
         if source.ndim != target.ndim:
             return 0
-        found = [self._places(name, axis, use) for axis in range(source.ndim)]
+        sizes = zip(source.shape, target.shape, strict=True)
+        found = [self._places(name, axis, each, use) for axis, each in enumerate(sizes)]
         if len(places := [each for each in found if each is not None]) < len(found):
             return 0
+        values = self.new[name].copy()
         if use.multiplies:  # The outputs that it had get nothing from any new input.
             rows = [np.arange(size) for size in target.shape]
             if use.outputs is not None and not use.last:
                 rows[use.outputs] = places[use.outputs][1]
-            target[np.ix_(*rows)] = 0
-        kept = source[np.ix_(*(each[0] for each in places))]
-        target[np.ix_(*(each[1] for each in places))] = kept
-        self.new[name] = target
+            values.flat[target[np.ix_(*rows)]] = 0
+        kept = self.old[name].flat[source[np.ix_(*(each[0] for each in places))]]
+        values.flat[target[np.ix_(*(each[1] for each in places))]] = kept
+        self.new[name] = values
         return int(kept.size)
 
-    def _places(self, name: str, axis: int, use: _Use) -> Places | None:
-        sizes = self.old[name].shape[axis], self.new[name].shape[axis]
+    def _places(self, name: str, axis: int, sizes: tuple[int, int], use: _Use) -> Places | None:
         prefix = np.arange(min(sizes)), np.arange(min(sizes))
         gives_outputs = axis == use.outputs or (axis == use.inputs and not use.multiplies)
-        on_readings = use.first and not use.multiplies
+        on_readings = use.first and not use.multiplies and use.outputs is None
         if use.last and gives_outputs and not on_readings and sizes == self._class_counts:
             return self._classes
-        moved = sizes[0] != sizes[1] or (use.first and self._moved)
+        moved = sizes[0] != sizes[1] or self._moved
         if axis == use.inputs and moved and self.old.uses.get(name, _Use()).operand:
-            old, new = (
-                self.old.inputs_of(name, self._probes[0]),
-                self.new.inputs_of(name, self._probes[1]),
-            )
-            if (old.shape[1], new.shape[1]) == sizes and (matched := _match(old, new)):
+            old = self.old.inputs_of(name, self._probes[0])
+            new = self.new.inputs_of(name, self._probes[1])
+            matched = _match(old, new) if (old.shape[1], new.shape[1]) == sizes else None
+            if matched and (sizes[0] != sizes[1] or use.first):
                 return matched
+            # Hidden units stay in place, unless nearly all have been found, some elsewhere.
+            if matched and len(matched[0]) >= _ALIKE * sizes[0]:
+                rest = [np.setdiff1d(prefix[0], each) for each in matched]
+                return np.r_[matched[0], rest[0]], np.r_[matched[1], rest[1]]
         return prefix if sizes[0] == sizes[1] or gives_outputs else None
 
 

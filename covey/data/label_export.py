@@ -41,7 +41,9 @@ def read_label_export(
     for role in ("start", "end"):
         _join_date_and_time(table, columns, role)
     owners = [each.decode(errors="replace").strip() for each in table.text(columns["device"])]
-    spelled = {name.casefold(): name for name in devices} | {name: name for name in devices}
+    # A column of digits is read as numbers, which have no zeros in front.
+    spelled = {name.lstrip("0") or "0": name for name in devices if name.isdecimal()}
+    spelled |= {name.casefold(): name for name in devices} | {name: name for name in devices}
     owners = [spelled.get(name) or spelled.get(name.casefold(), name) for name in owners]
     ranges = ranges_in(table, columns, data, str(path), np.array(owners, object))
     ends = table.text(columns.get("end", ""))

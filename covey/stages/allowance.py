@@ -23,10 +23,12 @@ from covey.wire.cost import STEP_FRAMING, Allowance
 from covey.wire.fields import MAX_DEGREE
 
 MIN_PAYLOAD = 64
+LEAST_SCORERS = 10
+"""Fewer say too little of a fleet for the gate to be sure."""
 # Messages with no payload, with seals, topics and MQTT's framing. Tests hold them to the wire.
 EXCHANGE_BYTES = 253
 """An order to train, and its report."""
-SCORE_BYTES = 372
+SCORE_BYTES = 391
 """An order to score, its report, and the receipt."""
 INSTALL_BYTES = 322
 """An order to install a release, and its report."""
@@ -92,7 +94,8 @@ def _forecast(job: Job, outlook: Outlook, update: float, step: float) -> float:
     # Each device gets every step in the end, unless a snapshot is smaller than those it missed.
     catch_up = min((step + STEP_FRAMING) * rounds * devices / models, outlook.model_bytes)
     # An earlier release may still be rolling out.
-    scorers = chosen + sum(math.ceil(share * devices) for share in job.release.stages)
+    scorers = max(chosen, min(devices, LEAST_SCORERS))
+    scorers += sum(math.ceil(share * devices) for share in job.release.stages)
     ahead = (
         rounds * chosen * (EXCHANGE_BYTES + _carried(update))
         + models * _carried(catch_up)

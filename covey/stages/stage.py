@@ -18,7 +18,7 @@ from covey.privacy.profiling import ProfileSurvey
 from covey.privacy.projection import UpdateSum
 from covey.revision import RevisionStore
 from covey.sampling import Member
-from covey.stages.allowance import Outlook
+from covey.stages.allowance import LEAST_SCORERS, Outlook
 from covey.stages.rules import Agreement
 from covey.state.records import Records
 from covey.wire.answers import Answer, DeviceScore, Findings, Scores
@@ -234,7 +234,7 @@ class ServerHalf(abc.ABC):
 
     def scorer_count(self, available: int) -> int:
         """How many devices score a candidate."""
-        return self._job.train.devices_per_round
+        return max(self._job.train.devices_per_round, LEAST_SCORERS)
 
     def scores(self, poll: Answered) -> list[DeviceScore]:
         """Raises `CoveyError` if they can't be used."""

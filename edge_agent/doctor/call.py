@@ -24,7 +24,7 @@ from edge_agent.serving.places import Topic
 from edge_agent.session.enrolment import DeviceEnrolment
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import DeviceTrust
-from edge_agent.settings import Route, with_login
+from edge_agent.settings import BrokerRoute, with_login
 
 ANSWER_SECONDS = 10.0
 _REPEAT_SECONDS = 2.0
@@ -41,7 +41,7 @@ class Call:
     welcome: Welcome | None = None
 
 
-def call_fleet(route: Route, identity: Identity, *, erased: bool = False) -> Call:
+def call_fleet(route: BrokerRoute, identity: Identity, *, erased: bool = False) -> Call:
     """It asks whether it would be let in; or once forgotten, says that it is `erased`."""
     signer, reactor = Signer(identity.secret), Reactor()
     trust = DeviceTrust(identity.trusted, signer.scheme)

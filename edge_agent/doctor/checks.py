@@ -158,14 +158,14 @@ class _Examination:
     def fleet(self) -> Iterator[Finding]:
         from covey.device_settings import unpack_settings
         from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
-        from edge_agent.settings import Route
+        from edge_agent.settings import BrokerRoute
 
         flags, identity = self._flags, self._identity()
         token, name = identity.trusted.token, identity.name
         yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
         try:
             given = parse_url(flags.broker) if flags.broker else None
-            route = Route(given, flags.ca, flags.certificate, flags.key)
+            route = BrokerRoute(given, flags.ca, flags.certificate, flags.key)
             endpoint, call = route.to(identity.trusted), call_fleet(route, identity)
         except CoveyError as error:
             yield _failed("broker", error)

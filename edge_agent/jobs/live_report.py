@@ -14,7 +14,7 @@ from edge_agent.jobs.work import LiveMarks, Watched
 _KEY = "live"
 
 
-class LiveReport:
+class LiveReporter:
     """Keeps the release's marks on new labels, and what serving has counted."""
 
     def __init__(self, records: Records) -> None:
@@ -22,13 +22,13 @@ class LiveReport:
         self.marks = records.get(_KEY, LiveMarks) or LiveMarks()
         self.due = self.watching = False
         self.predicted = Predicted()
-        self._site: Live | None = None
+        self._site = Watched()
         self._fallen = False
         self._said: tuple[object, float] | None = None
         self._judge()
 
     def on_watched(self, event: Watched, now: float) -> None:
-        self.watching, self._site = False, event.site
+        self.watching, self._site = False, event
         if event.marks and event.marks != self.marks:
             fresh = event.marks.labelled and event.marks.recent != self.marks.recent
             self.marks = replace(event.marks, at=now) if fresh else event.marks
@@ -43,7 +43,7 @@ class LiveReport:
         self._said = None
 
     def news(self, release: int) -> object:
-        if site := self._site:
+        if (site := self._site.site) and self._site.release == release:
             return site.fallen, site.score.windows >= LEAST_SCORED, site.predicted > 0
         scored = self.marks.release == release and self._score.windows >= LEAST_SCORED
         return scored and self._fallen, scored, self.predicted.at is not None
@@ -54,7 +54,9 @@ class LiveReport:
         if not release or (said and said[0] == news and 0 <= now - said[1] < heartbeat / 2):
             return None
         self._said = news, now
-        live = self._site or self._own(release, now)
+        live = (self._site.site if self._site.release == release else None) or self._own(
+            release, now
+        )
         return live if live != Live() else None
 
     def _own(self, release: int, now: float) -> Live:

@@ -38,7 +38,7 @@ from covey.wire.instructions import (
 )
 from covey.wire.labels import OWN
 from covey.wire.messages import NO_RELEASE, Flag, Order, Receipt, Report, Verdict
-from edge_agent.jobs.live_report import LiveReport
+from edge_agent.jobs.live_report import LiveReporter
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
@@ -80,7 +80,7 @@ class DeviceJobRun:
         self.outbox = Outbox(records)
         self.release = ServedRelease(records, models, trust.is_signed, memo)
         self._personal = PersonalSchedule(models, self.release)
-        self._readiness, self.live, self._now = Readiness(survey_every), LiveReport(records), 0.0
+        self._readiness, self.live, self._now = Readiness(survey_every), LiveReporter(records), 0.0
         self._said_unknown: dict[str, int] | None = None
         self._stages = DeviceStages(
             records, models.revisions, signer, token.fleet, identity.least_group
@@ -343,6 +343,8 @@ class DeviceJobRun:
             case Installed():
                 self._effects.append(self.release.on_installed(event, now))
                 self.live.due = True
+                if any(each.code is Code.LACKS_SENSOR for each in self._readiness.notices):
+                    self._readiness.survey_again(forget=False)  # That is against the release.
             case Personalised():
                 self._personal.on_done()
                 self._effects += [Notice(event.verdict)] if event.verdict else []

@@ -99,6 +99,8 @@ class Watched(_Record, frozen=True):
 
     marks: LiveMarks | None = None
     site: Live | None = None
+    release: int = 0
+    """That which those sums are of."""
 
 
 class Fit(_Work, frozen=True):

@@ -144,7 +144,8 @@ class Worker:
 
     def _with_unknown(self, surveyed: Surveyed, work: Survey) -> Surveyed:
         dataset = self._datasets.of(work.job)
-        if not dataset.train.classes:
+        broken = surveyed.reason and surveyed.reason.code is not Code.NO_KNOWN_CLASS
+        if broken or not dataset.train.classes:
             return surveyed
         counts = Counter[str]()
         for part in (dataset.train, dataset.held_out):

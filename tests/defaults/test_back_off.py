@@ -104,7 +104,7 @@ def spend_the_token(fleet, host):
 
 def ask_another_aggregator(fleet, host):
     token = replace(host.identity.token, ticket=fleet.aggregator.token(b"new").ticket)
-    host.identity = type(host.identity)("pump", host.identity.secret, token)
+    host.identity = type(host.identity)("stranger", fleet.world.secret("stranger"), token)
     host.start()
 
 
@@ -216,9 +216,10 @@ def attempt(endpoint):
 
 def test_a_failed_tls_handshake_is_a_refusal_and_is_billed_in_full(processes, tmp_path):
     from aggregator.brokers.certificate import issue
+    from aggregator.fleet.keys import FleetKeys
 
     key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
-    pin = issue(key, certificate, "localhost")
+    pin = issue(key, certificate, "localhost", bytes(32), FleetKeys(0, b"", b""))
     tls = f"certfile {certificate}", f"keyfile {key}", "allow_anonymous false"
     proxy = CountingProxy(processes.mosquitto(*tls))
     for trust in {}, {"pin": bytes(32)}, {"pin": pin}:  # The last gets as far as the login.

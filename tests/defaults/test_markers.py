@@ -46,7 +46,7 @@ BAD_LOGS = {
     Code.NO_WINDOW: [HEADER, *rows(f"{{t}},{READING},300,{LABEL}", 3)],
     Code.TOO_FEW: [HEADER, *rows(f"{{t}},{READING},300,idle", 8)],
     Code.TOO_MANY_LABELS: [HEADER, *rows(f"{{t}},{READING},300,{LABEL}{{n}}", 2000)],
-    Code.NO_KNOWN_CLASS: [HEADER, *rows(f"{{t}},{READING},300,{LABEL}")],
+    Code.NO_KNOWN_CLASS: [HEADER, *rows(f"{{t}},{READING},300,{LABEL}", 20)],
     Code.OUT_OF_RANGE: [HEADER, *rows(f"{{t}},{READING},300,idle")],
 }
 
@@ -70,7 +70,8 @@ def assert_nothing_left(fleet):
 def test_logs_that_cannot_be_used_are_reported_by_their_code(fleet, tmp_path):
     for code, lines in BAD_LOGS.items():
         fleet.add(code.name, write(tmp_path / code.name / f"{NAME}.csv", *lines).parent)
-    partly = write_log(tmp_path / "partly" / "log.csv", labels=("idle", "run", LABEL))
+    partly = write_log(tmp_path / "partly" / "log.csv", labels=("idle", "run"))
+    append(partly, "".join(f"{60 + row / 10},11,300,{LABEL}\n" for row in range(16)))
     append(partly, f"99,{READING}\n99.1,1,300,idle\n")
     write(partly.with_name(f"{NAME}.csv"), *BAD_LOGS[Code.NO_COLUMN])
     host = fleet.add("partly", partly.parent)
@@ -138,7 +139,7 @@ def test_no_marker_reaches_a_real_broker_the_state_folder_or_the_api(processes, 
     processes.until(lambda: processes.status.done)
     (tmp_path / "gone").rmdir()
     with contextlib.closing(Machine(local)) as machine:
-        machine.override = {"flow": READING, "state": LABEL, NAME: 1}
+        machine.override = {"flow": READING, "note": LABEL, NAME: 1}
         machine.start()
         machine.send(f"{NAME} {READING}")
         for words in ("out of range", "can't be reached or written", "could not read"):

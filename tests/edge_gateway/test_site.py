@@ -126,7 +126,7 @@ def test_a_release_that_a_gateway_made_up_is_not_installed(logs):
     model = site.revisions.first.render(site.history.weights(entry.weights), 9, {"made": "up"})
     changes = {"number": 9, "digest": hashlib.sha256(model).digest(), "metadata": {"made": "up"}}
     entry.release = replace(entry.release, **changes)
-    site.releases.add(entry)
+    site.releases.add(entry, ())
     site._serve(entry, "")
     fleet.wait(5000)
     assert {host.model for host in fleet.devices.values()} == {before}

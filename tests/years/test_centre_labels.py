@@ -29,8 +29,10 @@ def read(tmp_path, text, **given):
         "device,start,end,label\npump-1,2026-03-14 08:00,2026-03-14 09:00,stall\n",
         "pump-1,2026-03-14T08:00:00,2026-03-14T09:00:00,stall\n",
         "Auftrag;Anlage;Beginn;Ende;Befund\n4711;PUMP-1;14.03.2026 08:00;14.03.2026 09:00;stall\n",
-        'WO,Asset,Notes,From,To,Failure code\n1,pump-1,"a, b",3/14/2026 8:00 AM,3/14/2026 9:00 AM,stall\n',
-        "Machine,Start date,Start time,End date,End time,Fault\npump-1,14/03/2026,08:00,14/03/2026,09:00,stall\n",
+        "WO,Asset,Notes,From,To,Failure code\n"
+        '1,pump-1,"a, b",3/14/2026 8:00 AM,3/14/2026 9:00 AM,stall\n',
+        "Machine,Start date,Start time,End date,End time,Fault\n"
+        "pump-1,14/03/2026,08:00,14/03/2026,09:00,stall\n",
         "unit\tonset\tduration\tevent\npump-1\t14-Mar-2026 08:00\t3600\tstall\n,,,\n",
     ],
 )
@@ -39,7 +41,8 @@ def test_an_export_is_read_under_its_own_names_and_spellings(text, tmp_path):
 
 
 def test_an_open_range_ends_at_its_own_devices_next_and_a_date_lasts_all_day(tmp_path):
-    text = "device,start,label\n007,2026-03-14 08:00,a\npump-1,2026-03-14 08:30,b\n007,2026-03-14 09:00,c\n"
+    text = "device,start,label\n007,2026-03-14 08:00,a\n"
+    text += "pump-1,2026-03-14 08:30,b\n007,2026-03-14 09:00,c\n"
     assert read(tmp_path, text)["007"][0] == (0, 3600, "a")
     [(start, end, _)] = read(tmp_path, "device,start,end,label\n007,2026-03-14,2026-03-14,a\n")[
         "007"

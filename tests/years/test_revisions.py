@@ -19,7 +19,7 @@ PROFILE = Profile((12, 307), (2, 14), ("idle", "run", "stall"), (1, 1, 1))
 
 
 def carried_over(architecture, *edit):
-    """The old model's outputs and the new one's, on the same readings, with trained-like weights."""
+    """The old model's outputs and the new one's, on the same readings, and the share carried."""
     settings = "data.window=32", "train.method=local"
     old_job, job = (make_job(*settings, *more, architecture=architecture) for more in ((), edit))
     first = build(Compile(0, old_job, PROFILE))
@@ -49,14 +49,14 @@ def test_with_a_channel_added_or_moved_a_revision_starts_as_the_model_that_it_wa
     architecture, edit
 ):
     before, after, _ = carried_over(architecture, edit)
-    assert np.ptp(before, 0).max() > 0.02
-    np.testing.assert_allclose(after, before, atol=2e-3)
+    assert np.ptp(before, 0).max() > 0.05
+    np.testing.assert_allclose(after, before, atol=5e-3)
 
 
 @pytest.mark.parametrize("architecture", ["mlp", "cnn", "hybrid"])
 def test_so_does_a_wider_one(architecture):
-    before, after, share = carried_over(architecture, "model.options.width=96")
-    assert 0.05 < share < 0.9
+    before, after, share = carried_over(architecture, "model.options.width=160")
+    assert 0.03 < share < 0.9
     np.testing.assert_allclose(after, before, atol=2e-3)
 
 

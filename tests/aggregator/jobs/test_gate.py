@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from support.logs import make_job
 
 from aggregator.jobs import gate
+from aggregator.jobs.evidence import weigh
 from covey.privacy.scores import fault_in_scores
 from covey.profile import Profile
 from covey.wire.answers import DeviceScore, Scores, Tally
@@ -22,6 +23,10 @@ def scored(new, old, losses=(10, 20), tags=None, windows=(100, 100)):
 
     rival = old and tally(old, losses[1])
     return DeviceScore(tags or {}, Scores(1, windows, 100.0, tally(new, losses[0]), rival))
+
+
+def judge(scores, job, profile, fleet=0):
+    return gate.judge(scores, job, profile, weigh(scores, len(scores), fleet))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +49,7 @@ def scored(new, old, losses=(10, 20), tags=None, windows=(100, 100)):
     ],
 )
 def test_the_gate(scores, rule, objection):
-    found = gate.judge(scores, make_job(f"release.rule={rule}"), TWO_CLASSES)
+    found = judge(scores, make_job(f"release.rule={rule}"), TWO_CLASSES)
     assert objection in found and bool(found) == bool(objection)
 
 
@@ -67,8 +72,8 @@ def test_scores_that_do_not_add_up_are_refused(scores):
 
 def test_luck_on_held_out_windows_is_not_enough_for_a_first_release():
     job, tags, scores = make_job(), {}, scored((90, 90), None).scores
-    assert not gate.judge([DeviceScore(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES)
-    assert "Check the labels" in gate.judge(
+    assert not judge([DeviceScore(tags, replace(scores, fit=(20, 100)))], job, TWO_CLASSES)
+    assert "Check the labels" in judge(
         [DeviceScore(tags, replace(scores, fit=(99, 100)))], job, TWO_CLASSES
     )
 

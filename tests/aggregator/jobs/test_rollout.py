@@ -239,7 +239,7 @@ def test_a_fleet_with_nothing_held_out_is_told_so(tmp_path):
 def test_failed_releases_never_push_out_the_one_to_go_back_to():
     releases = ReleaseStore(Records(MemoryStore()))
     for serial, state in enumerate(["superseded", "live", *["rolled back"] * 5], 1):
-        releases.add(ReleaseRecord(serial, serial, b"", "", [], 0.0, state=state))
+        releases.add(ReleaseRecord(serial, serial, b"", "", [], 0.0, state=state), ())
     releases.prune(2)
     assert list(releases.entries) == [1, 2, 6, 7]
 

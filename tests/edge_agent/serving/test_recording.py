@@ -11,6 +11,12 @@ from covey.errors import CoveyError, InputError
 from edge_agent.serving.recording import MAX_WAITING_BYTES, PayloadQueue, Recording
 
 
+def opened(recording, job):
+    dataset = recording.open(job)
+    dataset.refresh()
+    return dataset
+
+
 def test_an_inbox_that_is_never_emptied_keeps_the_newest_within_its_bound():
     inbox = PayloadQueue()
     for second in range(100):
@@ -31,13 +37,13 @@ def test_a_slow_topic_fills_windows_across_surveys_and_a_restart(tmp_path):
     for start in range(0, 6, 2):
         publish([start, start + 1])
         with pytest.raises(InputError):
-            recording.open(make_job())
+            opened(recording, make_job())
     publish([6, 7])
-    assert len(recording.open(make_job()).train) == 1
+    assert len(opened(recording, make_job()).train) == 1
 
     publish(range(8, 40))
     recording.close()
-    dataset = Recording(None, tmp_path, lambda *_: None).open(make_job())
+    dataset = opened(Recording(None, tmp_path, lambda *_: None), make_job())
     assert (len(dataset.train), len(dataset.held_out)) == (6, 2)
 
 
@@ -47,7 +53,7 @@ def test_with_no_dates_the_topics_rows_are_newer_than_the_logs(tmp_path):
     payloads = [json.dumps(reading(row, random, (100, 0))).encode() for row in range(600)]
     recording.inbox.put([Payload("pump", payload, 0) for payload in payloads])
 
-    held_out = recording.open(make_job()).held_out
+    held_out = opened(recording, make_job()).held_out
 
     assert held_out.take(np.arange(len(held_out)))[..., 0].min() > 100
 
@@ -57,7 +63,7 @@ def test_payloads_with_other_keys_are_the_reason_for_having_no_data(tmp_path):
     recording.inbox.put([Payload("pump", b'{"pressure": 1}', 0)])
 
     with pytest.raises(InputError, match="none of the job's channels"):
-        recording.open(make_job())
+        opened(recording, make_job())
 
 
 def readings(rows):
@@ -71,7 +77,7 @@ def test_payloads_are_kept_before_any_job_is_known(tmp_path):
     recording.inbox.put(readings(range(40)))
     recording.close()
 
-    dataset = Recording(None, tmp_path, lambda *_: None).open(make_job())
+    dataset = opened(Recording(None, tmp_path, lambda *_: None), make_job())
 
     assert (len(dataset.train), len(dataset.held_out)) == (6, 2)
 
@@ -79,9 +85,9 @@ def test_payloads_are_kept_before_any_job_is_known(tmp_path):
 def test_opening_one_jobs_dataset_leaves_anothers_open(tmp_path):
     recording = Recording(None, tmp_path, lambda *_: None)
     recording.inbox.put(readings(range(40)))
-    first = recording.open(make_job())
+    first = opened(recording, make_job())
 
-    second = recording.open(make_job("data.period=0.2"))
+    second = opened(recording, make_job("data.period=0.2"))
     recording.inbox.put(readings(range(40, 80)))
 
     assert first.refresh() and second.refresh()
@@ -100,4 +106,4 @@ def test_payloads_wait_out_a_full_disk(tmp_path, monkeypatch):
         patch.setattr(ReadingStore, "_save", full)
         recording.save()
 
-    assert sum(map(len, recording.open(make_job()).rows())) == 40
+    assert sum(map(len, opened(recording, make_job()).rows())) == 40
