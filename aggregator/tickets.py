@@ -59,7 +59,7 @@ class Tickets:
         """Why it lets no device in; empty if it does."""
         match self._record(ticket).state(now):
             case "cancelled":
-                cause = "was cancelled, by `covey token --cancel` or `covey revoke`"
+                cause = "was cancelled, by `covey token --cancel`, a revocation or a new key"
                 return f"the token {cause}. Get a new one with `covey token`."
             case "expired":
                 return "the token has expired. Get a new one with `covey token --expires DURATION`."

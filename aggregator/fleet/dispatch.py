@@ -46,6 +46,8 @@ class Dispatch:
     _changed: Callable[[Device], None]
     _settled: Callable[[Device], None]
     """Called with a device that has nothing to do for this job."""
+    _lacks_a_job: Callable[[Device], bool]
+    """If so it may not hang up, as it would before the order for that job came."""
 
     def __post_init__(self) -> None:
         self.cache = ObjectCache(self._clock)
@@ -109,6 +111,11 @@ class Dispatch:
         if given := self._told.get(device.address, _NOTHING).at:
             self._presence.trained_in(device, self._clock.now - given)
 
+    def is_new_to(self, device: Device) -> bool:
+        """Whether the device should have the job's settings, can afford them, and has none."""
+        wanted = self.job.is_for(device.address) and not device.short_of_bytes(self.job.number)
+        return wanted and self._pending(device).settings is not None
+
     def _pending(self, device: Device) -> Pending:
         return self.job.pending(
             device.address, self._told.get(device.address, _NOTHING).pending.instruction
@@ -129,6 +136,7 @@ class Dispatch:
             return
         pending = self._pending(device)
         rest = 0 if pending else self.job.rest(address)
+        rest = 0 if rest and self._lacks_a_job(device) else rest
         news = self._is_news(device, pending, rest)
         crowded = self._backlog or self._presence.orders_out.full
         if news and pending and crowded and not its_turn and address not in self._owed:

@@ -104,7 +104,15 @@ class Fleet:
         records = job_records(self._records, job.number)
         fetcher = AnswerFetcher(job.number, records, transport, presence, clock)
         self._jobs[job.number] = Dispatch(
-            job, fetcher, self.roster, transport, presence, clock, self._changed, self._settled
+            job,
+            fetcher,
+            self.roster,
+            transport,
+            presence,
+            clock,
+            self._changed,
+            self._settled,
+            self._lacks_a_job,
         )
         write_job(self._records, ListedJob(job.number, job.name))
         job.reviews.add_everyone()
@@ -213,6 +221,9 @@ class Fleet:
     def _settled(self, device: Device) -> None:
         if not any(device.address in each.behind for each in self._jobs.values()):
             self._presence.expect_heartbeat(device)
+
+    def _lacks_a_job(self, device: Device) -> bool:
+        return any(each.is_new_to(device) for each in self._jobs.values())
 
     def _on_request(self, request: Request) -> None:
         control = request.control

@@ -288,8 +288,8 @@ class JobRun(JobHost):
             self.rounds.wait_for(text)
 
     def retire(self) -> None:
-        self._abandon_polls()
         self._drop_candidate("the job was retired")
+        self._abandon_polls()
 
     def _abandon_polls(self) -> None:
         """Their answers are forgotten unread, before the stages that they were put with change."""
@@ -452,12 +452,12 @@ class JobRun(JobHost):
         edited = [k for k in Data.__struct_fields__ if getattr(served, k) != getattr(data, k)]
         if not edited:
             return ""
-        way = "The edit ships with the next release that wins"
+        way = "The edit ships with a release of the newest revision"
         most = self.polls.stages.most_rounds()
         if most is not None and self.rounds.progress.round >= most:
             way = "The privacy budget is spent, so the edit needs a new job"
         elif self.state.done:
-            way += ": raise train.rounds to train one"
+            way += ": make one live, or raise train.rounds to train another"
         keys = ", ".join(f"data.{key}" for key in edited)
         return f"release {live.number} is served with the {keys} that it was trained with. {way}."
 

@@ -75,25 +75,35 @@ class _FollowerState(msgspec.Struct):
     aliases: dict[str, str | tuple[str, ...]] = {}
     headings: dict[str, str] = {}
     """The last of each log, which goes on with none after `copytruncate`. The newest is last."""
+    path: str = ""
+
+    def under(self, settings: str) -> "_FollowerState":
+        """The same place in each log, which is read again from its start when it next grows."""
+        for source in self.sources.values():
+            source.saved, source.after_row = None, source.given
+            source.retry |= bool(source.trouble)
+        return msgspec.structs.replace(self, settings=settings, cutters={})
 
 
 class FileFollower:
     """Gives each window once, when the line that completes it is written.
 
     What the files hold at the first `poll` is history, and gives no window.
-    Pass what `save` returned to go on after a restart.
+    Pass what `save` returned to go on after a restart, or with other settings.
     """
 
     def __init__(self, path: Path, data: Data, saved: bytes | None = None) -> None:
         self._path, self._data = path, data
         settings = repr((str(path.absolute()), msgspec.structs.replace(data, aliases={})))
-        self._state = _FollowerState(FORMAT, settings)
+        self._state = _FollowerState(FORMAT, settings, path=str(path.absolute()))
         # With nothing saved, or nothing usable, the files are history again.
         with contextlib.suppress(ValueError, msgspec.DecodeError):
             state = from_json(saved or b"", _FollowerState)
             self._state.headings = state.headings
             if (state.format, state.settings) == (FORMAT, settings):
-                self._state = state
+                self._state = msgspec.structs.replace(state, path=self._state.path)
+            elif (state.format, state.path) == (FORMAT, self._state.path):
+                self._state = state.under(settings)
         self._aliases, self._history = self._state.aliases, RowHistory()
         self._presence, self._rows_at = ChannelPresence(data.channels), -math.inf
 

@@ -1,5 +1,6 @@
 """What every section of the job file has in common."""
 
+import functools
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ class Section(
 
 
 S = TypeVar("S", bound=Section)
+_fields_of = functools.cache(msgspec.structs.fields)
 
 
 def in_full(section: Section) -> dict[str, Any]:
@@ -25,9 +27,7 @@ def in_full(section: Section) -> dict[str, Any]:
 
 def canonical(section: S) -> S:
     """Equal settings encode alike, with no default among them, however they were read."""
-    values = {
-        f.name: (getattr(section, f.name), f.default) for f in msgspec.structs.fields(section)
-    }
+    values = {f.name: (getattr(section, f.name), f.default) for f in _fields_of(type(section))}
     given = {key: value for key, (value, default) in values.items() if value != default}
     return type(section)(
         **{k: canonical(v) if isinstance(v, Section) else v for k, v in given.items()}

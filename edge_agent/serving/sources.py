@@ -32,7 +32,7 @@ class LiveSource(Protocol):
     def wake_at(self) -> float: ...
 
     def read_as(self, data: Data) -> None:
-        """Start afresh with a release's settings."""
+        """Go on from the same place, with a release's settings."""
 
     def use_aliases(self, aliases: Aliases) -> None:
         """Go on from the same place, with these further names for the columns."""
@@ -164,7 +164,8 @@ class FileSource:
         return self._poll_at if self._follower else math.inf
 
     def read_as(self, data: Data) -> None:
-        self._follower = FileFollower(self._logs, data, self._marked)
+        at_rest = self._follower if self._reading is None else None
+        self._follower = FileFollower(self._logs, data, at_rest.save() if at_rest else self._marked)
         self._reading, self._stopped = None, None
 
     def use_aliases(self, aliases: Aliases) -> None:

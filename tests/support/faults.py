@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from aggregator.build import try_to_build
 from aggregator.controls import Request, Rollback, Unpin
 from aggregator.core import Edited
+from aggregator.fleet.keys import stored_keys
 from aggregator.jobs.records import Progress
 from aggregator.jobs.releases import ReleaseRecord
 from aggregator.monitoring.lineage import read_model
@@ -27,6 +28,7 @@ from covey.events import Connected, Disconnected, Publish, Save, Tick
 from covey.job.data import Data
 from covey.predictor import metadata_of
 from covey.wire import chunks
+from covey.wire.envelope import Signer
 from covey.wire.messages import Order, Release, Verdict
 from covey.wire.topics import parse
 from edge_agent.jobs.runtime import Runtime
@@ -34,6 +36,7 @@ from edge_agent.jobs.work import Assess, Fit, ForJob
 from edge_agent.session.identity import Identity
 from simulations import virtual
 from support.logs import make_job
+from support.operator import Operator
 from support.wiretap import OpenWorld, forge
 
 STORM_SECONDS = 300
@@ -60,12 +63,13 @@ class _SamePlan:
 
     def __init__(self, effect):
         self.effect = effect
+        self._key = repr(effect)
 
     def __hash__(self):
-        return hash(self.effect.profile)
+        return hash(self._key)
 
     def __eq__(self, other):
-        return self.effect.profile == other.effect.profile
+        return self._key == other._key
 
 
 class PowerCutError(Exception):
@@ -95,7 +99,9 @@ class Storm(OpenWorld):
         self.wire.append(message)
         address, said = parse(message.topic)[0], self.read(message)
         if isinstance(said, Order) and said.receipt:
-            first = self.verdicts.setdefault((address, said.receipt.id), said.receipt.verdict)
+            first = self.verdicts.setdefault(
+                (address, said.job, said.receipt.id), said.receipt.verdict
+            )
             assert first == said.receipt.verdict, "one answer got two verdicts"
         if isinstance(said, Order) and said.release:
             self.signed.setdefault((address, said.release.digest), []).append(len(self.wire))
@@ -153,6 +159,13 @@ class Aggregator(Mortal, virtual.AggregatorHost):
         self.means, self.fates, self.made_in = {}, {}, {}
         self.edits = []
         """Data settings still to come, each with the round that it waits for."""
+        self.secrets = [self.secret]
+        """A rotation writes the next key to disk before it changes the records."""
+
+    def start(self):
+        keys = stored_keys(self.records)
+        self.secret = next(x for x in self.secrets if not keys or Signer(x).public == keys.key)
+        super().start()
 
     def feed(self, event):
         super().feed(event)
@@ -192,24 +205,24 @@ class Device(Mortal, virtual.DeviceHost):
     was_late = False
 
     def wanted_topic(self):
-        return None if self.partitioned else super().wanted_topic()
+        return None if self.partitioned or self.forgotten else super().wanted_topic()
 
     def partition(self, down):
         self.partitioned = down
         self.feed(Tick())
 
     def finish(self, owner, work):
-        if owner is self.core and isinstance(work, Fit):
+        if owner is self.core and isinstance(work, Fit) and work.owner == 0:
             self.work = work
-        if isinstance(work, Assess):
-            for model in filter(None, (work.model, work.rival)):
+        if isinstance(work, Assess) and work.owner == 0:
+            for model in (x for x in (work.model, work.rival) if x and len(x.weights)):
                 self.world.scored.append((weights_id(model.weights), model.revision.data))
         if self.alive:
             with contextlib.suppress(PowerCutError):
                 super().finish(owner, work)
 
     def feed(self, event):
-        if isinstance(event, ForJob) and isinstance(event.event, Change):
+        if isinstance(event, ForJob) and isinstance(event.event, Change) and event.owner == 0:
             self.change = event.event
         super().feed(event)
 
@@ -225,6 +238,8 @@ class Device(Mortal, virtual.DeviceHost):
             {key.removeprefix("job/0/"): row for key, row in rows.items()}
             for rows in (before, after)
         )
+        if 0 not in self.core.jobs.runs or self.forgotten:
+            return
         codec, address = self.core.run.models.revisions.codec, self.core.session.address
         old, new = (from_bytes(r["residual"]) if "residual" in r else 0 for r in (before, after))
         if "payload" in after and "payload" not in before:
@@ -234,7 +249,7 @@ class Device(Mortal, virtual.DeviceHost):
             )
             owed = change.delta + (old if restart == asked.restart else 0)
             np.testing.assert_allclose(sent + new, owed, atol=1e-5, err_msg="training was lost")
-            self.pending = address, asked.id
+            self.pending = address, 0, asked.id
             assert self.pending not in self.world.updates, "a round was trained twice"
             self.world.updates[self.pending] = sent, change.examples, asked.round
             self.world.trained_with[self.pending] = self.work.model.revision.data
@@ -276,8 +291,9 @@ def _meddle(world, aggregator, devices):
 def _forge(world, device):
     """An order that is right in all but its seal and its release's signature."""
     models = device.core.run.models
-    if device.alive and models.revisions.first and models.ids:
-        weights, metadata = models.ids[-1], {"forged": "yes"}
+    trained = [each for each in models.ids if len(models.weights(each))]
+    if device.alive and models.revisions.first and trained:
+        weights, metadata = trained[-1], {"forged": "yes"}
         model = models.revisions.first.render(models.weights(weights), 99, metadata)
         release = Release(99, weights, hashlib.sha256(model).digest(), metadata)
         order = Order(10**6, device.core.session._boot, 0, release=release)
@@ -290,6 +306,7 @@ def _dataset(folder, job):
     if key not in _datasets:
         _datasets[key] = open_dataset(folder, job)
         _datasets[key].close = lambda: None  # Every device and seed shares it.
+        _datasets[key].refresh = functools.cache(_datasets[key].refresh)  # The logs never grow.
     return _datasets[key]
 
 
@@ -342,6 +359,7 @@ def _run(world, job, logs):
     aggregator.edits = _plan_edits(world.chance, job)
     aggregator.start()
     world.raging, devices, folders = True, [], sorted(logs.iterdir())
+    operator = Operator(world, aggregator, devices)
 
     def join(name, folder):
         identity = Identity(name, world.secret(name), aggregator.token())
@@ -356,20 +374,33 @@ def _run(world, job, logs):
     for _ in range(world.chance.randrange(40)):
         when = world.chance.uniform(0, STORM_SECONDS) * world.chance.random()
         world.after(when, lambda: _meddle(world, aggregator, devices))
+    for _ in range(world.chance.choice([0, 4, 12])):
+        world.after(world.chance.uniform(0, STORM_SECONDS), operator.act)
     world.run(lambda: False, STORM_SECONDS)
     world.raging = False
+    world.run(lambda: aggregator.alive)
+    operator.renew_tokens()
+
+    def follows(host):
+        wanted = {x.number: x.releases.live for x in aggregator.core.runs.values()}
+        held = host.core.jobs.runs
+        return (
+            wanted.keys() == held.keys()
+            and host.identity.trusted.token.key == aggregator.core.fleet.keys.key
+            and all(
+                run.outbox.answer is None
+                and run.release.live.number == (wanted[n].number if wanted[n] else 0)
+                and not run.release.installing
+                for n, run in held.items()
+            )
+        )
 
     def settled():
-        live = aggregator.core.run.releases.live
         return (
             all(host.alive for host in (aggregator, *devices))
             and aggregator.core.done
-            and all(
-                host.core.run.outbox.answer is None
-                and host.core.run.release.live.number == (live.number if live else 0)
-                and not host.core.run.release.installing
-                for host in devices
-            )
+            and all(host.forgotten or follows(host) for host in devices)
+            and all(host.forgotten for host in operator.forgotten)
         )
 
     finished = world.run(settled, 6000)
@@ -377,23 +408,26 @@ def _run(world, job, logs):
     assert finished and status.round == aggregator.core.run.settings.last_round, (
         f"the fleet did not finish: {status}"
     )
-    model = read_model(aggregator.records) if status.release else None
-    assert all(host.model == model for host in devices), "a device serves another model"
-    _check_revisions(world, aggregator, _check_merges(world, aggregator))
+    operator.check()
+    gone = {host.core.session.address for host in operator.forgotten}
+    _check_revisions(world, aggregator, _check_merges(world, aggregator, gone))
     return status
 
 
-def _check_merges(world, aggregator):
+def _check_merges(world, aggregator, forgotten):
     """Each accepted update has one fate, and each merge is the mean of those that it took.
 
     Returns the updates that each round took, as keys of `world.updates`.
     """
     accepted, taken = {}, {}
-    for address, id in sorted(world.updates):
-        if world.verdicts[address, id] is Verdict.ACCEPTED:
-            accepted.setdefault(address, []).append((address, id))
+    for update in sorted(world.updates):
+        verdict = world.verdicts.get(update) if update[0] in forgotten else world.verdicts[update]
+        if verdict is Verdict.ACCEPTED:
+            accepted.setdefault(update[0], []).append(update)
     for address in accepted.keys() | aggregator.fates.keys():
         updates, fates = accepted.get(address, []), aggregator.fates.get(address, [])
+        if address in forgotten and len(updates) == len(fates) + 1:
+            updates.pop()  # It was erased before its round closed.
         assert len(updates) == len(fates), "an update was not merged once"
         for update, round in zip(updates, fates, strict=True):
             taken.setdefault(round, []).append(update)
@@ -422,7 +456,7 @@ def _check_revisions(world, aggregator, taken):
     for weights, data in world.scored:
         assert data == trained_with(weights), "a model was scored with another's settings"
     for entry in aggregator.records.each("entry/", ReleaseRecord):
-        if entry.release:
+        if entry.release and not entry.proposed:
             metadata = metadata_of(read_model(aggregator.records, entry.number))
             data = msgspec.json.decode(metadata["covey.data"], type=Data)
             assert data == trained_with(entry.weights), "a release has another's settings"

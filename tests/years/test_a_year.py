@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from datetime import datetime
+from itertools import pairwise
 
 from support.console import Console
 from support.logs import job_text
@@ -209,7 +210,7 @@ def test_a_year(processes, tmp_path):
     for n, pump in enumerate(pumps[:3]):
         processes.until(lambda n=n, pump=pump: time_of(predictions(n)[-1]) > pump.now - 0.6)
         times = [time_of(each) for each in predictions(n)]
-        gaps = Counter(round(b - a, 1) for a, b in zip(times, times[1:], strict=False))
+        gaps = Counter(round(b - a, 1) for a, b in pairwise(times))
         assert times[0] < START + 125 and gaps.keys() <= {0.4, 0.8} and gaps[0.8] <= 1, gaps
         assert agents[n].poll() is None
     operations = {each["operation"] for each in run("audit")["audit"]}

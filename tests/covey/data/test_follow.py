@@ -26,6 +26,18 @@ def test_history_gives_no_window_but_starts_the_next(tmp_path):
     assert last_values(follower) == []
 
 
+def test_other_settings_go_on_from_the_same_row(tmp_path):
+    log = write(tmp_path / "log.csv", "time,x", *ramp(0, 300))
+    follower = FileFollower(tmp_path, job_for(stride=1).data)
+    assert last_values(follower) == []
+    append(log, "300,300\n301,301\n")
+
+    follower = FileFollower(tmp_path, job_for(stride=1, window=3).data, follower.save())
+
+    assert last_values(follower) == [300, 301]
+    assert last_values(FileFollower(log, DATA, follower.save())) == []
+
+
 def test_a_long_history_is_passed_over(tmp_path):
     log = write(tmp_path / "log.csv", "time,x", *ramp(0, 80_000))
     follower = FileFollower(log, job_for(stride=1).data)
