@@ -93,8 +93,9 @@ class Evaluation:
                 return objection
             if tries >= _TRIES or participants.device_count(scorers) <= devices:
                 self.wants_scorers = min(evidence.fleet, 2 * devices) * (devices < evidence.fleet)
-                again = ". It is tried again when more devices can score" * bool(self.wants_scorers)
-                return f"there is too little evidence that it is no worse{again}"
+                way = "More held-out windows would settle it"
+                way = "It is tried again when more devices can score" if self.wants_scorers else way
+                return f"there is too little evidence that it is no worse. {way}"
         elif job.release.rule == "always" and not task_of(job).has_threshold:
             return ""
         if tries >= _TRIES:

@@ -29,6 +29,9 @@ from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
 from simulations.virtual import AggregatorHost, DeviceHost, World
 
+Readings = Dataset | Callable[[Job], Dataset]
+"""A function, where the job's data settings will change."""
+
 
 @dataclass(frozen=True)
 class ResultRow:
@@ -77,7 +80,7 @@ def joined(parts: Sequence[Windows]) -> Windows:
 class VirtualFleet:
     """An aggregator and a device for each dataset, in virtual time."""
 
-    def __init__(self, job: Job, datasets: Mapping[str, Dataset], **owner: Any) -> None:
+    def __init__(self, job: Job, datasets: Mapping[str, Readings], **owner: Any) -> None:
         self.job, self.world, self._runtime = job, World(job.train.seed), Runtime()
         self.aggregator = AggregatorHost(self.world, job)
         self.aggregator.start()
@@ -85,9 +88,10 @@ class VirtualFleet:
         for name, dataset in datasets.items():
             self.join(name, dataset, self.aggregator.token(), **owner)
 
-    def join(self, name: str, dataset: Dataset, token: Token, **owner: Any) -> None:
+    def join(self, name: str, dataset: Readings, token: Token, **owner: Any) -> None:
         identity = Identity(name, self.world.secret(name), token, **owner)
-        self.hosts[name] = DeviceHost(self.world, identity, lambda _: dataset, self._runtime)
+        open_data = dataset if callable(dataset) else lambda _: dataset
+        self.hosts[name] = DeviceHost(self.world, identity, open_data, self._runtime)
         self.hosts[name].start()
 
     def until(self, condition: Callable[[], Any]) -> None:

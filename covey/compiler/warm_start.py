@@ -23,6 +23,8 @@ from covey.revision import Revision
 _PROBES, _MOST_PROBE_VALUES = 256, 1 << 21
 _MOST_SAMPLES, _MOST_INPUTS = 2048, 8192
 _ALIKE = 0.9
+_SOFTER = 4
+"""A new class would take rounds to overcome sure answers, so they are kept but made less sure."""
 _AXES: dict[str, tuple[int, int | None]] = {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1, 0)}
 _AXES |= dict.fromkeys(("GRU", "LSTM", "RNN"), (2, None))
 """Of a layer's weights: that of its inputs, and that of its outputs."""
@@ -197,6 +199,7 @@ class _Carrier:
         places = np.array(class_numbers(old.profile.classes, new.profile.classes), int)
         self._classes = np.flatnonzero(places >= 0), places[places >= 0]
         self._class_counts = len(old.profile.classes), len(new.profile.classes)
+        self._has_new_classes = len(self._classes[1]) < len(new.profile.classes)
 
     def carry(self, name: str) -> int:
         """Returns how many of the tensor's values are now the old model's."""
@@ -215,6 +218,8 @@ class _Carrier:
                 rows[use.outputs] = places[use.outputs][1]
             values.flat[target[np.ix_(*rows)]] = 0
         kept = self.old[name].flat[source[np.ix_(*(each[0] for each in places))]]
+        if any(each is self._classes for each in places) and self._has_new_classes:
+            kept = kept / _SOFTER
         values.flat[target[np.ix_(*(each[1] for each in places))]] = kept
         self.new[name] = values
         return int(kept.size)

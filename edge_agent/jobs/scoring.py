@@ -25,7 +25,7 @@ _BLOCK, _LEAST_BLOCKS = 2, 8
 
 
 @dataclass(frozen=True)
-class _Marks:
+class Marks:
     """How one model did on each of some windows."""
 
     losses: np.ndarray
@@ -45,20 +45,18 @@ def _counts(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(np.bincount(labels, minlength=classes).tolist())
 
 
-def mark(predict: Predict, view: RevisionView, examples: Examples) -> _Marks:
+def mark(predict: Predict, view: RevisionView, examples: Examples) -> Marks:
     profile, indices, units = view.revision.profile, examples.indices, view.units()
     zeros = np.zeros(len(indices), np.int64)
     truth = zeros if examples.targets is None else examples.targets[indices]
     outputs = outputs_for(lambda x: predict(units(x)), examples.windows, indices)
     losses = view.task.bounded_loss(outputs, truth, profile)
     return (
-        _Marks(losses, outputs.argmax(1), truth)
-        if profile.classes
-        else _Marks(losses, zeros, zeros)
+        Marks(losses, outputs.argmax(1), truth) if profile.classes else Marks(losses, zeros, zeros)
     )
 
 
-def _mark_baseline(view: RevisionView, examples: Examples) -> _Marks:
+def _mark_baseline(view: RevisionView, examples: Examples) -> Marks:
     return mark(
         lambda x: view.task.baseline(x, view.job.data, view.revision.profile), view, examples
     )
@@ -91,11 +89,11 @@ def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
         rival.tally(classes) if rival else None,
         sketch,
         fit,
-        _spread(marks, rival, view.job.data.overlap) if rival else (0.0, 0.0),
+        spread_between(marks, rival, view.job.data.overlap) if rival else (0.0, 0.0),
     )
 
 
-def _spread(new: _Marks, old: _Marks, overlap: float) -> tuple[float, float]:
+def spread_between(new: Marks, old: Marks, overlap: float) -> tuple[float, float]:
     """The variances of the sums of the differences. Neighbouring windows are taken in blocks."""
     hits = (new.said == new.truth).astype(float) - (old.said == old.truth)
     size = max(1, min(round(_BLOCK * overlap), len(hits) // _LEAST_BLOCKS))
@@ -141,8 +139,8 @@ def _mark_earlier(
     revision: Revision,
     candidate: RevisionView,
     datasets: Datasets,
-    baseline: _Marks,
-) -> _Marks:
+    baseline: Marks,
+) -> Marks:
     """Any other rival is scored as it is served: on the windows that its own settings cut.
 
     To compare, those are resampled to the candidate's count in each class, and the losses scaled so
@@ -166,4 +164,4 @@ def _mark_earlier(
             scale = baseline.losses[places].sum() / max(own_baseline.losses[picks].sum(), 1e-30)
             losses[places] = (own.losses[picks] * scale).clip(0, MAX_LOSS)
             said[places] = own.said[picks]
-    return _Marks(losses, said, baseline.truth)
+    return Marks(losses, said, baseline.truth)

@@ -6,16 +6,18 @@ import tomllib
 import pytest
 from selenium.webdriver import Keys
 from support.console import Console, chromium, need_program
-from support.logs import job_text
+from support.logs import STATES, job_text
+from support.plant import nearest_mean_model
 from support.processes import covey, free_port, listening
 from support.visitor import Visitor
 
 from aggregator.brokers.certificate import issue
+from aggregator.fleet.keys import FleetKeys
 from simulations import api
 
 HTML = "<img src=x onerror=document.title='owned'>"
 NAME = "<b>pump</b>/../?#&"
-SETTINGS = "release.every=2", "release.stages=[]", "train.interval=0.5"
+SETTINGS = "release.every=2", "release.stages=[]", "train.interval=0.5", "data.held_out=0.4"
 
 
 def serve(processes, job, *flags):
@@ -140,7 +142,7 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
 def behind_tls(processes, url, folder):
     """HAProxy, as docs/console.md says to set a proxy up."""
     port, key, certificate = free_port(), folder / "proxy.pem.key", folder / "proxy.pem"
-    issue(key, certificate, "127.0.0.1")
+    issue(key, certificate, "127.0.0.1", bytes(32), FleetKeys(0, b"", b""))
     lines = ["listen console", "mode http", "option forwardfor"]
     lines += [f"timeout {each} 60s" for each in ("connect", "client", "server")]
     lines += [f"bind 127.0.0.1:{port} ssl crt {certificate}", f"server it {url.split('//')[1]}"]
@@ -292,3 +294,81 @@ def test_a_report_can_be_read_on_a_phone(browser, pump_logs, tmp_path):
 
     page.until(lambda: [each[:8] for each in page.script(shown)] == ["Round 1:"])
     assert page.script("return document.querySelector('.compared').scrollWidth") < 360
+
+
+def test_jobs_models_labels_keys_and_forgetting(browser, processes, pump_logs, tmp_path):
+    first = job_text(rounds=2, devices=2) + "[release]\nstages = []\n"
+    (job := tmp_path / "job.toml").write_text(first)
+    token = serve(processes, job)
+    agents = [processes.agent(f"pump-{at}", pump_logs / f"pump-{at}", token) for at in range(3)]
+    console = Console(processes)
+    page = Visitor(browser, console.url)
+    page.visit(f"token={console.token}")
+    page.sees("At the gate")
+    page.sees("No labels have come since its release")
+
+    def hand_over(name, content, verb):
+        (path := tmp_path / name).write_bytes(content)
+        browser.find_element("name", "file").send_keys(str(path))
+        page.click(verb, "//dialog")
+
+    def answered(words):
+        page.sees(words, "dialog")
+        page.click("Close", "//dialog")
+
+    page.click("Jobs", "//nav")
+    page.click("Apply a job")
+    hand_over("bad.toml", first.replace("window", "widow").encode(), "Apply")
+    page.sees('Did you mean "window"?', "dialog")
+    browser.find_element("name", "option").click()
+    hand_over("wider.toml", first.replace("logistic", "mlp").encode(), "Apply")
+    page.sees("Carried over: 0%", "dialog")
+    assert processes.status.revision == 1
+    browser.find_element("name", "option").click()
+    page.click("Apply", "//dialog")
+    answered("pumps, revision 2")
+    page.sees('"logistic" -> "mlp"', ".columns")
+    page.click("Apply a job")
+    hand_over("other.toml", first.replace('"pumps"', f'"{NAME}"').encode(), "Apply")
+    answered("it is added to the fleet")
+    page.until(lambda: page.text("td.corner").lower().split() == ["done", "done"])
+
+    # Each action goes to the job in its own row, and each page to the job that is chosen.
+    row = "//tr[contains(., '<b>')]"
+    page.click("Propose a model", row)
+    hand_over("mean.onnx", nearest_mean_model(STATES), "Propose")
+    answered("mean.onnx goes to the gate, as release 2")
+    page.click("Send labels", row)
+    hand_over("orders.csv", b"Asset;From;To;Fault\nPUMP-1;1;5;run\n", "Send")
+    answered("1 device")
+    page.click(NAME, "//tbody")
+    page.sees(NAME, "h1")
+    page.click("Releases", "//nav")
+    page.sees("It passed the gate: accuracy", "tbody tr:first-child")
+    assert "mean.onnx" in page.text("tbody") and "pump" not in page.text("main b")
+    page.click("pumps", "//nav")
+    page.until(lambda: "mean.onnx" not in page.text("tbody"))
+
+    page.click("Jobs", "//nav")
+    page.click("Rotate keys")
+    page.click("Rotate keys", "//dialog")
+    answered("The keys are at version 1")
+    page.click("Retire", row)
+    page.click("Retire", "//dialog")
+    processes.until(lambda: len([*tmp_path.glob("pump-*/jobs/*/model.onnx")]) == 3)
+    page.click("Devices", "//nav")
+    page.click("pump-2")
+    page.sees("Last prediction")
+    page.click("Forget")
+    page.click("Forget", "//dialog")
+    answered("only a new job starts without that")
+    assert agents[2].wait(60) == 0 and not (tmp_path / "pump-2" / "model.onnx").exists()
+    page.click("Audit", "//nav")
+    done = ["Forget", "Retire", "Keys", "Label", "Propose"]
+    page.until(lambda: page.text("td.lead").splitlines()[:5] == done)
+    page.use_a_phone()
+    page.click("Jobs", "//nav")
+    page.sees("Every key")
+    assert page.script("return document.documentElement.scrollWidth") <= 360
+    buttons = browser.find_elements("css selector", "td button")
+    assert max(each.rect["x"] + each.rect["width"] for each in buttons) <= 360

@@ -66,8 +66,8 @@ function banners(stale) {
   return [
     !health.alive && banner("bad", "The aggregator has been busy or stuck for over a minute. See its log."),
     health.alive && !health.connected && banner("bad", "The aggregator can't reach its broker. Its log says why."),
-    status.jobs.length > 1 && h("nav.legend", { "aria-label": "Jobs" }, status.jobs.map((job) =>
-      h("a.tag", { href: link(page.section ?? here().name, { job }), "aria-current": job === status.name && "true", "data-key": job }, h("bdi", job)))),
+    status.jobs.length > 1 && h("nav.jobs", { "aria-label": "Jobs" }, status.jobs.map((job) =>
+      h("a", { href: link(page.section ?? here().name, { job }), "aria-current": job === status.name && "true", "data-key": job }, h("bdi", job)))),
     page === overview && [
       status.alerts.map(({ severity, text }) => banner(severity === "failing" ? "bad" : "warn", text)),
       status.notes.filter((note) => !status.alerts.some(({ text }) => text.includes(note))).map((note) => banner("warn", note)),
