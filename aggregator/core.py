@@ -10,9 +10,9 @@ from aggregator.controls import Apply, JobControl, Override, Reply, Request, Ret
 from aggregator.fleet.fleet import Fleet, FleetEffect
 from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.job_list import job_records, read_jobs
+from aggregator.jobs.editing import EditableJob
 from aggregator.jobs.releases import job_hash
 from aggregator.jobs.revising import Compile, Compiled, NotCompiled
-from aggregator.jobs.run import JobRun
 from aggregator.jobs.settings import refusal
 from aggregator.jobs.uploads import UploadsArrived
 from aggregator.overrides import OVERRIDES
@@ -72,7 +72,7 @@ class Aggregator:
         self.log = OperatorLog(self.records)
         self.fleet = Fleet(secret, self.records, self._clock, self.log, scheme)
         self.fleet.steer, self.fleet.retired_jobs = self._steer, self._retired
-        self.runs: dict[str, JobRun] = {}
+        self.runs: dict[str, EditableJob] = {}
         """By name, oldest first."""
         for listed in read_jobs(self.records):
             if not listed.retired:
@@ -86,7 +86,7 @@ class Aggregator:
             self._take_file(file, "the job file and flags, at a start")
 
     @property
-    def run(self) -> JobRun:
+    def run(self) -> EditableJob:
         """The first job."""
         return next(iter(self.runs.values()))
 
@@ -115,10 +115,10 @@ class Aggregator:
         settled = self.fleet.settle()
         return [*settled, *(effect for run in self.runs.values() for effect in run.drain())]
 
-    def _open(self, number: int, job: Job) -> JobRun:
+    def _open(self, number: int, job: Job) -> EditableJob:
         records = job_records(self.records, number)
         log = self.log.of_job(records, job.name) if number else self.log
-        run = JobRun(number, job, self.fleet.roster, records, self._clock, log, *self._tools)
+        run = EditableJob(number, job, self.fleet.roster, records, self._clock, log, *self._tools)
         run.audit = lambda what, why: audit_own(self.records, what, job.name, why, self._clock.now)
         return run
 
@@ -126,7 +126,7 @@ class Aggregator:
         listed = (each for each in read_jobs(self.records) if each.retired)
         return [self._open(x.number, x.records(self.records).need("job", Job)) for x in listed]
 
-    def _host(self, number: int, job: Job) -> JobRun:
+    def _host(self, number: int, job: Job) -> EditableJob:
         run = self._open(number, job)
         ordered = sorted([*self.runs.values(), run], key=lambda each: each.number)
         self.runs = {each.name: each for each in ordered}
@@ -205,7 +205,7 @@ class Aggregator:
             run.log.notice(f"changed {in_words(changes)}")
         return changes
 
-    def _add(self, job: Job, by: str) -> JobRun:
+    def _add(self, job: Job, by: str) -> EditableJob:
         """A retired job of that name comes back, with its releases and what it has spent."""
         if len(self.runs) >= MAX_JOBS:
             raise InputError(f"the fleet runs {MAX_JOBS} jobs, which is the most", "Retire one.")

@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: The aggregator can't reach its broker. Its log says why.
 
+      - alert: CoveyFailing
+        expr: covey_health == 2
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleet needs a person. `covey status` lists its alerts.
+
       - alert: CoveyTrainingStalled
         expr: changes(covey_rounds_total[1h]) == 0 and covey_done == 0 and covey_paused == 0
         for: 1h
