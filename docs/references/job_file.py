@@ -12,7 +12,8 @@ OPENING = """\
 
 A job is one TOML file. It needs only `name`, `data.channels`, `model.task` and, for `classify` and
 `regress`, `data.target`. `covey init DIR` writes one from real logs, and `--set section.key=value`
-overrides a key wherever a job is taken. An unknown key is an error.
+overrides a key wherever a job is taken. An unknown key is an error. Beside `name`, `devices` says
+[which devices get the job](jobs.md#several-jobs).
 
 ```toml
 name = "activity"

@@ -50,10 +50,15 @@ that have their defaults. They are read strictly, since a key that an agent skip
 privacy setting. So an agent declines a job that sets a key which is newer than itself, and
 `covey status --json` has each agent's `version`.
 
-A job's first *revision* is a `Plan` and a `Profile`. It is packed as its size in 4 bytes, then raw
-LZMA2; or as 4 zero bytes, then the pair. A later one is sent as its data settings alone, in JSON.
-An id is the first 4 bytes of a SHA-256: of the settings, of the packed first revision, or of that
-one's id followed by a later one's data settings.
+Each report and order is of one *job*, by its number. A compiled *revision* is a `Plan` and a
+`Profile`. It is packed as its size in 4 bytes, then raw LZMA2; or as 4 zero bytes, then the pair.
+One that differs from it only in its data settings is the byte 1, then that one's id and the
+settings in JSON. An id is the first 4 bytes of a SHA-256: of the settings, of the packed revision,
+or of that one's id followed by other data settings.
+
+A payload that starts with the byte 3 is the fleet's chain of keys (`covey/wire/roots.py`), which is
+signed and not sealed. It answers a message that was sealed for an earlier key. On your own broker,
+an aggregator looks for a copy of itself on the `u` topic of the device `_aggregator_`.
 
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
 and stores them as they come, so a transfer resumes. The aggregator has under 500 chunks on their

@@ -42,6 +42,7 @@ tests:
       - {series: 'covey_privacy_epsilon_budget{instance="done"}', values: 8x40}
       - {series: 'covey_privacy_epsilon_spent{instance="stalled"}', values: 7.5x40}
       - {series: 'covey_privacy_epsilon_budget{instance="stalled"}', values: 8x40}
+      - {series: 'covey_health{instance="ailing"}', values: 2x40}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 3h
@@ -49,6 +50,7 @@ tests:
           - {labels: '{alertname="CoveyDown",instance="down"}', value: 1}
           - {labels: '{alertname="CoveyDown",instance="stuck"}', value: 1}
           - {labels: '{alertname="CoveyBrokerDown",instance="cut"}', value: 1}
+          - {labels: '{alertname="CoveyFailing",instance="ailing"}', value: 1}
           - {labels: '{alertname="CoveyTrainingStalled",instance="stalled"}', value: 1}
           - {labels: '{alertname="CoveyDevicesNotContributing",instance="ailing"}', value: 1}
           - {labels: '{alertname="CoveyDrift",instance="ailing"}', value: 1}
