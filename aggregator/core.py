@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from aggregator.audit import Changes, audit_own, audit_settings, in_words, job_changes
 from aggregator.controls import Apply, JobControl, Override, Reply, Request, Retire
 from aggregator.fleet.fleet import Fleet, FleetEffect
-from aggregator.fleet.hosted import HostedJob
 from aggregator.fleet.job_list import job_records, read_jobs
 from aggregator.jobs.editing import EditableJob
 from aggregator.jobs.releases import job_hash
@@ -122,7 +121,7 @@ class Aggregator:
         run.audit = lambda what, why: audit_own(self.records, what, job.name, why, self._clock.now)
         return run
 
-    def _retired(self) -> list[HostedJob]:
+    def _retired(self) -> list[EditableJob]:
         listed = (each for each in read_jobs(self.records) if each.retired)
         return [self._open(x.number, x.records(self.records).need("job", Job)) for x in listed]
 
@@ -166,8 +165,9 @@ class Aggregator:
         """All of it, or none."""
         job = self._with_fleets_link(control.settings)
         run = self.runs.get(job.name)
-        if run and (refused := run.outcome_of(job)[1]):
-            raise refusal(refused, run.settings.job)
+        known = run or next((each for each in self._retired() if each.name == job.name), None)
+        if known and (refused := known.outcome_of(job)[1]):
+            raise refusal(refused, known.settings.job)
         changes = self._put(job, control.overrides, "`covey apply`")
         self._overrule_file(job.name)
         revision = self.runs[job.name].settings.term.revision

@@ -53,6 +53,8 @@ def send(folder: Path, control: AnyControl, by: str) -> Reply:
         records = Records(database)
         records.put(f"request/{request.id}", request)
         database.commit_saves(records.drain())
+        if isinstance(control, Forget):  # It is now sure to be carried out, but maybe not in time.
+            _erase_files(folder, database, control.device)
         give_up = time.monotonic() + _REPLY_SECONDS
         while (reply := records.get(f"reply/{request.id}", Reply)) is None:
             if time.monotonic() > give_up:
@@ -65,7 +67,7 @@ def send(folder: Path, control: AnyControl, by: str) -> Reply:
             time.sleep(0.05)
         records.delete(f"reply/{request.id}")
         database.commit_saves(records.drain())
-        if isinstance(control, Forget) and reply.fix is None:
+        if isinstance(control, Forget):
             _erase_files(folder, database, control.device)
     if reply.fix is not None:
         raise InputError(reply.text, reply.fix)

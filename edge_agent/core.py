@@ -69,4 +69,6 @@ class Agent:
         session.fetch(now)
         jobs.advance(now, session.is_fetching)
         session.speak(now)
-        return [*self._records.drain(), *self.trust.drain(), *session.drain(), *jobs.drain()]
+        # A job's model goes before its records, or a power cut could leave it serving for ever.
+        saves: list[Effect] = [*jobs.drain_dropped(), *self._records.drain(), *self.trust.drain()]
+        return [*saves, *session.drain(), *jobs.drain()]

@@ -24,7 +24,7 @@ from covey.systemd import Watchdog
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
-from edge_agent.core import Agent, Event, Leave
+from edge_agent.core import Agent, Effect, Event, Leave
 from edge_agent.erasure import mark_forgotten
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.work import Dropped, ForJob, Hold, ServingNews, Work
@@ -237,11 +237,15 @@ class _Daemon:
                 yield ForJob(number, Hold("sensors", health.broken))
                 yield ForJob(number, ServingNews(health.drift, health.stopped, health.notices))
 
+    def _effects_of(self, events: list[Event]) -> Iterator[Effect]:
+        for event in events:
+            for effect in self._core.handle(event, self._reactor.now()):
+                if isinstance(effect, Dropped):  # It must come before the commit.
+                    self._drop(effect.owner)
+                yield effect
+
     def _feed(self, events: list[Event]) -> None:
-        effects = (
-            each for event in events for each in self._core.handle(event, self._reactor.now())
-        )
-        for effect in self._database.commit_saves(effects):
+        for effect in self._database.commit_saves(self._effects_of(events)):
             if isinstance(effect, Publish):
                 self._link.publish(effect)
             elif isinstance(effect, Notice):
@@ -249,8 +253,6 @@ class _Daemon:
             elif isinstance(effect, Work):
                 thread = self._training if needs_logs(effect) else self._quick_work
                 thread.submit(partial(_do, self._worker(effect.owner), effect))
-            elif isinstance(effect, Dropped):
-                self._drop(effect.owner)
             elif isinstance(effect, Trusted):
                 try:
                     save_trust(self._setup.folder, effect.trust)

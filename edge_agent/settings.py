@@ -54,6 +54,11 @@ def parse_tags(tags: tuple[str, ...]) -> dict[str, str]:
 def check_data(data: Path, state: Path) -> None:
     if not data.exists():
         raise InputError(f"{data} does not exist", "Give --data the file or folder of the logs.")
+    if any(data.resolve().is_relative_to((state / own).resolve()) for own in ("logs", "jobs")):
+        raise InputError(
+            f"{data} is where the agent keeps files of its own, which it may erase",
+            "Give --state a folder of its own.",
+        )
     if state.resolve() == data.resolve():
         raise InputError(
             f"--state and --data are both {data}, so the agent would read its own files as logs",

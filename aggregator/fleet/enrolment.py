@@ -177,15 +177,15 @@ class Enrolment:
         return device
 
     def forget(self, name: str) -> list[Device]:
-        """The device of that name, or if there is none, those that were revoked under it."""
+        """Those that were revoked under that name, which come before one that has replaced them."""
         enrolled, everyone = self._roster.by_name.get(name), self._roster.devices.values()
         if enrolled and enrolled.gateway:
             raise InputError(
                 f"{name} is a gateway, and only it knows the devices at its site",
                 "Run `covey forget` for each of them there, and `covey revoke` for it here.",
             )
-        earlier = [] if enrolled else [x for x in everyone if x.name == name and not x.erased]
-        found = earlier or [self.revoke(name)]
+        earlier = [x for x in everyone if x.name == name and x.revoked and not x.erased]
+        found = [x for x in earlier if not (enrolled and x.erasing)] or [self.revoke(name)]
         for device in found:
             device.erasing = True
         self._pardon(name)

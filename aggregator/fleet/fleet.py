@@ -7,7 +7,7 @@ All that an event changed is saved in one `Save`, ahead of any message.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -80,7 +80,7 @@ class Fleet:
         self._rekeyed: list[Rekeyed] = []
         self.roster = roster = Roster(self.state.id, records)
         self.connected = False
-        self.retired_jobs: Callable[[], list[HostedJob]] = list
+        self.retired_jobs: Callable[[], Sequence[HostedJob]] = list
         """They have records of the devices too."""
         self.steer: Callable[[JobControl | Apply], Reply] = self.steer_job
         """Carries out a request about a job. Raises `InputError`."""
@@ -272,15 +272,24 @@ class Fleet:
 
     def _forget(self, name: str) -> Reply:
         remains: list[str] = []
-        devices, retired = self._enrolment.forget(name), self.retired_jobs()
-        for device in devices:
-            for job in (*(each.job for each in self._jobs.values()), *retired):
+        jobs = [*(each.job for each in self._jobs.values()), *self.retired_jobs()]
+        if all(each.name != name for each in self.roster.devices.values()) and sum(
+            job.forget_labels(name) for job in jobs
+        ):
+            return Reply(
+                f"the labels of {name} are erased, though it is not enrolled here",
+                facts={"remains": []},
+            )
+        for device in self._enrolment.forget(name):
+            for job in jobs:
                 job.on_revoked(device.address)
                 remains += filter(None, [job.on_forgotten(device.address)])
                 job.save()
             self._changed(device)
             self._presence.ping(device)
         done = f"{name} is forgotten: its records are erased, and it is told to erase its own"
+        if name in self.roster.by_name:
+            done = f"the revoked {done}. Its replacement stays, unless you run this again"
         return Reply(". ".join([done, *remains]), facts={"remains": remains})
 
     def _delegate(self, control: Delegate) -> Reply:
@@ -294,9 +303,11 @@ class Fleet:
         if not keys.moved_to:
             self._rekeyed.append(Rekeyed())
             text = (
-                f"the keys are at version {keys.version}. Each device takes them when it next calls"
+                f"the keys are at version {keys.version}. Each device takes them when it next "
+                "calls. Join tokens made so far let no more devices in. Earlier backups lack the "
+                "new key, so take another"
             )
-            return Reply(f"{text}. Join tokens made so far let no more devices in", facts=facts)
+            return Reply(text, facts=facts)
         self._transport.use_keys(keys)
         self._send_devices_on()
         return Reply(f"devices are sent on to {keys.moved_to}", facts=facts)

@@ -162,6 +162,10 @@ class HostedJob:
 
     # What the fleet asks it.
 
+    def forget_labels(self, name: str) -> bool:
+        """True if it had any for that name."""
+        return False
+
     def is_for(self, address: str) -> bool:
         """Whether the device should hold the job."""
         return True

@@ -204,7 +204,11 @@ class EditableJob(JobRun):
         if not solves:
             return f"{remains}: only a new job starts without that"
         self._go_on(anew=True)
-        return f"{self.name} is solved again without it, but its earlier releases keep what it gave"
+        until = "resume" if self.state.paused else "unpin" * self.rollout.state.pinned
+        when = until and f", though none ships until `covey {until}`"
+        return (
+            f"{self.name} is solved again without it{when}. Its earlier releases keep what it gave"
+        )
 
     def _earlier_release_note(self) -> str:
         live, data = self.releases.live, self.settings.job.data

@@ -168,19 +168,26 @@ class JobHost(HostedJob):
 
     def _label(self, control: Label) -> Reply:
         ranges, strangers = control.ranges, self.labels.strangers(sorted(control.ranges))
-        sites = any(not each.device.revoked for each in self.participants.gateways)
-        if len(strangers) == len(ranges) and not sites:
+        sites = [each.name for each in self.participants.gateways if not each.device.revoked]
+        bare = [name for name in strangers if not name.startswith(tuple(f"{x}/" for x in sites))]
+        if len(sites) == 1:
+            ranges = {f"{sites[0]}/" * (name in bare) + name: x for name, x in ranges.items()}
+            bare = []
+        way = f", or for one behind a gateway, {sites[0]}/{bare[0]}" if sites and bare else ""
+        if len(bare) == len(ranges):
             raise InputError(
                 f"none of its devices is enrolled: {listed(strangers)}",
-                "Its device column needs the ids that `covey status` lists.",
+                f"Its device column needs the ids that `covey status` lists{way}.",
             )
         self.labels.add(ranges)
         self.reviews.add_everyone()
         count = sum(map(len, ranges.values()))
         text = f"{count:,} range(s) go to {len(ranges):,} device(s)"
-        if strangers:
-            way = "the gateways are sent those" if sites else "those wait, in case they join"
-            text += f". {listed(strangers)} are not enrolled here, so {way}"
+        if bare:
+            text += f". {listed(bare)} are not enrolled here, so those wait, in case they join"
+            text += way and ". Name a device behind a gateway as GATEWAY/DEVICE"
+        elif strangers:
+            text += f". {listed(strangers)} are not enrolled here, so their gateways are sent those"
         return Reply(
             text, facts={"ranges": count, "devices": len(ranges), "not_enrolled": strangers}
         )
@@ -197,7 +204,6 @@ class JobHost(HostedJob):
 
     def on_joined(self, device: DeviceView) -> None:
         self.participants.add(device)
-        self.labels.on_joined()
 
     def on_changed(self, address: str) -> None:
         self.participants.index.touch(address)
@@ -215,13 +221,18 @@ class JobHost(HostedJob):
     def on_forgotten(self, address: str) -> str:
         participant = self.participants[address]
         self._records.delete(f"summary/{address}")
-        self.labels.forget(participant.name)
+        if all(x.name != participant.name for x in self.participants.enrolled()):
+            self.labels.forget(participant.name)
         self.releases.forget_contributor(participant.name)
         merged = participant.record.merged
         self.participants.erase(address)
         return f"The weights of {self.name} keep what {merged:,} of its updates taught them" * bool(
             merged
         )
+
+    def forget_labels(self, name: str) -> bool:
+        self.reviews.add_everyone()
+        return self.labels.forget(name)
 
     def blame(self, address: str, fault: str) -> None:
         self.participants.blame(address, fault)

@@ -1,7 +1,6 @@
 """Labels from the centre: each device's ranges, which are sent until it has them.
 
-They are filed by the device's name. A gateway gets those of every name that is not enrolled here,
-as only it knows who is at its site.
+They are filed by the device's name, which for one behind a gateway is GATEWAY/DEVICE.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +19,7 @@ class CentreLabels:
     def __init__(self, participants: Participants, records: Records) -> None:
         self._participants, self._records = participants, records
         self._ids = records.get(_IDS, dict[str, bytes]) or {}
-        self._for_sites: bytes | None = None
+        self._for_sites: dict[str, bytes] = {}
 
     def _ranges(self, name: str) -> list[LabelRange]:
         return self._records.get(_PREFIX + name, list[LabelRange]) or []
@@ -33,17 +32,18 @@ class CentreLabels:
             self._ids[name] = id_of(pack_labels({OWN: merged}))
         self._save()
 
-    def forget(self, name: str) -> None:
-        if self._ids.pop(name, None):
-            self._records.delete(_PREFIX + name)
+    def forget(self, name: str) -> bool:
+        """True if it had any, here or behind a gateway."""
+        found = [x for x in self.strangers([*self._ids]) if x.endswith(f"/{name}")]
+        for each in (found := [name] if name in self._ids else found):
+            del self._ids[each]
+            self._records.delete(_PREFIX + each)
             self._save()
+        return bool(found)
 
     def _save(self) -> None:
         self._records.put(_IDS, self._ids)
-        self.on_joined()
-
-    def on_joined(self) -> None:
-        self._for_sites = None
+        self._for_sites = {}
 
     def strangers(self, names: Sequence[str]) -> list[str]:
         known = {each.name for each in self._participants.by_address.values()}
@@ -53,13 +53,17 @@ class CentreLabels:
         """Empty if it has none."""
         if not (self._ids and participant.device.gateway):
             return self._ids.get(participant.name, b"")
-        if self._for_sites is None:
-            self._for_sites = (
-                id_of(self.content_for(participant)) if self.strangers([*self._ids]) else b""
-            )
-        return self._for_sites
+        if (site := participant.name) not in self._for_sites:
+            ranges = self._at(site)
+            self._for_sites[site] = id_of(pack_labels(ranges)) if ranges else b""
+        return self._for_sites[site]
+
+    def _at(self, site: str) -> dict[str, list[LabelRange]]:
+        names = sorted(x for x in self._ids if x.startswith(f"{site}/"))
+        return {name.removeprefix(f"{site}/"): self._ranges(name) for name in names}
 
     def content_for(self, participant: Participant) -> bytes:
-        if not participant.device.gateway:
-            return pack_labels({OWN: self._ranges(participant.name)})
-        return pack_labels({name: self._ranges(name) for name in self.strangers(sorted(self._ids))})
+        name = participant.name
+        return pack_labels(
+            self._at(name) if participant.device.gateway else {OWN: self._ranges(name)}
+        )

@@ -293,7 +293,9 @@ class Rollout:
         )
         stated = {} if entry.proposed else self._polls.stages.release_metadata()
         self._releases.issue(entry, stated, render)
-        if self._settings.job.release.approval:
+        job = self._settings.job
+        # Under epsilon the gate is a noisy vote, which a far worse model can win.
+        if job.release.approval or (entry.proposed and job.privacy.epsilon):
             self._releases.mark(entry, "held", "it waits for `covey approve`")
             self._log.notice(
                 f"release {entry.number} passed the gate, and waits for `covey approve`"

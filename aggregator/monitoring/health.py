@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.keys import stored_keys
 from aggregator.fleet.roster import Device
 from aggregator.jobs.live_quality import disagreeing, is_falling, unknown_classes
@@ -87,6 +88,8 @@ def _of_fleet(
 ) -> Iterator[Alert]:
     if not running:
         yield Alert("not_running", "warning", "the aggregator is not running, so this may be stale")
+    if not jobs and read_jobs(records):
+        yield Alert("no_release", "warning", "every job is retired, so no device serves a model")
     enrolled = [each for each in roster if not each.revoked]
     silent = [each.name for each in enrolled if each.silent or each.back_at == math.inf]
     yield from _about("silent_devices", silent, "are silent or stopped", len(enrolled))

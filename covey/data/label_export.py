@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.classes import class_key
 from covey.data.labels import ROLES, ranges_in, read_text_table
+from covey.data.sources import NOTHING_YET
 from covey.errors import InputError, did_you_mean
 from covey.job.data import Data
 from covey.logs.frame import Frame
@@ -35,7 +36,14 @@ def read_label_export(
     given: Mapping[str, str],
 ) -> dict[str, list[LabelRange]]:
     """By device. `given` has the columns that the user has named, by their role."""
-    table = read_text_table(path, data, COLUMNS)
+    try:
+        table = read_text_table(path, data, COLUMNS)
+    except InputError as error:
+        if not error.cause.endswith(NOTHING_YET):
+            raise
+        raise InputError(
+            f"{path} has no rows", "Export it again, with a row for each range."
+        ) from None
     columns = _find_columns(table, data, devices, classes, given, str(path))
     table = table.select(table.text(columns["device"]) != b"")
     for role in ("start", "end"):

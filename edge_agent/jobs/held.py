@@ -38,6 +38,7 @@ class HeldJobs:
         """Those to drop once their work has ended, so that no outcome finds another run."""
         self._holds: dict[str, Hold] = {}
         self._effects: list[JobEffect] = []
+        self._dropped: list[Dropped] = []
 
     @property
     def link(self) -> LinkSettings:
@@ -107,11 +108,15 @@ class HeldJobs:
         if job := self.runs.pop(number).models.job:
             self._effects.append(Notice(f"{job.name} is retired, or no longer for this device"))
         job_records(self._records, number).delete_all()
-        self._effects.append(Dropped(number))
+        self._dropped.append(Dropped(number))
         self._leaving.discard(number)
         self._ordered.discard(number)
         if not self.runs:
             self._add(0)
+
+    def drain_dropped(self) -> list[Dropped]:
+        dropped, self._dropped = self._dropped, []
+        return dropped
 
     def drain(self) -> list[JobEffect]:
         effects, self._effects = self._effects, []

@@ -23,6 +23,8 @@ class Trust(msgspec.Struct, frozen=True):
     """The brokers that the fleet has moved from."""
     fallback: Token | None = None
     """As it was before the last move, until the fleet has answered at its new address."""
+    replaced: tuple[bytes, ...] = ()
+    """The online keys that it has been rotated away from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +35,13 @@ class Trusted:
 
 
 def newer(stored: Trust | None, given: Token) -> Trust:
-    """An agent is often started with the token that it first joined with."""
-    if stored and (stored.token.version > given.version or stored.token.ticket == given.ticket):
+    """An agent is often started with the token that it first joined with.
+
+    A token with a key that the device has never had is its owner's word against the chain.
+    """
+    if stored is None or given.key not in (stored.token.key, *stored.replaced):
+        return Trust(given)
+    if stored.token.version > given.version or stored.token.ticket == given.ticket:
         return stored
     return Trust(given)
 
@@ -70,7 +77,9 @@ class DeviceTrust:
                 broker=root.broker or self.token.broker,
                 password="" if root.own_broker else self.token.password,
             )
-            trust = replace(self.trust, token=token)
+            trust = replace(
+                self.trust, token=token, replaced=(*self.trust.replaced, self.token.key)
+            )
             if root.broker:
                 fallback = trust.fallback or self.token
                 trust = replace(trust, left=(*trust.left, self.token.broker), fallback=fallback)

@@ -6,7 +6,7 @@ from support.gateways import GatewayHost
 from support.logs import make_job
 from support.plant import Pump
 
-from aggregator.controls import Label
+from aggregator.controls import Forget, Label
 from covey.data.label_export import read_label_export
 from covey.errors import InputError
 from covey.wire.labels import LabelRange
@@ -86,3 +86,18 @@ def test_each_device_gets_only_its_own_ranges_and_trains_on_them(through_a_gatew
     assert sum(bool(each.labels) for each in fleet.sent(Order, "pump-0")) == 1
     refused = fleet.control(Label("export.csv", {"nobody": ranges["pump-0"]}))
     assert (refused.fix is None) == through_a_gateway
+
+
+def test_a_site_gets_no_other_sites_labels_and_they_can_be_forgotten(pump_logs):
+    fleet, ranges = Fleet(make_job()), [LabelRange(0, 1, "run", dated=False)]
+    sites = [GatewayHost(fleet.aggregator, name) for name in ("north", "south")]
+    for at, site in enumerate(sites):
+        fleet.add(f"pump-{at}", pump_logs / f"pump-{at}", site.token())
+    fleet.wait(60)
+    assert "north/pump-1" in fleet.control(Label("a.csv", {"pump-1": ranges})).fix
+    fleet.control(Label("a.csv", {"south/pump-1": ranges}))
+    fleet.wait(60)
+    assert fleet.devices["pump-1"].core.run.models.labels == {"": tuple(ranges)}
+    assert not any(b"pump-1" in key.encode() + row for key, row in sites[0].store.rows.items())
+    assert fleet.control(Forget("pump-1")).fix is None
+    assert not fleet.aggregator.records.names("labels/")

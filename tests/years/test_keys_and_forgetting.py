@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import numpy as np
@@ -10,12 +11,13 @@ from support.logs import make_job
 from aggregator.controls import Forget, Label, Retire, Revoke, Rollback
 from aggregator.monitoring.lineage import read_model
 from aggregator.rivals import RivalWatch
-from covey.errors import GarbageError
+from covey.errors import GarbageError, InputError
 from covey.events import Connected, Received
 from covey.wire.envelope import ED25519, Signer
 from covey.wire.labels import LabelRange
 from covey.wire.messages import NO_RELEASE, Order
 from covey.wire.roots import Root, SignedRoot, follow, pack_chain
+from edge_agent.settings import check_data
 
 ROOT, THIEF = Signer(b"r" * 32), Signer(b"t" * 32)
 MONTH = 30 * 86400
@@ -193,3 +195,34 @@ def test_of_two_copies_on_one_broker_exactly_one_gives_way(apart, seed):
     alone = RivalWatch("fleet", ROOT)
     alone.take(Connected(), 100.0)
     assert not alone.take(Received(replayed.topic, replayed.payload), 100.0).is_second
+
+
+def test_a_replaced_device_is_forgotten_before_its_replacement(pump_logs):
+    fleet = Fleet(make_job(), pump_logs).finish()
+    fleet.control(Revoke("pump-1"))
+    new = fleet.add("pump-1", pump_logs / "pump-1", fleet.aggregator.token(b"new"), key="another")
+    fleet.wait(60)
+    assert "Its replacement stays" in fleet.control(Forget("pump-1")).text
+    fleet.devices["pump-1"].start()
+    fleet.wait(60)
+    assert fleet.devices["pump-1"].forgotten and new.model
+    fleet.control(Forget("pump-1"))
+    fleet.wait(60)
+    assert new.forgotten
+
+
+def test_a_token_with_a_new_key_overrules_a_chain_that_a_thief_has_made_longer(pump_logs):
+    fleet = Fleet(make_job(), pump_logs).finish()
+    host = fleet.devices["pump-0"]
+    for _ in range(3):
+        fleet.rotate()
+    fleet.wait(60)
+    assert host.identity.trusted.token.version == 3
+    token = replace(fleet.aggregator.token(b"new"), key=ROOT.public, version=1)
+    assert dataclasses.replace(host.identity, token=token).trusted.token == token
+
+
+def test_logs_that_erasure_would_remove_are_refused(tmp_path):
+    (tmp_path / "logs" / "pump").mkdir(parents=True)
+    with pytest.raises(InputError, match="which it may erase"):
+        check_data(tmp_path / "logs" / "pump", tmp_path)

@@ -131,3 +131,13 @@ def test_a_model_that_does_not_fit_is_refused_before_any_device_sees_it(
     fleet = Fleet(make_job(setting, rounds=1), logs).finish()
     with pytest.raises(InputError, match=cause):
         fleet.propose(model())
+
+
+def test_under_epsilon_no_proposal_ships_on_the_noisy_vote_alone(logs):
+    settings = "privacy.epsilon=4", "release.rule=always", "release.every=2"
+    settings += ("privacy.normalisation={flow = [12, 2], heat = [307, 14]}",)
+    fleet = Fleet(make_job(*settings, f"privacy.classes={[*STATES]}", "train.interval=600"), logs)
+    fleet.until(lambda: fleet.round == 1)
+    fleet.propose(nearest_mean_model(STATES, wrong=True))
+    fleet.wait(300)
+    assert [each.state for each in fleet.lineage] == ["held"]

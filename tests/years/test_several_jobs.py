@@ -188,3 +188,10 @@ def test_a_jobs_name_stays_one_folder_of_the_state(name, tmp_path):
     assert ModelFiles(tmp_path).names == {0: "first", 3: name}
     ModelFiles(tmp_path).swap(3, "", None)
     assert [each.name for each in (tmp_path / "jobs").iterdir()] == ["first"]
+
+
+def test_a_retired_job_does_not_come_back_as_another_and_none_at_all_is_an_alert(pump_logs):
+    fleet = Fleet(make_job("name=heat"), pump_logs).finish()
+    fleet.control(Retire())
+    assert "can't change" in fleet.control(Apply(forecast())).text
+    assert "every job is retired" in fleet.alerts()["no_release"].text
