@@ -127,6 +127,7 @@ class Aggregator:
 
     def _host(self, number: int, job: Job) -> EditableJob:
         run = self._open(number, job)
+        run.participants.select({})
         ordered = sorted([*self.runs.values(), run], key=lambda each: each.number)
         self.runs = {each.name: each for each in ordered}
         self.fleet.host(run)

@@ -25,12 +25,19 @@ from covey.wire.roots import DIGEST_BYTES, Root, SignedRoot
 _MOST_RELEASED = 64
 
 
+def _root_key(path: Path) -> Signer:
+    try:
+        return Signer(load_secret(path))
+    except (CoveyError, OSError):
+        raise InputError(f"{path} can't be used as a root key", "Name the key's file.") from None
+
+
 def _authority(folder: Path, records: Records, root: Path | None) -> tuple[FleetKeys, Signer]:
     """The newest version, and the key that may sign the next."""
     if root:
         if not root.is_file():
             raise InputError(f"{root} does not exist", "Give --root the file of the root key.")
-        signer = Signer(load_secret(root))
+        signer = _root_key(root)
         if (keys := stored_keys(records)) is None or keys.root != signer.public:
             raise InputError(f"{root} is not this fleet's root key", "`covey keys show` names it.")
         return keys, signer
@@ -60,7 +67,7 @@ def rotate(folder: Path, root: Path | None, new_root: Path | None, by: str) -> R
         (keys, last), released = _authority(folder, records, root), _released(records)
         pinned = bool(records.need("broker", BrokerLocation).pin)
     online = Signer(secret := os.urandom(32))
-    own = Signer(load_secret(new_root)) if new_root else last if root else online
+    own = _root_key(new_root) if new_root else last if root else online
     pin = certificate.pin_for(secret) if pinned else b""
     new = Root(keys.version + 1, keys.key, own.public, online.public, online.exchange_key, pin)
     waiting = waiting_key(folder, online.public)

@@ -4,9 +4,10 @@ Reading and checking happen in the operator's own process, so that the aggregato
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from aggregator.build import build
@@ -19,6 +20,7 @@ from aggregator.job_file import JobFile
 from aggregator.jobs.records import Term
 from aggregator.jobs.run import JobRun
 from aggregator.key_file import load_key
+from aggregator.moments import moment
 from aggregator.remote import send, snapshot
 from covey.commands.text import size
 from covey.compiler.plan import check_architecture
@@ -26,7 +28,9 @@ from covey.compiler.proposal import MAX_BYTES, fit_proposal
 from covey.data.label_export import read_label_export
 from covey.errors import InputError
 from covey.job import Job
-from covey.job_file import named_files
+from covey.job.section import canonical
+from covey.job_file import named_files, parse_job
+from covey.logs.names import listed
 from covey.privacy.ledger import read_ledger
 from covey.revision import RevisionStore
 from covey.stages.rules import check_rule
@@ -39,8 +43,7 @@ _PROFILE_SECONDS = 60.0
 def apply_job(folder: Path, file: JobFile, by: str, *, dry_run: bool, local: bool = True) -> Reply:
     """A job that is not `local` may name no file that the fleet's jobs do not name already."""
     with snapshot(folder) as records:
-        if records.need("fleet", FleetState).authority:
-            raise at_a_gateway()
+        _refuse_at_a_gateway(records)
         loaded = file.start(file.standing(records))
         if not local:
             _refuse_new_files(loaded.job, records)
@@ -48,6 +51,11 @@ def apply_job(folder: Path, file: JobFile, by: str, *, dry_run: bool, local: boo
     check_rule(loaded.job.aggregate)
     control = Apply(loaded.job, loaded.overrides)
     return _preview(folder, control) if dry_run else send(folder, control, by)
+
+
+def _refuse_at_a_gateway(records: Records) -> None:
+    if records.need("fleet", FleetState).authority:
+        raise at_a_gateway()
 
 
 def _files_of(job: Job) -> list[Path]:
@@ -87,10 +95,14 @@ def _preview(folder: Path, control: Apply) -> Reply:
 
 
 def _forecast(run: JobRun, *, revised: bool) -> tuple[list[str], dict[str, object]]:
-    settings, devices = run.settings, len(run.participants)
+    settings, job = run.settings, run.settings.job
     left = max(0, settings.last_round - run.rounds.progress.round) if settings.last_round else None
     rounds = "with no end" if left is None else f"for up to {left:,} more round(s)"
-    lines, carried, setup = [f"It trains {rounds}, among {devices:,} device(s)"], None, None
+    work = "serves what is proposed," if job.train.serve_only else f"trains {rounds},"
+    lines, carried, setup = [f"It {work} on up to {len(run.participants):,} device(s)"], None, None
+    known = run.revising.last.data.channels if run.revising.last else job.data.channels
+    if new := [name for name in job.data.channels if name not in known]:
+        lines.append(f"A device whose logs lack {listed(new)} takes no part, and keeps its release")
     if run.revisions.profiling and (effect := run.revising.rehearsal()):
         compiled = build(effect)
         carried, setup = compiled.carried, len(compiled.revision) + compiled.weights.nbytes
@@ -130,6 +142,8 @@ def propose_model(folder: Path, path: Path, job_name: str | None, by: str) -> Re
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}", "Name an .onnx file.") from None
+    with snapshot(folder) as records:
+        _refuse_at_a_gateway(records)
     job, revisions = _model_of(folder, job_name, _PROFILE_SECONDS)
     if (own := revisions.current) is None:
         raise InputError(
@@ -146,18 +160,36 @@ def propose_model(folder: Path, path: Path, job_name: str | None, by: str) -> Re
 
 
 def send_labels(
-    folder: Path, path: Path, job_name: str | None, columns: Mapping[str, str], by: str
+    folder: Path,
+    path: Path,
+    job_name: str | None,
+    columns: Mapping[str, str],
+    by: str,
+    settings: Sequence[str] = (),
 ) -> Reply:
+    """`settings` change how this file is read, and not the job."""
     if not path.is_file():
         raise InputError(f"{path} is not a file", "Name the export, such as labels.csv.")
     job, revisions = _model_of(folder, job_name, 0)
     with snapshot(folder) as records:
         roster = records.each("device/", Device)
     classes = revisions.current.profile.classes if revisions.current else job.model.classes
-    ranges = read_label_export(path, job.data, {x.name for x in roster}, classes, columns)
+    data = (
+        parse_job(msgspec.json.decode(msgspec.json.encode(canonical(job))), settings).data
+        if settings
+        else job.data
+    )
+    ranges = read_label_export(path, data, {x.name for x in roster}, classes, columns)
     for name in {x.name for x in roster if x.revoked} - {x.name for x in roster if not x.revoked}:
         ranges.pop(name, None)
-    return send(folder, Label(_name_of(path), ranges, job=job.name), by)
+    reply = send(folder, Label(_name_of(path), ranges, job=job.name), by)
+    every = [each for own in ranges.values() for each in own]
+    first, last = (
+        moment(x.start)[:16].replace("T", " ") if x.dated else f"{x.start:g} s"
+        for x in (min(every), max(every))
+    )
+    labels = listed(sorted({each.label for each in every}))
+    return Reply(f"{reply.text}\nThey start from {first} to {last}: {labels}", facts=reply.facts)
 
 
 def _name_of(path: Path) -> str:

@@ -164,6 +164,7 @@ class Gateway:
         records = job_records(self.records, number)
         log = self.log.of_job(records, job.name * bool(number))
         site = SiteJob(number, job, self.fleet.roster, records, self._clock, log, answer)
-        site.participants.site_tags, self.sites[number] = self._tags, site
+        site.participants.select(self._tags)
+        self.sites[number] = site
         self.fleet.host(site)
         return site

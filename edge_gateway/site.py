@@ -127,6 +127,12 @@ class SiteJob(JobHost):
             self._abandon(self._poll)
         self._void = self._instruction is not None
 
+    def on_forgotten(self, address: str) -> str:
+        super().on_forgotten(address)
+        solved = algorithm_of(self.settings.job).keeps_answers
+        until = ", until the aggregator next solves it" * solved
+        return f"The weights of {self.name} keep what it gave{until}"
+
     def wait_for(self, reason: str) -> None:
         self._progress = replace(self._progress, waiting=reason)
 

@@ -166,14 +166,21 @@ def propose(model: Path, state: Path, job: str | None, as_json: bool) -> None:
     metavar="ROLE=NAME",
     help="Which column is the device, start, end or label, if it is not found. May be repeated.",
 )
+@set_option
 @json_option
 def label(
-    file: Path, state: Path, job: str | None, columns: tuple[str, ...], as_json: bool
+    file: Path,
+    state: Path,
+    job: str | None,
+    columns: tuple[str, ...],
+    settings: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Send devices their labels from a maintenance export.
 
     Each row has a device's id, a start, an end and a label. The ranges override the devices' own
-    labels, and one with the same start as an earlier one replaces that.
+    labels, and one with the same start as an earlier one replaces that. A --set changes only how
+    the file is read.
 
     \b
     Example:
@@ -185,4 +192,4 @@ def label(
     given = {role.strip(): name for role, _, name in (each.partition("=") for each in columns)}
     if not (given.keys() <= {*COLUMNS} and all(given.values())):
         raise InputError("a --column can't be used", f"Write ROLE=NAME, for {', '.join(COLUMNS)}.")
-    print_reply(send_labels(state, file, job, given, operator()), as_json)
+    print_reply(send_labels(state, file, job, given, operator(), settings), as_json)

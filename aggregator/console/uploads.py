@@ -13,7 +13,7 @@ LARGEST = {"apply": MAX_JOB_BYTES, "propose": 128 << 20, "label": 32 << 20, "rot
 _QUERIES = {
     "apply": ("name", "dry_run"),
     "propose": ("name", "job"),
-    "label": ("name", "job", "device", "start", "end", "label"),
+    "label": ("name", "job", "device", "start", "end", "label", "set"),
     "rotate": (),
 }
 _NAMES = {"apply": "job.toml", "propose": "model.onnx", "label": "labels.csv"}
@@ -38,7 +38,8 @@ def carry_out(operation: str, folder: Path, body: bytes, query: dict[str, str], 
             if operation == "propose":
                 return submitting.propose_model(folder, path, job, by)
             if operation == "label":
-                return submitting.send_labels(folder, path, job, query, by)
+                settings = [query.pop("set")] if "set" in query else []
+                return submitting.send_labels(folder, path, job, query, by, settings)
             dry_run = query.get("dry_run") == "true"
             return submitting.apply_job(folder, JobFile(path), by, dry_run=dry_run, local=False)
         except InputError as error:

@@ -185,6 +185,11 @@ class Enrolment:
                 "Run `covey forget` for each of them there, and `covey revoke` for it here.",
             )
         earlier = [x for x in everyone if x.name == name and x.revoked and not x.erased]
+        if not (enrolled or earlier) and any(x.gateway for x in everyone):
+            raise InputError(
+                f'no device is enrolled as "{name}"',
+                "If it is behind a gateway, run `covey forget` there.",
+            )
         found = [x for x in earlier if not (enrolled and x.erasing)] or [self.revoke(name)]
         for device in found:
             device.erasing = True

@@ -174,7 +174,8 @@ class EditableJob(JobRun):
         """Within the job's budgets, and never against what an operator has said."""
         job, current, live = self.settings.job, self.revisions.current, self.releases.live
         held = self.state.paused or self.rollout.state.pinned or self._is_budgeted
-        if held or job.train.serve_only or not (job.train.follow and current):
+        chosen = job.train.serve_only or (live and live.proposed)
+        if held or chosen or not (job.train.follow and current):
             return
         classes, fixed = current.profile.classes, job.model.classes or job.privacy.classes
         least = self.polls.stages.least_devices

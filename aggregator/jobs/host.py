@@ -184,10 +184,10 @@ class JobHost(HostedJob):
         count = sum(map(len, ranges.values()))
         text = f"{count:,} range(s) go to {len(ranges):,} device(s)"
         if bare:
-            text += f". {listed(bare)} are not enrolled here, so those wait, in case they join"
+            text += f". Those of {listed(bare)} wait, in case such a device joins"
             text += way and ". Name a device behind a gateway as GATEWAY/DEVICE"
         elif strangers:
-            text += f". {listed(strangers)} are not enrolled here, so their gateways are sent those"
+            text += f". Those of {listed(strangers)} go by way of a gateway"
         return Reply(
             text, facts={"ranges": count, "devices": len(ranges), "not_enrolled": strangers}
         )

@@ -74,11 +74,20 @@ def is_falling(
     whole = pooled(rest, 0.0)
     if not (score := whole.score).windows:  # Under masks a device says only whether it has fallen.
         return 0 < len(rest) <= 3 * whole.fallen
-    windows = round(gate.get("windows", 0))
-    hits = round(windows * max(0.0, gate.get("accuracy", 0.0) - _BELOW_THE_GATE))
-    at_the_gate = LiveScore(windows, hits, windows * gate.get("loss", 0.0))
+    at_the_gate = _as_score(gate, _BELOW_THE_GATE)
     earlier = [whole.usual, *[at_the_gate] * (classifies or not whole.usual.windows)]
     return any(has_fallen(score, each, classifies=classifies) for each in earlier)
+
+
+def _as_score(gate: Mapping[str, float], less: float = 0.0) -> LiveScore:
+    windows = round(gate.get("windows", 0))
+    hits = round(windows * max(0.0, gate.get("accuracy", 0.0) - less))
+    return LiveScore(windows, hits, windows * gate.get("loss", 0.0))
+
+
+def is_far_below(gate: Mapping[str, float], earlier: Mapping[str, float]) -> bool:
+    """Of two releases' scores at their gates. A winner may only be the better of two bad ones."""
+    return has_fallen(_as_score(gate), _as_score(earlier), classifies="accuracy" in gate)
 
 
 def unknown_classes(parts: Iterable[Participation]) -> dict[str, int]:

@@ -351,6 +351,12 @@ class Participants:
             device.gateway or chooses(patterns, device.name, {**self.site_tags, **device.tags})
         )
 
+    def select(self, site_tags: Mapping[str, str]) -> None:
+        """Work out whom the job is for, when it is first hosted."""
+        self.site_tags = site_tags
+        for participant in self.by_address.values():
+            self.reselect(participant)
+
     def reselect(self, participant: Participant) -> bool:
         """True if the job has just come to leave it out of training."""
         record, outside = participant.record, self.is_outside(participant.device)

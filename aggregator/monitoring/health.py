@@ -1,7 +1,7 @@
 """What needs a person, over the whole fleet and all its jobs, with the gravest first."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -9,8 +9,9 @@ import msgspec
 from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.keys import stored_keys
 from aggregator.fleet.roster import Device
-from aggregator.jobs.live_quality import disagreeing, is_falling, unknown_classes
+from aggregator.jobs.live_quality import disagreeing, is_falling, is_far_below, unknown_classes
 from aggregator.jobs.records import DISTRUSTED
+from aggregator.jobs.releases import ReleaseRecord
 from aggregator.monitoring.job_state import JobMember, JobState
 from aggregator.monitoring.live import last_prediction, read_live
 from covey.faults import Code
@@ -116,12 +117,28 @@ def _of_model(state: JobState) -> Iterator[Alert]:
         elif live.rmse is not None:
             text += f": an RMSE of {live.rmse:.3g} over {live.windows:,} windows"
         yield Alert("falling_accuracy", "failing", text)
+    elif entry:
+        yield from _of_decline(entry, state.releases.entries.values())
     unknown = [each for each in state.enrolled if each.part.unknown or each.part.reported.new_class]
     if unknown:
         counts = unknown_classes(each.part for each in unknown)
         which = listed([f"{name} ({count:,} windows)" for name, count in counts.items()])
         text = f"have labels that the model lacks{which and f', {which}'}"
         yield from _about("unknown_classes", [each.device.name for each in unknown], text)
+
+
+def _of_decline(live: ReleaseRecord, entries: Iterable[ReleaseRecord]) -> Iterator[Alert]:
+    """Training again ends a fall in the live score, but may not have mended it."""
+    before = (x for x in entries if x.state == "superseded" and x.serial < live.serial)
+    alike = [x for x in before if x.revision_number == live.revision_number and not x.cohort]
+    if better := [x for x in alike if is_far_below(live.metrics, x.metrics)]:
+        name, best = "accuracy" if "accuracy" in live.metrics else "loss", better[-1]
+        text = (
+            f"release {live.number} had {name} {live.metrics[name]:.2g} at its gate, and release "
+            f"{best.number} had {best.metrics[name]:.2g} at its own. Check the labels and sensors"
+        )
+        useless = live.metrics["loss"] >= live.metrics["baseline_loss"]
+        yield Alert("falling_accuracy", "failing" if useless else "warning", text)
 
 
 def _of_devices(state: JobState, now: float) -> Iterator[Alert]:

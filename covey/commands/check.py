@@ -59,6 +59,11 @@ def check(
         settings += (f"model.freeze={json.dumps(freeze, ensure_ascii=False)}",)
     if model.suffix.lower() == ".toml":
         job = load_job(model, settings)
+        if job.train.serve_only:
+            raise InputError(
+                f"{model} is valid, but serve-only, so it has no model to train",
+                "`covey propose` checks each model that you give it.",
+            )
         network, inputs = load_network(job), [model, *named_files(job).values()]
         report, plan = examine(job, stand_in_profile(job, network), network)
     else:

@@ -120,6 +120,10 @@ def _shape(value: onnx.ValueInfoProto) -> list[int]:
     return [max(0, each.dim_value) for each in value.type.tensor_type.shape.dim]
 
 
+def _shown(value: onnx.ValueInfoProto) -> str:
+    return f"[{', '.join(str(size or 'any') for size in _shape(value))}]"
+
+
 def _take_windows(graph: onnx.GraphProto, name: str, window: int, channels: int) -> None:
     weights = {each.name for each in graph.initializer}
     inputs = [each for each in graph.input if each.name not in weights]
@@ -140,7 +144,7 @@ def _take_windows(graph: onnx.GraphProto, name: str, window: int, channels: int)
         x = _append(before, "Flatten", "windows")
     else:
         raise InputError(
-            f"{name} takes {' and '.join(str(_shape(each)) for each in inputs) or 'no input'}",
+            f"{name} takes {' and '.join(map(_shown, inputs)) or 'no input'}",
             f"The job gives one input of numbers, [batch, {window}, {channels}]: rows, then "
             f"channels, in sensor units. It may take that flat: [batch, {window * channels}].",
         )

@@ -54,6 +54,11 @@ def read_label_export(
     spelled |= {name.casefold(): name for name in devices} | {name: name for name in devices}
     owners = [spelled.get(name) or spelled.get(name.casefold(), name) for name in owners]
     ranges = ranges_in(table, columns, data, str(path), np.array(owners, object))
+    if not (ranges.dated or data.time_unit) and (abs(ranges.starts - 50_000) < 20_000).all():
+        raise InputError(
+            f"the times in {path} may be seconds, or a spreadsheet's dates",
+            "Give --set data.time_unit=spreadsheet, or --set data.time_unit=s.",
+        )
     ends = table.text(columns.get("end", ""))
     # An end that is only a date means all of that day.
     days = (

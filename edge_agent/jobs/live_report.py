@@ -57,7 +57,7 @@ class LiveReporter:
         live = (self._site.site if self._site.release == release else None) or self._own(
             release, now
         )
-        return live if live != Live() else None
+        return live if live != Live() or self._site.site else None  # A site's may have emptied.
 
     def _own(self, release: int, now: float) -> Live:
         """No figure is given of so few windows that it would show any one of them."""

@@ -182,6 +182,11 @@ def running(
 
 
 def check_job(job: Job, scenario: Scenario) -> None:
+    if job.train.serve_only:
+        raise InputError(
+            "train.serve_only is set, so there is no training to rehearse",
+            "To score a finished model, run `covey propose` on the fleet.",
+        )
     if not job.train.rounds:
         raise InputError("train.rounds is 0, so the job has no end", "Add --set train.rounds=60.")
     scenario.check(job)

@@ -57,6 +57,7 @@ def test_an_open_range_ends_at_its_own_devices_next_and_a_date_lasts_all_day(tmp
         ("device,start,end,label\npump-1,2026-03-15,2026-03-14,x\n", "line 2: not a range"),
         ("device,start,end,label\npump-1,03/04/2026,03/05/2026,x\n", "ambiguous"),
         ("device,start,end,label\n", "no labelled range|no rows"),
+        ("device,start,end,label\npump-1,46359.04,46359.05,x\n", "a spreadsheet's dates"),
     ],
 )
 def test_a_doubtful_one_is_refused(text, cause, tmp_path):

@@ -48,4 +48,4 @@ def test_an_unsure_gate_waits_for_the_devices_that_are_away(tmp_path):
         host.start()
     fleet.wait(600)
     again = fleet.lineage[-1]
-    assert again.round == unsure.round and "on 2 of" not in again.evidence
+    assert again.created > unsure.created and "on 2 of" not in again.evidence

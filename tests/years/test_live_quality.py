@@ -6,7 +6,7 @@ from support.logs import make_job
 from support.plant import Pump, make_pumps, rows
 
 from aggregator.audit import read_audit
-from aggregator.controls import Pause, Pin, Resume
+from aggregator.controls import Forget, Pause, Pin, Request, Resume
 from covey.datasets import open_dataset
 from covey.live_score import Predicted
 from covey.predictor import Predictor
@@ -184,3 +184,26 @@ def test_a_window_unlike_any_in_training_is_told_from_the_usual_ones(tmp_path):
         for state in ("idle", "run", "stall", "cavitation")
     }
     assert shares.pop("cavitation") > 0.95 and max(shares.values()) < 0.01
+
+
+def test_training_again_does_not_end_the_alert_unless_it_has_helped(tmp_path, monkeypatch):
+    fleet, pumps = trained(tmp_path)
+    monkeypatch.setattr("aggregator.jobs.gate.judge", lambda *_: "")
+    for pump in pumps:
+        pump.cycle(200, FLIPPED)
+    fleet.until(lambda: fleet.status.release == 2 and fleet.core.done)
+    fleet.wait(DAY)
+    assert "release 1 had 1 at its own" in fleet.alerts()["falling_accuracy"].text
+
+
+def test_a_site_whose_only_scores_were_a_forgotten_devices_has_none(tmp_path):
+    pumps, fleet = make_pumps(tmp_path), Fleet(make_job("train.follow=false"), survey_every=10)
+    depot = GatewayHost(fleet.aggregator, "depot")
+    for pump in pumps:
+        fleet.add(pump.folder.name, pump.folder, depot.token())
+    fleet.finish().wait(20)
+    pumps[0].cycle(200, FLIPPED)
+    fleet.until(lambda: fleet.status.live.windows)
+    depot.feed(Request("forget", Forget("pump-0")))
+    fleet.wait(60)
+    assert fleet.status.live.windows == 0

@@ -195,3 +195,9 @@ def test_a_retired_job_does_not_come_back_as_another_and_none_at_all_is_an_alert
     fleet.control(Retire())
     assert "can't change" in fleet.control(Apply(forecast())).text
     assert "every job is retired" in fleet.alerts()["no_release"].text
+
+
+def test_a_new_job_does_not_wait_for_a_device_that_it_leaves_out(pump_logs):
+    fleet = Fleet(make_job(), pump_logs).finish()
+    fleet.apply(other('devices=["!pump-2"]', devices=2))
+    assert [each.id for each in fleet.status_of("other").devices] == ["pump-0", "pump-1"]
