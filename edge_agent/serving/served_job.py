@@ -49,12 +49,14 @@ class ServedJob:
 
     def take_up_model(self) -> None:
         """Before the next readings are taken in, as a source that starts afresh looks back."""
-        model = self._current = self.model
+        model = self.model
         # Aliases are handed over apart, so a release that differs only in them restarts nothing.
         data = msgspec.structs.replace(model.job.data, aliases={})
         if self._scorer is None or data != self._scorer.data:
+            if not self.source.read_as(model.job.data):
+                return
             self._scorer, self.faulty = Scorer(data), False
-            self.source.read_as(model.job.data)
+        self._current = model
         if (aliases := self.aliases) is not None:
             self.source.use_aliases(merged_aliases(model.job.data.aliases, aliases))
 

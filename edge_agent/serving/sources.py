@@ -31,8 +31,8 @@ class LiveSource(Protocol):
     @property
     def wake_at(self) -> float: ...
 
-    def read_as(self, data: Data) -> None:
-        """Go on from the same place, with a release's settings."""
+    def read_as(self, data: Data) -> bool:
+        """Go on from the same place, with a release's settings. False if it must finish a read."""
 
     def use_aliases(self, aliases: Aliases) -> None:
         """Go on from the same place, with these further names for the columns."""
@@ -110,8 +110,9 @@ class TopicSource:
     def wake_at(self) -> float:
         return 0.0 if self._feed and self._feed.behind else math.inf
 
-    def read_as(self, data: Data) -> None:
+    def read_as(self, data: Data) -> bool:
         self._feed = SensorFeed(data, self._subscription.recording.newest(_EARLIER_BYTES))
+        return True
 
     def use_aliases(self, aliases: Aliases) -> None:
         if self._feed:
@@ -163,10 +164,12 @@ class FileSource:
     def wake_at(self) -> float:
         return self._poll_at if self._follower else math.inf
 
-    def read_as(self, data: Data) -> None:
-        at_rest = self._follower if self._reading is None else None
-        self._follower = FileFollower(self._logs, data, at_rest.save() if at_rest else self._marked)
-        self._reading, self._stopped = None, None
+    def read_as(self, data: Data) -> bool:
+        if self._reading:
+            return False
+        place = self._follower.save() if self._follower else self._marked
+        self._follower, self._stopped = FileFollower(self._logs, data, place), None
+        return True
 
     def use_aliases(self, aliases: Aliases) -> None:
         if self._follower:

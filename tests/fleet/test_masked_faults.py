@@ -81,10 +81,10 @@ class Aggregator(faults.Mortal, virtual.AggregatorHost):
 
 class Device(faults.Device):
     def audit(self, before, after):
-        if "unmasked" in after and "unmasked" not in before:
+        if "job/0/unmasked" in after and "job/0/unmasked" not in before:
             key = self.core.session.address, self.core.run.outbox.answer.id
             assert key not in self.world.updates, "a round was trained twice"
-            sent = after["unmasked"]
+            sent = after["job/0/unmasked"]
             self.world.updates[key] = from_bytes(sent), self.world.weights[sent]
 
 

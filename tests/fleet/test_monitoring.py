@@ -81,7 +81,10 @@ def test_prometheus_scrapes_a_fleet_that_a_stuck_console_never_held_up(
     assert query('covey_devices{state="ready"}') == query("covey_release_devices") == [1]
     assert query("covey_train_loss") == [processes.status.train_loss]
     served = set(re.findall(r"^covey_\w+", metrics.decode(), re.MULTILINE))
-    served |= {"covey_privacy_epsilon_spent", "covey_privacy_epsilon_budget"}  # Not in this job.
+    # This job has no epsilon, no predictions and no new labels.
+    served |= {f"covey_privacy_epsilon_{each}" for each in ("spent", "budget", "total_spent")}
+    served |= {"covey_live_score", "covey_live_timestamp_seconds", "covey_unfamiliar_ratio"}
+    served |= {"covey_prediction_timestamp_seconds", "covey_commonest_prediction_ratio"}
     used, listed = (
         set(re.findall(r"covey_\w+", path.read_text()))
         for path in (PROMETHEUS / "alerts.yml", ROOT / "docs" / "monitoring.md")

@@ -26,7 +26,10 @@ covey.cli.main()
 
 
 def write_job(processes, rounds, data=""):
-    text = job_text(rounds, devices=1, architecture="mlp") + "[compression]\nratio = 1\n"
+    text = (
+        job_text(rounds, devices=1, architecture="mlp")
+        + "follow = false\n[compression]\nratio = 1\n"
+    )
     (processes.folder / "job.toml").write_text(text.replace("[model]", f"{data}\n[model]"))
     return processes.folder / "job.toml"
 
