@@ -317,13 +317,21 @@ class JobHost(HostedJob):
             self.log.notice(f"rejected an answer from {name}: {fault}", warning=True)
         elif isinstance(answer, Update):
             participants.count_dense(address, self.revisions.codec.lossless_bytes)
-        if isinstance(answer, Decline) or isinstance(poll.exchange.instruction, Train):
+        declined = isinstance(answer, Decline) and (fault or not self._is_outdated(poll))
+        if declined or isinstance(poll.exchange.instruction, Train):
             participants.blame(address, blame)
         if isinstance(answer, Decline) and is_kept(poll.subject):
             participants.count_declined(address)
             self.contributions.remove(address)  # It no longer stands by them.
         poll.record(address, answer)
         return verdict
+
+    def _is_outdated(self, poll: Poll) -> bool:
+        """Whether it scores a model that has since been revised, which is no device's fault."""
+        if not isinstance(poll.subject, Score):
+            return False
+        revision = self.revisions[poll.subject.revision]
+        return revision.is_trainable and revision.graph != self.revisions.graph
 
     def _fault_in(self, participant: Participant, answer: Answer, poll: Poll) -> str:
         if poll.exchange.has_steps:

@@ -293,9 +293,9 @@ class Rollout:
         )
         stated = {} if entry.proposed else self._polls.stages.release_metadata()
         self._releases.issue(entry, stated, render)
-        job = self._settings.job
-        # Under epsilon the gate is a noisy vote, which a far worse model can win.
-        if job.release.approval or (entry.proposed and job.privacy.epsilon):
+        # Without exact sums the gate is a noisy vote, which a far worse model can win.
+        voted = Trait.EXACT_SUMS in self._polls.stages.hides
+        if self._settings.job.release.approval or (entry.proposed and voted):
             self._releases.mark(entry, "held", "it waits for `covey approve`")
             self._log.notice(
                 f"release {entry.number} passed the gate, and waits for `covey approve`"

@@ -93,8 +93,9 @@ def test_a_device_that_was_offline_for_a_week_catches_up(pump_logs):
     assert fleet.devices["pump-0"].model == read_model(fleet.aggregator.records)
 
 
-def test_devices_that_cannot_train_say_why_and_still_get_the_release(pump_logs, tmp_path):
-    fleet = Fleet(make_job(), pump_logs)
+@pytest.mark.parametrize("follows", [False, True])
+def test_devices_that_cannot_train_say_why_and_still_get_the_release(follows, pump_logs, tmp_path):
+    fleet = Fleet(make_job(f"train.follow={str(follows).lower()}"), pump_logs)
     (tmp_path / "other.csv").write_text("time,flux,heat,state\n" + "1,2,3,idle\n" * 20)
     fleet.add("wrong-column", tmp_path / "other.csv")
     fleet.add("hot", pump_logs / "pump-0").feed(Hold("policy", Fault(Code.HEAT)))
@@ -102,12 +103,13 @@ def test_devices_that_cannot_train_say_why_and_still_get_the_release(pump_logs, 
     fleet.add("other-labels", write_log(tmp_path / "new" / "a.csv", labels="xyz"))
     fleet.finish().wait(60)
     assert 'no column "flow"' in fleet.device("wrong-column").reason
-    assert "none of its classes" in fleet.device("other-labels").reason
+    reason = fleet.device("other-labels").reason
+    assert reason is None if follows else "none of its classes" in reason
     assert (fleet.device("hot").state, fleet.device("hot").reason) == (
         "declined",
         Code.HEAT.sentence,
     )
-    assert set(fleet.serving().values()) == {1}
+    assert set(fleet.serving().values()) == {1 + follows}
 
 
 def test_a_loss_that_turns_nan_is_a_reason_and_is_never_merged(pump_logs):
