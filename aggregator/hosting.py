@@ -119,9 +119,9 @@ class FleetShell:
             self._feed([Tick()])
             if supervisor:
                 supervisor.start()
-            link.want(
-                Dial(self.broker.endpoint, aggregator_filters(core.fleet.roster.id), _KEEPALIVE)
-            )
+            filters = aggregator_filters(core.fleet.roster.id)
+            echo = self._rivals.topic if self._rivals else ""
+            link.want(Dial(self.broker.endpoint, filters, _KEEPALIVE, echo))
             while not (reactor.stopping or self.rekeyed):
                 if reactor.now() >= chores_at:
                     self._chores()

@@ -54,6 +54,16 @@ class LinkFailed:
 
 
 @dataclass(frozen=True, slots=True)
+class LinkLimits:
+    """What the broker, or the path to it, has been found to allow. 0 is no limit."""
+
+    keepalive: int = 0
+    """Seconds between pings."""
+    packet: int = 0
+    """Bytes."""
+
+
+@dataclass(frozen=True, slots=True)
 class Overhead:
     """MQTT bytes that carried no message, and what a carrier is estimated to bill for them."""
 
@@ -91,7 +101,7 @@ class Notice:
     warning: bool = False
 
 
-LinkEvent = Received | KeysShown | Connected | Disconnected | LinkFailed | Overhead
+LinkEvent = Received | KeysShown | Connected | Disconnected | LinkFailed | LinkLimits | Overhead
 
 
 @dataclass(slots=True)

@@ -1,12 +1,15 @@
 """`covey agent`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from covey.commands.options import join_option, log_option, state_option
 from edge_agent.options import link_options, policy_options, source_options, tag_option
+
+if TYPE_CHECKING:
+    from covey.wire.endpoint import Access
 
 
 @click.command()
@@ -78,9 +81,8 @@ def agent(
     name: str | None,
     tags: tuple[str, ...],
     broker: str | None,
-    ca: Path | None,
-    certificate: Path | None,
-    key: Path | None,
+    broker_access: "Access",
+    sensors_access: "Access",
     provider: str | None,
     threads: int,
     allow_upload: bool,
@@ -136,7 +138,7 @@ def agent(
         from edge_agent.serving.places import parse_places
         from edge_agent.serving.service import Service
 
-        places = parse_places(data, sensors, predictions, events, pcm, share_events)
+        places = parse_places(data, sensors, predictions, events, pcm, share_events, sensors_access)
     try:
         find_provider(provider)
     except CoveyError as error:
@@ -149,7 +151,7 @@ def agent(
     FolderLock(state)
     forgotten = erasure.is_forgotten(state)
     identity = settings.load_identity(state, token, name, {})
-    route = settings.BrokerRoute(elsewhere, ca, certificate, key)
+    route = settings.BrokerRoute(elsewhere, broker_access)
     endpoint = route.to(identity.trusted)
     least_group = standing_requirement(state, require)
     identity = replace(
@@ -163,6 +165,7 @@ def agent(
     log.info("%s starts, with the broker at %s", printable(identity.name), endpoint.url)
     if not forgotten:
         models, runtime = ModelFiles(state), partial(Runtime, provider, threads)
+        places = places and places.beside(endpoint)
         serving = Service(places, state, models, reactor, identity.name) if places else None
         with serving or nullcontext():
             run_agent(Setup(state, data, identity, route, rules, runtime, models, serving), reactor)

@@ -7,6 +7,7 @@ from pathlib import Path
 from covey.backoff import backoff
 from covey.commands.log import log
 from covey.errors import InputError
+from covey.job.traffic import LinkSettings
 from covey.reactor import Reactor
 from covey.state.files import DATABASE, DEVICE_KEY, write_atomically
 from edge_agent.doctor.call import call_fleet
@@ -45,7 +46,7 @@ def erase(folder: Path, identity: Identity, route: BrokerRoute, reactor: Reactor
     log.warning("the fleet has forgotten this device: its readings and models are erased")
     chance, tries = random.Random(), 0
     while not reactor.stopping:
-        if call_fleet(route, identity, erased=True).welcome:
+        if call_fleet(route, identity, LinkSettings(), erased=True).welcome:
             _remove(folder, _IDENTITY)
             return
         reactor.sleep(backoff(tries := tries + 1, 2.0, _LONGEST_WAIT, chance))

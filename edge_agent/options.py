@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from covey.commands.options import broker_options, together
+from covey.commands.options import access_options, together
 
 source_options = together(
     click.option(
@@ -20,6 +20,9 @@ source_options = together(
         help="A topic of live JSON readings, such as mqtt://localhost:1883/sensors/#. Or for "
         "sound, a named pipe, or - for the standard input.",
     ),
+    access_options(
+        "sensors", "the topics of --sensors, --predictions and --events", ("client-id", "header")
+    ),
 )
 
 tag_option = click.option(
@@ -34,7 +37,7 @@ link_options = together(
         metavar="URL",
         help="Use this broker, not the token's: mqtt, mqtts, ws or wss://[USER:PASSWORD@]HOST:PORT.",
     ),
-    broker_options,
+    access_options("broker"),
 )
 
 policy_options = together(

@@ -5,7 +5,7 @@ They are apart from the records so that a device whose records are damaged can r
 
 import re
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,7 @@ from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
 from covey.state.files import DEVICE_KEY, read_file, write_atomically
 from covey.state.folder import load_secret
-from covey.wire.endpoint import Endpoint, parse_url
+from covey.wire.endpoint import Access, Endpoint, parse_url
 from covey.wire.token import ENROL_USER, Token, decode_token, password_of
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import Trust
@@ -161,20 +161,17 @@ class BrokerRoute:
     """What the owner says of the way to the fleet's broker."""
 
     broker: Endpoint | None = None
-    ca: Path | None = None
-    certificate: Path | None = None
-    key: Path | None = None
+    access: Access = field(default_factory=Access)
 
     def to(self, trust: Trust) -> Endpoint:
         """If the owner named a broker that the fleet has left, its login goes to the new one."""
         found, given = parse_url(trust.token.broker), self.broker
         if given and given.url in trust.left:
             found = replace(found, username=given.username, password=given.password)
+            found = replace(found, query=given.query)
         elif given:
             found = given
-        if trust.left and not found.secure:
-            return found
-        return replace(found, ca=self.ca, certificate=self.certificate, key=self.key)
+        return replace(found, access=self.access.as_suits(found) if trust.left else self.access)
 
 
 def with_login(endpoint: Endpoint, token: Token, secret: bytes, address: str = "") -> Endpoint:

@@ -1,15 +1,16 @@
 """`covey gateway`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from aggregator.commands.hosting import greet, hosted, hosting_options, unset_option
-from covey.commands.options import join_option, log_option, state_option
+from covey.commands.options import access_options, join_option, log_option, state_option
 from edge_agent.options import tag_option
 
-_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+if TYPE_CHECKING:
+    from covey.wire.endpoint import Access
 
 
 @click.command()
@@ -24,9 +25,7 @@ _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="URL",
     help="Reach the aggregator by this broker, not the token's.",
 )
-@click.option("--uplink-ca", type=_PEM, metavar="FILE", help="As --broker-ca, for the uplink.")
-@click.option("--uplink-cert", type=_PEM, metavar="FILE", help="As --broker-cert, for the uplink.")
-@click.option("--uplink-key", type=_PEM, metavar="FILE", help="As --broker-key, for the uplink.")
+@access_options("uplink", "the uplink")
 @hosting_options
 @unset_option("`tag` or `console`: drop what an earlier start gave that flag.")
 @log_option
@@ -36,9 +35,7 @@ def gateway(
     name: str | None,
     tags: tuple[str, ...],
     uplink: str | None,
-    uplink_ca: Path | None,
-    uplink_cert: Path | None,
-    uplink_key: Path | None,
+    uplink_access: "Access",
     console_address: str | None,
     take_over: bool,
     unset: tuple[str, ...],
@@ -86,7 +83,7 @@ def gateway(
     elsewhere = parse_url(uplink) if uplink else None
     with hosted(state, reactor, console_address, unset, tags, take_over) as host:
         own.mkdir(exist_ok=True)
-        upstream = settings.BrokerRoute(elsewhere, uplink_ca, uplink_cert, uplink_key)
+        upstream = settings.BrokerRoute(elsewhere, uplink_access)
         above = upstream.to(settings.load_identity(own, token, name, {}).trusted).url
 
         def announce(server: GatewayServer) -> None:

@@ -4,7 +4,7 @@ import random
 import socket
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,7 @@ from aggregator.brokers.supervisor import Supervisor, port_fault
 from aggregator.fleet.keys import FleetKeys
 from aggregator.fleet.roster import Device
 from covey.errors import InputError
-from covey.wire.endpoint import WILDCARDS, Endpoint, is_loopback, parse_address, parse_url
+from covey.wire.endpoint import WILDCARDS, Access, Endpoint, is_loopback, parse_address, parse_url
 from covey.wire.token import password_of
 
 _COVEYS_OWN = None, "embedded", "mosquitto"
@@ -28,9 +28,7 @@ class BrokerFlags:
     broker: str | None = None
     listen: str | None = None
     advertise: str | None = None
-    ca: Path | None = None
-    certificate: Path | None = None
-    key: Path | None = None
+    broker_access: Access = field(default_factory=Access)
 
 
 class BrokerLocation(msgspec.Struct, frozen=True):
@@ -78,12 +76,12 @@ def choose(
                 "--listen is for a broker that Covey runs", "Leave it or --broker out."
             )
         endpoint = parse_url(flags.broker or "")
-        endpoint = replace(endpoint, ca=flags.ca, certificate=flags.certificate, key=flags.key)
+        endpoint = replace(endpoint, access=flags.broker_access)
         given = endpoint.url, None, flags.advertise
         return Broker(endpoint, BrokerLocation(_public(endpoint, advertised).url, flags=given))
-    if flags.ca or flags.certificate or flags.key:
+    if flags.broker_access:
         raise InputError(
-            "--broker-ca, --broker-cert and --broker-key are for a broker of your own",
+            "--broker-ca and the flags like it are for a broker of your own",
             "Give its URL with --broker, or leave them out.",
         )
     port = last.port if last and last.port else None
@@ -117,7 +115,10 @@ def choose(
     mosquitto.write_config(folder, fleet, host, port)
     endpoint = Endpoint("mqtts", local, port, "", user, password, pin)
     location = BrokerLocation(_public(endpoint, advertised).url, pin, port, given)
-    return Broker(endpoint, location, Supervisor(command, folder, (host, port), local), folder)
+    advice = mosquitto.confinement_advice(folder)
+    return Broker(
+        endpoint, location, Supervisor(command, folder, (host, port), local, advice), folder
+    )
 
 
 def _completed(flags: BrokerFlags, last: BrokerLocation) -> BrokerFlags:

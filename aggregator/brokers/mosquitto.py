@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from covey.wire.token import ENROL_USER
 from covey.wire.topics import Lane, topic
 
 KEY_FILE, CERTIFICATE_FILE, CONFIG_FILE = "tls.key", "tls.crt", "mosquitto.conf"
+APPARMOR_PROFILE = Path("/etc/apparmor.d/mosquitto")
+"""Ubuntu has it from 25.04. It lets Mosquitto read only its own folders."""
 
 
 def find_program() -> str:
@@ -24,6 +27,18 @@ def find_program() -> str:
             "Install it (apt install mosquitto), or name your own broker with --broker URL.",
         )
     return program
+
+
+def confinement_advice(folder: Path) -> str:
+    """What to do if AppArmor is why it did not start; nothing if it can't be."""
+    if not APPARMOR_PROFILE.exists():
+        return ""
+    literal = re.sub(r'([\\"*?\[\]{}^@])', r"\\\1", str(folder.resolve()))
+    return (
+        f'AppArmor may keep it from its files. Add the line `"{literal}/**" r,` to '
+        f"{APPARMOR_PROFILE.parent}/local/mosquitto, and as root, run "
+        f"`apparmor_parser -r {APPARMOR_PROFILE}`."
+    )
 
 
 def write_config(folder: Path, fleet: str, host: str, port: int) -> None:

@@ -27,8 +27,15 @@ class Supervisor:
     """Starts, reloads and stops a broker that runs as Covey's child process."""
 
     def __init__(
-        self, command: Sequence[str], folder: Path, listen: tuple[str, int], local: str
+        self,
+        command: Sequence[str],
+        folder: Path,
+        listen: tuple[str, int],
+        local: str,
+        advice: str = "",
     ) -> None:
+        """`advice` is for a broker that can't open a file."""
+        self._advice = advice
         self._command, self._folder, self._listen, self._local = command, folder, listen, local
         self._child: subprocess.Popen[bytes] | None = None
         # Each device's connection takes a descriptor, and the child inherits this limit.
@@ -62,7 +69,10 @@ class Supervisor:
         if self._child.returncode == -signal.SIGKILL:
             return self.start()  # It did not fail: something killed it, as it may at any time.
         self.stop()
-        raise CoveyError(f"the broker did not start; its log is {log}", children.last_words(log))
+        words = children.last_words(log)
+        if self._advice and ("Unable to open" in words or "Permission denied" in words):
+            words += f"\n  {self._advice}"
+        raise CoveyError(f"the broker did not start; its log is {log}", words)
 
     def reload(self) -> None:
         if self._child and self.alive:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from aggregator.commands.token import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
-from covey.commands.options import Decorator, broker_options, together
+from covey.commands.options import Decorator, access_options, together
 
 if TYPE_CHECKING:
     from aggregator.console.process import ConsoleProcess
@@ -39,7 +39,7 @@ hosting_options = together(
     click.option(
         "--advertise", metavar="HOST:PORT", help="The address for devices, if it differs."
     ),
-    broker_options,
+    access_options("broker"),
     click.option(
         "--console",
         "console_address",

@@ -41,6 +41,7 @@ from covey.events import (
     Connected,
     Disconnected,
     LinkEvent,
+    LinkLimits,
     Notice,
     Publish,
     Received,
@@ -49,6 +50,7 @@ from covey.events import (
 )
 from covey.operator_log import OperatorLog
 from covey.state.records import Records
+from covey.wire.cost import packet_advice
 from covey.wire.envelope import ED25519, Ed25519, Signer
 from covey.wire.topics import Lane, fleet_of
 
@@ -163,6 +165,8 @@ class Fleet:
                 self._presence.tick()
             case Connected():
                 self.connected = True
+                limit = self._transport.packet_limit
+                self._log.note("broker", ". ".join(packet_advice(limit)) if limit else "")
                 if self.keys.version:  # The key may have been replaced by hand.
                     write_keys(self._records, self.keys)
                 self._intake.mark_outdated()
@@ -170,6 +174,8 @@ class Fleet:
                 for dispatch in self._jobs.values():
                     dispatch.job.on_connected()
                     dispatch.resume()
+            case LinkLimits():
+                self._transport.packet_limit = event.packet
             case Disconnected():
                 self.connected = False  # No device is to blame for this, so the clocks stop.
             case Request():

@@ -159,7 +159,7 @@ class Intake:
         self._transport.count_link(device, report, presence.keepalives_since(device))
         presence.on_report(device, report)
         self._enrolment.on_report(device)
-        device.outdated = False
+        device.outdated, device.keepalive = False, report.keepalive
         device.may_upload = bool(report.flags & Flag.MAY_UPLOAD)
         if hello:
             device.tags, device.version = report.tags or {}, report.version

@@ -27,6 +27,7 @@ _LEAST_WAIT = 5.0
 _QUEUE_SECONDS = 0.005
 _PINGS_IN_PATIENCE = 4
 _PINGS_AT_MOST = 10
+_TRIAL_PINGS = 6  # A connection's first pings are closer together.
 _CLONE_PING = 120.0
 _BURST = 30.0
 _CREDIT_AN_ORDER = 3
@@ -86,7 +87,8 @@ class Presence:
 
     def keepalives_since(self, device: Device) -> float:
         """The most MQTT pings that it can have sent since it last spoke."""
-        return max(0.0, self._clock.now - device.last_contact) / self._timing().link.keepalive + 2
+        interval = device.keepalive or self._timing().link.keepalive
+        return max(0.0, self._clock.now - device.last_contact) / interval + _TRIAL_PINGS
 
     # What a device sends.
 

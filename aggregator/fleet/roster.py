@@ -93,6 +93,8 @@ class Device(msgspec.Struct, omit_defaults=True):
     tags: dict[str, str] = {}
     version: str = ""
     may_upload: bool = False
+    keepalive: int = 0
+    """As its last report gave it."""
 
     # transport.py
     exchange_key: bytes = b""

@@ -12,6 +12,7 @@ from covey.events import Publish, Received
 from covey.wire import cost, topics
 from covey.wire.chunks import size_of
 from covey.wire.envelope import Channel, Signer
+from covey.wire.fragments import payload_sizes
 from covey.wire.handshake import JoinRequest, key_offer, open_join
 from covey.wire.instructions import masking_bytes, room_for
 from covey.wire.messages import Flag, Join, Message, Order, Report, Welcome
@@ -32,6 +33,7 @@ class Transport:
     def __init__(self, roster: Roster, signer: Signer, keys: FleetKeys) -> None:
         self._roster, self.signer = roster, signer
         self.use_keys(keys)
+        self.packet_limit = 0
         self._effects: list[Publish | LoginsChanged] = []
         self._opened: dict[Received, Message] = {}
         self._channels: dict[str, Channel] = {}
@@ -72,9 +74,15 @@ class Transport:
 
     def _publish(self, address: str, message: Publish, kind: str, job: int = 0) -> None:
         if device := self._roster.devices.get(address):
-            size = cost.publish_bytes(message.topic, len(message.payload))
-            self._roster.count(device, kind, cost.PUBACK_BYTES, size, job)
+            size, receipts = self._bytes_of(message)
+            self._roster.count(device, kind, receipts, size, job)
         self._effects.append(message)
+
+    def _bytes_of(self, message: Publish | Received) -> tuple[int, int]:
+        """Those of its packets, and of their PUBACKs."""
+        sizes = payload_sizes(message.topic, len(message.payload), self.packet_limit)
+        sent = sum(cost.publish_bytes(message.topic, size) for size in sizes)
+        return sent, cost.PUBACK_BYTES * len(sizes)
 
     def _channel(self, device: Device) -> Channel | None:
         if device.exchange_key and device.address not in self._channels:
@@ -120,8 +128,7 @@ class Transport:
         return answers
 
     def count_received(self, device: Device, event: Received, kind: str, job: int) -> None:
-        size = cost.publish_bytes(event.topic, len(event.payload))
-        self._roster.count(device, kind, size, cost.PUBACK_BYTES, job)
+        self._roster.count(device, kind, *self._bytes_of(event), job)
 
     def count_link(self, device: Device, report: Report, most_pings: float) -> None:
         """What the device says its link cost: only as much as is credible, as all pay for it."""

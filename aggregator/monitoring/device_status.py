@@ -12,6 +12,7 @@ from aggregator.jobs.records import Participation
 from aggregator.moments import moment
 from aggregator.monitoring.live import figures, last_prediction
 from covey.faults import SEE_LOG, Code, Fault
+from covey.wire.cost import keepalive_advice
 
 STATES = (
     "training",
@@ -152,7 +153,10 @@ def describe_device(
     stopped = (
         said.stopped and not device.revoked and f"its predictions have stopped: {said.stopped}"
     )
-    for also in (stopped, device.conflict, *(() if device.revoked else said.notices)):
+    pings = device.keepalive and (
+        f"its link needs a ping every {device.keepalive} s. {keepalive_advice(device.keepalive)}"
+    )
+    for also in (stopped, device.conflict, *(() if device.revoked else (*said.notices, pings))):
         if also and also not in reason:
             reason = f"{reason} Also, {also}" if reason else also
     if reason.count(SEE_LOG) > 1:

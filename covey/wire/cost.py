@@ -78,6 +78,22 @@ def idle_bytes_a_month(keepalive: int, heartbeat: int, disconnect: bool) -> int:
     return round(SECONDS_A_MONTH / heartbeat * (report + pings * PING.billed))
 
 
+def keepalive_advice(seconds: int) -> str:
+    """For a device that must ping more often than its job says."""
+    return (
+        f"Those pings cost about {SECONDS_A_MONTH / seconds * PING.billed / 1e6:.0f} MB a month. "
+        "Raise the broker's max_keepalive or the idle timeout of the NAT or load balancer, or set "
+        "link.disconnect."
+    )
+
+
+def packet_advice(limit: int) -> tuple[str, str]:
+    return (
+        f"the broker passes no packet much over {limit:,} bytes, so messages go in fragments",
+        "That costs some traffic. Raise its max_packet_size and message_size_limit to 70000.",
+    )
+
+
 STEP_FRAMING = 3
 """What each step adds to a path of several."""
 

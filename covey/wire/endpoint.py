@@ -5,10 +5,11 @@ import hashlib
 import ipaddress
 import re
 import ssl
-from dataclasses import dataclass, field
+import string
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from covey.errors import InputError
 
@@ -26,6 +27,45 @@ _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` do
 
 
 @dataclass(frozen=True)
+class Proxy:
+    """An HTTP proxy that allows CONNECT."""
+
+    host: str
+    port: int
+    login: str = ""
+    """USER:PASSWORD."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a broker of the user's own needs beyond its URL, from the flags that start alike."""
+
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    alpn: str | None = None
+    client_id: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+    proxy: Proxy | None = None
+    flag: str = field(default="--broker", compare=False)
+    """How those flags start."""
+
+    def __bool__(self) -> bool:
+        return self != Access()
+
+    @property
+    def files(self) -> list[Path]:
+        return [each for each in (self.ca, self.certificate, self.key) if each]
+
+    def as_suits(self, endpoint: "Endpoint") -> "Access":
+        """Less what that kind of address has no use for."""
+        plain = replace(self, ca=None, certificate=None, key=None, alpn=None)
+        return replace(
+            self if endpoint.secure else plain, headers=self.headers * bool(endpoint.path)
+        )
+
+
+@dataclass(frozen=True)
 class Endpoint:
     """A broker's address, with the credentials and the trust to use there."""
 
@@ -36,20 +76,26 @@ class Endpoint:
     username: str | None = None
     password: str | None = field(default=None, repr=False)
     pin: bytes = b""
-    ca: Path | None = None
-    certificate: Path | None = None
-    key: Path | None = None
+    query: str = field(default="", repr=False)
+    """A WebSocket's. It may hold a secret, so it is treated as the password is."""
+    access: Access = field(default=Access(), repr=False)
 
     def __post_init__(self) -> None:
-        if not self.secure and (file := self.ca or self.certificate or self.key):
+        access, flag = self.access, self.access.flag
+        if not self.secure and (given := next(iter(access.files), access.alpn)):
             raise InputError(
-                f"{file} is for TLS, but {self.url} has none, so nothing would be checked",
-                f"Write {self.scheme}s:// with the broker's TLS port, or leave the file out.",
+                f"{given} is for TLS, but {self.url} has none, so nothing would be checked",
+                f"Write {self.scheme}s:// with the broker's TLS port, or leave that out.",
             )
-        if self.key and not self.certificate:
+        if access.key and not access.certificate:
             raise InputError(
-                f"the TLS key {self.key} has no certificate, so it would not be used",
-                "Give --broker-cert with --broker-key, and --uplink-cert with --uplink-key.",
+                f"the TLS key {access.key} has no certificate, so it would not be used",
+                f"Give {flag}-cert with {flag}-key.",
+            )
+        if access.headers and not self.path:
+            raise InputError(
+                f"{flag}-header is for WebSockets, which {self.url} does not use",
+                "Write wss:// with the broker's WebSocket port, or leave the header out.",
             )
 
     @property
@@ -64,27 +110,30 @@ class Endpoint:
 
     @property
     def digest(self) -> bytes:
-        """It changes with the address, the login and the content of each TLS file."""
-        digest = hashlib.sha256(repr((self.url, self.username, self.password)).encode())
-        for file in filter(None, (self.ca, self.certificate, self.key)):
+        """It changes with the address, the login, the flags and the content of each TLS file."""
+        terms = self.url, self.username, self.password, self.query, self.access
+        digest = hashlib.sha256(repr(terms).encode())
+        for file in self.access.files:
             with contextlib.suppress(OSError):  # `tls` says so.
                 digest.update(file.read_bytes())
         return digest.digest()
 
     def tls(self, *, check_dates: bool = True) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context, access = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self.access
+        if access.alpn:
+            context.set_alpn_protocols([access.alpn])
         if self.pin:  # `key_pin` is checked instead, before anything is sent.
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             return context
         try:
-            if self.ca:
-                context.load_verify_locations(self.ca)
+            if access.ca:
+                context.load_verify_locations(access.ca)
             else:
                 context.load_default_certs()
-            if self.certificate:
-                context.load_cert_chain(self.certificate, self.key, password="")
+            if access.certificate:
+                context.load_cert_chain(access.certificate, access.key, password="")
         except OSError as error:
-            files = ", ".join(str(each) for each in (self.ca, self.certificate, self.key) if each)
+            files = ", ".join(map(str, access.files))
             raise InputError(
                 f"can't load the TLS files {files}: {error.strerror or error}",
                 "Give PEM files, with a key that matches the certificate and has no passphrase.",
@@ -136,20 +185,40 @@ def parse_url(url: str) -> Endpoint:
         parts = urlsplit(url.strip())
         if parts.scheme in _PORTS and parts.hostname and parts.port != 0:
             parts.hostname.encode("idna")
+            web = parts.scheme.startswith("ws")
             return Endpoint(
                 parts.scheme,
                 parts.hostname,
                 parts.port or _PORTS[parts.scheme],
-                (parts.path or "/mqtt") if parts.scheme.startswith("ws") else "",
+                quote(parts.path or "/mqtt", string.punctuation) if web else "",
                 unquote(parts.username) if parts.username else None,
                 unquote(parts.password) if parts.password else None,
+                query=quote(parts.query, string.punctuation) if web else "",
             )
     except ValueError:
         pass
     raise InputError(
-        f'"{url.rpartition("@")[2]}" is not a broker\'s URL',
+        f'"{url.rpartition("@")[2].partition("?")[0]}" is not a broker\'s URL',
         "Write it like mqtt://host:1883. The schemes are mqtt, mqtts, ws and wss.",
     )
+
+
+def parse_proxy(url: str, flag: str) -> Proxy:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme == "http" and parts.hostname and "@" not in "".join(parts[2:]):
+            login = f"{parts.username}:{parts.password or ''}" if parts.username else ""
+            return Proxy(parts.hostname.encode("idna").decode(), parts.port or 80, unquote(login))
+    raise InputError(
+        f"{flag} is not an HTTP proxy's URL",
+        "Write it like http://USER:PASSWORD@HOST:3128, with #, / and ? percent-encoded.",
+    )
+
+
+def parse_header(text: str, flag: str) -> tuple[str, str]:
+    if found := re.fullmatch(r"([\w-]+): *([ -~]*)", text.strip(), re.ASCII):
+        return found[1], found[2]
+    raise InputError(f"{flag} is not a header", 'Write it in ASCII, like "X-Token: abc".')
 
 
 def parse_address(text: str, flag: str) -> tuple[str, int]:

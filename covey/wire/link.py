@@ -1,24 +1,23 @@
 """One MQTT connection, driven by a `Reactor`: MQTT 3.1.1, QoS 1, clean sessions.
 
-Each connection is a new paho client with a new id, so nothing stale is resent and no broker has
-to handle a reused id. A message published while the link is down is dropped: the protocol says
-everything again.
+Each connection is a new paho client, so nothing stale is resent. A message published while the
+link is down is dropped: the protocol says everything again. A thread does the dialling, as a name,
+a proxy or a handshake may each take a minute.
 """
 
 import contextlib
 import errno
 import math
 import random
-import secrets
 import selectors
 import socket
-import ssl
+import threading
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion
 
 from covey.backoff import backoff
 from covey.errors import CoveyError
@@ -29,34 +28,65 @@ from covey.events import (
     KeysShown,
     LinkEvent,
     LinkFailed,
+    LinkLimits,
     Publish,
     Received,
 )
 from covey.reactor import Reactor
+from covey.wire import client as clients
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
+from covey.wire.client import IN_FLIGHT, NOT_MQTT, Client, Trouble
 from covey.wire.endpoint import Endpoint, chains_in, key_pin
+from covey.wire.fragments import Fragments, LimitProbe
+from covey.wire.keepalive import Keepalive
 
-_HANDSHAKE_SECONDS = 30.0
+REPLY_SECONDS = 60.0
+_SLOWEST_BYTES_A_SECOND = 250
+_ECHO_SECONDS = 2.0
 _STABLE_SECONDS = 10.0
 _MAX_QUEUED = 50_000
 _MAX_QUEUED_CHUNKS = 4000
-_IN_FLIGHT = 200
 _READS_A_TURN = 500
 # paho writes each packet by itself. Corked, a batch of them leaves in a few segments.
 _CORK: int | None = getattr(socket, "TCP_CORK", None)
 _MANY_PACKETS = 16
-_BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
+_LARGE_PACKET = 1024
 _NO_NETWORK = (errno.ENETUNREACH, errno.ENETDOWN)
 
 
 @dataclass(frozen=True)
 class Dial:
-    """Where to connect, what to subscribe to, and how often to ping."""
+    """Where to connect, what to subscribe to, and the longest wait between pings."""
 
     endpoint: Endpoint
     filters: tuple[str, ...]
     keepalive: int
+    echo: str = ""
+    """A topic of the filters, on which to find the broker's packet limit. Devices are told it."""
+
+
+@dataclass
+class _Connection:
+    """One try at a connection, from the dial on."""
+
+    dial: Dial
+    client: Client
+    dialling: "Future[None] | None"
+    dialled_at: float
+    heard_at: float
+    socket: Any = None
+    asked_at: float = math.inf
+    """When it first sent what needs an answer, since it last heard anything."""
+    unacknowledged: int = 0
+    largest: int = 0
+    """Of the packets sent since none was unacknowledged."""
+    logged_in: bool = False
+    trouble: Trouble | None = None
+
+    def gap(self, now: float) -> float:
+        """How long the flow has been idle, or was before the question that awaits its answer."""
+        return min(self.asked_at, now) - self.heard_at
 
 
 class Link:
@@ -69,25 +99,26 @@ class Link:
         self.failures = 0
         self.publish_rate: float | None = None
         self.check_dates = True
+        self.limits = LinkLimits()
         self._reactor, self._chance = reactor, random.Random()
         self._dial: Dial | None = None
-        self._client: mqtt.Client | None = None
-        self._socket: Any = None
+        self._current: _Connection | None = None
+        self._keepalives: dict[tuple[str, int], Keepalive] = {}
+        self._fragments, self._probe = Fragments(), LimitProbe("")
         self._events: list[LinkEvent] = []
         self._queue: deque[Publish] = deque(maxlen=_MAX_QUEUED)
-        self._unacknowledged = 0
-        self._retry_at = self._dialled_at = self._send_at = 0.0
-        self._refusal = ""
+        self._retry_at = self._send_at = 0.0
 
     @property
     def wake_at(self) -> float:
-        if self._events:
+        current = self._current
+        if self._events or (current and current.dialling and current.dialling.done()):
             return 0.0
-        if self._client is None:
+        if current is None:
             return self._retry_at if self._dial else math.inf
-        if self._queue and self._unacknowledged < _IN_FLIGHT:
+        if self._queue and current.unacknowledged < IN_FLIGHT:
             return self._send_at
-        return self._reactor.now() + self._client.keepalive / 10  # paho pings only when polled.
+        return self._reactor.now() + 0.5  # paho pings only when polled.
 
     @property
     def queued(self) -> int:
@@ -99,223 +130,286 @@ class Link:
         if dial != self._dial:
             self.close()
             self._dial, self._retry_at = dial, 0.0
+            self._probe = LimitProbe(dial.echo if dial else "")
 
     def publish(self, message: Publish) -> None:
         # When it is crowded, chunks give way to small messages: they are asked for again.
         large = len(message.payload) >= CHUNK_BYTES
         if self.connected and not (large and len(self._queue) >= _MAX_QUEUED_CHUNKS):
-            self._queue.append(message)
+            self._queue += self._fragments.split(message)
 
     def poll(self) -> list[LinkEvent]:
         """Connect, ping and send as due, and return what has happened since the last call."""
-        now = self._reactor.now()
-        if self._client is None and self._dial and now >= self._retry_at:
+        if self._current is None and self._dial and self._reactor.now() >= self._retry_at:
             self._connect(self._dial)
-        if client := self._client:
-            idle = not client.want_write()
-            client.loop_misc()
-            if idle and client.want_write():
-                self._events.append(cost.PING)
-            self._send(client, now)
-            overdue = self._reactor.now() > self._dialled_at + _HANDSHAKE_SECONDS
-            if self._client and not self.connected and overdue:
-                self._fail("it does not answer as an MQTT broker", "Check the address and port.")
+        if self._current and self._current.dialling and self._current.dialling.done():
+            self._on_dialled(self._current, self._current.dialling.exception())
+        if self._current and not self._current.dialling:
+            self._keep_alive(self._current)
+            self._send(self._current)
+        if self._current:
+            self._watch_time(self._current)
         events, self._events = self._events, []
         return events
 
     def close(self, seconds: float = 2.0) -> bool:
         """Send what is queued, if that is quick, and hang up. Returns whether all of it went."""
-        owed = bool(self._queue or self._unacknowledged)
-        give_up = self._reactor.now() + seconds
-        while (
-            self._client and (self._queue or self._unacknowledged) and self._reactor.now() < give_up
-        ):
-            self._send(self._client, self._reactor.now())
+        owed, give_up = self._owes, self._reactor.now() + seconds
+        while self._current and self.connected and self._owes and self._reactor.now() < give_up:
+            self._send(self._current)
             self._reactor.wait(min(give_up, self._reactor.now() + 0.05))
-        sent = not owed or (self.connected and not (self._queue or self._unacknowledged))
-        if client := self._client:
-            client.disconnect()
-            client.loop_write()
-            self._drop()
+        sent = not owed or (self.connected and not self._owes)
+        if self._current and not self._current.dialling:
+            self._current.client.disconnect()
+            self._current.client.loop_write()
+        self._drop()
         return sent
 
+    @property
+    def _owes(self) -> bool:
+        return bool(self._queue or (self._current and self._current.unacknowledged))
+
+    def _keepalive(self, dial: Dial) -> Keepalive:
+        key = dial.endpoint.url, dial.keepalive
+        return self._keepalives.get(key) or self._keepalives.setdefault(key, Keepalive(key[1]))
+
+    # Connecting.
+
     def _connect(self, dial: Dial) -> None:
-        endpoint = dial.endpoint
-        name = "cv" + secrets.token_hex((cost.CLIENT_ID_LENGTH - 2) // 2)
-        client = mqtt.Client(
-            CallbackAPIVersion.VERSION2,
-            name,
-            protocol=mqtt.MQTTv311,
-            transport="websockets" if endpoint.path else "tcp",
-        )
-        client.max_inflight_messages = _IN_FLIGHT
-        client.username_pw_set(endpoint.username, endpoint.password)
-        client.ws_set_options(endpoint.path)
-        if endpoint.secure:
-            client.tls_set_context(endpoint.tls(check_dates=self.check_dates))
-        client.on_socket_open = lambda _, __, opened: self._on_open(opened, endpoint)
-        client.on_socket_register_write = lambda *_: None  # So that paho never writes by itself.
-        client.on_socket_close = lambda *_: self._forget_socket()
-        client.on_connect = lambda _, __, ___, code, ____: self._on_connect(client, dial, code)
-        client.on_subscribe = lambda _, __, ___, codes, ____: self._on_subscribe(codes)
-        client.on_message = lambda _, __, message: self._on_message(message)
-        client.on_publish = lambda *_: self._on_acknowledged()
-        self._client, self._refusal, self._dialled_at = client, "", self._reactor.now()
-        try:
-            client.connect(endpoint.host, endpoint.port, dial.keepalive)
-        except (CoveyError, OSError, mqtt.WebsocketConnectionError) as error:
-            self._on_dial_error(error)
-        else:
-            strings = [text for text in (name, endpoint.username, endpoint.password) if text]
-            self._events.append(cost.connection(strings, dial.filters))
+        client = Client(dial.endpoint, mqtt.MQTTv311, check_dates=self.check_dates)
+        dialling, offered = Future[None](), self._keepalive(dial).offered
+        dialling.add_done_callback(lambda _: self._reactor.wake())
 
-    def _on_dial_error(self, error: Exception) -> None:
-        how = _failure_of(error)
-        cause = getattr(error, "strerror", None) or str(error)
-        fix = "Check that `covey serve` or your broker runs there, and any firewall."
-        if how is not Failure.UNREACHED:
-            self._events.append(cost.FAILED_HANDSHAKE)
-        elif getattr(error, "errno", None) not in _NO_NETWORK:
-            self._events.append(cost.FAILED_ATTEMPT)
-        if isinstance(error, CoveyError):
-            cause, fix = error.cause, error.fix
-        elif isinstance(error, ssl.SSLCertVerificationError):
-            cause, fix = (
-                f"its certificate is refused ({error.verify_message})",
-                "Check --broker-ca.",
-            )
-            if self.check_dates and error.verify_code in _BAD_DATES:
-                # A device with no battery-backed clock must still get through, so this is no
-                # refusal yet. The chain and the name are checked all the same.
-                self.check_dates, how = False, Failure.UNREACHED
-        self._fail(cause, fix, how)
+        def run() -> None:
+            try:
+                client.dial(offered)
+                dialling.set_result(None)
+            except Exception as error:
+                dialling.set_exception(error)
 
-    def _on_open(self, opened: Any, endpoint: Endpoint) -> None:
+        now = self._reactor.now()
+        self._current = _Connection(dial, client, dialling, now, now)
+        threading.Thread(target=run, name="dial", daemon=True).start()
+
+    def _on_dialled(self, current: _Connection, error: BaseException | None) -> None:
+        client, dial, endpoint = current.client, current.dial, current.dial.endpoint
+        current.dialling, current.heard_at = None, self._reactor.now()
+        if error := error or self._wrong_pin(client.socket(), endpoint):
+            self._on_dial_error(error, endpoint)
+            return
+        client.on_socket_close = lambda *_: self._forget_socket(current)
+        client.on_connect = lambda _, __, ___, code, ____: self._on_connect(current, code)
+        client.on_subscribe = lambda _, __, ___, codes, ____: self._on_subscribe(current, codes)
+        client.on_message = lambda _, __, message: self._on_message(current, message)
+        client.on_publish = lambda *_: self._on_acknowledged(current)
+        current.socket = client.socket()
+        self._reactor.selector.register(current.socket, selectors.EVENT_READ, self._read)
+        strings = [text for text in (client.name, endpoint.username, endpoint.password) if text]
+        self._events.append(cost.connection(strings, dial.filters))
+
+    def _wrong_pin(self, opened: Any, endpoint: Endpoint) -> CoveyError | None:
         tls = getattr(opened, "_socket", opened)  # A WebSocket's wrapper hides it.
         if endpoint.pin and key_pin(shown := tls.getpeercert(binary_form=True)) != endpoint.pin:
             self._events += map(KeysShown, chains_in(shown))
-            raise CoveyError(
+            return CoveyError(
                 "its TLS key is not the one in the join token",
                 "Get a new token with `covey token`.",
             )
-        self._socket = opened
-        # paho leaves Nagle's algorithm on, which holds each reply back for tens of milliseconds.
-        self._set_option(socket.TCP_NODELAY, 1)
-        self._reactor.selector.register(opened, selectors.EVENT_READ, self._read)
+        return None
 
-    def _set_option(self, option: int | None, value: int) -> None:
-        if option is not None and self._socket is not None:
-            # A WebSocket's wrapper has a descriptor, but no `setsockopt`.
-            with socket.fromfd(self._socket.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
-                twin.setsockopt(socket.IPPROTO_TCP, option, value)
+    def _on_dial_error(self, error: BaseException, endpoint: Endpoint) -> None:
+        if not isinstance(error, clients.DIAL_ERRORS):
+            raise error
+        trouble = clients.dial_trouble(error, endpoint)
+        if trouble.how is not Failure.UNREACHED:
+            self._events.append(cost.FAILED_HANDSHAKE)
+        elif getattr(error, "errno", None) not in _NO_NETWORK:
+            self._events.append(cost.FAILED_ATTEMPT)
+        if self.check_dates and clients.has_bad_dates(error):
+            # The chain and the name are checked all the same.
+            self.check_dates, trouble = False, trouble._replace(how=Failure.UNREACHED)
+        self._fail(trouble)
 
-    def _on_connect(self, client: mqtt.Client, dial: Dial, code: Any) -> None:
-        if code == "Server unavailable":
-            return  # It hangs up next.
+    def _on_connect(self, current: _Connection, code: Any) -> None:
+        current.logged_in = not code.is_failure
         if code.is_failure:
-            self._refusal = f"it refused the login ({code})"
-        elif dial.filters:
-            client.subscribe([(name, 1) for name in dial.filters])
+            current.trouble = clients.refusal(code, current.dial.endpoint)
+        elif current.dial.filters:
+            current.client.subscribe([(name, 1) for name in current.dial.filters])
         else:
-            self._on_subscribe([])
+            self._on_subscribe(current, [])
 
-    def _on_subscribe(self, codes: list[Any]) -> None:
+    def _on_subscribe(self, current: _Connection, codes: list[Any]) -> None:
         if any(code.is_failure for code in codes):
-            self._refusal = "it refused the subscription"
+            current.trouble = clients.denial("the subscription")
+        elif current.dial.echo:
+            self._queue += self._probe.send()
         else:
-            self.connected, self.fault = True, None
-            self._events.append(Connected())
+            self._on_ready(current.dial)
 
-    def _on_message(self, message: mqtt.MQTTMessage) -> None:
+    def _on_echo(self, current: _Connection, payload: bytes) -> None:
+        large, tiny = self._probe.packets
+        if payload == large.payload:
+            self._on_ready(current.dial)
+        elif payload == tiny.payload and self._probe.lower():
+            self._queue += self._probe.send()
+        elif payload == tiny.payload:
+            fix = "Raise its max_packet_size and message_size_limit."
+            current.trouble = Trouble("it passes no packet of 512 bytes", fix)
+
+    def _on_ready(self, dial: Dial) -> None:
+        if dial.echo:  # The next connection measures afresh.
+            self._fragments.limit, self._probe = self._probe.limit, LimitProbe(dial.echo)
+        self.connected, self.fault = True, None
+        self._tell_limits(dial)
+        self._events.append(Connected())
+
+    def _tell_limits(self, dial: Dial) -> None:
+        limits = LinkLimits(self._keepalive(dial).limit, self._fragments.limit)
+        if limits != self.limits:
+            self.limits = limits
+            self._events.append(limits)
+
+    # Talking.
+
+    def _on_message(self, current: _Connection, message: mqtt.MQTTMessage) -> None:
+        if self._probe.packets:
+            self._on_echo(current, bytes(message.payload))
+            return
         with contextlib.suppress(UnicodeDecodeError):
-            self._events.append(Received(message.topic, bytes(message.payload)))
+            if whole := self._fragments.join(Received(message.topic, bytes(message.payload))):
+                if self._fragments.shown != self._fragments.limit and not current.dial.echo:
+                    self._fragments.limit = self._fragments.shown
+                    self._tell_limits(current.dial)
+                self._events.append(whole)
 
-    def _on_acknowledged(self) -> None:
-        self._unacknowledged -= 1
+    def _on_acknowledged(self, current: _Connection) -> None:
+        current.unacknowledged -= 1
+        current.largest *= bool(current.unacknowledged)
 
     def _read(self) -> None:
         """paho reads about one packet a call, and TLS may hold more that `select` can't see."""
-        client = self._client
-        while client and self._socket is not None:
-            before = len(self._events), self._unacknowledged
+        if (current := self._current) is None:
+            return
+        while current.socket is not None:
+            before = len(self._events), current.unacknowledged
             try:
-                client.loop_read()
+                is_mqtt = current.client.loop_read() != mqtt.MQTT_ERR_PROTOCOL
             except (ValueError, IndexError, mqtt.MalformedPacket):
-                self._fail("it does not answer as an MQTT broker", "Check the address and port.")
+                is_mqtt = False
+            if not is_mqtt:
+                self._fail(current.trouble or NOT_MQTT)
                 return
-            buffered = getattr(self._socket, "pending", int)()
-            drained = (len(self._events), self._unacknowledged) == before
+            buffered = getattr(current.socket, "pending", int)()
+            drained = (len(self._events), current.unacknowledged) == before
             if not buffered and (drained or len(self._events) >= _READS_A_TURN):
                 break
-        if client and self._socket is not None:
-            # Acknowledged at once, the broker sends the next batch while this one is worked on.
-            self._send(client, self._reactor.now())
-        else:
-            self._check()
+        if current.socket is not None and current.client.was_heard():
+            now = self._reactor.now()
+            if (gap := current.gap(now)) > 1:
+                self._keepalive(current.dial).on_heard(gap)
+                self._tell_limits(current.dial)
+            current.heard_at, current.asked_at = now, now if current.unacknowledged else math.inf
+        # Acknowledged at once, the broker sends the next batch while this one is worked on.
+        self._send(current)
 
-    def _send(self, client: mqtt.Client, now: float) -> None:
-        while self._queue and self._unacknowledged < _IN_FLIGHT and now >= self._send_at:
+    def _keep_alive(self, current: _Connection) -> None:
+        client, now = current.client, self._reactor.now()
+        was_idle = not client.want_write()
+        client.loop_misc()
+        if was_idle and self.connected and current.socket is not None:
+            due = now >= current.heard_at + self._keepalive(current.dial).interval(now)
+            if due and current.asked_at == math.inf and not client.want_write():
+                client.ping()
+            if client.want_write():
+                current.asked_at = min(current.asked_at, now)
+                self._events.append(cost.PING)
+
+    def _send(self, current: _Connection) -> None:
+        client, now = current.client, self._reactor.now()
+        while self._queue and current.unacknowledged < IN_FLIGHT and now >= self._send_at:
             message = self._queue.popleft()
             client.publish(message.topic, message.payload, qos=1)
-            self._unacknowledged += 1
+            current.unacknowledged += 1
+            current.largest = max(current.largest, len(message.payload))
+            current.asked_at = min(current.asked_at, now)
             if self.publish_rate:
                 self._send_at = now + 1 / self.publish_rate
-        if client.want_write():
-            many = max(len(self._events), self._unacknowledged) >= _MANY_PACKETS
-            self._set_option(_CORK if many else None, 1)
+        if current.socket is not None and client.want_write():
+            many = max(len(self._events), current.unacknowledged) >= _MANY_PACKETS
+            _cork(current.socket if many else None, 1)
             client.loop_write()
-            self._set_option(_CORK if many else None, 0)
-        if self._socket is not None:
+            _cork(current.socket if many else None, 0)
+        if current.trouble or current.socket is None:
+            self._on_ended(current)
+        else:
             writing = selectors.EVENT_WRITE if client.want_write() else 0
-            self._reactor.selector.modify(self._socket, selectors.EVENT_READ | writing, self._read)
-        self._check()
+            events = selectors.EVENT_READ | writing
+            self._reactor.selector.modify(current.socket, events, self._read)
 
-    def _check(self) -> None:
-        if self._refusal:
-            self._fail(
-                self._refusal,
-                "With your own broker, check its user, password and access to cv/#. "
-                "With Covey's, see whether `covey status` shows this device as revoked.",
-                Failure.REFUSED,
-            )
-        elif self._client and self._socket is None:
-            self._fail("it closed the connection", "Check its log, and the URL's scheme and port.")
+    # Ending.
 
-    def _fail(self, cause: str, fix: str, how: Failure = Failure.CUT_OFF) -> None:
-        assert self._dial is not None
+    def _watch_time(self, current: _Connection) -> None:
         now = self._reactor.now()
-        if self.connected and now - self._dialled_at > _STABLE_SECONDS:
-            self.failures = 0
-        self.fault = CoveyError(
-            f"can't reach the broker at {self._dial.endpoint.url}: {cause}", fix
-        )
+        if self._probe.packets and not self._owes and now > current.heard_at + _ECHO_SECONDS:
+            self._on_ready(current.dial)  # The broker does not let it hear itself.
+        elif current.dialling and now > current.dialled_at + 2 * clients.HANDSHAKE_SECONDS:
+            self._events.append(cost.FAILED_HANDSHAKE)
+            self._fail(Trouble("the handshake stalled", "Check the link, and any proxy."))
+        elif not (self.connected or current.dialling) and now > current.heard_at + REPLY_SECONDS:
+            self._fail(NOT_MQTT)
+        elif now > current.asked_at + REPLY_SECONDS + current.largest / _SLOWEST_BYTES_A_SECOND:
+            self._fail(Trouble("it has stopped answering", "Check the link."))
+
+    def _on_ended(self, current: _Connection) -> None:
+        trouble = current.trouble
+        # Under MQTT 3.1.1, that is also how Mosquitto refuses a keepalive over its limit.
+        by_id = trouble is not None and trouble.cause == clients.REFUSED_ID
+        if (by_id and self._keepalive(current.dial).on_refused()) or (
+            not trouble and self._probe.packets and self._probe.lower()
+        ):
+            self._drop()
+        elif trouble or not current.logged_in:
+            self._fail(trouble or current.client.closed_at_once())
+        else:
+            fix = "Check its log. Its max_packet_size may be under the size of a message."
+            fix = fix if current.largest > _LARGE_PACKET else "Check its log."
+            self._fail(Trouble("it closed the connection", fix))
+
+    def _fail(self, trouble: Trouble) -> None:
+        assert self._current is not None
+        current, dial, now = self._current, self._current.dial, self._reactor.now()
+        if self.connected:
+            self._keepalive(dial).on_lost(current.gap(now), now)
+            self.failures *= now - current.dialled_at <= _STABLE_SECONDS
+        cause = f"can't reach the broker at {dial.endpoint.url}: {trouble.cause}"
+        self.fault, self._probe = CoveyError(cause, trouble.fix), LimitProbe(dial.echo)
         self._retry_at = now + backoff(self.failures // 2, 0.5, 30.0, self._chance)
         self.failures += 1
         self._drop()
-        self._events.append(LinkFailed(how, self.fault.cause))
+        self._events.append(LinkFailed(trouble.how, cause))
 
-    def _forget_socket(self) -> None:
-        if self._socket is not None:
-            self._reactor.selector.unregister(self._socket)
-        self._socket = None
+    def _forget_socket(self, current: _Connection) -> None:
+        if current.socket is not None:
+            self._reactor.selector.unregister(current.socket)
+        current.socket = None
 
     def _drop(self) -> None:
-        if client := self._client:
-            client.on_socket_close = None
-            self._forget_socket()
-            if opened := client.socket():
-                opened.close()
-        self._client, self._refusal, self._unacknowledged = None, "", 0
+        if current := self._current:
+            self._forget_socket(current)
+            if current.dialling:
+                current.dialling.add_done_callback(lambda _: current.client.hang_up())
+            else:
+                current.client.hang_up()
+        self._current = None
         self._queue.clear()
         if self.connected:
             self._events.append(Disconnected())
         self.connected = False
 
 
-def _failure_of(error: Exception) -> Failure:
-    """A proxy whose broker is down takes a connection and closes it, which is no refusal."""
-    closed = ssl.SSLEOFError | ssl.SSLZeroReturnError | ConnectionResetError | BrokenPipeError
-    stalled = isinstance(error, TimeoutError) and "handshake" in str(error)
-    if stalled or isinstance(error, closed | mqtt.WebsocketConnectionError):
-        return Failure.CUT_OFF
-    return Failure.REFUSED if isinstance(error, ssl.SSLError | CoveyError) else Failure.UNREACHED
+def _cork(opened: Any, value: int) -> None:
+    if _CORK is not None and opened is not None:
+        # A WebSocket's wrapper has a descriptor, but no `setsockopt`.
+        with socket.fromfd(opened.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
+            twin.setsockopt(socket.IPPROTO_TCP, _CORK, value)

@@ -193,6 +193,8 @@ class Report(Record, frozen=True, tag=3):
     job: Number = 0
     others: Annotated[tuple[Number, ...], Meta(max_length=2 * MAX_JOBS)] = ()
     """The other jobs that it holds. Each has reports of its own."""
+    keepalive: Number = 0
+    """Seconds between its pings, if its broker or its path allows fewer than `link.keepalive`."""
 
 
 class Order(Record, frozen=True, tag=4):

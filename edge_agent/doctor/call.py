@@ -4,19 +4,22 @@ the sensors' topic.
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 
 from covey.data import Payload
 from covey.data.columns import ColumnNames
 from covey.data.payload_rows import PayloadRows
 from covey.errors import CoveyError, GarbageError
-from covey.events import KeysShown, Received
+from covey.events import KeysShown, LinkLimits, Received
 from covey.job.data import Data
+from covey.job.traffic import LinkSettings
 from covey.reactor import Reactor
 from covey.state.records import MemoryStore, Records
+from covey.wire.chunks import CHUNK_BYTES
 from covey.wire.envelope import Signer
-from covey.wire.link import Dial, Link
+from covey.wire.fragments import filler
+from covey.wire.link import REPLY_SECONDS, Dial, Link
 from covey.wire.messages import Welcome
 from covey.wire.topics import Lane
 from edge_agent.serving.connection import Message, subscribe
@@ -28,7 +31,6 @@ from edge_agent.settings import BrokerRoute, with_login
 
 ANSWER_SECONDS = 10.0
 _REPEAT_SECONDS = 2.0
-_KEEPALIVE = 30
 
 
 @dataclass
@@ -39,9 +41,14 @@ class Call:
     """Why the broker was not reached."""
     dates_ignored: bool = False
     welcome: Welcome | None = None
+    limits: LinkLimits = field(default_factory=LinkLimits)
+    large_fault: CoveyError | None = None
+    """Why a packet as large as the agent's did not get through."""
 
 
-def call_fleet(route: BrokerRoute, identity: Identity, *, erased: bool = False) -> Call:
+def call_fleet(
+    route: BrokerRoute, identity: Identity, settings: LinkSettings, *, erased: bool = False
+) -> Call:
     """It asks whether it would be let in; or once forgotten, says that it is `erased`."""
     signer, reactor = Signer(identity.secret), Reactor()
     trust = DeviceTrust(identity.trusted, signer.scheme)
@@ -50,7 +57,7 @@ def call_fleet(route: BrokerRoute, identity: Identity, *, erased: bool = False) 
     try:
         while call.welcome is None and reactor.now() < give_up:
             endpoint = with_login(route.to(trust.trust), trust.token, identity.secret)
-            link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), _KEEPALIVE))
+            link.want(Dial(endpoint, (enrolment.topic(Lane.WELCOME),), settings.keepalive))
             for event in link.poll():
                 if isinstance(event, KeysShown):
                     with contextlib.suppress(GarbageError):
@@ -71,9 +78,13 @@ def call_fleet(route: BrokerRoute, identity: Identity, *, erased: bool = False) 
                 ask_at = reactor.now() + _REPEAT_SECONDS
                 give_up = min(give_up, reactor.now() + ANSWER_SECONDS)
             reactor.wait(0 if call.welcome else link.wake_at)
+        # Covey's own brokers take any message. Another may limit devices, and not the aggregator.
+        if call.welcome and not (erased or trust.token.password or link.limits.packet):
+            link.publish(filler(enrolment.topic(Lane.JOIN), CHUNK_BYTES + 200))
+            call.large_fault = None if link.close(REPLY_SECONDS) else link.fault
     finally:
         link.close()
-    call.dates_ignored = not link.check_dates
+    call.dates_ignored, call.limits = not link.check_dates, link.limits
     return call
 
 
@@ -94,7 +105,7 @@ def listen(sensors: Topic, data: Data | None) -> Heard:
     with contextlib.closing(connection):
         while (heard.lacking or not heard.live) and (now := reactor.now()) < give_up:
             if connection.fault:
-                raise CoveyError(connection.fault, "Check --sensors, and that its broker runs.")
+                raise CoveyError(connection.fault)
             reactor.wait(give_up)
             messages = [event for event in connection.poll() if isinstance(event, Message)]
             live = [

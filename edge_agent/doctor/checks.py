@@ -17,11 +17,13 @@ from covey.commands.text import size
 from covey.errors import CoveyError
 from covey.faults import Code, Fault, FaultError
 from covey.job import Job
+from covey.job.traffic import LinkSettings
 from covey.state.files import DATABASE, DEVICE_KEY
 from covey.state.folder import Database
 from covey.state.records import Records
 from covey.tasks import task_of
-from covey.wire.endpoint import Endpoint, is_loopback, parse_url
+from covey.wire.cost import keepalive_advice, packet_advice
+from covey.wire.endpoint import Access, Endpoint, is_loopback, parse_url
 from edge_agent.policy import Policy
 
 if TYPE_CHECKING:
@@ -47,9 +49,8 @@ class DoctorFlags:
     join: str | None
     name: str | None
     broker: str | None
-    ca: Path | None
-    certificate: Path | None
-    key: Path | None
+    broker_access: Access
+    sensors_access: Access
     provider: str | None
 
 
@@ -108,6 +109,7 @@ class _Examination:
         self._flags, self._runtime = flags, Runtime(flags.provider)
         self._job: Job | None = None
         self._revision: Revision | None = None
+        self._endpoint: Endpoint | None = None
 
     def _nearest_folder(self) -> Path:
         state = self._flags.state.absolute()
@@ -162,11 +164,13 @@ class _Examination:
 
         flags, identity = self._flags, self._identity()
         token, name = identity.trusted.token, identity.name
+        link = self._job.link if self._job else LinkSettings()
         yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
         try:
             given = parse_url(flags.broker) if flags.broker else None
-            route = BrokerRoute(given, flags.ca, flags.certificate, flags.key)
-            endpoint, call = route.to(identity.trusted), call_fleet(route, identity)
+            route = BrokerRoute(given, flags.broker_access)
+            endpoint, call = route.to(identity.trusted), call_fleet(route, identity, link)
+            self._endpoint = endpoint
         except CoveyError as error:
             yield _failed("broker", error)
             return
@@ -190,6 +194,13 @@ class _Examination:
                 unpack_settings(call.welcome.settings).job if call.welcome.settings else self._job
             )
             yield Finding("aggregator", "ok", f"it answers, and accepts {name} with this token")
+        if seconds := call.limits.keepalive:
+            detail = f"the broker refuses a keepalive of {link.keepalive} s, and takes {seconds}"
+            yield Finding("keepalive", "warning", detail, keepalive_advice(seconds))
+        if call.large_fault:
+            yield _failed("packets", call.large_fault)
+        elif call.limits.packet:
+            yield Finding("packets", "warning", *packet_advice(call.limits.packet))
 
     def _identity(self) -> "Identity":
         """As the agent would find it, in a copy, since an agent also stores what it finds."""
@@ -223,7 +234,9 @@ class _Examination:
         from edge_agent.doctor import call
         from edge_agent.serving.places import Topic, parse_places
 
-        if not isinstance(topic := parse_places(None, self._flags.sensors, None).sensors, Topic):
+        places = parse_places(None, self._flags.sensors, None, access=self._flags.sensors_access)
+        places = places.beside(self._endpoint) if self._endpoint else places
+        if not isinstance(topic := places.sensors, Topic):
             return  # To read a pipe would take its sound from the agent.
         heard = call.listen(topic, self._job.data if self._job else None)
         if heard.retained and not heard.live:

@@ -1,7 +1,7 @@
 """`covey doctor`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from covey.commands.options import (
     state_option,
 )
 from edge_agent.options import link_options, policy_options, source_options
+
+if TYPE_CHECKING:
+    from covey.wire.endpoint import Access
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
@@ -32,9 +35,8 @@ def doctor(
     state: Path,
     name: str | None,
     broker: str | None,
-    ca: Path | None,
-    certificate: Path | None,
-    key: Path | None,
+    broker_access: "Access",
+    sensors_access: "Access",
     provider: str | None,
     as_json: bool,
     **owner: Any,
@@ -52,7 +54,9 @@ def doctor(
     from edge_agent import policy
     from edge_agent.doctor.checks import DoctorFlags, examine
 
-    flags = DoctorFlags(state, data, sensors, join, name, broker, ca, certificate, key, provider)
+    flags = DoctorFlags(
+        state, data, sensors, join, name, broker, broker_access, sensors_access, provider
+    )
     findings = []
     for finding in examine(flags, policy.from_flags(**owner)):
         findings.append(finding)

@@ -7,9 +7,6 @@ for. What happens on the connection reaches the serving thread as events, in ord
 import contextlib
 import queue
 import random
-import secrets
-import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -17,18 +14,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.enums import MQTTProtocolVersion
 
 from covey.backoff import backoff
-from covey.errors import CoveyError
+from covey.wire.client import (
+    DIAL_ERRORS,
+    IN_FLIGHT,
+    REFUSED_ID,
+    Client,
+    dial_trouble,
+    has_bad_dates,
+    refusal,
+)
+from covey.wire.keepalive import Keepalive
 from edge_agent.serving.places import Topic
 
 _KEEPALIVE = 30
 _HANDSHAKE_SECONDS = 10.0
 _STABLE_SECONDS = 10.0
 _MAX_EVENTS = 5000
-_IN_FLIGHT = 200
-_BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,7 @@ class Connection:
     ) -> None:
         self.fault = ""
         """Why it is down, once more than one attempt has failed."""
+        self._keepalive = Keepalive(_KEEPALIVE)
         self._topic, self._protocols, self._wake = topic, protocols, wake
         self._events: queue.Queue[Event] = queue.Queue(_MAX_EVENTS)
         self._woken = self._up = False
@@ -127,14 +132,11 @@ class Connection:
         endpoint, self._refusal = self._topic.endpoint, ""
         try:
             client = self._client = self._new_client(protocol)
-            client.connect(endpoint.host, endpoint.port, _KEEPALIVE)
-        except ssl.SSLCertVerificationError as error:
-            # A device with no battery-backed clock must still get through. The chain and the
-            # name are checked all the same.
-            self._check_dates &= error.verify_code not in _BAD_DATES
-            return f"its certificate is refused ({error.verify_message})", False
-        except (OSError, CoveyError) as error:
-            return getattr(error, "strerror", None) or str(error), False
+            client.dial(self._keepalive.offered)
+        except DIAL_ERRORS as error:
+            self._check_dates &= not has_bad_dates(error)
+            cause, fix, _ = dial_trouble(error, endpoint)
+            return f"{cause}. {fix}".removesuffix("."), False
         give_up, cause = time.monotonic() + _HANDSHAKE_SECONDS, "it closed the connection"
         try:
             while not (client.loop() or self._refusal):
@@ -145,20 +147,13 @@ class Connection:
         finally:
             if opened := client.socket():
                 opened.close()
+        if not (self._up or self._refusal) and cause == "it closed the connection":
+            cause = ". ".join(client.closed_at_once()[:2]).removesuffix(".")
         older = "protocol" in self._refusal or not (self._up or self._refusal)
         return self._refusal or cause, older
 
-    def _new_client(self, protocol: MQTTProtocolVersion) -> mqtt.Client:
-        endpoint, name = self._topic.endpoint, f"cv{secrets.token_hex(8)}"
-        client = mqtt.Client(
-            CallbackAPIVersion.VERSION2, name, protocol=protocol, reconnect_on_failure=False
-        )
-        client.max_inflight_messages = _IN_FLIGHT
-        client.username_pw_set(endpoint.username, endpoint.password)
-        if endpoint.secure:
-            client.tls_set_context(endpoint.tls(check_dates=self._check_dates))
-        client.on_socket_open = _send_at_once
-        client.on_socket_register_write = lambda *_: None  # So that only this thread writes.
+    def _new_client(self, protocol: MQTTProtocolVersion) -> Client:
+        client = Client(self._topic.endpoint, protocol, check_dates=self._check_dates)
         client.on_connect = lambda _, __, ___, code, terms: self._on_connect(client, code, terms)
         client.on_subscribe = lambda _, __, ___, codes, ____: self._on_subscribe(client, codes)
         client.on_message = lambda _, __, message: self._on_message(message)
@@ -169,9 +164,11 @@ class Connection:
 
     def _on_connect(self, client: mqtt.Client, code: Any, terms: Any) -> None:
         if code.is_failure:
-            self._refusal = f"it refused the login ({code})"
+            self._refusal = refusal(code, self._topic.endpoint).cause
+            if self._refusal == REFUSED_ID:
+                self._keepalive.on_refused()
         elif client.protocol == mqtt.MQTTv5:
-            self._on_ready(client, min(getattr(terms, "ReceiveMaximum", _IN_FLIGHT), _IN_FLIGHT))
+            self._on_ready(client, min(getattr(terms, "ReceiveMaximum", IN_FLIGHT), IN_FLIGHT))
         else:
             client.subscribe(self._topic.name, 1)
 
@@ -180,7 +177,7 @@ class Connection:
         if codes[0].is_failure and mqtt.MQTTv5 not in self._protocols:
             self._refusal = "it refused the subscription"
         else:
-            self._on_ready(client, _IN_FLIGHT)
+            self._on_ready(client, IN_FLIGHT)
 
     def _on_ready(self, client: mqtt.Client, room: int) -> None:
         self._up, self.fault = True, ""
@@ -197,8 +194,3 @@ def subscribe(topic: Topic, wake: Callable[[], None]) -> Connection:
 
 def connect_to_publish(topic: Topic, wake: Callable[[], None]) -> Connection:
     return Connection(topic, (mqtt.MQTTv5, mqtt.MQTTv311), wake)
-
-
-def _send_at_once(_: mqtt.Client, __: object, opened: Any) -> None:
-    """paho leaves Nagle's algorithm on, which holds each reply back for tens of milliseconds."""
-    opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

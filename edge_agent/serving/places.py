@@ -2,18 +2,20 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from covey.errors import InputError
 from covey.outputs import check_log
 from covey.sources.sound import MOST_CHANNELS, RATES
-from covey.wire.endpoint import Endpoint, parse_url, unescaped_password
+from covey.wire.endpoint import Access, Endpoint, parse_url, unescaped_password
 
 _TOPIC_URL = re.compile(r"(mqtts?://[^/]*)/(.+)", re.DOTALL)
 _FILTER = re.compile(r"(([^+#/]*|\+)/)*([^+#/]*|\+|#)")
 USUAL_PCM = "16000:1"
+_NO_FLAGS = Access(flag="--sensors")
 _MAX_TOPIC_BYTES = 1000
 _PREDICTION = re.compile(rb'^\{"time":.*"source":|"release":\d+[,}]')
 
@@ -46,6 +48,18 @@ class Places:
     events: Topic | Path | SplitResult | None = None
     shares_events: bool = False
 
+    def beside(self, fleet: Endpoint) -> "Places":
+        """A topic on the fleet's own broker is reached as that is, unless flags say otherwise."""
+
+        def reached(place: Any) -> Any:
+            if not isinstance(place, Topic) or place.endpoint.access:
+                return place
+            access = replace(fleet.access, client_id=None)  # Two connections can't share one.
+            same = place.endpoint.url == fleet.url
+            return Topic(replace(place.endpoint, access=access), place.name) if same else place
+
+        return Places(*(reached(getattr(self, each.name)) for each in fields(self)))
+
 
 def parse_places(
     logs: Path | None,
@@ -54,15 +68,20 @@ def parse_places(
     events: str | None = None,
     pcm: str = USUAL_PCM,
     shares_events: bool = False,
+    access: Access = _NO_FLAGS,
 ) -> Places:
     webhook = events and events.lower().startswith(("http://", "https://"))
-    return Places(
-        logs,
+    places: list[Any] = [
         parse_sensors(sensors, pcm) if sensors else None,
         _sink(predictions, "predictions", logs) if predictions else None,
         (_webhook(events) if webhook else _sink(events, "events", logs)) if events else None,
-        shares_events,
-    )
+    ]
+    topics = {i: each for i, each in enumerate(places) if isinstance(each, Topic)}
+    mixed = any(each.endpoint.secure for each in topics.values())  # Then TLS files have a use.
+    for i, each in topics.items():
+        own = access.as_suits(each.endpoint) if mixed else access
+        places[i] = Topic(replace(each.endpoint, access=own), each.name)
+    return Places(logs, places[0], places[1], places[2], shares_events)
 
 
 def parse_sensors(sensors: str, pcm: str = USUAL_PCM) -> Topic | Pipe:

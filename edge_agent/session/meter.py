@@ -4,10 +4,11 @@ import math
 
 import msgspec
 
-from covey.events import Overhead
+from covey.events import LinkLimits, Overhead
 from covey.job.traffic import LinkSettings
 from covey.state.records import Records
 from covey.wire import cost
+from covey.wire.fragments import payload_sizes
 from covey.wire.messages import Usage
 
 _HOUR = 3600
@@ -34,6 +35,7 @@ class Meter:
         self._records = records
         self.total = 0
         """Billed bytes since the agent started."""
+        self.limits = LinkLimits()
         self._counts = records.get("meter", _Counts) or _Counts()
         # Time while the agent was down counts only if the clock was believable on both sides.
         if min(now, self._counts.stamp) < _CREDIBLE_SINCE:
@@ -66,7 +68,8 @@ class Meter:
 
     def message(self, topic: str, payload: bytes, now: float, job: int | None) -> None:
         """With no job, it is of the idle link."""
-        billed = cost.billed_publish(topic, len(payload))
+        sizes = payload_sizes(topic, len(payload), self.limits.packet)
+        billed = sum(cost.billed_publish(topic, size) for size in sizes)
         self._add(0 if job is None else billed, billed if job is None else 0, now)
         if job:
             spent, hour = self._counts.jobs.setdefault(job, {}), int(self._counts.age // _HOUR)
@@ -77,6 +80,16 @@ class Meter:
         self._counts.link_up += event.up
         self._counts.link_down += event.down
         self._add(0, event.billed, now)
+
+    def must_hang_up(self, link: LinkSettings) -> bool:
+        """Whether the pings that its path needs would take over half of its budget."""
+        budget = (link.budget_mb or math.inf) * 1e6
+        return bool(self.limits.keepalive) and self._idle_bytes(link, link.disconnect) > budget / 2
+
+    def _idle_bytes(self, link: LinkSettings, disconnect: bool) -> int:
+        keepalive = self.limits.keepalive or link.keepalive
+        month = cost.idle_bytes_a_month(keepalive, link.heartbeat, disconnect)
+        return month * link.period_seconds // cost.SECONDS_A_MONTH
 
     def room_in(self, link: LinkSettings, now: float) -> float:
         """Seconds until enough of the past has left the period for the budget to cover a call."""
@@ -101,8 +114,9 @@ class Meter:
         spare = None
         if link.budget_mb is not None:
             # The link goes on costing whether or not the device works, and a rollback is a call.
-            ahead = link.idle_bytes_a_period * max(0.0, 1 - counts.age / link.period_seconds)
-            owed = max(idle + ahead, link.idle_bytes_a_period) + cost.billed_call()
+            at_rest = self._idle_bytes(link, link.disconnect or self.must_hang_up(link))
+            ahead = at_rest * max(0.0, 1 - counts.age / link.period_seconds)
+            owed = max(idle + ahead, at_rest) + cost.billed_call()
             by_job = {
                 number: sum(spent for hour, spent in hours.items() if hour >= first)
                 for number, hours in counts.jobs.items()

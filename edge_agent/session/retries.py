@@ -121,7 +121,8 @@ class Retries:
 
     def may_listen(self, link: LinkSettings, now: float) -> bool:
         """Whether it can afford to stay connected until the aggregator comes back and pings."""
-        return not link.disconnect and self._spare(link, now) != 0
+        stays = not (link.disconnect or self._meter.must_hang_up(link))
+        return stays and self._spare(link, now) != 0
 
     def after_call(self, link: LinkSettings, now: float, *, listening: bool) -> float:
         state = self._state

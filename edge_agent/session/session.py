@@ -20,6 +20,7 @@ from covey.events import (
     KeysShown,
     LinkEvent,
     LinkFailed,
+    LinkLimits,
     Notice,
     Overhead,
     Publish,
@@ -138,6 +139,8 @@ class Session:
                 self.schedule.on_disconnected()
             case LinkFailed() if self.schedule.awake:
                 self._fail(event.how, event.cause, now)
+            case LinkLimits():
+                self._meter.limits = event
             case Overhead():
                 self._meter.overhead(event, now)
 
@@ -284,9 +287,11 @@ class Session:
         return run.has_fresh_answer or (not self._is_busy(job) and run.has_news)
 
     def _rest(self, job: int) -> int:
-        order = self._orders.get(job)
-        at_work = not (order and order.rest) or self._is_busy(job) or self._jobs.runs[job].answer
-        return 0 if at_work or order is None else order.rest
+        order, link = self._orders.get(job), self._jobs.link
+        if order is None or not (order.rest or self._meter.must_hang_up(link)):
+            return 0
+        at_work = self._is_busy(job) or self._jobs.runs[job].answer
+        return 0 if at_work else order.rest or link.heartbeat
 
     def hang_up(self, seconds: int, now: float) -> None:
         """For so long, or if 0, until further notice."""
@@ -350,6 +355,7 @@ class Session:
             version=VERSION if hello else "",
             job=job,
             others=tuple(each for each in jobs.runs if each != job),
+            keepalive=self._meter.limits.keepalive,
         )
         self._say(report, now, None if idle or (hello and not report.answer) else job)
         self._pinged.discard(job)

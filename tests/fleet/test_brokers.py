@@ -1,7 +1,5 @@
 """Supervised Mosquitto, and brokers of the user's own."""
 
-import datetime
-import ipaddress
 import socket
 import ssl
 import stat
@@ -9,10 +7,9 @@ import subprocess
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec.structs import replace
 from paho.mqtt import client as mqtt
+from support.certificates import write_certificate
 from support.logs import job_text
 from support.processes import children_of, covey, covey_json, free_port, need_mosquitto
 from support.wiretap import Wiretap, forge
@@ -167,27 +164,6 @@ def test_a_new_aggregator_key_needs_only_a_new_token(processes, job, pump_logs):
     (processes.state / "aggregator.key").unlink()
     processes.agent("pump", pump_logs / "pump-0", processes.serve(job))
     processes.until(lambda: [each.release for each in processes.status.devices] == [1])
-
-
-def write_certificate(folder, name, issuer=None, days=(-1, 30)):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    issuer_name, issuer_key = issuer or (subject, key)
-    loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-    certificate = (
-        x509.CertificateBuilder(issuer_name, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now + datetime.timedelta(days[0]))
-        .not_valid_after(now + datetime.timedelta(days[1]))
-        .add_extension(x509.BasicConstraints(issuer is None, None), critical=True)
-        .add_extension(x509.SubjectAlternativeName([loopback]), critical=False)
-        .sign(issuer_key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    (folder / f"{name}.crt").write_bytes(certificate.public_bytes(pem))
-    (folder / f"{name}.key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return subject, key
 
 
 # To a clock that says 1970 a certificate is not yet valid, and a year ahead it has expired.

@@ -1,0 +1,36 @@
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covey.events import Publish, Received
+from covey.wire import cost
+from covey.wire.envelope import MAX_MESSAGE_BYTES
+from covey.wire.fragments import MARK, Fragments, filler, payload_sizes
+
+TOPIC = "cv/ffffffff/aaaaaaaaaaaa/u"
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(9, 16), st.lists(st.integers(1, MAX_MESSAGE_BYTES), max_size=3), st.integers())
+def test_messages_come_through_in_any_order_and_in_packets_that_fit(power, sizes, seed):
+    chance, sender, receiver = random.Random(seed), Fragments(), Fragments()
+    sender.limit = 2**power
+    messages, packets = [chance.randbytes(size) for size in sizes], [filler(TOPIC, 600)]
+    for message in messages:
+        pieces = sender.split(Publish(TOPIC, message))
+        assert [len(x.payload) for x in pieces] == payload_sizes(TOPIC, len(message), sender.limit)
+        assert all(cost.publish_bytes(TOPIC, len(x.payload)) <= sender.limit for x in pieces)
+        packets += pieces
+    chance.shuffle(packets)
+    joined = [receiver.join(Received(TOPIC, each.payload)) for each in packets]
+    assert sorted(each.payload for each in joined if each) == sorted(messages)
+    assert receiver.shown == sender.limit * bool(messages)
+
+
+def test_junk_fragments_take_bounded_room():
+    chance, receiver = random.Random(0), Fragments()
+    for _ in range(20_000):
+        head = bytes([MARK, chance.randrange(20)]) + chance.randbytes(chance.randrange(6))
+        receiver.join(Received(TOPIC, head + bytes(400)))
+    assert 0 < len(receiver._unfinished) <= 256
