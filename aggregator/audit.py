@@ -83,7 +83,9 @@ def audit_settings(records: Records, changes: Changes, by: str, now: float, job:
 def audit_own(records: Records, operation: str, job: str, result: str, now: float) -> None:
     """What the aggregator has done unasked."""
     by = "the aggregator"
-    _append(records, "change", AuditEntry(moment(now), by, operation, {}, False, result, job))
+    _append(
+        records, "change", AuditEntry(moment(now), by, operation, {}, False, result, job or None)
+    )
 
 
 def shown(value: object) -> str:
@@ -95,6 +97,8 @@ def _append(records: Records, kind: str, entry: AuditEntry) -> None:
     prefix = f"audit/{kind}/"
     serial = (records.get("audit", int) or 0) + 1
     records.put("audit", serial)
+    if kind != "other":
+        records.make_final()
     records.put(f"{prefix}{serial:012}", entry)
     for key in records.names(prefix)[:-KEPT]:
         records.delete(key)

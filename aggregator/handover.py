@@ -15,7 +15,7 @@ from aggregator.jobs.releases import ReleaseStore
 from aggregator.key_file import KEY_FILE, load_key, waiting_key
 from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
-from covey.state.files import DATABASE, write_atomically
+from covey.state.files import DATABASE, SNAPSHOT, write_atomically
 from covey.state.folder import Database, load_secret
 from covey.state.records import Records
 from covey.wire.endpoint import Endpoint, is_loopback, parse_address, parse_url
@@ -146,10 +146,10 @@ def _location(address: str, here: BrokerLocation, pin: bytes) -> BrokerLocation:
 
 def _copy(folder: Path, out: Path, there: BrokerLocation) -> None:
     """The key comes last, so that half a copy can't be served."""
-    left_out = shutil.ignore_patterns(f"{DATABASE}*", f"{KEY_FILE}*", "lock", "*.log")
+    left_out = shutil.ignore_patterns(f"{DATABASE}*", f"{KEY_FILE}*", SNAPSHOT, "lock", "*.log")
     shutil.copytree(folder, out, ignore=left_out, dirs_exist_ok=True)
     with Database(folder, "aggregator") as database:
-        database.copy_to(out)
+        database.copy_to(out / DATABASE)
     with Database(out, "aggregator") as database:
         records = Records(database)
         keys = stored_keys(records)

@@ -1,5 +1,6 @@
 """What an aggregator's shell and a gateway's share: a broker, a console and the main loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +30,8 @@ from covey.wire.topics import aggregator_filters
 
 _CHORES_SECONDS = 0.2
 _EVENTS_SECONDS = 5.0
+_SNAPSHOT_SECONDS, _JOIN_SNAPSHOT_SECONDS = 600.0, 1.0
+_SNAPSHOT_SHARE = 0.02
 _FIRST_CONTACT_TRIES = 4
 _KEEPALIVE = 30
 GAVE_WAY = "gave way"
@@ -70,6 +73,8 @@ class FleetShell:
         self._console, self._watchdog, self.folder = console, Watchdog(), database.path.parent
         self._events: dict[int, EventLog] = {}
         self._events_at = 0.0
+        self._snapshot = -math.inf, 0.0, 0
+        """When the last was begun, how long it took, and how many devices it has."""
         last, roster = core.records.get("broker", BrokerLocation), core.fleet.roster
         self.broker = choose(flags, self.folder, roster.id, secret, core.fleet.keys, last)
         if last and last.url != self.broker.location.url and roster.by_name:
@@ -79,7 +84,7 @@ class FleetShell:
         self._last_url = last.url if last else self.broker.location.url
         self._link = Link(reactor)
         self._pending: list[object] = []
-        self._logins_changed, self.rekeyed = True, False
+        self._logins_changed, self.starts_again = True, False
         self._rivals = None if self.broker.supervisor else RivalWatch(roster.id, core.fleet.signer)
 
     @property
@@ -122,7 +127,7 @@ class FleetShell:
             filters = aggregator_filters(core.fleet.roster.id)
             echo = self._rivals.topic if self._rivals else ""
             link.want(Dial(self.broker.endpoint, filters, _KEEPALIVE, echo))
-            while not (reactor.stopping or self.rekeyed):
+            while not (reactor.stopping or self.starts_again):
                 if reactor.now() >= chores_at:
                     self._chores()
                     chores_at = reactor.now() + _CHORES_SECONDS
@@ -145,6 +150,7 @@ class FleetShell:
                     break
                 reactor.wait(0 if self._pending else min(self._wake_at, chores_at))
             self._write_events(Records(self._database))
+            self._database.take_snapshot()
         finally:
             link.close()
             if supervisor:
@@ -169,10 +175,21 @@ class FleetShell:
             log_notice(Notice("the broker died; starting it again", True))
             supervisor.start()
         self._watchdog.beat()
+        self._keep_snapshot()
+        self.starts_again |= self._reactor.clock_was_set
         if self._console:
             self._console.tend(connected=self._link.connected)
         if self._reactor.now() >= self._events_at:
             self._write_events(records)
+
+    def _keep_snapshot(self) -> None:
+        """Sooner if a device has joined, as its token may not let it in again."""
+        count, began = len(self._core.fleet.roster.devices), self._reactor.now()
+        at, took, devices = self._snapshot
+        wait = _SNAPSHOT_SECONDS if count == devices else _JOIN_SNAPSHOT_SECONDS
+        if self._database.changed and began >= at + max(wait, took / _SNAPSHOT_SHARE):
+            self._database.take_snapshot()
+            self._snapshot = began, self._reactor.now() - began, count
 
     def _write_events(self, records: Records) -> None:
         self._events_at = self._reactor.now() + _EVENTS_SECONDS
@@ -205,4 +222,4 @@ class FleetShell:
         elif isinstance(effect, Notice):
             log_notice(effect)
         elif isinstance(effect, Rekeyed):
-            self.rekeyed = True
+            self.starts_again = True

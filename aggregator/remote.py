@@ -13,9 +13,10 @@ from aggregator.key_file import load_key
 from covey.errors import CoveyError, InputError
 from covey.events import Clock
 from covey.operator_log import OperatorLog
-from covey.state.files import DEVICE_KEY
-from covey.state.folder import Database, FolderInUseError, FolderLock, in_use
-from covey.state.records import Records
+from covey.state.files import DAMAGED, DEVICE_KEY
+from covey.state.folder import Database
+from covey.state.lock import FolderInUseError, FolderLock, in_use
+from covey.state.records import DamagedStateError, Records
 
 _STARTING_SECONDS = 30.0
 _REPLY_SECONDS = 30.0
@@ -40,7 +41,7 @@ def _started(folder: Path) -> bool:
     try:
         with Database(folder, "aggregator", to_read=True) as database:
             return database.get("broker") is not None
-    except InputError:
+    except (InputError, DamagedStateError):
         return False
 
 
@@ -79,6 +80,9 @@ def _erase_files(folder: Path, database: Database) -> None:
         erase_uploads(job.records(records), uploads_folder(folder, job))
     database.commit_saves(records.drain())
     database.scrub()
+    database.take_snapshot()
+    for path in folder.glob(f"{DAMAGED}*"):
+        path.unlink()
 
 
 def _carry_out(folder: Path, database: Database) -> None:

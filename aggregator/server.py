@@ -15,6 +15,7 @@ from aggregator.jobs.settings import graph_keys
 from aggregator.jobs.uploads import UploadsArrived
 from aggregator.key_file import load_key
 from aggregator.upload_files import uploads_folder, write_uploads
+from covey.commands.log import follow_clock
 from covey.compiler.plan import check_architecture
 from covey.errors import InputError
 from covey.events import Tick
@@ -42,6 +43,7 @@ class Server(FleetShell):
                 f"{folder} is a gateway's state folder",
                 "Run `covey gateway` on it, or give --state another folder.",
             )
+        follow_clock(reactor)
         self._source, secret = source, load_key(folder, Records(database))
         self.core = Aggregator(None, secret, database, reactor.now())
         if source:

@@ -37,7 +37,8 @@ from covey.logs.names import listed
 from covey.privacy.ledger import read_ledger
 from covey.revision import Revision, RevisionStore
 from covey.stages.rules import check_rule
-from covey.state.folder import Database, in_use
+from covey.state.folder import Database
+from covey.state.lock import in_use
 from covey.state.records import Records
 from covey.wire.fields import MAX_PROPOSAL_BYTES
 

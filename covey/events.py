@@ -83,6 +83,8 @@ class Save:
 
     writes: dict[str, bytes | None]
     """Applied all or nothing. None deletes a record."""
+    final: bool = False
+    """No recovery may undo it, and nothing that it deletes may linger in a file."""
 
 
 @dataclass(frozen=True, slots=True)

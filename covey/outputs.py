@@ -20,16 +20,16 @@ from urllib.parse import quote, unquote_to_bytes
 import msgspec
 
 from covey.errors import InputError
-from covey.state.files import DATABASE, DEVICE_KEY, read_file, write_atomically
+from covey.state.files import DATABASE, DEVICE_KEY, SNAPSHOT, read_file, write_atomically
 
 _MANIFEST = ".covey-outputs"
 AGENT_STATE = (
     *("lock", f"{DATABASE}*", DEVICE_KEY, "id", "token", "require", "tags", "refuse-job", "keys"),
-    *("model.onnx", "jobs", "logs", "forgotten"),
+    *("model.onnx", "jobs", "logs", "forgotten", "spare"),
 )
 AGGREGATOR_STATE = (
     *("lock", f"{DATABASE}*", "aggregator.key", "console.token", "console.log", "broker"),
-    "tensorboard/events.*.covey",
+    *("tensorboard/events.*.covey", SNAPSHOT),
 )
 """With `AGENT_STATE`, what each process may replace or remove in its state folder."""
 

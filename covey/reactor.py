@@ -7,6 +7,7 @@ import socket
 import time
 
 _LONGEST_WAIT = 1.0
+_LEAST_STEP = 5.0
 
 
 class Reactor:
@@ -22,8 +23,19 @@ class Reactor:
         self._offset = time.time() - time.monotonic()
 
     def now(self) -> float:
-        """Seconds since 1970 as the clock stood at the start. Setting the clock never moves it."""
+        """Seconds since 1970 by the clock. Setting that does not move it, until `follow_clock`."""
         return self._offset + time.monotonic()
+
+    @property
+    def clock_was_set(self) -> bool:
+        """As NTP does soon after a start, on a device with no clock battery."""
+        return abs(time.time() - self.now()) > _LEAST_STEP
+
+    def follow_clock(self) -> float:
+        """Returns how far `now` has moved. Whatever holds an earlier `now` must start again."""
+        step = time.time() - self.now() if self.clock_was_set else 0.0
+        self._offset += step
+        return step
 
     def stop_on_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

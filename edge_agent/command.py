@@ -118,7 +118,7 @@ def agent(
 
     from covey.outputs import AGENT_STATE, check_state_folder
     from covey.plan.trainer import find_provider
-    from covey.state.folder import FolderLock
+    from covey.state.lock import FolderLock
     from covey.wire.endpoint import parse_url
     from edge_agent import erasure, policy, settings
     from edge_agent.daemon import Setup, run_agent

@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from covey.commands.log import log_notice
+from covey.commands.log import follow_clock, log_notice
 from covey.data import Dataset
 from covey.datasets import example_spec
 from covey.events import Notice, Publish, Tick
 from covey.job import Job
 from covey.reactor import Reactor
 from covey.sources import source_of
-from covey.state.files import DATABASE
+from covey.state.files import DAMAGED, DATABASE, set_database_aside
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
@@ -98,11 +98,15 @@ class _ForgottenError(Exception):
 
 def run_agent(setup: Setup, reactor: Reactor) -> None:
     """Until the reactor stops, or the device is forgotten. Damaged records cost it no model."""
-    watchdog = Watchdog()
+    watchdog, records = Watchdog(), setup.folder / DATABASE
+    if setup.models.names and not (records.exists() and records.stat().st_size):
+        _say_records_are_lost(f"{records} is missing or empty")
     while not reactor.stopping:
         watchdog.beat()  # A restart would not mend a full disk, so waiting for one is alive too.
+        follow_clock(reactor)
         try:
             with Database(setup.folder, "agent", create=True) as database:
+                database.check()
                 _Daemon(setup, reactor, database).run(watchdog)
         except _ForgottenError:
             return
@@ -110,13 +114,14 @@ def run_agent(setup: Setup, reactor: Reactor) -> None:
             log_notice(Notice(f"{error.one_line} The last good model stays in place.", True))
             reactor.sleep(_RECOVERY_SECONDS)
         except DamagedStateError as error:
-            aside = setup.folder / f"{DATABASE}.damaged"
-            (setup.folder / DATABASE).replace(aside)
-            for suffix in ("-wal", "-shm"):
-                (setup.folder / f"{DATABASE}{suffix}").unlink(missing_ok=True)
-            text = f"{error.cause}. It was moved to {aside}, and the agent will catch up afresh."
-            log_notice(Notice(f"{text} The last good model stays in place.", True))
+            set_database_aside(setup.folder)
+            _say_records_are_lost(f"{error.cause}. It was moved to {DAMAGED}")
             reactor.sleep(1)
+
+
+def _say_records_are_lost(cause: str) -> None:
+    text = f"{cause}. The agent has lost its residual and its count of bytes, and will catch up"
+    log_notice(Notice(f"{text} afresh. The last good model stays in place.", True))
 
 
 def steer_link(link: Link, core: Agent, route: BrokerRoute, identity: Identity) -> None:
@@ -194,14 +199,14 @@ class _Daemon:
         reactor, link, link_log = self._reactor, self._link, LinkLog(self._link)
         try:
             self._feed([self._ask_policy()])
-            while not reactor.stopping:
+            while not (reactor.stopping or reactor.clock_was_set):
                 watchdog.beat()
                 self._steer_link()
                 self._feed([*link.poll(), *self._outcomes()])
                 for notice in link_log.news():
                     log_notice(notice)
                 reactor.wait(min(self._core.wake_at, link.wake_at))
-            self._feed([Leave()])
+            self._feed([Leave()] if reactor.stopping else [])
         finally:
             for worker in self._workers.values():
                 worker.cancelled = True

@@ -13,10 +13,11 @@ from covey.state.files import DATABASE, DEVICE_KEY, write_atomically
 from edge_agent.doctor.call import call_fleet
 from edge_agent.session.identity import Identity
 from edge_agent.settings import BrokerRoute
+from edge_agent.spares import SPARES
 
 _MARK = "forgotten"
 _DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual", ".events", ".followed*", ".*.part"
-_IDENTITY = "keys", "token", "id", "tags", DEVICE_KEY
+_IDENTITY = SPARES, "keys", "token", "id", "tags", DEVICE_KEY
 _LONGEST_WAIT = 6 * 3600.0
 
 

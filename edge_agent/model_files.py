@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from covey.state.files import folder_name, read_file, write_atomically
+from covey.state.files import folder_name, make_folder, read_file, write_atomically
 
 MODEL_FILE = "model.onnx"
 _MARK = ".job"
@@ -49,7 +49,7 @@ class ModelFiles:
                 (self._state / MODEL_FILE).unlink(missing_ok=True)
             return
         folder = self._folder(name)
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         files = {folder / _MARK: msgspec.json.encode((number, name)), folder / MODEL_FILE: model}
         for path, content in (
             files | ({} if number else {self._state / MODEL_FILE: model})

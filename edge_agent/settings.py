@@ -10,15 +10,17 @@ from pathlib import Path
 
 import msgspec
 
+from covey.commands.log import log
 from covey.encoding import decode_text
 from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
-from covey.state.files import DEVICE_KEY, read_file, write_atomically
+from covey.state.files import DEVICE_KEY, read_file
 from covey.state.folder import load_secret
 from covey.wire.endpoint import Access, Endpoint, parse_url
 from covey.wire.token import ENROL_USER, Token, decode_token, password_of
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import Trust
+from edge_agent.spares import mend, write_with_spare
 
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100
@@ -73,6 +75,7 @@ def load_identity(
         raise InputError(
             f"{folder} is an aggregator's state folder", "Give the agent its own with --state."
         )
+    mend(folder)
     token_file, name_file = folder / "token", folder / "id"
     known = read_token(str(token_file)) if token_file.exists() and token is None else None
     if token is not None and token_file.exists():
@@ -89,13 +92,19 @@ def load_identity(
         raise InputError(
             f"{name!r} can't be a device's id", "Give --id 1 to 100 printable characters."
         )
+    if old_name and not (folder / DEVICE_KEY).exists():
+        log.warning(
+            "%s is missing, so this device has a new key. To let it in again, run `covey revoke` "
+            "for it on the aggregator, and give it a new token",
+            folder / DEVICE_KEY,
+        )
     secret = load_secret(folder / DEVICE_KEY)
     if name != old_name:
-        write_atomically(name_file, f"{name}\n".encode())
+        write_with_spare(name_file, f"{name}\n".encode())
     line = f"{token.encode()}\n".encode()
     # Nothing is written unless it is new, so that an agent starts and serves on a full disk.
     if known is None and not (token_file.exists() and token_file.read_bytes() == line):
-        write_atomically(token_file, line, secret=True)
+        write_with_spare(token_file, line)
     return Identity(name, secret, token, tags, trust=load_trust(folder))
 
 
@@ -108,7 +117,7 @@ def load_trust(folder: Path) -> Trust | None:
 
 
 def save_trust(folder: Path, trust: Trust) -> None:
-    write_atomically(folder / _TRUST_FILE, msgspec.msgpack.encode(trust), secret=True)
+    write_with_spare(folder / _TRUST_FILE, msgspec.msgpack.encode(trust))
 
 
 def parse_requirement(text: str | None) -> int:
@@ -131,7 +140,7 @@ def standing_requirement(folder: Path, text: str | None) -> int:
     kept = path.read_text(errors="replace").strip() if path.exists() else None
     least = parse_requirement(kept if text is None else text)
     if text is not None and text.strip() != kept:
-        write_atomically(path, f"{text.strip()}\n".encode())
+        write_with_spare(path, f"{text.strip()}\n".encode())
     return least
 
 
@@ -140,7 +149,7 @@ def standing(path: Path, given: tuple[str, ...]) -> tuple[str, ...]:
     kept = tuple(path.read_text(errors="replace").splitlines()) if path.exists() else ()
     values = () if given == ("none",) else given or kept
     if values != kept:
-        write_atomically(path, "".join(f"{each}\n" for each in values).encode(errors="replace"))
+        write_with_spare(path, "".join(f"{each}\n" for each in values).encode(errors="replace"))
     return values
 
 

@@ -64,6 +64,7 @@ def gateway(
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
     from covey.errors import InputError
+    from covey.state.files import make_folder
     from covey.wire.endpoint import parse_url
     from edge_agent import settings
     from edge_gateway.server import GatewayServer
@@ -82,7 +83,7 @@ def gateway(
     settings.parse_tags(tags)
     elsewhere = parse_url(uplink) if uplink else None
     with hosted(state, reactor, console_address, unset, tags, take_over) as host:
-        own.mkdir(exist_ok=True)
+        make_folder(own)
         upstream = settings.BrokerRoute(elsewhere, uplink_access)
         above = upstream.to(settings.load_identity(own, token, name, {}).trusted).url
 
@@ -91,7 +92,7 @@ def gateway(
             log.info("serving %s at %s, for the aggregator at %s", site, where, above)
             greet(server, host.console)
 
-        while not reactor.stopping:  # It starts again after a rotation of its keys.
+        while not reactor.stopping:  # It starts again after a rotation, or when the clock is set.
             identity = settings.load_identity(own, token, name, settings.parse_tags(host.tags))
             name, flags = identity.name, BrokerFlags(**broker)
             server = GatewayServer(identity, upstream, flags, host.database, reactor, host.console)

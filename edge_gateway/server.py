@@ -7,7 +7,7 @@ from aggregator.brokers.choice import BrokerFlags
 from aggregator.console.process import ConsoleProcess
 from aggregator.hosting import FleetShell
 from aggregator.key_file import load_key
-from covey.commands.log import log_notice
+from covey.commands.log import follow_clock, log_notice
 from covey.events import Notice
 from covey.reactor import Reactor
 from covey.state.folder import Database
@@ -34,6 +34,7 @@ class GatewayServer(FleetShell):
         reactor: Reactor,
         console: ConsoleProcess | None,
     ) -> None:
+        follow_clock(reactor)
         identity = replace(identity, route=upstream.to(identity.trusted).digest)
         self._identity, self._upstream = identity, upstream
         self._uplink = Link(reactor)

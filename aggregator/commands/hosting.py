@@ -84,14 +84,19 @@ def hosted(
     from aggregator.console.process import run_console
     from aggregator.hosting import GAVE_WAY, second_copy
     from aggregator.overrides import standing_flags
+    from aggregator.recovery import recover
+    from covey.commands.log import log_notice
+    from covey.operator_log import OperatorLog
     from covey.outputs import AGGREGATOR_STATE, check_state_folder
-    from covey.state.folder import Database, FolderLock
+    from covey.state.folder import Database
+    from covey.state.lock import FolderLock
     from covey.state.records import Records
 
     # All that this process and its children write is for its own user: uploads are raw readings.
     os.umask(0o077)
     check_state_folder(state, AGGREGATOR_STATE)
     FolderLock(state)
+    recovered = recover(state, reactor.now())
     with Database(state, "aggregator", create=True) as database:
         for path in (found for name in _PRIVATE for found in state.glob(name)):
             with suppress(FileNotFoundError, PermissionError):
@@ -100,6 +105,9 @@ def hosted(
         if records.get(GAVE_WAY, bool) and not take_over:
             raise second_copy(state)
         records.delete(GAVE_WAY)
+        (log := OperatorLog(records)).note("recovery", recovered)
+        for notice in log.drain():
+            log_notice(notice)
         given = {"console": (console_address,) if console_address else (), "tag": tags}
         flags = standing_flags(records, given, unset, reactor.now())
         with run_console(state, "".join(flags["console"]), reactor) as console:

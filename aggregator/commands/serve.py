@@ -53,6 +53,7 @@ def serve(
     from aggregator.fleet.job_list import job_records
     from aggregator.job_file import JobFile
     from aggregator.overrides import read_overrides
+    from aggregator.recovery import has_run
     from aggregator.server import Server, no_job
     from covey.commands.log import log, start_logging
     from covey.commands.text import printable
@@ -64,7 +65,8 @@ def serve(
     if job_file is None and (settings or keys):
         raise InputError("--set and --unset change a JOB, and none is given", "Name its file.")
     source = JobFile(job_file, settings, keys) if job_file else None
-    if not (state / DATABASE).exists():  # So that a mistake in the job leaves no folder behind.
+    # So that a mistake in the job leaves no folder behind.
+    if not ((state / DATABASE).exists() or has_run(state)):
         if source is None:
             raise no_job(state)
         source.start({})
@@ -88,10 +90,10 @@ def serve(
         def is_over() -> bool:
             return exit_when_done and server.core.done
 
-        while True:  # It starts again after a rotation of its keys.
+        while True:  # It starts again after a rotation of its keys, or when the clock is set.
             server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
             server.run(announce, is_over)
-            if reactor.stopping or not server.rekeyed:
+            if reactor.stopping or not server.starts_again:
                 break
         released = all(run.releases.live for run in server.core.runs.values())
         if exit_when_done and server.core.done and not released:

@@ -75,7 +75,7 @@ def stats(
     from aggregator.jobs.stats import StatsResult
     from aggregator.remote import snapshot
     from covey.commands.text import printable, table
-    from covey.state.folder import in_use
+    from covey.state.lock import in_use
 
     if (span and not -1e38 < span[0] < span[1] < 1e38) or math.isnan(sum(quantiles, wait)):
         raise InputError("--range, --quantile or --wait can't be used", "Write --range 0 100.")

@@ -152,7 +152,7 @@ def _text(fleet: "Status", most_rows: int) -> str:
 def _read(state: Path, job: str | None) -> "Status":
     from aggregator.monitoring.status import read_status
     from aggregator.remote import snapshot
-    from covey.state.folder import in_use
+    from covey.state.lock import in_use
 
     with snapshot(state) as records:
         return read_status(records, running=in_use(state), job=job)

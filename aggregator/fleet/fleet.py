@@ -160,15 +160,16 @@ class Fleet:
             case Connected() if self.keys.moved_to:
                 self._send_devices_on()
             case Received():
-                self._intake.receive(event)
+                if self._intake.receive(event) and self.state.key != self.keys.key:
+                    self.state.key = self.keys.key
+                    self._log.note("key", "")
             case Tick():
                 self._presence.tick()
             case Connected():
                 self.connected = True
                 limit = self._transport.packet_limit
                 self._log.note("broker", ". ".join(packet_advice(limit)) if limit else "")
-                if self.keys.version:  # The key may have been replaced by hand.
-                    write_keys(self._records, self.keys)
+                self._check_key()
                 self._intake.mark_outdated()
                 self._presence.ping_all()
                 for dispatch in self._jobs.values():
@@ -180,6 +181,18 @@ class Fleet:
                 self.connected = False  # No device is to blame for this, so the clocks stop.
             case Request():
                 self._on_request(event)
+
+    def _check_key(self) -> None:
+        """It may have been replaced by hand, which can't be told from its file being lost."""
+        if self.keys.version and self.keys != stored_keys(self._records):
+            write_keys(self._records, self.keys)
+        if self.keys.chain or not (self.state.key and self.roster.devices):
+            self.state.key = self.keys.key
+        text = (
+            "aggregator.key is new, so each device needs a new token. If the file was lost, put "
+            "it back from a backup"
+        )
+        self._log.note("key", text * (self.state.key != self.keys.key))
 
     def on_edited(self) -> None:
         """Whether a gateway can serve the job may have changed, and its report will say."""

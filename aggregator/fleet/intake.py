@@ -37,7 +37,8 @@ class Intake:
     _may_drop: Callable[[], bool]
     """Not at a gateway that has yet to hear which jobs there are."""
 
-    def receive(self, event: Received) -> None:
+    def receive(self, event: Received) -> bool:
+        """True if it came from an enrolled device, sealed for this key."""
         address, lane = topics.parse(event.topic)
         try:
             device, job = self._roster.devices.get(address), 0
@@ -57,9 +58,10 @@ class Intake:
             # It may be sealed for a key that has been replaced.
             if not self.offer_chain(event):
                 self._drop("garbage")
-            return
+            return False
         if device is not None:
             self._transport.count_received(device, event, kind, job if job in self._jobs else 0)
+        return lane == Lane.UP and not outdated.is_outdated(event)
 
     def offer_chain(self, event: Received) -> bool:
         """To the message's sender, if there is a chain of keys and that may be a device."""

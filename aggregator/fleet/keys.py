@@ -47,6 +47,7 @@ def moved_away(keys: FleetKeys) -> InputError:
 
 def write_keys(records: Records, keys: FleetKeys) -> None:
     records.put(_KEY, keys)
+    records.make_final()
 
 
 def extend(keys: FleetKeys, link: SignedRoot, secret: bytes, scheme: Ed25519) -> FleetKeys:

@@ -74,6 +74,7 @@ class Presence:
     def __post_init__(self) -> None:
         self._conversations: dict[str, _Conversation] = defaultdict(_Conversation)
         self._timers: list[tuple[float, str]] = []
+        self._went_back = False
         self.orders_out = Throttle(_ORDERS_OUT, _ORDER_SECONDS)
         self._pings_out = Throttle(_PINGS_OUT, _PING_SECONDS)
 
@@ -126,6 +127,10 @@ class Presence:
     def on_report(self, device: Device, report: Report) -> None:
         now = self._clock.now
         self._follow_boot(device, report.boot)
+        if report.seen > device.sent and not self._went_back:
+            self._went_back = True
+            text = f"{device.name} has had orders that these records lack, so they are a copy"
+            self._log.notice(f"{text} or have lost their newest part", warning=True)
         device.heard, device.sent = report.seq, max(device.sent, report.seen)
         device.last_contact, device.silent = now, False
         device.back_at = None if report.away is None else now + (report.away or math.inf)

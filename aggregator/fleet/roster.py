@@ -32,6 +32,8 @@ class FleetState(msgspec.Struct):
     authority_version: int = 0
     dropped: dict[str, int] = {}
     """Messages, by why they were not taken."""
+    key: bytes = b""
+    """The online key that devices are known to have."""
 
 
 class Account(msgspec.Struct, omit_defaults=True, gc=False):

@@ -116,6 +116,9 @@ class JobHost(HostedJob):
             best = next((x.release for x in fit if self.can_run(participant, x)), None)
             # With no model at all, it may as well have one for another program to run.
             return best or (None if participant.reported.release else entry.release)
+        served = participant.reported.release
+        if entry is None and served and not self.releases.gave(served):
+            return None  # It is from before a loss of records, and stays until there is another.
         return entry.release if entry else NO_RELEASE
 
     def can_run(self, participant: Participant, entry: ReleaseRecord) -> bool:

@@ -161,6 +161,11 @@ class Poll:
         self.useful = sum(1 for _ in self.answers())
 
 
+def skip_ids(records: Records) -> None:
+    """After a loss of records, so that no device's old answer is taken for a new question's."""
+    records.put("instructions", (records.get("instructions", int) or 0) + 100_000)
+
+
 class Polls:
     """A job's open polls, and the stages through which they are asked and read."""
 

@@ -30,6 +30,8 @@ class RunState(msgspec.Struct):
     """The last round is merged, its candidate is decided, and devices in reach are served."""
     paused: bool = False
     """An operator has stopped new rounds from opening."""
+    frozen: bool = False
+    """It is paused, and what was open does not end either, as that would spend epsilon."""
 
 
 class Term(msgspec.Struct, frozen=True):

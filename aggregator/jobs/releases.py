@@ -13,6 +13,7 @@ from covey.state.records import Records
 from covey.wire.messages import Release
 
 FORGOTTEN = "(forgotten)"
+_MOST_UNRECORDED = 100_000
 State = Literal["scoring", "rejected", "held", "canary", "live", "superseded", "rolled back"]
 
 
@@ -68,6 +69,8 @@ class Catalogue(msgspec.Struct):
     """For each cohort that does not have the fleet's."""
     overruled: bool = False
     """An operator chose the live release, so no cohort's model is made from it."""
+    unrecorded: int = 0
+    """The highest number that a device was found to serve, of those given since a backup."""
 
 
 def job_hash(job: Job) -> str:
@@ -125,7 +128,19 @@ class ReleaseStore:
 
     def next_number(self) -> int:
         self.catalogue.numbers += 1
+        self._records.make_final()
         return self.catalogue.numbers
+
+    def on_served(self, number: int) -> None:
+        """A restored folder learns from its devices which numbers are taken."""
+        if 0 < number - self.catalogue.numbers <= _MOST_UNRECORDED:
+            self.catalogue.numbers = self.catalogue.unrecorded = number
+            self._records.put("catalogue", self.catalogue)
+
+    def gave(self, number: int) -> bool:
+        """Whether that release came from these records."""
+        kept = any(each.number == number for each in self.entries.values())
+        return kept or self.catalogue.unrecorded < number <= self.catalogue.numbers
 
     def issue(
         self,
@@ -164,6 +179,7 @@ class ReleaseStore:
             catalogue.live, catalogue.cohorts = entry.serial if entry else 0, {}
             catalogue.overruled = bool(overruled)
         self._records.put("catalogue", catalogue)
+        self._records.make_final()
         if entry:
             self.mark(entry, "live")
             log.notice(f"{entry.title} is live (round {entry.round})")

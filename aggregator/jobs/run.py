@@ -39,7 +39,7 @@ from covey.job.traits import Trait
 from covey.memo import Memo
 from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
-from covey.revision import FIRST
+from covey.revision import FIRST, split_setup
 from covey.state.records import Records
 from covey.wire.envelope import Ed25519
 from covey.wire.instructions import revisions_of
@@ -115,7 +115,11 @@ class JobRun(JobHost):
     @property
     def wake_at(self) -> float:
         parts = self.rounds, self.rollout, self.cohorts, self.stats, self._uploads, self._following
-        return math.inf if self.settings.stopped else min([part.wake_at for part in parts])
+        return math.inf if self._stands_still else min([part.wake_at for part in parts])
+
+    @property
+    def _stands_still(self) -> bool:
+        return bool(self.settings.stopped or self.state.frozen)
 
     @property
     def candidate_weights(self) -> bytes:
@@ -186,6 +190,7 @@ class JobRun(JobHost):
         if self.settings.stopped and isinstance(control, Resume):
             raise InputError(self.rounds.progress.waiting)
         self.state.paused = isinstance(control, Pause)
+        self.state.frozen &= self.state.paused
         self.rounds.look_soon()
         self._following.look_soon()
         if self.state.paused:
@@ -210,7 +215,7 @@ class JobRun(JobHost):
             self.rollout.give_time(address)
 
     def advance(self) -> bool:
-        if self.settings.stopped:
+        if self._stands_still:
             return False
         rounds, rollout = self.rounds, self.rollout
         before = self.releases.catalogue.serials, rollout.state.current
@@ -231,6 +236,10 @@ class JobRun(JobHost):
 
     def on_report(self, address: str, report: Report) -> None:
         super().on_report(address, report)
+        self.releases.on_served(report.release)
+        unbuilt = self.revisions.first is None and self.revisions.graph is not None
+        if unbuilt and split_setup(report.setup).first:
+            self.use_graph(None)  # The records of its model were lost, so it must start again.
         if report.live or report.unknown or report.flags & Flag.NEW_CLASS:
             self._following.look_soon()
 

@@ -16,6 +16,7 @@ from aggregator.monitoring.job_state import JobMember, JobState
 from aggregator.monitoring.live import last_prediction, read_live
 from covey.faults import Code
 from covey.logs.names import listed
+from covey.operator_log import read_notes
 from covey.state.records import Records
 
 Health = Literal["ok", "warning", "failing"]
@@ -33,6 +34,7 @@ KINDS = (
     "job_not_applied",
     "no_release",
     "not_erased",
+    "damaged_state",
     "not_running",
 )
 _DAY = 86400.0
@@ -89,6 +91,9 @@ def _of_fleet(
 ) -> Iterator[Alert]:
     if not running:
         yield Alert("not_running", "warning", "the aggregator is not running, so this may be stale")
+    for subject, text in read_notes(records).items():
+        if subject in ("key", "recovery"):
+            yield Alert("damaged_state", "failing" if subject == "key" else "warning", text)
     if not jobs and read_jobs(records):
         yield Alert("no_release", "warning", "every job is retired, so no device serves a model")
     enrolled = [each for each in roster if not each.revoked]

@@ -10,6 +10,7 @@ import click
 
 from covey.commands.text import printable
 from covey.events import Notice
+from covey.reactor import Reactor
 
 log = logging.getLogger("covey")
 
@@ -52,3 +53,9 @@ def logging_json() -> bool:
 
 def log_notice(notice: Notice) -> None:
     log.log(logging.WARNING if notice.warning else logging.INFO, "%s", printable(notice.text))
+
+
+def follow_clock(reactor: Reactor) -> None:
+    """Before a core starts. It then takes a clock that was set as it takes one after a reboot."""
+    if step := reactor.follow_clock():
+        log.info("the clock was set %s by %s s", "on" if step > 0 else "back", f"{abs(step):,.0f}")

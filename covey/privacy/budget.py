@@ -148,3 +148,4 @@ class PrivacyBudget:
         spent = accounting.epsilon_of(ledger.precision, *rounds, *self._left(ledger))
         ledger.spent = spent - math.log1p(-ledger.slips)
         self._records.put(LEDGER, ledger)
+        self._records.make_final()

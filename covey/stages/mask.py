@@ -172,8 +172,11 @@ class MaskDevice(DeviceHalf):
         return party
 
     def _keep(self, number: int, party: Party | None) -> None:
-        others = [each for each in self._parties().items() if each[0] != number][1 - _MOST_OPEN :]
-        self._records.put("masking", others + ([(number, party)] if party else []))
+        others = [each for each in self._parties().items() if each[0] != number]
+        kept = others[1 - _MOST_OPEN :]
+        self._records.put("masking", kept + ([(number, party)] if party else []))
+        if party is None or len(kept) < len(others):
+            self._records.make_final()
 
 
 def _check_group(size: int, job: Job) -> None:

@@ -170,6 +170,7 @@ class MaskedSum(Exchange):
 
     def close(self) -> None:
         self._setup.records.delete(self._key)
+        self._setup.records.make_final()  # Its answers go too, and they hold the masks' secrets.
 
     def _form_ring(self, answers: Iterable[tuple[Member, Answer]]) -> Instruction:
         setup, state, privacy = self._setup, self._state, self._job.privacy

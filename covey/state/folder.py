@@ -1,9 +1,8 @@
-"""A state folder: one SQLite file of checksummed records, a lock, and a key."""
+"""A state folder: one SQLite file of checksummed records, and a key."""
 
 import fcntl
 import os
 import sqlite3
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -12,7 +11,8 @@ from typing import Literal, Self, TypeVar
 
 from covey.errors import CoveyError, InputError
 from covey.events import Save
-from covey.state.files import DATABASE, write_atomically
+from covey.state.files import DATABASE, SNAPSHOT, replacing, write_atomically
+from covey.state.lock import FolderInUseError, FolderLock
 from covey.state.migrate import migrate
 from covey.state.records import DamagedStateError, Records
 
@@ -22,59 +22,15 @@ E = TypeVar("E")
 Owner = Literal["aggregator", "agent"]
 _APPLICATION_IDS: dict[Owner, int] = {"aggregator": 0x43565953, "agent": 0x43565941}
 _CACHE_KIB: dict[Owner, int] = {"aggregator": 16384, "agent": 128}
+_BUSY_SECONDS = 30
+_WAYS_BACK: dict[Owner, str] = {
+    "aggregator": "Start `covey serve` or `covey gateway` on it, to recover from its snapshot.",
+    "agent": "Start the agent: it sets the file aside, and catches up.",
+}
 
 
 class StorageError(CoveyError):
     """The disk refused a read or a write. Nothing that was committed is lost."""
-
-
-class FolderInUseError(InputError):
-    """Another process holds the state folder's lock."""
-
-
-class FolderLock:
-    """Held by the one process that owns a folder. The kernel frees it when that process dies."""
-
-    def __init__(self, path: Path, patience: float = 1.0) -> None:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise InputError(
-                f"can't use {path} as a state folder: {error.strerror}",
-                "Give --state a folder that you can write to.",
-            ) from None
-        give_up = time.monotonic() + patience  # `covey status` holds it for an instant.
-        while not _try_lock(self._descriptor):
-            if time.monotonic() >= give_up:
-                holder = os.read(self._descriptor, 20).decode(errors="replace").strip()
-                self.close()
-                raise FolderInUseError(
-                    f"the state folder {path} is already in use, by process {holder}",
-                    "Stop that process, or give this one its own folder with --state.",
-                )
-            time.sleep(0.02)
-        with suppress(OSError):  # Only for the message above; a full disk must not stop a start.
-            os.pwrite(self._descriptor, f"{os.getpid()}".encode().ljust(10), 0)
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
-def _try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def in_use(path: Path) -> bool:
-    try:
-        with (path / "lock").open("rb") as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
-    except FileNotFoundError:
-        return False
 
 
 def load_secret(path: Path) -> bytes:
@@ -97,29 +53,40 @@ def load_secret(path: Path) -> bytes:
 class Database:
     """Writes gather in one transaction until `commit`, which waits for the disk.
 
+    After a final `Save`, the journal is emptied, and an aggregator's snapshot is taken.
+
     A folder of an older format is migrated, unless it is opened `to_read`: then only a copy is.
     """
 
     def __init__(
         self, folder: Path, owner: Owner, *, create: bool = False, to_read: bool = False
     ) -> None:
-        self.path = folder / DATABASE
+        self.path, self._owner = folder / DATABASE, owner
+        self._turn: int | None = None
+        self._final = self._journal_has_secrets = False
+        self.changed = True
+        """Since the last snapshot."""
         if not self.path.exists():
             if not create:
-                raise InputError(
+                lost = self._damaged("it is missing") if (folder / SNAPSHOT).exists() else None
+                raise lost or InputError(
                     f"{folder} holds no {owner}'s state",
                     "Give --state the folder that `covey serve` uses, once that has started.",
                 )
             self.path.touch(0o600)  # SQLite gives its journal the same mode.
         with self._explained():
-            self._db = sqlite3.connect(self.path, isolation_level=None, timeout=30)
+            self._db = sqlite3.connect(self.path, isolation_level=None, timeout=_BUSY_SECONDS)
             try:
                 self._db.execute("PRAGMA synchronous = FULL")
+                self._db.execute("PRAGMA secure_delete = ON")
                 self._db.execute("PRAGMA journal_size_limit = 8000000")
                 self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB[owner]}")
                 self._check_format(owner, create, to_read)
+                if create:
+                    self._db.execute("PRAGMA journal_mode = WAL")  # A copy is not in that mode.
+                    self._journal_has_secrets = True  # A crash may have left some.
             except BaseException:
-                self._db.close()
+                self.close()
                 raise
 
     def _check_format(self, owner: Owner, create: bool, to_read: bool) -> None:
@@ -132,6 +99,8 @@ class Database:
                 f"PRAGMA application_id = {_APPLICATION_IDS[owner]};"
                 f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
             )
+        elif version == 0:
+            raise self._damaged("it is empty")
         elif application != _APPLICATION_IDS[owner]:
             raise InputError(
                 f"{self.path.parent} is not an {owner}'s state folder",
@@ -163,7 +132,7 @@ class Database:
                     "Restart it, so that it runs this version and upgrades the folder.",
                 ) from None
         try:
-            self._db.execute("BEGIN IMMEDIATE")
+            self._begin()
             records = Records(self)
             migrate(records, owner, self._version())
             self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
@@ -175,14 +144,67 @@ class Database:
 
     def scrub(self) -> None:
         """So that nothing that was deleted lingers in free pages or in the journal."""
-        with suppress(sqlite3.OperationalError):  # It needs room, and can wait for no reader.
+        with self._in_turn(), suppress(sqlite3.OperationalError):  # It needs room.
             self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def copy_to(self, folder: Path) -> None:
-        """As it stands at one instant, whatever its owner is writing."""
-        (folder / DATABASE).touch(0o600)
-        with self._explained(), closing(sqlite3.connect(folder / DATABASE)) as copy:
-            self._db.backup(copy)
+    def check(self) -> None:
+        """Reads all of it. Raises `DamagedStateError` unless it is whole."""
+        with self._explained():
+            (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                raise self._damaged(verdict.splitlines()[-1])
+            for row in self._db.execute("SELECT key, crc, value FROM records"):
+                self._checked(*row)
+
+    def copy_to(self, path: Path) -> None:
+        """As it stands at one instant, whatever its owner is writing. Damage is never copied."""
+        self.check()
+        with self._explained(), replacing(path, secret=True) as copy:
+            self._db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(copy.absolute()),))
+
+    def take_snapshot(self) -> None:
+        with self._in_turn():
+            self._empty_journal()  # So that the file alone is never older than its snapshot.
+            self.copy_to(self.path.with_name(SNAPSHOT))
+        self.changed = False
+
+    def _empty_journal(self) -> None:
+        """If a reader is in the way, each commit tries again."""
+        with self._in_turn(), self._explained():
+            self._db.execute("PRAGMA busy_timeout = 0")
+            busy, _, _ = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            self._db.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+        self._journal_has_secrets = bool(busy)
+
+    def _take_turn(self) -> None:
+        """Commands write to an aggregator's records too, so writers take turns, by a lock.
+
+        Before 3.51.3, SQLite can corrupt a file if one connection commits while another moves the
+        journal into it, which its own locks allow.
+        """
+        if self._turn is None:
+            self._turn = os.open(self.path.parent, os.O_RDONLY)
+            fcntl.flock(self._turn, fcntl.LOCK_EX)
+
+    def _end_turn(self) -> None:
+        if self._turn is not None:
+            os.close(self._turn)
+        self._turn = None
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        had_it = self._turn is not None
+        self._take_turn()
+        try:
+            yield
+        finally:
+            if not had_it:
+                self._end_turn()
+
+    def _begin(self) -> None:
+        if not self._db.in_transaction:
+            self._take_turn()
+            self._db.execute("BEGIN IMMEDIATE")
 
     def _version(self) -> int:
         return int(self._db.execute("PRAGMA user_version").fetchone()[0])
@@ -201,7 +223,7 @@ class Database:
             ) from None
 
     def _damaged(self, cause: str) -> DamagedStateError:
-        return DamagedStateError(f"{self.path} is damaged: {cause}", "Restore it from a backup.")
+        return DamagedStateError(f"{self.path} is damaged: {cause}", _WAYS_BACK[self._owner])
 
     def get(self, key: str) -> bytes | None:
         with self._explained():
@@ -229,8 +251,8 @@ class Database:
 
     def apply(self, save: Save) -> None:
         with self._explained():
-            if not self._db.in_transaction:
-                self._db.execute("BEGIN IMMEDIATE")
+            self._begin()
+            self.changed, self._final = True, self._final or save.final
             for key, value in save.writes.items():
                 if value is None:
                     self._db.execute("DELETE FROM records WHERE key = ?", (key,))
@@ -244,6 +266,12 @@ class Database:
     def commit(self) -> None:
         with self._explained():
             self._db.commit()
+        final, self._final = self._final, False
+        if final and self._owner == "aggregator":
+            self.take_snapshot()
+        elif final or self._journal_has_secrets:
+            self._empty_journal()
+        self._end_turn()
 
     def commit_saves(self, effects: Iterable[Save | E]) -> list[E]:
         """One commit for a core's `Save` effects. Returns the others, once that is on disk."""
@@ -263,6 +291,7 @@ class Database:
     def close(self) -> None:
         """Whatever was not committed is dropped, as in a crash."""
         self._db.close()
+        self._end_turn()
 
     def __enter__(self) -> Self:
         return self

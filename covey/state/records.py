@@ -72,11 +72,13 @@ class Records:
         self._store, self._scope = store, ""
         self._writes: dict[str, bytes | None] = {}
         self._last_put: dict[str, bytes] = {}
+        self._final = [False]
+        """Shared with its parts, as the writes are."""
 
     def within(self, prefix: str) -> "Records":
         """Those whose keys start so, by the rest of their keys. Writes commit with this one's."""
         part = Records(self._store)
-        part._scope, part._writes = self._scope + prefix, self._writes
+        part._scope, part._writes, part._final = self._scope + prefix, self._writes, self._final
         return part
 
     def get_bytes(self, key: str) -> bytes | None:
@@ -125,10 +127,14 @@ class Records:
         for key in self.names(prefix):
             self.delete(key)
 
+    def make_final(self) -> None:
+        """For the next `Save`: see there."""
+        self._final[0] = True
+
     def drain(self) -> list[Save]:
         if not self._writes:
             return []
-        save = Save(self._writes.copy())
+        save, self._final[0] = Save(self._writes.copy(), self._final[0]), False
         self._writes.clear()
         return [save]
 

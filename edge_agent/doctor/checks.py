@@ -25,6 +25,7 @@ from covey.tasks import task_of
 from covey.wire.cost import keepalive_advice, packet_advice
 from covey.wire.endpoint import Access, Endpoint, is_loopback, parse_url
 from edge_agent.policy import Policy
+from edge_agent.spares import SPARES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -131,6 +132,7 @@ class _Examination:
             yield Finding("state", "ok", f"{folder} is new: no agent has run with it")
             return
         with Database(folder, "agent", to_read=True) as database:
+            database.check()
             records = Records(database)
             jobs = [
                 ModelStore(job_records(records, n), NO_MEMO) for n in stored_jobs(records) or [0]
@@ -212,6 +214,8 @@ class _Examination:
             for file in ("token", "id", "keys", DEVICE_KEY):
                 if (flags.state / file).exists():
                     shutil.copy(flags.state / file, scratch)
+            if (flags.state / SPARES).is_dir():
+                shutil.copytree(flags.state / SPARES, Path(scratch, SPARES))
             try:
                 return settings.load_identity(Path(scratch), token, flags.name, {})
             except CoveyError as error:

@@ -9,7 +9,7 @@ from covey.faults import Code, Fault, FaultError
 from covey.job import Job
 from covey.stages import DeviceStages
 from covey.state.records import Records
-from covey.wire.answers import Answer, Findings, PayloadAnswer, Update
+from covey.wire.answers import Answer, Findings, PayloadAnswer, Shares, Update
 from covey.wire.chunks import as_blob, handle_of
 from covey.wire.fields import Ref
 from covey.wire.instructions import Train
@@ -34,6 +34,8 @@ class Outbox:
         return self._held.answer
 
     def put(self, answer: Answer | None) -> None:
+        if isinstance(self._held.answer, Shares):  # They are pieces of masks' secrets.
+            self._records.make_final()
         self._held.answer = answer
         self._records.put("outbox", self._held)
 

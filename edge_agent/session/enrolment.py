@@ -94,5 +94,7 @@ class DeviceEnrolment:
         self._records.put("session", self._stored)
         return self._stored.seq
 
-    def skip_to(self, seq: int) -> None:
-        self._stored.seq = max(self._stored.seq, seq)
+    def skip_to(self, seq: int) -> bool:
+        """Whether the aggregator has heard more than the records know of."""
+        before, self._stored.seq = self._stored.seq, max(self._stored.seq, seq)
+        return seq > before

@@ -26,6 +26,8 @@ class _Counts(msgspec.Struct):
     link_down: int = 0
     jobs: dict[int, dict[int, int]] = {}
     """Billed bytes for the work of each job but job 0, by hour of age."""
+    born: float = 0.0
+    """When its age was 0, by the last clock that was believable."""
 
 
 class Meter:
@@ -37,14 +39,16 @@ class Meter:
         """Billed bytes since the agent started."""
         self.limits = LinkLimits()
         self._counts = records.get("meter", _Counts) or _Counts()
-        # Time while the agent was down counts only if the clock was believable on both sides.
-        if min(now, self._counts.stamp) < _CREDIBLE_SINCE:
-            self._counts.stamp = now
+        # Time while the agent was down counts only between clocks that were believable.
+        if min(now, (counts := self._counts).stamp) < _CREDIBLE_SINCE:
+            counts.age, counts.stamp = max(counts.age, counts.born and now - counts.born), now
 
     def _advance(self, now: float) -> None:
         counts = self._counts
         counts.age += max(0.0, now - counts.stamp)
         counts.stamp = now
+        if now >= _CREDIBLE_SINCE:
+            counts.born = now - counts.age
 
     def age(self, now: float) -> float:
         self._advance(now)

@@ -209,7 +209,9 @@ class Session:
             self._effects.append(Notice(f"{text}, or at once if started with a new token.", True))
 
     def _on_order(self, order: Order, now: float) -> None:
-        self.enrolment.skip_to(order.heard)
+        if self.enrolment.skip_to(order.heard):
+            text = "this device's records are a copy, or have lost their newest part; it catches up"
+            self._effects.append(Notice(text, True))
         if order.boot != self._boot or (order.ask and order.seq < self._seen):
             # The aggregator has not heard this run of the agent, or was restored from a backup.
             # It may also be a replay, so all that it earns is a hello.

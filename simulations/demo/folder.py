@@ -6,7 +6,7 @@ from pathlib import Path
 
 from covey.errors import InputError
 from covey.outputs import AGENT_STATE, AGGREGATOR_STATE, Outputs, check_state_folder, is_listed
-from covey.state.folder import FolderLock, in_use
+from covey.state.lock import FolderLock, in_use
 from simulations.demo import smartwatch
 from simulations.outputs import FINAL_FILES, is_release
 

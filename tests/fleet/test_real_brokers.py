@@ -1,16 +1,14 @@
 """Brokers with limits, and what a cloud's broker asks of a client."""
 
 import json
-import os
 import re
-import shutil
 import socket
 import sys
 
 import pytest
 from support.certificates import private_authority
 from support.logs import job_text
-from support.processes import covey, covey_json, free_port, listening, need_mosquitto
+from support.processes import covey, covey_json, free_port, listening, need, need_mosquitto
 from support.proxy import CountingProxy, limit_keepalive
 
 from aggregator.brokers import mosquitto
@@ -56,12 +54,6 @@ def test_doctor_finds_a_limit_that_only_devices_meet(processes, tmp_path):
     proxy.meddle = lambda data, *_: proxy.cut() or b"" if len(data) > 4096 else data
     assert "max_packet_size" in doctor(tmp_path, *flags, expect=1)["packets"]
     proxy.close()
-
-
-def need(program):
-    if not shutil.which(program) and not os.environ.get("CI"):
-        pytest.skip(f"{program} is not installed")
-    return program
 
 
 def test_a_clouds_broker_through_a_proxy(processes, pump_logs, tmp_path):

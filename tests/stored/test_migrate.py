@@ -35,7 +35,8 @@ from covey.privacy.protocol import Party
 from covey.profile import Summary
 from covey.revision import RevisionStore
 from covey.stages import masked_sum
-from covey.state.folder import FORMAT_VERSION, Database, FolderLock, StorageError
+from covey.state.folder import FORMAT_VERSION, Database, StorageError
+from covey.state.lock import FolderLock
 from covey.state.records import Records
 from edge_agent.jobs import outbox, releases
 from edge_agent.session import enrolment, meter

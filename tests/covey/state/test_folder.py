@@ -4,7 +4,8 @@ import pytest
 
 from covey.errors import InputError
 from covey.events import Save
-from covey.state.folder import FORMAT_VERSION, Database, FolderLock, StorageError, in_use
+from covey.state.folder import FORMAT_VERSION, Database, StorageError
+from covey.state.lock import FolderLock, in_use
 from covey.state.records import DamagedStateError, MemoryStore, Records
 
 

@@ -7,7 +7,7 @@ from support.logs import make_job
 from aggregator.controls import Rollback
 from aggregator.monitoring.lineage import read_model
 from covey.errors import InputError
-from covey.events import Overhead
+from covey.events import LinkLimits, Overhead
 from covey.job.traffic import LinkSettings
 from covey.state.records import MemoryStore, Records
 from covey.wire import chunks, cost
@@ -110,3 +110,20 @@ def test_wrong_first_weights_fall_back_to_a_snapshot(pump_logs, monkeypatch):
     fleet = Fleet(make_job(), pump_logs).finish(seconds=60)
     bases = [path.base for order in fleet.sent(Order, "pump-0") for path in order.paths]
     assert bases[:2] == [b"", None] and fleet.device("pump-0").updates["merged"] == 4
+
+
+def test_time_that_passed_before_a_boot_with_no_clock_counts_once_the_clock_is_set():
+    records = Records(MemoryStore())
+    Meter(records, NOW).overhead(Overhead(1, 1, 5000), NOW)
+    Meter(records, 5).overhead(Overhead(1, 1, 70), 5)
+    usage = Meter(records, NOW + 2 * DAY).usage(LinkSettings(budget_period="day"), NOW + 2 * DAY)
+    assert usage.billed < 5000
+
+
+def test_a_device_whose_budget_cannot_pay_for_its_paths_pings_hangs_up(pump_logs):
+    fleet = Fleet(make_job("link.budget_mb=10"), pump_logs).finish()
+    for name, seconds in (("pump-0", 25), ("pump-1", 230)):
+        fleet.devices[name].feed(LinkLimits(keepalive=seconds))
+    fleet.wait(DAY)
+    assert [each.state for each in fleet.status.devices] == ["asleep", "ready", "ready"]
+    assert "a ping every 25 s" in fleet.device("pump-0").reason
