@@ -1,6 +1,5 @@
 """Reads a column's numbers in one unit, whichever its name, unit row or cells state."""
 
-import functools
 import re
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from covey.job.data import Data
 from covey.logs.frame import Frame
 from covey.logs.long_form import UNIT_NAMES, VALUE_NAMES
 from covey.logs.names import excerpt, fold, words
-from covey.logs.units import ALSO_WORDS, Conversion, conversion, is_unit, split_unit
+from covey.logs.units import ALSO_WORDS, Conversion, conversion, is_unit, second_of, split_unit
 
 _DIFFERENCES = frozenset(["delta", "δ", "δt", "dt", "diff", "difference", "rise", "std"])
 """A difference of 1 K is one of 1 °C."""
@@ -73,10 +72,9 @@ def _in_brackets(name: str, series: str) -> str:
 
 
 def _in_heading(frame: Frame, column: str, name: str) -> str:
+    beside = frame.names_folding_to(fold(second)) if (second := second_of(column)) else ()
     return (
-        split_unit(name).unit
-        or frame.unit_row.get(column, "")
-        or split_unit(column, frame.columns).unit
+        split_unit(name).unit or frame.unit_row.get(column, "") or split_unit(column, beside).unit
     )
 
 
@@ -85,7 +83,7 @@ def _rows_by_unit(
 ) -> dict[str, np.ndarray]:
     """A mask for each unit that is stated, the log's first before the rest. The nearest holds."""
     heading = _in_heading(frame, column, name)
-    beside = _unit_column(column, tuple(frame.columns))
+    beside = _unit_column(frame, column)
     if not (heading or beside or in_cells):
         return {}
     codes = {heading: 0}
@@ -99,13 +97,12 @@ def _rows_by_unit(
     return {unit: by_row == code for unit, code in codes.items() if unit}
 
 
-@functools.lru_cache(maxsize=1024)
-def _unit_column(column: str, names: tuple[str, ...]) -> str:
+def _unit_column(frame: Frame, column: str) -> str:
     """The column that gives each row's unit: temp_unit for temp, or unit beside value."""
     parent, _, last = column.rpartition(".")
     stems = [fold(column), *([fold(parent)] if fold(last) in VALUE_NAMES else [])]
-    spellings = {stem + word for stem in stems for word in UNIT_NAMES}
-    return next((name for name in names if fold(name) in spellings), "")
+    spellings = (stem + word for stem in stems for word in UNIT_NAMES)
+    return next((name for each in spellings for name in frame.names_folding_to(each)), "")
 
 
 def _unconvertible(place: str, column: str, unit: str, series: str, wanted: str) -> InputError:

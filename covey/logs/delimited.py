@@ -38,6 +38,8 @@ def parse_block(
     if not whole and _is_cut_short(text, layout):
         tally.add("torn line", line, text.decode(errors="replace"))
         text = b""
+    if text.isspace():
+        return
     count = count_lines(text)
     columns = _parse_regular(text, count, layout) if count else None
     if columns is None:
@@ -53,7 +55,6 @@ def _parse_regular(text: bytes, count: int, layout: Layout) -> dict[str, np.ndar
     irregular = (
         layout.moved is not None
         or all(layout.text_bytes)
-        or text.isspace()
         or (layout.text_bytes[0] and any(_starts_a_line(m, text) for m in (b"#", b"//", b"%")))
         or is_total(split(last, layout.separator))
     )

@@ -7,7 +7,7 @@ from covey.errors import CoveyError, InputError
 
 
 class UnopenedLog(InputError, OSError):
-    """Raised for a database or a workbook that can't be opened. Like any file, it may be later."""
+    """Raised for a database or an archive that can't be opened. Like any file, it may be later."""
 
 
 class ReaderFailure(InputError):

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.job.data import Missing
 from covey.logs.limits import MAX_TEXT_BYTES
-from covey.logs.names import excerpt, words
+from covey.logs.names import excerpt, fold, words
 from covey.logs.numbers import (
     MULTIPLES,
     PLAIN,
@@ -93,9 +93,16 @@ class Frame:
     """The unit that a row under the header gives each column."""
     marks_known: bool = True
     """False where there is no layout, so that only a column's own cells show its decimal mark."""
+    _folded: dict[str, list[str]] = field(default_factory=dict)
+    """Filled when first needed, and shared with the frames that are made of this one."""
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def names_folding_to(self, folded: str) -> list[str]:
+        for name in () if self._folded else self.columns:
+            self._folded.setdefault(fold(name), []).append(name)
+        return self._folded.get(folded, [])
 
     def select(self, rows: np.ndarray | slice) -> "Frame":
         columns = {name: cells[rows] for name, cells in self.columns.items()}
@@ -160,7 +167,8 @@ class Frame:
             return bool(np.isfinite(self.columns[name]).any())
         cells = self.columns[name]
         filled = np.flatnonzero(cells != b"")
-        texts, codes = self.select(filled[:: 1 + len(filled) // 24]).categories(name)
+        sample = filled[:: 1 + len(filled) // 24]
+        texts, codes = Frame({name: cells[sample]}, sample).categories(name)
         read = [read_number(text) for text in texts]
         votes = np.array([-1 if value is None else int(value == value) for value in read])
         return bool(len(codes) and votes[codes].sum() > 0)
@@ -224,8 +232,8 @@ class Frame:
         """Whether N or W is a compass point here, and not newtons or watts."""
         if _COORDINATE_WORDS.intersection(words(f"{name} {series}")):
             return True
-        for pair in itertools.pairwise(self.columns):
-            if name in pair and re.fullmatch(r"column\d+", name):
+        for pair in itertools.pairwise(self.columns if re.fullmatch(r"column\d+", name) else ()):
+            if name in pair:
                 for cells in zip(*(self.text(each)[:200].tolist() for each in pair), strict=True):
                     points = "".join(unit_of(cell.decode(errors="ignore")) for cell in cells)
                     if re.fullmatch("[NS][EW]|[EW][NS]", points):

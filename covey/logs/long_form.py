@@ -69,8 +69,10 @@ class LongForm(NamedTuple):
         if len(set(sensors)) * len(self.values) > MAX_COLUMNS:
             raise too_many_columns(place)
         found: dict[str, SensorRows] = {}
-        for code, sensor in enumerate(sensors):
-            rows = np.flatnonzero(codes == code)
+        ends = np.bincount(codes, minlength=len(sensors)).cumsum()
+        for sensor, rows in zip(
+            sensors, np.split(codes.argsort(kind="stable"), ends), strict=False
+        ):
             for value in self.values if sensor else ():
                 name = sensor if len(self.values) == 1 else f"{sensor}.{value}"
                 every = np.union1d(found[name].rows, rows) if name in found else rows

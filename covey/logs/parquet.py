@@ -8,7 +8,14 @@ import numpy as np
 
 from covey.errors import InputError
 from covey.logs.frame import Frame, SkipCounts, text_column
-from covey.logs.limits import MAX_COLUMNS, MAX_NESTING, too_deep, too_many_columns
+from covey.logs.limits import (
+    MAX_COLUMNS,
+    MAX_NESTING,
+    most_unpacked,
+    too_deep,
+    too_many_columns,
+    unpacks_too_far,
+)
 from covey.logs.text import to_utf8
 
 MAGIC = b"PAR1"
@@ -27,6 +34,11 @@ def parquet_frames(path: Path, tally: SkipCounts) -> Iterator[Frame]:
         with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
             if len(file.schema) > MAX_COLUMNS:
                 raise too_many_columns(str(path))
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            # A run of equal values takes no room even in an unpacked page, so rows count too.
+            unpacked = sum(max(each.total_byte_size, each.num_rows) for each in groups)
+            if unpacked > most_unpacked(path.stat().st_size):
+                raise unpacks_too_far(str(path))
             row, size = 1, max(64, (1 << 16) // max(4, len(file.schema)))
             for batch in file.iter_batches(size, use_threads=False):
                 table = pa.Table.from_batches([batch])

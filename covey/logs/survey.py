@@ -24,11 +24,14 @@ from covey.logs.sorting import DistinctTimes
 from covey.logs.tags import SeriesFinder
 
 MAX_LEVELS = 50
+_ROWS_AT_ONCE = 256
+"""A wide log's frames have few rows, so a column's numbers wait until there are this many."""
 _NINES = (99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999)
 _LIMITS = (-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1)
 _OTHERS = (-99, -127, -200, -777, -888, -999.25, -7777, -8888)
 _ERROR_CODES = np.array([*_NINES[2:], *np.negative(_NINES), *_OTHERS, *_LIMITS])
 """What loggers write in place of a reading."""
+_SHORT_CODES = np.sort(_ERROR_CODES.astype(np.float32))
 
 
 class Column(msgspec.Struct):
@@ -66,7 +69,8 @@ class Column(msgspec.Struct):
         self.mean = ((self.mean or 0) * self.values + total) / count
         self.min = min(float(values.min()), math.inf if self.min is None else self.min)
         self.max = max(float(values.max()), -math.inf if self.max is None else self.max)
-        coded = np.isin(values.astype(np.float32), _ERROR_CODES.astype(np.float32))
+        short = values.astype(np.float32)
+        coded = _SHORT_CODES.take(_SHORT_CODES.searchsorted(short), mode="clip") == short
         self.error_codes |= {
             float(_ERROR_CODES[np.abs(_ERROR_CODES - code).argmin()]) for code in set(values[coded])
         }
@@ -75,8 +79,10 @@ class Column(msgspec.Struct):
         self.whole = self.whole and bool((values == np.rint(values)).all())
         if self.levels is not None:
             found, counts = np.unique(values, return_counts=True)
-            names = [class_name(repr(value)) for value in found[: MAX_LEVELS + 1].tolist()]
-            self._count(names, counts)
+            if len(found) > MAX_LEVELS:
+                self.levels = None
+            else:
+                self._count([class_name(repr(value)) for value in found.tolist()], counts)
         self.values = count
         self.changes += int(np.count_nonzero(values[1:] != values[:-1]))
         self.rises += int(np.count_nonzero(values[1:] > values[:-1]))
@@ -145,6 +151,7 @@ def _survey(log: Log, data: Data, most_rows: float, tags: tuple[str, ...]) -> Lo
     numeric: dict[str, bool] = {}
     units: dict[str, str] = {}
     marks: dict[str, str] = {}
+    waiting: dict[str, np.ndarray] = {}
     times, low, high = DistinctTimes(), math.inf, -math.inf
 
     def add(key: str, frame: Frame, source: str) -> None:
@@ -154,7 +161,10 @@ def _survey(log: Log, data: Data, most_rows: float, tags: tuple[str, ...]) -> Lo
         if numeric[key]:
             frame = with_decimal_mark(frame, source, data.decimal, marks, name)
             sensor = key if long else ""
-            column.add_numbers(read_series(frame, source, _series(key, data), units, name, sensor))
+            values = read_series(frame, source, _series(key, data), units, name, sensor)
+            waiting[key] = np.concatenate([waiting[key], values]) if key in waiting else values
+            if not column.values or len(waiting[key]) >= _ROWS_AT_ONCE:
+                column.add_numbers(waiting.pop(key))
             column.unit = units.get(key, "")
         else:
             column.add_texts(frame.categories(source))
@@ -178,6 +188,8 @@ def _survey(log: Log, data: Data, most_rows: float, tags: tuple[str, ...]) -> Lo
             raise too_many_columns(name)
         if place.rows >= most_rows:
             break
+    for key, values in waiting.items():
+        columns[key].add_numbers(values)
     tags = series.found()
     for tag in columns.keys() & {*tags, group}:
         columns[tag].is_tag = True

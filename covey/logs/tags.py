@@ -34,9 +34,9 @@ def find_tags(sample: Frame, names: Iterable[str], key: str | None) -> list[str]
         named, ends_in_id = is_tag_name(name), words(name)[-1:] == ["id"]
         if not (named or ends_in_id or sample.columns[name].dtype.kind == "S"):
             continue
-        if is_timestamp(sample.head(1).categories(name).texts[0]):
-            continue
         texts, codes = sample.categories(name)
+        if is_timestamp(texts[0]):
+            continue
         if len(sample) >= _LEAST_ROWS and 2 * len(texts) > len(sample):
             continue
         if not sample.is_numeric(name):

@@ -1,6 +1,7 @@
 """Turns a file's bytes into blocks of whole UTF-8 lines, from any byte offset."""
 
 import codecs
+import contextlib
 import functools
 import gzip
 import io
@@ -15,7 +16,14 @@ import numpy as np
 from covey.encoding import find_encoding
 from covey.errors import InputError
 from covey.logs import database, workbook
-from covey.logs.limits import MAX_LINE_BYTES, TOO_LONG, line_too_long
+from covey.logs.failures import UnopenedLog
+from covey.logs.limits import (
+    MAX_LINE_BYTES,
+    TOO_LONG,
+    line_too_long,
+    most_unpacked,
+    unpacks_too_far,
+)
 
 BLOCK_BYTES = 1 << 18
 bytes_read = 0
@@ -60,7 +68,23 @@ def open_bytes(path: Path) -> io.BufferedIOBase:
         return database.DatabaseText(path)
     if magic.startswith(workbook.MAGIC) and (book := workbook.read_workbook(path)):
         return io.BytesIO(book.text)
-    return gzip.open(path, "rb") if magic.startswith(b"\x1f\x8b") else path.open("rb")
+    if not magic.startswith(b"\x1f\x8b"):
+        return path.open("rb")
+    status = path.stat()
+    if _is_bomb(path, status.st_size, status.st_mtime_ns):
+        error = unpacks_too_far(str(path))
+        raise UnopenedLog(error.cause, error.fix)
+    return gzip.open(path, "rb")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_bomb(path: Path, size: int, modified: int) -> bool:
+    """Unpacking is far faster than parsing. The size that a gzip file states may be false."""
+    left = most_unpacked(size)
+    with gzip.open(path) as file, contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        while left >= 0 and (part := file.read1(BLOCK_BYTES)):
+            left -= len(part)
+    return left < 0
 
 
 class Container(NamedTuple):

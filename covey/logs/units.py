@@ -156,14 +156,21 @@ def conversion(stated: str, wanted: str) -> Conversion | None:
 
 def split_unit(name: str, beside: Iterable[str] = ()) -> NamedUnit:
     """The unit in "Temp (°C)", "Temp, °F", "Temp °F" or "p_kPa". `beside` are the other names."""
-    named = _split_unit(name)
-    if len(named.unit) == 1 and named.unit.upper() in "ACFK":
-        # Beside temp_b, temp_c is a third sensor. So is a phase: "current (A)", "current (B)".
-        at = name.rindex(named.unit)
-        second = f"{name[:at]}b{name[at + 1 :]}".lower()
-        if any(other.lower() == second for other in beside):
-            return NamedUnit(name, "")
-    return named
+    if (second := second_of(name)) and any(other.lower() == second for other in beside):
+        return NamedUnit(name, "")
+    return _split_unit(name)
+
+
+def second_of(name: str) -> str:
+    """The name, in lower case, beside which this one's letter is no unit. Empty if none is.
+
+    Beside temp_b, temp_c is a third sensor. So is a phase: "current (A)", "current (B)".
+    """
+    unit = _split_unit(name).unit
+    if len(unit) != 1 or unit.upper() not in "ACFK":
+        return ""
+    at = name.rindex(unit)
+    return f"{name[:at]}b{name[at + 1 :]}".lower()
 
 
 @functools.lru_cache(maxsize=8192)
