@@ -14,7 +14,7 @@ from edge_agent.session.identity import Identity
 from edge_agent.settings import BrokerRoute
 
 _MARK = "forgotten"
-_DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual", ".events", ".followed*", ".*.part"
+_DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual*", ".events*", ".followed*", ".*.part"
 _IDENTITY = "keys", "token", "id", "tags", DEVICE_KEY
 _LONGEST_WAIT = 6 * 3600.0
 

@@ -131,7 +131,7 @@ class LogArchive(DeviceLogs):
     def notes(self) -> list[str]:
         unkept = (s for s in self.sources() if s.readable and not (s.by_lines or self._chunks(s)))
         lost = "is not in the store, for lack of room: its readings last only while it is on disk"
-        return [*self.store.notes, *(f"{s.name} {lost}" for s in unkept if self.is_present(s))]
+        return [f"{s.name} {lost}" for s in unkept if self.is_present(s)]
 
     def sources(self) -> list[StoredSource]:
         return self.store.sources()
@@ -207,6 +207,7 @@ class LogArchive(DeviceLogs):
         store.note_labels(classes_of)
         store.shrink(classes_of)
         self._forget_empty()
+        store.keep_tally()
 
     def _keep(
         self, source: StoredSource, alike: dict[int, list[StoredSource]], classes_of: ClassesOf

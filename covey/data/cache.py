@@ -20,11 +20,21 @@ import msgspec
 import numpy as np
 
 from covey.conventions import Conventions
-from covey.data.disk import DAMAGE, LABELLED, connect, eviction_order, from_json, to_json
+from covey.data.disk import (
+    LABELLED,
+    READ_ERRORS,
+    DamageError,
+    check_structure,
+    connect,
+    eviction_order,
+    from_json,
+    is_damage,
+    to_json,
+)
 from covey.errors import CoveyError
 from covey.logs.files import Stamp
 
-FORMAT = 4
+FORMAT = 5
 _PIECE_BYTES = 1 << 16
 _PIECE_OVERHEAD = 512
 _SCHEMA = """
@@ -108,6 +118,8 @@ class Piece(NamedTuple):
     lines: LineRange
     checksum: int
     """Of its rows, less their targets."""
+    crc: int = 0
+    """Of its bytes."""
 
 
 def cached_row_type(channels: int) -> np.dtype:
@@ -123,6 +135,10 @@ class RowCache:
         self.dtype = cached_row_type(channels)
         self._piece_rows = max(_PIECE_BYTES // self.dtype.itemsize, min(span, 1 << 13))
         self._evicted = False
+        self.damaged = False
+        """Whether a read has met damage, so that it must be opened again."""
+        self.started_afresh: Path | None = None
+        """Its file, if that was damaged when it was opened."""
         self.version = 0
         """Counts changes to the rows, and to the paths of their sources."""
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
@@ -140,16 +156,23 @@ class RowCache:
     def _open(self, path: Path) -> bool:
         """Returns False if the file is in use. A damaged one starts afresh."""
         try:
-            self._db = connect(path, exclusive=True)
+            if path.exists() and not path.stat().st_size:
+                raise DamageError
+            self._db = connect(path, cache=True)
             self.reload()
-        except sqlite3.OperationalError as error:
+            check_structure(self._db)
+            for piece in itertools.chain(*self.pieces.values()):
+                self._read(piece, 0, piece.rows)
+        except READ_ERRORS as error:
             self.close()
             if _is_busy(error):
                 return False
-            raise
-        except DAMAGE:
-            self.close()
+            if self.started_afresh or not is_damage(error):
+                if not path.stat().st_size:  # The disk is full, and it would look damaged later.
+                    _unlink(path)
+                raise
             _unlink(path)
+            self.started_afresh = path
             return self._open(path)
         return True
 
@@ -219,16 +242,22 @@ class RowCache:
             self._put(source, at + start, packed[start : start + self._piece_rows], lines, None)
 
     def read(self, piece: Piece, start: int = 0, stop: int | None = None) -> np.ndarray:
-        size = self.dtype.itemsize
         try:
-            with self._db.blobopen("pieces", "rows", piece.id, readonly=True) as blob:
-                blob.seek(start * size)
-                raw = blob.read(((piece.rows if stop is None else stop) - start) * size)
+            return self._read(piece, start, piece.rows if stop is None else stop)
         except sqlite3.DatabaseError as error:
+            self.damaged |= is_damage(error)
             raise CoveyError(
                 f"cached rows can't be read ({error})",
-                "Windows last until the next refresh. If the disk failed, delete STATE/logs/views.",
+                "Windows last until the next refresh, which also builds a damaged cache again.",
             ) from None
+
+    def _read(self, piece: Piece, start: int, stop: int) -> np.ndarray:
+        size = self.dtype.itemsize
+        with self._db.blobopen("pieces", "rows", piece.id, readonly=True) as blob:
+            blob.seek(start * size)
+            raw = blob.read((stop - start) * size)
+        if stop - start == piece.rows and zlib.crc32(raw) != piece.crc:
+            raise DamageError("they are not as they were written")
         return np.frombuffer(raw, self.dtype)
 
     def evict(self, size: float, classes_of: Callable[[Piece], Collection[str] | None]) -> None:
@@ -264,8 +293,9 @@ class RowCache:
             classes = tuple(source.labels[at] for at in present)
         span = float(rows["time"].min()), float(rows["time"].max())
         checksum = zlib.crc32(b"".join(rows[name].tobytes() for name in ("time", "mark", "values")))
-        record = (source.id, first, len(rows), *span, classes, lines, checksum)
-        values = (old.id if old else None, json.dumps(record), rows.tobytes())
+        raw = rows.tobytes()
+        record = (source.id, first, len(rows), *span, classes, lines, checksum, zlib.crc32(raw))
+        values = (old.id if old else None, json.dumps(record), raw)
         id = self._db.execute("REPLACE INTO pieces VALUES (?, ?, ?)", values).lastrowid
         pieces = self.pieces[source.id]
         if old:
@@ -290,8 +320,8 @@ def _remove_unused(folder: Path) -> None:
         with contextlib.suppress(OSError):
             modified = max(file.stat().st_mtime_ns for file in folder.glob(f"{path.name}*"))
             try:
-                connect(path, exclusive=True).close()
-            except sqlite3.Error as error:
+                connect(path, cache=True).close()
+            except READ_ERRORS as error:
                 if _is_busy(error):
                     continue
             unused.append((modified, path))
@@ -299,8 +329,8 @@ def _remove_unused(folder: Path) -> None:
         _unlink(path)
 
 
-def _is_busy(error: sqlite3.Error) -> bool:
-    return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY
 
 
 def _unlink(path: Path) -> None:

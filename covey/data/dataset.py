@@ -17,12 +17,13 @@ from covey.conventions import Conventions, agree
 from covey.data.archive import DeviceLogs, LogArchive
 from covey.data.cache import RowCache, cached_row_type
 from covey.data.chunk_classes import classes_of_chunks
-from covey.data.disk import DroppedRows, disk_error
+from covey.data.disk import READ_ERRORS, DroppedRows, disk_error, is_damage
 from covey.data.index import build_index, read_parts, split
 from covey.data.intake import RowIntake
 from covey.data.labels import DeviceFiles, sort_files
 from covey.data.life_events import TopicEvents, read_events
 from covey.data.lives import lives_of
+from covey.data.losses import Losses
 from covey.data.places import RowPlaces, places_of
 from covey.data.rows import OPTIONAL, ExampleSpec, window_ends
 from covey.data.side_labels import DeviceLabels
@@ -85,20 +86,27 @@ class Dataset:
         self._path, self._spec, self._cache, data = path, spec, cache, spec.data
         self._share = data.held_out if held_out is None else held_out
         self._labels = DeviceLabels(path or Path(), data, read_events if spec.life else None)
-        self._logs, views, settings = DeviceLogs(), None, ""
+        self._logs, self._losses = DeviceLogs(), Losses()
         if cache:
             self._logs = LogArchive(store := open_store(cache), data.store_mb * 1e6)
             if data.target:
                 store.expect_labels([data.target, *aliases_of(data.aliases, data.target)])
-            views, settings = cache / "views", _settings(data, spec)
+        self._events = TopicEvents(self._logs.store if spec.life else None, data)
+        self._open_view()
+
+    def _open_view(self) -> None:
+        spec, data, cache = self._spec, self._spec.data, self._cache
+        views, settings = (cache / "views", _settings(data, spec)) if cache else (None, "")
         try:
             self._rows = RowCache(views, settings, len(data.channels), spec.span)
         except (sqlite3.Error, OSError) as error:
             raise disk_error(cache, error) from None
+        if path := self._rows.started_afresh:
+            text = f"{path} was damaged. It is only a cache, and is built again from the readings."
+            self._losses.add("view", Code.FILE_REBUILT, text)
         bound = _bound(spec) if cache else math.inf
         self._intake = RowIntake(self._rows, data, spec.target, self._labels, bound)
         self._splicer = Splicer(self._rows, self._labels, data)
-        self._events = TopicEvents(self._logs.store if spec.life else None, data)
         self._adopt([])
         self._listed = -1, -1, -1
         """The versions of the rows and of the labels that the windows were listed from."""
@@ -109,17 +117,15 @@ class Dataset:
         files = (
             sort_files(self._path, data, self._cache) if self._path else DeviceFiles({}, {}, [], {})
         )
+        if self._logs.store:
+            self._logs.store.verify()
+        losses = self.losses
         try:
-            self._take_in(files)
-        except (sqlite3.Error, OSError, CoveyError) as error:
-            # Rows may have moved, so the windows are listed again from those that were committed.
-            with contextlib.suppress(sqlite3.Error, CoveyError):
-                self._rows.reload()
-                self._list_windows()
-            raise (
-                error if isinstance(error, CoveyError) else disk_error(self._cache, error)
-            ) from None
-        self._list_windows()
+            self._catch_up(files)
+        except CoveyError:
+            if not self._rows.damaged and self.losses == losses:
+                raise
+            self._catch_up(files)  # With a new view, or with the store that was salvaged.
         removed = self._logs.store.dropped if self._logs.store else DroppedRows()
         unused = sum(source.dropped for source in self._rows.sources.values())
         self.dropped = msgspec.structs.replace(removed, unused=unused)
@@ -127,6 +133,11 @@ class Dataset:
         sources = [source for source in self._rows.sources.values() if source.rows]
         self.conventions = agree([s.conventions for s in sources], [s.rows for s in sources])
         return self._digest != digest
+
+    @property
+    def losses(self) -> tuple[Fault, ...]:
+        """What damage to the store or a cache has cost, even if there is nothing to train on."""
+        return (self._logs.store.losses.faults if self._logs.store else ()) + self._losses.faults
 
     def give_labels(self, ranges: tuple[LabelRange, ...]) -> None:
         """Those from the centre, which count from the next `refresh`."""
@@ -239,6 +250,23 @@ class Dataset:
         self._rows.close()
         self._logs = DeviceLogs()
 
+    def _catch_up(self, files: DeviceFiles) -> None:
+        if self._rows.damaged:
+            self._rows.close()
+            self._open_view()
+        try:
+            self._take_in(files)
+        except (sqlite3.Error, OSError, CoveyError) as error:
+            self._rows.damaged |= isinstance(error, sqlite3.Error) and is_damage(error)
+            # Rows may have moved, so the windows are listed again from those that were committed.
+            with contextlib.suppress(*READ_ERRORS, CoveyError):
+                self._rows.reload()
+                self._list_windows()
+            raise (
+                error if isinstance(error, CoveyError) else disk_error(self._cache, error)
+            ) from None
+        self._list_windows()
+
     def _take_in(self, files: DeviceFiles) -> None:
         logs, intake, labels = self._logs, self._intake, self._labels
         if self._path:
@@ -325,6 +353,7 @@ class Dataset:
         notes += filter(None, [*self._life_notes, self.dropped.text])
         notes += [_FAULTY] * bool(self._faulty)
         notes += [
+            *(each.detail for each in self.losses if each.detail),
             *self._logs.notes,
             *(error.one_line for error in self._labels.on_disk.errors.values()),
         ]

@@ -1,7 +1,9 @@
 """What the store of readings and its caches share: their SQLite files, and what goes when full."""
 
 import json
+import os
 import sqlite3
+import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -13,8 +15,15 @@ from covey.errors import CoveyError
 
 Item = TypeVar("Item")
 
-DAMAGE = sqlite3.DatabaseError, ValueError, msgspec.DecodeError
-"""What reading a damaged file raises. Catch `OperationalError` first: that is the disk's fault."""
+READ_ERRORS = sqlite3.Error, ValueError, TypeError, LookupError, msgspec.DecodeError
+"""What reading one of these files may raise. `is_damage` tells the file's fault from the disk's."""
+# A schema with zeros in it can still parse, and then lacks a table, a column or an index.
+_DAMAGE_CODES = (
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_CONSTRAINT,
+)
 
 LABELLED = "\0"
 """Stands for a class in rows that have a numeric target, or labels that are not at hand."""
@@ -24,7 +33,6 @@ _PRAGMAS = (
     # Auto-vacuum keeps a page map, with which a read jumps straight to the middle of a blob.
     "auto_vacuum = INCREMENTAL",
     "journal_mode = WAL",
-    "synchronous = NORMAL",
     "cache_size = -256",
     "journal_size_limit = 4194304",
     "secure_delete = FAST",
@@ -49,16 +57,54 @@ class DroppedRows(msgspec.Struct, frozen=True):
         return lost and f"its store of readings is full: {lost}. To keep more, raise data.store_mb."
 
 
-def connect(path: Path, exclusive: bool = False) -> sqlite3.Connection:
-    """An `exclusive` connection is refused at once while there is another to the same file."""
+class DamageError(sqlite3.DatabaseError):
+    """Raised for damage that SQLite reads without an error of its own."""
+
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+
+
+def is_damage(error: Exception) -> bool:
+    if not isinstance(error, sqlite3.Error):
+        return isinstance(error, READ_ERRORS)
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES
+
+
+def check_structure(db: sqlite3.Connection) -> None:
+    """It reads the whole file."""
+    if (found := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise DamageError(found)
+
+
+def unpacked(packed: bytes) -> bytes:
+    try:
+        return zlib.decompress(packed, wbits=31)  # Unlike `gzip`, it takes no zeros for padding.
+    except (zlib.error, TypeError):
+        raise DamageError("a chunk is not as it was written") from None
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def connect(path: Path, cache: bool = False) -> sqlite3.Connection:
+    """A commit is on the disk when it returns, unless the file is only a `cache`.
+
+    A connection to a cache is refused at once while there is another.
+    """
+    own = ("locking_mode = EXCLUSIVE", "synchronous = NORMAL") if cache else ("synchronous = FULL",)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         path.touch(0o600)  # It holds raw readings.
-    db = sqlite3.connect(path, timeout=0 if exclusive else 5, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=0 if cache else 5, check_same_thread=False)
+    db.text_factory = bytes.decode  # The default's error for damaged text has no code.
     try:
-        for pragma in (*["locking_mode = EXCLUSIVE"] * exclusive, *_PRAGMAS):
+        for pragma in (*own, *_PRAGMAS):
             db.execute(f"PRAGMA {pragma}")
-    except sqlite3.Error:
+    except READ_ERRORS:
         db.close()
         raise
     return db

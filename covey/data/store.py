@@ -1,7 +1,8 @@
 """A device's one store of readings: its logs and payloads, byte for byte, compressed in SQLite.
 
 Nothing here is parsed, so no setting of a job can change it. A source is one log, or the payloads
-of one run of the agent, and is kept in numbered chunks. Every change is one transaction.
+of one run of the agent, and is kept in numbered chunks. Every change is one transaction, and is
+on the disk when it returns. A damaged file is replaced by what can be read of it.
 """
 
 import contextlib
@@ -13,25 +14,31 @@ import sqlite3
 import threading
 import time
 import weakref
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from covey.data.disk import (
-    DAMAGE,
     LABELLED,
+    READ_ERRORS,
+    DamageError,
     DroppedRows,
+    check_structure,
     connect,
     disk_error,
     eviction_order,
     from_json,
+    is_damage,
+    sync_folder,
     to_json,
+    unpacked,
 )
-from covey.data.salvage import readable_rows, set_aside
+from covey.data.salvage import copy_readable, mend_first_page, move, name_aside
 from covey.data.sources import TOPIC, CopyPoint, StoredChunk, StoredSource
-from covey.errors import InputError
+from covey.data.tally import Holdings, StoreTally
+from covey.errors import CoveyError, InputError
+from covey.faults import Code
 from covey.job.data import Data
 from covey.logs.files import Fingerprint, Stamp
 from covey.logs.sparkplug import is_birth
@@ -43,7 +50,7 @@ CHUNK_BYTES = 1 << 17
 SCRATCH = "scratch"
 """A folder in the store's for temporary files."""
 
-_FILE = "readings.db"
+_FILE, _SALVAGING, _TALLY = "readings.db", "salvaging-readings.db", "readings.tally"
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value REAL);
 CREATE TABLE IF NOT EXISTS sources (id INTEGER PRIMARY KEY, record TEXT);
@@ -102,21 +109,41 @@ class ReadingStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.notes: list[str] = []
-        """Damage that was found."""
+        self._tally = StoreTally(folder / _TALLY)
+        self.losses = self._tally.losses
         self._has_label = re.compile(rb"(?!)")
         self._lock = threading.RLock()
         self._limits: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        self._db = sqlite3.connect(":memory:", check_same_thread=False)
+        self._sources: dict[int, StoredSource] = {}
+        self._verified = self._damaged = False
         try:
-            self._open()
-        except sqlite3.OperationalError:
-            raise
-        except DAMAGE:
-            self._salvage([])
+            self._open_as_it_was_left()
+        except READ_ERRORS as error:
+            if not is_damage(error):
+                raise
+            self._salvage()
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         self._migrate()
         self._topic = StoredSource(new_id(), TOPIC, kind="payloads")
         """This run's payloads. It is saved with the first of them."""
+
+    def _open_as_it_was_left(self) -> None:
+        path, tally = self.folder / _FILE, self._tally
+        emptied = tally.path.exists() and not (path.exists() and path.stat().st_size)
+        if emptied or (self.folder / _SALVAGING).exists():
+            raise DamageError
+        self._open()
+        if tally.held.serial > (held := self._holdings()).serial:
+            tally.note_damage(f"{path} was damaged, and lacks its last writes", held)
+        elif not tally.sound:
+            if "tallied" in self._facts:
+                text = f"{tally.path} was damaged or missing, and is written again"
+                self.losses.add(_TALLY, Code.FILE_REBUILT, text)
+            tally.start(held)
+            sync_folder(self.folder.parent)
+        self._set("tallied", 1)
+        self._db.commit()
 
     def _open(self) -> None:
         self._db = db = connect(self.folder / _FILE)
@@ -130,24 +157,50 @@ class ReadingStore:
             db.executescript(_SCHEMA)
         self._load()
 
-    def _salvage(self, known: list[StoredSource]) -> None:
-        """Go on in a new file, with the `known` sources and all that can be read of the old."""
-        damaged = set_aside(self.folder / _FILE)
-        self.notes.append(f"{_FILE} was damaged, and is now {damaged}. What could be read is kept.")
+    def _salvage(self) -> None:
+        """Go on in a new file, with all that can be read of the old. It may be cut short."""
+        path, old, known = self.folder / _FILE, self.folder / _SALVAGING, self.sources()
+        self._db.close()
+        if old.exists():
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{path}{suffix}").unlink(missing_ok=True)
+        else:
+            move(path, old)
+        mend_first_page(old, _SCHEMA)
         self._open()
-        for _, record in readable_rows(damaged, "sources"):
-            with contextlib.suppress(*DAMAGE, TypeError):
-                self._save(from_json(record, StoredSource))
-        for source in [*self.sources(), *known]:
-            source.copied, source.resume = None, CopyPoint()  # Its file may have what was lost.
-            self._save(source)
-        for table in ("facts", "labelled", "chunks"):
-            for row in readable_rows(damaged, table):
-                if table == "facts" or row[table == "chunks"] in self._sources:
-                    self._db.execute(f"REPLACE INTO {table} VALUES (?{',?' * len(row[1:])})", row)
-        self._db.commit()
+        copy_readable(old, self._db, known)
         self._load()
-        self._topic = StoredSource(new_id(), TOPIC, kind="payloads")
+        self._topic, aside = StoredSource(new_id(), TOPIC, kind="payloads"), name_aside(path)
+        self._tally.note_damage(f"{path} was damaged, and is now {aside}", self._holdings())
+        move(old, aside)
+        self._verified, self._damaged = True, False
+
+    def _holdings(self) -> Holdings:
+        serial = self._db.execute("SELECT max(seq) FROM sqlite_sequence").fetchone()[0]
+        only_here = (s for s in self._sources.values() if s.kind != "log" or not s.present)
+        return Holdings(serial or 0, sum(c.lines for s in only_here for c in self.chunks(s)))
+
+    def keep_tally(self) -> None:
+        """After some writes. If damage undoes them, the next start then knows it."""
+        with self._transaction(), contextlib.suppress(OSError):
+            self._tally.update(self._holdings())
+
+    def verify(self) -> None:
+        """Read all of it, once, so that damage is found while the logs can still mend it."""
+        if self._verified:
+            return
+        try:
+            with self._transaction():
+                check_structure(self._db)
+                if {*self._chunks} - {*self._sources}:
+                    raise DamageError
+            for source in self.sources():
+                for chunk in self.chunks(source):
+                    self.read(chunk)
+        except CoveyError:
+            if not self._verified:
+                raise
+        self._verified = True
 
     def _load(self) -> None:
         records = self._db.execute("SELECT id, record FROM sources ORDER BY id")
@@ -166,16 +219,21 @@ class ReadingStore:
     def _transaction(self) -> Iterator[None]:
         with self._lock:
             try:
+                if self._damaged:  # There was no room to salvage it when that was found.
+                    self._salvage()
+            except (sqlite3.Error, OSError) as error:
+                raise disk_error(self.folder, error) from None
+            try:
                 yield
                 self._db.commit()
             except sqlite3.Error as error:
-                with contextlib.suppress(sqlite3.Error):
+                with contextlib.suppress(*READ_ERRORS):
                     self._db.rollback()
                     self._load()
-                if type(error) is sqlite3.DatabaseError:  # Its subclasses are not damage.
+                if is_damage(error):
+                    self._damaged = True
                     with contextlib.suppress(sqlite3.Error, OSError):
-                        self._db.close()
-                        self._salvage(self.sources())
+                        self._salvage()
                 raise disk_error(self.folder, error) from None
 
     def sources(self) -> list[StoredSource]:
@@ -199,11 +257,9 @@ class ReadingStore:
         return found[0] if found else b""
 
     def read(self, chunk: StoredChunk) -> bytes:
-        """A chunk's content. Empty if it has been removed, or the disk has damaged it."""
-        try:
-            return gzip.decompress(self.packed(chunk))
-        except (zlib.error, EOFError, gzip.BadGzipFile):
-            return b""
+        """A chunk's content. Empty if it has been removed."""
+        with self._transaction():
+            return unpacked(packed) if (packed := self.packed(chunk)) != b"" else b""
 
     def payloads(self, chunk: StoredChunk) -> list[Payload]:
         content = self.read(chunk)
@@ -276,6 +332,8 @@ class ReadingStore:
             # A view knows which readings are of rare classes, so it has the first go at shrinking.
             if self.size > self.limit * _SLACK:
                 self.shrink(lambda chunk: ())
+        with contextlib.suppress(CoveyError):  # They are stored, and must not be again.
+            self.keep_tally()
 
     def _keep_birth(self, birth: Payload) -> None:
         """A second copy, which outlasts its chunk and this run of the agent."""
@@ -397,20 +455,31 @@ class ReadingStore:
     def _migrate(self) -> None:
         """Take in an earlier store in one transaction, which also notes that it has been."""
         if migrate_rows.has_rows(self.folder) and not self._facts.get("migrated"):
-            self._db.execute("PRAGMA synchronous = FULL")  # The only other copy goes next.
             with self._transaction():
-                try:
-                    for source in migrate_rows.read_sources(self.folder):
-                        self._add_migrated(source)
-                except migrate_rows.DamagedRowsError as error:
-                    self.notes.append(f"{self.folder}: {error}, so some of its rows are left out")
+                outcome = 1 if self._take_in_rows() else 2.0
                 self._set("limit", max(self.limit, self.size))
-                self._set("migrated", 2 if self.notes else 1)
-            self._db.execute("PRAGMA synchronous = NORMAL")
-        if outcome := self._facts.get("migrated"):
+                self._set("migrated", outcome)
+        if outcome := self._facts.get("migrated", 0):
             migrate_rows.remove_rows(self.folder, keep_as=".damaged" if outcome == 2 else None)
             with self._transaction():
                 self._set("migrated", 0)
+
+    def _take_in_rows(self) -> bool:
+        """Returns whether the earlier store was sound."""
+        path = self.folder / "rows.db"
+        try:
+            if not path.stat().st_size:
+                raise DamageError
+            for source in migrate_rows.read_sources(self.folder):
+                self._add_migrated(source)
+        except (migrate_rows.DamagedRowsError, sqlite3.Error) as error:
+            if isinstance(error, sqlite3.Error) and not is_damage(error):
+                raise
+            kept = sum(chunk.lines for each in self._chunks.values() for chunk in each)
+            text = f"{path} is damaged. Only {kept:,} of its rows are kept, and the logs on disk."
+            self.losses.add(path.name, Code.STORE_DAMAGED, text)
+            return False
+        return True
 
     def _add_migrated(self, old: migrate_rows.MigratedSource) -> None:
         source = StoredSource(new_id(), old.name, present=old.present, kind="rows")

@@ -83,10 +83,10 @@ class ClipDataset(Dataset):
             return error
 
     def _list(self) -> None:
-        spec, decoder, kept = self._spec, self._decoder, self._table.features
+        spec, decoder, last = self._spec, self._decoder, self._table
         clips = [each for each in self._known.values() if isinstance(each, ClipFile)]
         self._table = table = ClipTable(decoder, clips, self._cache)
-        table.features = kept
+        table.features, table.losses = last.features, last.losses
         counts = np.array([decoder.window_count(each.rows) for each in clips], np.int64)
         ends = counts.cumsum()
         chosen = np.arange(0, counts.sum(), max(1, math.ceil(counts.sum() / MOST_WINDOWS)))
@@ -108,6 +108,10 @@ class ClipDataset(Dataset):
         targets = None if windows.targets is None else windows.targets.tobytes()
         used = [(clips[at], count) for at, count in self._counts.items()]
         self._examples = used, windows.classes, targets, self.notes
+
+    @property
+    def losses(self) -> tuple[Fault, ...]:
+        return self._table.losses.faults
 
     @property
     def _errors(self) -> list[InputError]:

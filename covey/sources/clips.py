@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.data import WindowBatch, Windows
+from covey.data.losses import Losses
 from covey.errors import InputError
 from covey.job.data import Data
 from covey.logs.files import Stamp
@@ -99,6 +100,7 @@ class ClipTable:
         self.firsts = np.cumsum([0, *(max(x.rows, decoder.data.window) + 2 for x in clips)])
         self.features: dict[bytes, dict[int, np.ndarray]] = {}
         """What `covey.sources.features` keeps: by trunk, and then by clip."""
+        self.losses = Losses()
 
     def homes(self, starts: np.ndarray) -> list[int]:
         return list((self.firsts.searchsorted(starts, "right") - 1).tolist())

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import zlib
 
 import numpy as np
 
 from covey.data import Windows
+from covey.faults import Code
 from covey.predictor import Predictor
 from covey.revision import Revision
 from covey.sources.clips import ClipFile, ClipTable
@@ -32,7 +34,8 @@ class _Features:
     def __init__(self, table: ClipTable, revision: Revision) -> None:
         assert revision.trunk is not None
         self._table, self._trunk, self._id = table, revision.trunk, revision.trunk_id
-        self._record = np.dtype([("key", "<u8"), ("values", "<f4", (revision.trunk.features, 1))])
+        values = "values", "<f4", (revision.trunk.features, 1)
+        self._record = np.dtype([("key", "<u8"), ("crc", "<u4"), values])
         self._file = table.cache and table.cache / "views" / f"{self._id.hex()}.features"
 
     def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
@@ -48,15 +51,19 @@ class _Features:
         )
 
     def _stored(self) -> dict[int, np.ndarray]:
-        """The file is written anew if it is torn, or mostly of images that have gone."""
-        content = (read_file(self._file) if self._file else None) or b""
+        """The file is written anew if it is damaged, or mostly of images that have gone."""
+        content = read_file(self._file) if self._file else None
+        if self._file is None or content is None:
+            return {}
         records = np.frombuffer(content, self._record, len(content) // self._record.itemsize)
-        kept = records[
-            np.isin(records["key"], np.array([*map(_key, self._table.clips)], np.uint64))
-        ]
-        if self._file and (records.nbytes < len(content) or 2 * len(kept) < len(records)):
+        sound = records[[zlib.crc32(each["values"]) == each["crc"] for each in records]]
+        kept = sound[np.isin(sound["key"], np.array([*map(_key, self._table.clips)], np.uint64))]
+        if damaged := not content or sound.nbytes < len(content):
+            text = f"{self._file} was damaged. It is only a cache, and is built again."
+            self._table.losses.add("features", Code.FILE_REBUILT, text)
+        if damaged or 2 * len(kept) < len(records):
             with contextlib.suppress(OSError):
-                write_atomically(self._file, kept.tobytes())
+                write_atomically(self._file, kept.tobytes()) if len(kept) else self._file.unlink()
         return dict(zip(kept["key"].tolist(), kept["values"], strict=True))
 
     def _run_trunk(self, known: dict[int, np.ndarray]) -> None:
@@ -69,4 +76,6 @@ class _Features:
                     with contextlib.suppress(OSError):  # It is only a cache.
                         self._file.parent.mkdir(parents=True, exist_ok=True)
                         with self._file.open("ab") as file:
-                            file.write(np.array((key, known[key]), self._record).tobytes())
+                            values = known[key].astype("<f4")
+                            record = key, zlib.crc32(values.tobytes()), values
+                            file.write(np.array(record, self._record).tobytes())

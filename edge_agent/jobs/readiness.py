@@ -98,4 +98,4 @@ class Readiness:
 def _lines_for(survey: Surveyed) -> list[str]:
     """For the device's log. A notice with no detail of its own only sums up the notes."""
     faults = filter(None, (survey.reason, *(each for each in survey.notices if each.detail)))
-    return [*map(str, faults), *survey.notes]
+    return [*dict.fromkeys([*map(str, faults), *survey.notes])]

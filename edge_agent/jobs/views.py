@@ -11,6 +11,7 @@ from covey.data.rows import ExampleSpec
 from covey.data.view import thinned
 from covey.datasets import example_spec
 from covey.errors import CoveyError
+from covey.faults import Fault
 from covey.job import Job
 from covey.revision import Revision
 from covey.tasks import task_of
@@ -75,6 +76,10 @@ class Datasets:
         if new:
             known[1].refresh()
         return known[1]
+
+    @property
+    def losses(self) -> tuple[Fault, ...]:
+        return tuple(dict.fromkeys(x for _, dataset in self._opened for x in dataset.losses))
 
     def close(self) -> None:
         while self._opened:

@@ -101,7 +101,8 @@ class Worker:
             case Survey():
                 served = work.served.data.channels if work.served else ()
                 lacks = lacking(reason, work.job.data.channels, served)
-                failed = Surveyed(work.job, None, reason, notices=(lacks,) if lacks else ())
+                notices = self._datasets.losses + ((lacks,) if lacks else ())
+                failed = Surveyed(work.job, None, reason, notices=notices)
                 return (
                     self._with_unknown(failed, work)
                     if reason.code is Code.NO_KNOWN_CLASS
@@ -131,7 +132,7 @@ class Worker:
         else:
             summary = last[1]
         self._surveyed, reason, notes = ((job.data, work.profiling), summary), None, dataset.notes
-        notices = dataset.notices
+        notices = self._datasets.losses + dataset.notices
         if lost := dataset.windowless:
             notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
         if revision is not None:

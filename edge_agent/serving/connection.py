@@ -8,6 +8,7 @@ import contextlib
 import queue
 import random
 import secrets
+import select
 import socket
 import ssl
 import threading
@@ -21,12 +22,13 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 
 from covey.backoff import backoff
 from covey.errors import CoveyError
+from edge_agent.serving.inflow import FloodWatch, PacketLimit
 from edge_agent.serving.places import Topic
 
 _KEEPALIVE = 30
 _HANDSHAKE_SECONDS = 10.0
 _STABLE_SECONDS = 10.0
-_MAX_EVENTS = 5000
+_MAX_EVENTS, _MAX_EVENT_BYTES = 5000, 2 << 20
 _IN_FLIGHT = 200
 _BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
 
@@ -53,6 +55,10 @@ class Message:
     payload: bytes
     retained: bool
     """The broker had kept it from before the subscription, for who knows how long."""
+    dropped: int = 0
+    """How many the broker is known to have dropped just before it."""
+    flooded: bool = False
+    """Whether so many have come with no pause that the broker may be dropping some."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +87,7 @@ class Connection:
         self._topic, self._protocols, self._wake = topic, protocols, wake
         self._events: queue.Queue[Event] = queue.Queue(_MAX_EVENTS)
         self._woken = self._up = False
+        self._flood, self._queued_bytes = FloodWatch(), 0
         self._refusal, self._check_dates = "", True
         self._closing = threading.Event()
         self._client: mqtt.Client | None = None
@@ -136,6 +143,9 @@ class Connection:
         except (OSError, CoveyError) as error:
             return getattr(error, "strerror", None) or str(error), False
         give_up, cause = time.monotonic() + _HANDSHAKE_SECONDS, "it closed the connection"
+        self._flood = FloodWatch()
+        # paho has no public way to limit a packet.
+        client._sock_recv = PacketLimit(client._sock_recv).receive  # type: ignore[method-assign,assignment]
         try:
             while not (client.loop() or self._refusal):
                 if not self._up and (time.monotonic() > give_up or self._closing.is_set()):
@@ -187,8 +197,15 @@ class Connection:
         self._put(Up(client, room))
 
     def _on_message(self, message: mqtt.MQTTMessage) -> None:
+        opened = self._client and self._client.socket()
+        dropped, payload = self._flood.dropped_before(message.mid), bytes(message.payload)
+        flooded = self._flood.is_flooded(bool(opened and select.select([opened], [], [], 0)[0]))
+        while self._queued_bytes > _MAX_EVENT_BYTES and not self._events.empty():
+            if self._closing.wait(0.002):
+                return
+        self._queued_bytes = len(payload) + (0 if self._events.empty() else self._queued_bytes)
         with contextlib.suppress(UnicodeDecodeError):
-            self._put(Message(message.topic, bytes(message.payload), bool(message.retain)))
+            self._put(Message(message.topic, payload, bool(message.retain), dropped, flooded))
 
 
 def subscribe(topic: Topic, wake: Callable[[], None]) -> Connection:

@@ -1,6 +1,5 @@
 """Live sound from a pipe: WAV as `arecord` writes it, or raw 16-bit samples."""
 
-import contextlib
 import io
 import math
 import queue
@@ -16,13 +15,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from covey.data import WindowBatch
+from covey.data.losses import Losses
 from covey.errors import InputError
 from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 from covey.sources import source_of
 from covey.sources.clips import batches_of
 from covey.sources.sound import MOST_CHANNELS, RATES, SoundDecoder, mixed, resampled
-from covey.state.files import write_atomically
+from edge_agent.serving.clip_store import ClipStore
 from edge_agent.serving.places import Pipe
 
 _READ_SECONDS, _MOST_WAITING = 0.25, 240
@@ -46,8 +46,8 @@ class Samples(NamedTuple):
 class PcmPipe:
     """A thread reads it, and keeps some clips to train on: the first ten minutes, then a 60th."""
 
-    def __init__(self, pipe: Pipe, folder: Path, wake: Callable[[], None]) -> None:
-        self._pipe, self._folder, self._wake = pipe, folder, wake
+    def __init__(self, pipe: Pipe, folder: Path, wake: Callable[[], None], losses: Losses) -> None:
+        self._pipe, self._clips, self._wake = pipe, ClipStore(folder, losses), wake
         self._waiting: queue.Queue[Samples] = queue.Queue(_MOST_WAITING)
         self._clip: list[np.ndarray] = []
         self._clip_at = 0.0
@@ -101,14 +101,8 @@ class PcmPipe:
             clip.writeframes(
                 (np.nan_to_num(frames) * 2**15).clip(-(2**15), 2**15 - 1).astype("<i2").tobytes()
             )
-        with contextlib.suppress(OSError):  # Scoring goes on while the disk fails.
-            self._folder.mkdir(parents=True, exist_ok=True)
-            kept = sorted(self._folder.glob("[0-9]*.wav"))
-            number = int(kept[-1].stem) + 1 if kept else 0
-            write_atomically(self._folder / f"{number:09}.wav", content.getvalue())
-            for old in kept[: max(0, len(kept) + 1 - int(self.limit // content.tell()))]:
-                old.unlink()
-            self._clip_at = time.monotonic() + _CLIPS_APART * (number + 1 >= _FIRST_CLIPS)
+        kept = self._clips.add(content.getvalue(), self.limit)
+        self._clip_at = time.monotonic() + _CLIPS_APART * (kept >= _FIRST_CLIPS)
 
 
 def _header(file: BinaryIO) -> tuple[int, int, tuple[int, int]]:

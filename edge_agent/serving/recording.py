@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from covey.commands.log import log_notice
 from covey.data import Dataset, Payload, ReadingStore, Windows, open_store
+from covey.data.losses import Losses
 from covey.datasets import example_spec
 from covey.errors import CoveyError
-from covey.events import Notice
+from covey.faults import Code
 from covey.job import Job
 from covey.job.data import Data
 from covey.sources import source_of
@@ -28,6 +28,7 @@ class PayloadQueue:
     """Payloads that wait for the disk. If it fails for long, the oldest are lost."""
 
     def __init__(self) -> None:
+        self.losses = Losses()
         self._waiting: deque[Payload] = deque()
         self._bytes, self._lock = 0, threading.Lock()
         self.filling = threading.Event()
@@ -41,8 +42,11 @@ class PayloadQueue:
             else:
                 self._waiting += payloads
             self._bytes += sum(payload.memory_bytes for payload in payloads)
+            count = len(self._waiting)
             while self._bytes > MAX_WAITING_BYTES:
                 self._bytes -= self._waiting.popleft().memory_bytes
+            if unkept := count - len(self._waiting):
+                self.losses.add("keeping live readings", Code.PAYLOADS_UNKEPT, count=unkept)
             if 4 * self._bytes > MAX_WAITING_BYTES:
                 self.filling.set()
 
@@ -66,6 +70,7 @@ class Recording:
         """`before_refresh` is shown a dataset's training windows before any new ones come in."""
         self.logs, self.folder, self.before_refresh = logs, folder, before_refresh
         self.inbox = PayloadQueue()
+        self.losses = self.inbox.losses
         self._store: ReadingStore | None = None
         self._saving, self._closing = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="recording", daemon=True)
@@ -105,25 +110,25 @@ class Recording:
         if self._thread.is_alive():
             self._thread.join(5)
         else:
-            self._try_to_save("")
+            self._try_to_save()
         self._store = None
 
     def _run(self) -> None:
-        fault, last = "", False
+        saved, last = True, False
         while not last:
             if not self._closing.is_set():
-                (self._closing if fault else self.inbox.filling).wait(SAVE_SECONDS)
+                (self.inbox.filling if saved else self._closing).wait(SAVE_SECONDS)
             last = self._closing.is_set()
-            fault = self._try_to_save(fault)
+            saved = self._try_to_save()
 
-    def _try_to_save(self, known_fault: str) -> str:
+    def _try_to_save(self) -> bool:
         try:
             self.save()
         except CoveyError as error:
-            if error.one_line != known_fault:
-                log_notice(Notice(f"live readings: {error.one_line}", True))
-            return error.one_line
-        return ""
+            self.losses.add("storing live readings", Code.DISK, error.one_line)
+            return False
+        self.losses.end("storing live readings")
+        return True
 
 
 class _LiveDataset:
@@ -137,7 +142,10 @@ class _LiveDataset:
 
     def refresh(self) -> bool:
         self._recording.before_refresh(self._data, self._dataset.train)
-        self._recording.save()
+        try:
+            self._recording.save()
+        except CoveyError:
+            self._recording.save()  # Damage that the first try met has been mended.
         changed = self._dataset.refresh()
         self._dataset.check()
         return changed

@@ -13,13 +13,14 @@ import msgspec
 
 from covey.data import Windows
 from covey.data.ahead import LiveInputs
+from covey.data.losses import Losses
 from covey.datasets import has_range
 from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data, merged_aliases
 from covey.job.tasks import EventSettings
-from covey.state.files import write_atomically
 from edge_agent.serving.drift import Usual, usual_in
 from edge_agent.serving.events import EventWatch
+from edge_agent.serving.kept_file import KeptFile
 from edge_agent.serving.scorer import Health, RecentPredictions, Scorer, ServedModel
 from edge_agent.serving.sources import LiveSource
 
@@ -35,10 +36,13 @@ class ServedJob:
         model: ServedModel,
         source: LiveSource,
         folder: Path,
+        losses: Losses,
         logs: Path | None = None,
         events: EventWatch | None = None,
     ) -> None:
-        self.name, self.model, self.source, self._folder = name, model, source, folder
+        self.name, self.model, self.source = name, model, source
+        cost = "what is usual is learned again, from the windows that it has now"
+        self._file = KeptFile(folder / _USUAL_FILE, losses, cost)
         self._logs, self.events = logs, events
         self._ahead = LiveInputs(logs, model.job.data, model.job.forecast)
         self.settings: EventSettings | None = None
@@ -53,8 +57,8 @@ class ServedJob:
         self._usual: Usual | None = None
         self._scorer: Scorer | None = None
         self._current = model
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._usual = msgspec.json.decode((folder / _USUAL_FILE).read_bytes(), type=Usual)
+        with contextlib.suppress(msgspec.DecodeError):
+            self._usual = msgspec.json.decode(self._file.read(), type=Usual)
 
     def learn_usual(self, data: Data, windows: Windows) -> None:
         """Called by the training thread, with the windows of any of its datasets."""
@@ -63,8 +67,8 @@ class ServedJob:
             return
         if usual is None or usual.release != model.release:
             self._usual = usual_in(windows, model.profile, model.release)
-            with contextlib.suppress(OSError):
-                write_atomically(self._folder / _USUAL_FILE, msgspec.json.encode(self._usual))
+        if self._usual is not usual or self._file.unsaved:
+            self._file.write(msgspec.json.encode(self._usual))
 
     def take_up_model(self) -> None:
         """Before the next readings are taken in, as a source that starts afresh looks back."""

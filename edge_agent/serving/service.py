@@ -13,6 +13,7 @@ from covey.commands.log import log_notice
 from covey.data import Windows
 from covey.errors import CoveyError
 from covey.events import Notice
+from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 from covey.job.tasks import EventSettings
 from covey.live_score import Predicted
@@ -43,9 +44,14 @@ class Service:
         self._device, self._shares_events = device, places.shares_events
         self._logs, self._files, self._agent, self._reactor = places.logs, files, agent, Reactor()
         self.recording = Recording(places.logs, state / "logs", self._learn_usual)
+        self._losses = losses = self.recording.losses
+        self._lost: dict[str, Fault] = {}
+        """The `_losses`, as of the last turn."""
         self._sink, self._topic = self._sink_for(places.predictions), self._sensors_for(places)
         watches = places.events or places.shares_events
-        self._events = EventOutbox(state, self._sink_for(places.events, True)) if watches else None
+        self._events = (
+            EventOutbox(state, self._sink_for(places.events, True), losses) if watches else None
+        )
         self._jobs: dict[int, ServedJob] = {}
         self._said: dict[str, str] = {}
         self._error: Exception | None = None
@@ -71,7 +77,8 @@ class Service:
     def _sensors_for(self, places: Places) -> Subscription | PcmPipe | None:
         own = [each.name for each in (places.predictions, places.events) if isinstance(each, Topic)]
         if isinstance(places.sensors, Pipe):
-            return PcmPipe(places.sensors, self.recording.folder / RECORDED, self._reactor.wake)
+            folder = self.recording.folder / RECORDED
+            return PcmPipe(places.sensors, folder, self._reactor.wake, self._losses)
         topic = places.sensors
         return Subscription(topic, self._reactor, self.recording, own) if topic else None
 
@@ -81,7 +88,7 @@ class Service:
         if self._topic:
             return TopicSource(self._topic)
         assert self._logs is not None
-        return FileSource(self._logs, folder / _MARK_FILE, self._reactor.now)
+        return FileSource(self._logs, folder / _MARK_FILE, self._reactor.now, self._losses)
 
     def __enter__(self) -> "Service":
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -111,7 +118,7 @@ class Service:
                 else None
             )
             self._jobs[job] = ServedJob(
-                name, model, self._source_in(home), home, self._logs, events
+                name, model, self._source_in(home), home, self._losses, self._logs, events
             )
         self._reactor.wake()
 
@@ -125,7 +132,8 @@ class Service:
             served.settings = settings
 
     def health(self, job: int) -> Health:
-        return served.health if (served := self._jobs.get(job)) else Health()
+        own = served.health if (served := self._jobs.get(job)) else Health()
+        return replace(own, notices=(*own.notices, *self._lost.values()))
 
     def predicted(self, job: int) -> Predicted:
         if (served := self._jobs.get(job)) is None:
@@ -161,6 +169,7 @@ class Service:
         if topic:
             topic.poll(now, any(each.faulty for each in jobs))
             self._say("live readings", topic.fault, "they can be read again")
+        self._say_losses()
         behind = bool(sink and sink.behind)
         scored = [each.score(now, wanted=bool(sink), hold_back=behind) for each in jobs]
         if sink:
@@ -190,7 +199,23 @@ class Service:
                 served.health = health
                 self._agent.wake()
 
+    def _say_losses(self) -> None:
+        """A count that grows is said again only with each further digit."""
+        before, self._lost = self._lost, self._losses.by_subject
+        for subject in before | self._lost:
+            last, fault = before.get(subject), self._lost.get(subject)
+            if _gist(last) != _gist(fault):
+                if fault:
+                    log_notice(Notice(str(fault), True))
+                elif last and last.code is Code.DISK:
+                    log_notice(Notice(f"{subject} works again"))
+                self._agent.wake()
+
     def _say(self, subject: str, trouble: object, relief: str) -> None:
         if (text := str(trouble or "")) != self._said.get(subject, ""):
             self._said[subject] = text
             log_notice(Notice(f"{subject}: {trouble or relief}", bool(trouble)))
+
+
+def _gist(fault: Fault | None) -> object:
+    return fault and (fault.code, fault.detail, len(str(fault.count)))

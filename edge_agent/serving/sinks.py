@@ -166,7 +166,7 @@ class FileSink(Sink):
         self._path, self._durable = path, durable
         self._retry_at = 0.0
         self._unfinished = b""
-        """The rest of a line that a full disk or pipe cut short."""
+        """The rest of a line that a full pipe cut short. A file is left with whole lines."""
 
     @property
     def delivered(self) -> bool:
@@ -177,23 +177,34 @@ class FileSink(Sink):
             return
         lines = b"".join(line + b"\n" for line in self.waiting)
         self.waiting.clear()
-        if rest := self._append(self._unfinished + lines):
-            first, *others = rest.splitlines()
-            self._unfinished, self._retry_at = first + b"\n", now + _RETRY_SECONDS
-            self.waiting.extend(others)
-        else:
-            self._unfinished, self.fault = b"", ""
+        self.fault, content = "", self._unfinished + lines
+        written = self._append(content)
+        torn = content[written - 1] != ord("\n") if written else bool(self._unfinished)
+        rest = content[written:].splitlines()
+        self._unfinished = rest.pop(0) + b"\n" if torn else b""
+        self.waiting += rest
+        if self.fault:
+            self._retry_at = now + _RETRY_SECONDS
 
-    def _append(self, content: bytes) -> bytes:
-        """Returns what could not be written."""
+    def _append(self, content: bytes) -> int:
+        """Returns how much of it was written."""
+        written = 0
         try:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
             descriptor = os.open(self._path, flags, 0o644)
+            before = os.fstat(descriptor)
+            is_file = stat.S_ISREG(before.st_mode)
             try:
-                while content:
-                    content = content[os.write(descriptor, content) :]
-                if self._durable and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                while written < len(content):
+                    written += os.write(descriptor, content[written:])
+                if self._durable and is_file:
                     os.fsync(descriptor)
+            except OSError:
+                if is_file and written:  # Room may be made by removing this very file.
+                    whole = 0 if self._durable else content.rfind(b"\n", 0, written) + 1
+                    os.ftruncate(descriptor, before.st_size + whole)
+                    written = whole
+                raise
             finally:
                 os.close(descriptor)
             status = self._path.lstat()
@@ -204,4 +215,4 @@ class FileSink(Sink):
                     self._path.replace(older)
         except OSError as error:
             self.fault = f"can't write to {self._path}: {error.strerror}"
-        return content
+        return written

@@ -1,25 +1,27 @@
 """Where live windows come from: a sensor topic, or the logs as they grow."""
 
-import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from covey.data import Payload, SensorFeed, WindowBatch
+from covey.data.losses import Losses
 from covey.errors import CoveyError
 from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
+from covey.logs.limits import MAX_LINE_BYTES
 from covey.reactor import Reactor
 from covey.sources import source_of
 from covey.sources.source import Follower
 from edge_agent.serving.connection import Message, subscribe
+from edge_agent.serving.kept_file import KeptFile
 from edge_agent.serving.places import Topic
 from edge_agent.serving.recording import Recording
 
 _GATHER_SECONDS = 0.02  # Reading many payloads at once costs little more than reading one.
 _POLL_SECONDS = 0.2
-_MARK_SECONDS = 2.0
+_MARK_SECONDS, _DURABLE_MARK_SECONDS = 2.0, 60.0
 _EARLIER_BYTES = 6 << 20
 """How much of the newest stored payloads is read again at a start, as `Payload.memory_bytes`."""
 
@@ -84,7 +86,7 @@ class Subscription:
     def poll(self, now: float, faulty: bool) -> None:
         """While a sensor is stuck or out of range, what is stored says that it is `faulty`."""
         for event in self._connection.poll():
-            if isinstance(event, Message) and event.topic not in self._own_topics:
+            if isinstance(event, Message) and self._is_a_reading(event):
                 self._retained |= event.retained
                 self._live |= not event.retained
                 self._gathered += [] if event.retained else [event]
@@ -93,6 +95,17 @@ class Subscription:
             self.messages = [(each.topic, each.payload) for each in self._gathered]
             self._read_at, self._gathered = now + _GATHER_SECONDS, []
             self.recording.inbox.put([Payload(*each, now, faulty) for each in self.messages])
+
+    def _is_a_reading(self, message: Message) -> bool:
+        """It also notes what was lost on the way."""
+        losses = self.recording.losses
+        if message.dropped:
+            losses.add("the sensor topic", Code.READINGS_DROPPED, count=message.dropped)
+        if message.flooded:
+            losses.add("the sensor topic's pace", Code.FLOODED)
+        if too_large := len(message.payload) > MAX_LINE_BYTES:
+            losses.add("the sensor topic's payloads", Code.PAYLOADS_TOO_LARGE, count=1)
+        return not too_large and message.topic not in self._own_topics
 
     def close(self, now: float, faulty: bool) -> None:
         self._read_at = now
@@ -151,14 +164,13 @@ class FileSource:
     After a restart it goes on from its mark, so a window may come twice but is never missed.
     """
 
-    def __init__(self, logs: Path, mark: Path, clock: Callable[[], float]) -> None:
-        self._logs, self._mark, self._clock = logs, mark, clock
+    def __init__(self, logs: Path, mark: Path, clock: Callable[[], float], losses: Losses) -> None:
+        cost = "what was logged while the agent was stopped is not scored"
+        self._logs, self._mark, self._clock = logs, KeptFile(mark, losses, cost), clock
         self._follower: Follower | None = None
         self._reading: Iterator[WindowBatch] | None = None
-        self._poll_at = self._mark_at = 0.0
-        self._marked: bytes | None = None
-        with contextlib.suppress(OSError):
-            self._marked = mark.read_bytes()
+        self._poll_at = self._mark_at = self._durable_at = 0.0
+        self._marked = self._mark.read()
         self._stopped: Fault | None = None
         self.fault = ""
 
@@ -209,10 +221,9 @@ class FileSource:
         if self._follower is None or self._reading or now < self._mark_at:
             return
         self._mark_at, position = now + _MARK_SECONDS, self._follower.save()
-        if position != self._marked:
-            # No fsync, which would wait behind training's writes. A torn mark is ignored.
-            with contextlib.suppress(OSError):
-                part = self._mark.with_name(f"{self._mark.name}.part")
-                part.write_bytes(position)
-                part.replace(self._mark)
+        if position != self._marked or self._mark.unsaved:
+            # Seldom with an fsync, which waits behind training's writes.
+            if durable := now >= self._durable_at or self._mark.unsaved:
+                self._durable_at = now + _DURABLE_MARK_SECONDS
+            self._mark.write(position, durable=durable)
             self._marked = position

@@ -70,6 +70,8 @@ class WorkerResources:
 class ScenarioDataset:
     """A device's dataset, with drift and wrong labels. It holds no windows, so it pickles small."""
 
+    losses = ()
+
     def __init__(
         self, resources: WorkerResources, index: int, drift: float, flips_labels: bool
     ) -> None:

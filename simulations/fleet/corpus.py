@@ -52,6 +52,8 @@ class DataSource:
 class FixedDataset(Dataset):
     """A simulated device's data: windows with no logs behind them, so they never change."""
 
+    losses = ()
+
     def __init__(self, source: DataSource, job: Job) -> None:
         self._source, self._spec, self.notes = source, example_spec(job), source.notes
         self.conventions, self.windowless = source.conventions, source.windowless

@@ -16,6 +16,7 @@ from log_samples import append, everything, first_values, job_for, write
 
 from covey.data import Dataset, open_store
 from covey.datasets import example_spec
+from covey.faults import Code
 
 STORED = Path(__file__).with_name("format-1")
 EXPECTED = json.loads((STORED / "windows.json").read_text())
@@ -112,11 +113,22 @@ def test_a_kill_loses_and_repeats_nothing(tmp_path, when):
     assert_as_before(view(logs, store, "classify"), "classify")
 
 
-def test_a_damaged_one_is_set_aside_and_reported(tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda old: b"not a database" * 99,
+        lambda old: b"",
+        lambda old: old[:8192] + bytes(16384) + old[24576:],
+        lambda old: old.replace(b"record TEXT", b"xxxxxx TEXT"),
+    ],
+    ids=["overwritten", "emptied", "zeros in the middle", "a column renamed"],
+)
+def test_a_damaged_one_is_set_aside_and_reported(tmp_path, damage):
     logs, store = device(tmp_path, "classify")
-    (store / "rows.db").write_bytes(b"not a database" * 99)
+    (store / "rows.db").write_bytes(damage((store / "rows.db").read_bytes()))
 
     dataset = view(logs, store, "classify")
 
     assert "rows.db is damaged" in dataset.notes[0] and (store / "rows.db.damaged").exists()
     assert {value // 100 for value in first_values(dataset.train)} == {1}
+    assert [each.code for each in dataset.losses] == [Code.STORE_DAMAGED]

@@ -25,6 +25,7 @@ def test_an_inbox_that_is_never_emptied_keeps_the_newest_within_its_bound():
     seconds = [payload.arrived for payload in inbox.take()]
 
     assert seconds == list(range(101 - (MAX_WAITING_BYTES >> 20), 100)) and not inbox.take()
+    assert [each.count for each in inbox.losses.faults] == [seconds[0]]
 
 
 def test_a_slow_topic_fills_windows_across_surveys_and_a_restart(tmp_path):

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import resource
 
 from support.live import Machine
 
@@ -23,7 +24,37 @@ def test_a_file_that_cannot_be_written_gets_the_newest_once_it_can(tmp_path):
     path.parent.mkdir()
     sink.send([], 10)
 
-    assert path.read_bytes().split() == [b"0", *numbered(5000, 15000)] and not sink.fault
+    assert path.read_bytes().split() == numbered(5000, 15000) and not sink.fault
+
+
+def test_a_full_file_has_whole_lines_so_removing_it_tears_none(tmp_path):
+    sink, before = sinks.FileSink(tmp_path / "out"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, before[1]))
+    try:
+        sink.send(numbered(100, 105), 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (tmp_path / "out").read_bytes() == b"100\n101\n" and "too large" in sink.fault
+
+    (tmp_path / "out").unlink()
+    sink.send([], 10)
+
+    assert (tmp_path / "out").read_bytes().split() == numbered(102, 105) and not sink.fault
+
+
+def test_an_event_that_could_not_be_synced_is_not_delivered(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    sink = sinks.FileSink(tmp_path / "out", durable=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        sink.send([b"1"], 0)
+    assert not sink.delivered and "No space left" in sink.fault
+
+    sink.send([], 10)
+
+    assert sink.delivered and (tmp_path / "out").read_bytes() == b"1\n"
 
 
 def test_a_full_pipe_never_blocks_and_never_tears_a_line(tmp_path):
