@@ -7,15 +7,17 @@ from pathlib import Path
 from covey.backoff import backoff
 from covey.commands.log import log
 from covey.errors import InputError
+from covey.job.traffic import LinkSettings
 from covey.reactor import Reactor
 from covey.state.files import DATABASE, DEVICE_KEY, write_atomically
 from edge_agent.doctor.call import call_fleet
 from edge_agent.session.identity import Identity
 from edge_agent.settings import BrokerRoute
+from edge_agent.spares import SPARES
 
 _MARK = "forgotten"
 _DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual*", ".events*", ".followed*", ".*.part"
-_IDENTITY = "keys", "token", "id", "tags", DEVICE_KEY
+_IDENTITY = SPARES, "keys", "token", "id", "tags", DEVICE_KEY
 _LONGEST_WAIT = 6 * 3600.0
 
 
@@ -45,7 +47,7 @@ def erase(folder: Path, identity: Identity, route: BrokerRoute, reactor: Reactor
     log.warning("the fleet has forgotten this device: its readings and models are erased")
     chance, tries = random.Random(), 0
     while not reactor.stopping:
-        if call_fleet(route, identity, erased=True).welcome:
+        if call_fleet(route, identity, LinkSettings(), erased=True).welcome:
             _remove(folder, _IDENTITY)
             return
         reactor.sleep(backoff(tries := tries + 1, 2.0, _LONGEST_WAIT, chance))

@@ -41,6 +41,7 @@ from covey.events import (
     Connected,
     Disconnected,
     LinkEvent,
+    LinkLimits,
     Notice,
     Publish,
     Received,
@@ -49,6 +50,7 @@ from covey.events import (
 )
 from covey.operator_log import OperatorLog
 from covey.state.records import Records
+from covey.wire.cost import packet_advice
 from covey.wire.envelope import ED25519, Ed25519, Signer
 from covey.wire.topics import Lane, fleet_of
 
@@ -158,22 +160,39 @@ class Fleet:
             case Connected() if self.keys.moved_to:
                 self._send_devices_on()
             case Received():
-                self._intake.receive(event)
+                if self._intake.receive(event) and self.state.key != self.keys.key:
+                    self.state.key = self.keys.key
+                    self._log.note("key", "")
             case Tick():
                 self._presence.tick()
             case Connected():
                 self.connected = True
-                if self.keys.version:  # The key may have been replaced by hand.
-                    write_keys(self._records, self.keys)
+                limit = self._transport.packet_limit
+                self._log.note("broker", ". ".join(packet_advice(limit)) if limit else "")
+                self._check_key()
                 self._intake.mark_outdated()
                 self._presence.ping_all()
                 for dispatch in self._jobs.values():
                     dispatch.job.on_connected()
                     dispatch.resume()
+            case LinkLimits():
+                self._transport.packet_limit = event.packet
             case Disconnected():
                 self.connected = False  # No device is to blame for this, so the clocks stop.
             case Request():
                 self._on_request(event)
+
+    def _check_key(self) -> None:
+        """It may have been replaced by hand, which can't be told from its file being lost."""
+        if self.keys.version and self.keys != stored_keys(self._records):
+            write_keys(self._records, self.keys)
+        if self.keys.chain or not (self.state.key and self.roster.devices):
+            self.state.key = self.keys.key
+        text = (
+            "aggregator.key is new, so each device needs a new token. If the file was lost, put "
+            "it back from a backup"
+        )
+        self._log.note("key", text * (self.state.key != self.keys.key))
 
     def on_edited(self) -> None:
         """Whether a gateway can serve the job may have changed, and its report will say."""

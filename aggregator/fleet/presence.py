@@ -27,6 +27,7 @@ _LEAST_WAIT = 5.0
 _QUEUE_SECONDS = 0.005
 _PINGS_IN_PATIENCE = 4
 _PINGS_AT_MOST = 10
+_TRIAL_PINGS = 6  # A connection's first pings are closer together.
 _CLONE_PING = 120.0
 _BURST = 30.0
 _CREDIT_AN_ORDER = 3
@@ -73,6 +74,7 @@ class Presence:
     def __post_init__(self) -> None:
         self._conversations: dict[str, _Conversation] = defaultdict(_Conversation)
         self._timers: list[tuple[float, str]] = []
+        self._went_back = False
         self.orders_out = Throttle(_ORDERS_OUT, _ORDER_SECONDS)
         self._pings_out = Throttle(_PINGS_OUT, _PING_SECONDS)
 
@@ -86,7 +88,8 @@ class Presence:
 
     def keepalives_since(self, device: Device) -> float:
         """The most MQTT pings that it can have sent since it last spoke."""
-        return max(0.0, self._clock.now - device.last_contact) / self._timing().link.keepalive + 2
+        interval = device.keepalive or self._timing().link.keepalive
+        return max(0.0, self._clock.now - device.last_contact) / interval + _TRIAL_PINGS
 
     # What a device sends.
 
@@ -124,6 +127,10 @@ class Presence:
     def on_report(self, device: Device, report: Report) -> None:
         now = self._clock.now
         self._follow_boot(device, report.boot)
+        if report.seen > device.sent and not self._went_back:
+            self._went_back = True
+            text = f"{device.name} has had orders that these records lack, so they are a copy"
+            self._log.notice(f"{text} or have lost their newest part", warning=True)
         device.heard, device.sent = report.seq, max(device.sent, report.seen)
         device.last_contact, device.silent = now, False
         device.back_at = None if report.away is None else now + (report.away or math.inf)
