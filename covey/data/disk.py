@@ -1,7 +1,6 @@
 """What the store of readings and its caches share: their SQLite files, and what goes when full."""
 
 import json
-import os
 import sqlite3
 import zlib
 from collections import Counter, defaultdict, deque
@@ -12,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from covey.errors import CoveyError
+from covey.state.files import make_folder
 
 Item = TypeVar("Item")
 
@@ -82,21 +82,13 @@ def unpacked(packed: bytes) -> bytes:
         raise DamageError("a chunk is not as it was written") from None
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def connect(path: Path, cache: bool = False) -> sqlite3.Connection:
     """A commit is on the disk when it returns, unless the file is only a `cache`.
 
     A connection to a cache is refused at once while there is another.
     """
     own = ("locking_mode = EXCLUSIVE", "synchronous = NORMAL") if cache else ("synchronous = FULL",)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     if not path.exists():
         path.touch(0o600)  # It holds raw readings.
     db = sqlite3.connect(path, timeout=0 if cache else 5, check_same_thread=False)

@@ -15,11 +15,11 @@ from covey.data.disk import (
     connect,
     from_json,
     is_damage,
-    sync_folder,
     to_json,
     unpacked,
 )
 from covey.data.sources import TOPIC, CopyPoint, StoredSource
+from covey.state.files import sync
 
 _LAST_ROW = (1 << 63) - 1
 _ROWS_A_COMMIT = 100
@@ -31,7 +31,7 @@ def move(path: Path, to: Path) -> None:
     for suffix in ("-wal", ""):
         with contextlib.suppress(FileNotFoundError):
             Path(f"{path}{suffix}").replace(f"{to}{suffix}")
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
 def name_aside(path: Path) -> Path:

@@ -30,7 +30,6 @@ from covey.data.disk import (
     eviction_order,
     from_json,
     is_damage,
-    sync_folder,
     to_json,
     unpacked,
 )
@@ -141,7 +140,6 @@ class ReadingStore:
                 text = f"{tally.path} was damaged or missing, and is written again"
                 self.losses.add(_TALLY, Code.FILE_REBUILT, text)
             tally.start(held)
-            sync_folder(self.folder.parent)
         self._set("tallied", 1)
         self._db.commit()
 

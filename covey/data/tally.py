@@ -49,7 +49,7 @@ class StoreTally:
         if held != self.held:
             self.held = held
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-                file.write(self._encoded())
+                os.pwrite(file.fileno(), self._encoded(), 0)
 
     def note_damage(self, cause: str, left: Holdings) -> None:
         self._lost = self._lost * self._is_recent() + max(0, self.held.readings - left.readings)

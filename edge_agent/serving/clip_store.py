@@ -8,7 +8,7 @@ import msgspec
 
 from covey.data.losses import Losses
 from covey.faults import Code
-from covey.state.files import read_file, write_atomically
+from covey.state.files import make_folder, read_file, write_atomically
 from edge_agent.serving.kept_file import KeptFile
 
 _WRITING = "keeping clips"
@@ -39,7 +39,7 @@ class ClipStore:
         number = int(Path(names[-1]).stem) + 1 if names else 0
         old = names[: max(0, len(names) + 1 - int(limit // len(clip)))]
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
             write_atomically(self._folder / (name := f"{number:09}.wav"), clip)
             self._checksums[name] = zlib.crc32(clip)
             self._checksums = {k: v for k, v in self._checksums.items() if k not in old}

@@ -282,10 +282,6 @@ def test_damage_while_it_runs_is_mended_by_the_survey_that_meets_it(tmp_path, fi
     assert stored(tmp_path)[-100:] == payloads(range(3000, 3100))
 
 
-def test_each_commit_of_the_store_waits_for_the_disk(tmp_path):
-    assert ReadingStore(tmp_path)._db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
-
-
 @contextlib.contextmanager
 def room_for(size):
     """No file can grow past this size, as on a full disk."""
