@@ -16,7 +16,7 @@ from edge_agent.settings import BrokerRoute
 from edge_agent.spares import SPARES
 
 _MARK = "forgotten"
-_DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual", ".events", ".followed*", ".*.part"
+_DATA = "logs", "jobs", "model.onnx", f"{DATABASE}*", ".usual*", ".events*", ".followed*", ".*.part"
 _IDENTITY = SPARES, "keys", "token", "id", "tags", DEVICE_KEY
 _LONGEST_WAIT = 6 * 3600.0
 

@@ -7,6 +7,7 @@ for. What happens on the connection reaches the serving thread as events, in ord
 import contextlib
 import queue
 import random
+import select
 import threading
 import time
 from collections.abc import Callable
@@ -27,12 +28,13 @@ from covey.wire.client import (
     refusal,
 )
 from covey.wire.keepalive import Keepalive
+from edge_agent.serving.inflow import FloodWatch, PacketLimit
 from edge_agent.serving.places import Topic
 
 _KEEPALIVE = 30
 _HANDSHAKE_SECONDS = 10.0
 _STABLE_SECONDS = 10.0
-_MAX_EVENTS = 5000
+_MAX_EVENTS, _MAX_EVENT_BYTES = 5000, 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,10 @@ class Message:
     payload: bytes
     retained: bool
     """The broker had kept it from before the subscription, for who knows how long."""
+    dropped: int = 0
+    """How many the broker is known to have dropped just before it."""
+    flooded: bool = False
+    """Whether so many have come with no pause that the broker may be dropping some."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +92,7 @@ class Connection:
         self._topic, self._protocols, self._wake = topic, protocols, wake
         self._events: queue.Queue[Event] = queue.Queue(_MAX_EVENTS)
         self._woken = self._up = False
+        self._flood, self._queued_bytes = FloodWatch(), 0
         self._refusal, self._check_dates = "", True
         self._closing = threading.Event()
         self._client: mqtt.Client | None = None
@@ -138,6 +145,9 @@ class Connection:
             cause, fix, _ = dial_trouble(error, endpoint)
             return f"{cause}. {fix}".removesuffix("."), False
         give_up, cause = time.monotonic() + _HANDSHAKE_SECONDS, "it closed the connection"
+        self._flood = FloodWatch()
+        # paho has no public way to limit a packet.
+        client._sock_recv = PacketLimit(client._sock_recv).receive  # type: ignore[method-assign,assignment]
         try:
             while not (client.loop() or self._refusal):
                 if not self._up and (time.monotonic() > give_up or self._closing.is_set()):
@@ -184,8 +194,15 @@ class Connection:
         self._put(Up(client, room))
 
     def _on_message(self, message: mqtt.MQTTMessage) -> None:
+        opened = self._client and self._client.socket()
+        dropped, payload = self._flood.dropped_before(message.mid), bytes(message.payload)
+        flooded = self._flood.is_flooded(bool(opened and select.select([opened], [], [], 0)[0]))
+        while self._queued_bytes > _MAX_EVENT_BYTES and not self._events.empty():
+            if self._closing.wait(0.002):
+                return
+        self._queued_bytes = len(payload) + (0 if self._events.empty() else self._queued_bytes)
         with contextlib.suppress(UnicodeDecodeError):
-            self._put(Message(message.topic, bytes(message.payload), bool(message.retain)))
+            self._put(Message(message.topic, payload, bool(message.retain), dropped, flooded))
 
 
 def subscribe(topic: Topic, wake: Callable[[], None]) -> Connection:
