@@ -253,6 +253,32 @@ class Code(enum.IntEnum):
         "call that something else, add the name to data.aliases.",
     )
 
+    # What damage to its state folder, or a flood of readings, has cost.
+    FILE_REBUILT = 100, "a damaged file in its state folder was rebuilt, with no loss."
+    STORE_DAMAGED = (
+        101,
+        "its store of readings was damaged, and is rebuilt from what could be read and from its "
+        f"logs. Check its disk. {SEE_LOG}",
+    )
+    READINGS_LOST = 102, "damage on its disk lost {count} reading(s) or clip(s) for good."
+    SERVING_RECORD_LOST = (
+        103,
+        "damage on its disk lost its waiting events, its place in the logs, or what it knew of "
+        f"its usual readings or its clips. {SEE_LOG}",
+    )
+    READINGS_DROPPED = (
+        104,
+        "the broker of --sensors dropped {count} payload(s) that came faster than it could take "
+        "them. Put more readings in each, or raise the broker's max_queued_messages.",
+    )
+    FLOODED = (
+        105,
+        "it fell far behind the broker of --sensors, which may have dropped payloads. Put more "
+        "readings in each, or raise the broker's max_queued_messages.",
+    )
+    PAYLOADS_TOO_LARGE = 106, "it dropped {count} payload(s) of over 1 MiB. Check the publisher."
+    PAYLOADS_UNKEPT = 107, "its disk was too slow or too full to keep {count} payload(s)."
+
     # A gateway.
     EMPTY_SITE = 70, "no device at its site is ready. `covey status` on the gateway says why."
     SITE_TROUBLE = (

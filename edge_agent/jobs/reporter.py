@@ -98,7 +98,7 @@ class Reporter:
             drift=self._encode_any(self.serving.drift),
             behind=readiness.behind,
             stopped=self._encode_any(self.serving.stopped),
-            notices=tuple(map(self.encode, notices.values())),
+            notices=tuple(map(self.encode, notices.values()))[:16],  # The most that a report takes.
             conventions=readiness.conventions if models.revisions.profiling else None,
             live=self._live.report(live.number, now, heartbeat),
             unknown=self._unknown_to_say(),
