@@ -213,6 +213,8 @@ class _Daemon:
             link.close()
             for thread in (self._quick_work, self._training):
                 thread.finish(2.0 if reactor.stopping else None)
+            for worker in () if reactor.stopping else self._workers.values():
+                worker.close()  # The next daemon takes up its views.
 
     def _steer_link(self) -> None:
         steer_link(self._link, self._core, self._setup.route, self._setup.identity)

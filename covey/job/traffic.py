@@ -49,7 +49,10 @@ class LinkSettings(Section, frozen=True, kw_only=True):
         Literal["day", "month"], Meta(description="The budget covers any 24 hours, or any 31 days.")
     ] = "month"
     keepalive: Annotated[
-        int, Meta(ge=2, le=65535, description="Seconds between MQTT pings on an idle connection.")
+        int,
+        Meta(
+            ge=2, le=65535, description="The most seconds between MQTT pings on an idle connection."
+        ),
     ] = 300
     heartbeat: Annotated[
         int, Meta(ge=1, le=10**7, description="Seconds between an idle device's reports.")

@@ -60,6 +60,10 @@ A payload that starts with the byte 3 is the fleet's chain of keys (`covey/wire/
 signed and not sealed. It answers a message that was sealed for an earlier key. On your own broker,
 an aggregator looks for a copy of itself on the `u` topic of the device `_aggregator_`.
 
+Under a broker's limit on packets, each message goes as fragments (`covey/wire/fragments.py`). One
+starts with the byte 254, log2 of the limit, the message's number in 2 bytes, its own index, and the
+count. A device takes the limit from the last message that it was sent.
+
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
 and stores them as they come, so a transfer resumes. The aggregator has under 500 chunks on their
 way to it at once. A message over 64 KiB, or an object over 512 MiB, is refused.

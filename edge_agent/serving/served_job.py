@@ -54,6 +54,7 @@ class ServedJob:
         self.health, self.recent = Health(), RecentPredictions()
         self.faulty = False
         """A sensor is stuck or out of range."""
+        self._clock_was_set = False
         self._usual: Usual | None = None
         self._scorer: Scorer | None = None
         self._current = model
@@ -70,16 +71,22 @@ class ServedJob:
         if self._usual is not usual or self._file.unsaved:
             self._file.write(msgspec.json.encode(self._usual))
 
+    def on_clock_set(self, step: float) -> None:
+        """Its source starts afresh, as the times that it holds no longer compare."""
+        self._clock_was_set, counts = True, self.recent.counts
+        self.recent.counts = msgspec.structs.replace(counts, at=counts.at and counts.at + step)
+
     def take_up_model(self) -> None:
         """Before the next readings are taken in, as a source that starts afresh looks back."""
         model = self.model
         # Aliases are handed over apart, so a release that differs only in them restarts nothing.
         data = msgspec.structs.replace(model.job.data, aliases={})
-        if self._scorer is None or data != self._scorer.data:
+        if self._scorer is None or data != self._scorer.data or self._clock_was_set:
             if not self.source.read_as(model.job.data):
                 return
             self._scorer, self.faulty = Scorer(data, has_range=has_range(model.job)), False
             self._ahead = LiveInputs(self._logs, model.job.data, model.job.forecast)
+            self._clock_was_set = False
         self._current = model
         if self.settings not in (None, model.job.events):
             self._current = replace(

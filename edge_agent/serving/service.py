@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import SplitResult
@@ -149,7 +150,10 @@ class Service:
         reactor, topic, sink, jobs = self._reactor, self._topic, self._sink, []
         try:
             while not reactor.stopping:
-                self._turn(jobs := [*self._jobs.values()], reactor.now())
+                jobs = [*self._jobs.values()]
+                for served in jobs if (step := reactor.follow_clock()) else ():
+                    served.on_clock_set(step)
+                self._turn(jobs, reactor.now())
                 sources = [each.source.wake_at for each in jobs]
                 reactor.wait(min([topic.wake_at if topic else math.inf, *sources]))
             if self._events:
@@ -163,7 +167,8 @@ class Service:
             self._agent.stop()
 
     def _turn(self, jobs: list[ServedJob], now: float) -> None:
-        topic, sink = self._topic, self._sink
+        # Sinks have only timers, which setting the clock must not move.
+        topic, sink, steady = self._topic, self._sink, time.monotonic()
         for served in jobs:
             served.take_up_model()
         if topic:
@@ -173,15 +178,17 @@ class Service:
         behind = bool(sink and sink.behind)
         scored = [each.score(now, wanted=bool(sink), hold_back=behind) for each in jobs]
         if sink:
-            sink.send([line for made, _ in scored for line in made], now)
-        trouble, notices = (sink.trouble(now), sink.notices(now)) if sink else (None, ())
+            sink.send([line for made, _ in scored for line in made], steady)
+        trouble, notices = (sink.trouble(steady), sink.notices(steady)) if sink else (None, ())
         self._say("predictions", trouble, "they can be delivered again")
         if events := self._events:
             messages = [x for each in jobs for x in each.messages]
             for retired in events.open_outside([each.name for each in jobs]):
                 messages += EventWatch(self._device, retired).end(now)
-            events.send(messages, now)
-            self._say("events", undelivered := events.trouble(now), "they can be delivered again")
+            events.send(messages, steady)
+            self._say(
+                "events", undelivered := events.trouble(steady), "they can be delivered again"
+            )
             trouble = trouble or undelivered
             if messages and self._shares_events:
                 self._agent.wake()

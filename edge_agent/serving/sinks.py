@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import stat
+import time
 from collections import deque
 from pathlib import Path
 
@@ -109,7 +110,7 @@ class TopicSink(Sink):
         reactor, give_up = self._reactor, self._reactor.now() + _CLOSING_SECONDS
         while self._up and not (self.delivered or self.fault) and reactor.now() < give_up:
             reactor.wait(give_up)
-            self._deliver(reactor.now())
+            self._deliver(time.monotonic())
         self._connection.close()
         return self.delivered
 

@@ -91,7 +91,7 @@ class Subscription:
                 self._live |= not event.retained
                 self._gathered += [] if event.retained else [event]
         self.messages = []
-        if self._gathered and now >= self._read_at:
+        if self._gathered and not now < self._read_at <= now + _GATHER_SECONDS:
             self.messages = [(each.topic, each.payload) for each in self._gathered]
             self._read_at, self._gathered = now + _GATHER_SECONDS, []
             self.recording.inbox.put([Payload(*each, now, faulty) for each in self.messages])
@@ -183,6 +183,7 @@ class FileSource:
             return False
         place = self._follower.save() if self._follower else self._marked
         self._follower, self._stopped = source_of(data).follow(self._logs, data, place), None
+        self._poll_at = self._mark_at = 0.0
         return True
 
     def use_aliases(self, aliases: Aliases) -> None:
@@ -190,7 +191,7 @@ class FileSource:
             self._follower.use_aliases(aliases)
 
     def poll(self, now: float, hold_back: bool) -> Sequence[WindowBatch]:
-        if self._follower is None or now < self._poll_at:
+        if self._follower is None or (now < self._poll_at and not self._reading):
             return ()
         if hold_back:
             self._poll_at = now + _GATHER_SECONDS
