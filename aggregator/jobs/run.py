@@ -238,7 +238,7 @@ class JobRun(JobHost):
         super().on_report(address, report)
         self.releases.on_served(report.release)
         unbuilt = self.revisions.first is None and self.revisions.graph is not None
-        if unbuilt and split_setup(report.setup).first:
+        if unbuilt and any(split_setup(report.setup).first):
             self.use_graph(None)  # The records of its model were lost, so it must start again.
         if report.live or report.unknown or report.flags & Flag.NEW_CLASS:
             self._following.look_soon()

@@ -16,6 +16,7 @@ from aggregator.monitoring.lineage import read_model
 from covey.data import FileFollower, Payload, SensorFeed, scan_windows
 from covey.faults import Code
 from covey.reactor import Reactor
+from covey.wire.endpoint import Access
 from edge_agent.model_files import ModelFiles
 from edge_agent.serving.places import parse_places
 from edge_agent.serving.service import Service
@@ -211,7 +212,9 @@ def test_doctor_fails_a_topic_that_has_only_a_retained_message(processes, tmp_pa
     port = processes.mosquitto()
     publish.single("plant/old", '{"x": 1}', 1, True, "127.0.0.1", port)
     monkeypatch.setattr(call, "ANSWER_SECONDS", 1.0)
-    flags = checks.DoctorFlags(tmp_path, None, f"mqtt://127.0.0.1:{port}/plant/#", *[None] * 7)
+    flags = checks.DoctorFlags(
+        tmp_path, None, f"mqtt://127.0.0.1:{port}/plant/#", *[None] * 3, Access(), Access(), None
+    )
 
     (finding,) = (each for each in checks.examine(flags, Policy()) if each.check == "sensors")
 

@@ -223,7 +223,7 @@ def demo(tmp_path, monkeypatch):
     monkeypatch.setattr(smartwatch, "_load", lambda: few)
     monkeypatch.setattr(progress, "show_fleet", start)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("covey.state.folder._try_lock", lambda *_: True)  # It is all one process.
+    monkeypatch.setattr("covey.state.lock._try_lock", lambda *_: True)  # It is all one process.
     return run_demo
 
 
