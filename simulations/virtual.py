@@ -234,7 +234,14 @@ class DeviceHost(AgentHost):
         return self.workers[job]
 
     def start(self) -> None:
-        self.core = Agent(self.identity, self.store, self._chance, self.now, self.survey_every)
+        self.core = Agent(
+            self.identity,
+            self.store,
+            self._chance,
+            self.now,
+            self.survey_every,
+            memo=self.world.memo,
+        )
         self.subscribe(None)
         self.feed(Tick())
 

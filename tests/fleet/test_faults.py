@@ -1,10 +1,11 @@
-"""The promises that must survive any fault. FAULT_SEEDS=0:500 runs more than the usual seeds."""
+"""The promises that must survive any fault. STORMS=7:8 or SQUALLS=50:63 replays those seeds."""
 
 import os
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
-from support.faults import weather
+from support.schedules import SERIES, squalls, storm
 
 from aggregator.jobs.polls import Polls
 from aggregator.monitoring import lineage
@@ -14,13 +15,29 @@ from covey.wire.instructions import Score
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
 
-SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
+STORMS = range(*map(int, os.environ.get("STORMS", "0:80").split(":")))
+SQUALLS = range(*map(int, os.environ.get("SQUALLS", "0:600").split(":")))
 
 
-@pytest.mark.parametrize("first", SEEDS[::20])
-def test_nothing_is_lost_or_forged_and_the_fleet_finishes(first, pump_logs):
-    for seed in range(first, min(first + 20, SEEDS.stop)):
-        weather(seed, pump_logs)
+def parts(seeds, size):
+    return [seeds[at : at + size] for at in range(0, len(seeds), size)]
+
+
+def run_storms(seeds, logs):
+    return sum((storm(seed, logs) for seed in seeds), Counter())
+
+
+def run_squalls(seeds, logs):
+    return sum((x for series in parts(seeds, SERIES) for x in squalls(series, logs)), Counter())
+
+
+@pytest.mark.parametrize("seeds", parts(STORMS, 20), ids=str)
+def test_nothing_is_lost_or_forged_and_the_fleet_finishes(seeds, pump_logs):
+    run_storms(seeds, pump_logs)
+
+
+def test_nor_in_squalls(pump_logs):
+    run_squalls(SQUALLS, pump_logs)
 
 
 def _answers_are_lost_in_a_restart(monkeypatch):
@@ -78,8 +95,11 @@ def _an_export_ignores_edits(monkeypatch):
         (_an_export_ignores_edits, "a device serves another model"),
     ],
 )
-def test_the_harness_catches_a_planted_bug(plant, symptom, pump_logs, monkeypatch):
+@pytest.mark.parametrize("run", [run_storms, run_squalls])
+def test_the_harness_catches_a_planted_bug(run, plant, symptom, pump_logs, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=rf"(?s)fault seed \d+ failed: .*({symptom})"):
-        for seed in range(100):
-            weather(seed, pump_logs)
+    with pytest.raises(
+        AssertionError, match=rf"(?s)(storm|squall) \d+.* failed: .*({symptom})"
+    ) as e:
+        run(range(500), pump_logs)
+    print(str(e.value)[:60])

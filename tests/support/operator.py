@@ -4,13 +4,15 @@ A command that meets a dead aggregator, or a power cut, may or may not have been
 what was done is read from the aggregator's disk.
 """
 
+import functools
 from dataclasses import replace
 
 from aggregator.controls import Apply, Forget, Request, Retire
 from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.keys import stored_keys
+from aggregator.fleet.roster import Device
+from aggregator.jobs.releases import Catalogue
 from aggregator.monitoring.lineage import read_model
-from aggregator.monitoring.status import read_status
 from covey.events import Publish
 from covey.wire.envelope import Signer
 from covey.wire.messages import Order
@@ -19,6 +21,7 @@ from support.logs import STATES, make_job
 from support.plant import nearest_mean_model
 
 _proposals = {}
+_make_job = functools.cache(make_job)
 
 
 class Operator:
@@ -33,6 +36,7 @@ class Operator:
             self.world.chance.choice([*acts, self.use_a_stolen_key])()
 
     def _request(self, control):
+        self.world.injected[f"operator's {type(control).__name__}"] += 1
         self.aggregator.feed(Request("storm", control))
 
     def apply(self):
@@ -43,7 +47,7 @@ class Operator:
             f"data.window={self.world.chance.choice([8, 8, 6])}",
             *("name=other", "train.deadline=40", "release.soak=0"),
         ]
-        self._request(Apply(make_job(*settings, rounds=2, devices=2, architecture=architecture)))
+        self._request(Apply(_make_job(*settings, rounds=2, devices=2, architecture=architecture)))
 
     def retire(self):
         self._request(Retire(job="other"))
@@ -61,10 +65,13 @@ class Operator:
 
     def forget(self):
         """One device at most, and only if that leaves as many as the job needs."""
-        enrolled = read_status(self.aggregator.records, running=True).devices
-        if len(enrolled) == 4 and not self.forgetting:
+        if len(self._enrolled()) > self.aggregator.job.train.min_devices and not self.forgetting:
             self.forgetting = self.world.chance.choice(self.devices)
             self._request(Forget(self.forgetting.identity.name))
+
+    def _enrolled(self):
+        """By name. One that was forgotten is here until it has erased itself."""
+        return {x.name: x for x in self.aggregator.records.each("device/", Device) if not x.erased}
 
     def rotate(self):
         host, keys = self.aggregator, self.aggregator.core.fleet.keys
@@ -86,23 +93,24 @@ class Operator:
             thief, session = Signer(secrets[self.world.chance.choice(older)]), device.core.session
             channel = thief.channel(Signer(device.identity.secret).exchange_key)
             order = Order(10**6, session._boot, 0, erase=True)
+            self.world.injected["stolen key"] += 1
             self.world.inject(Publish(session.inbox, channel.seal(session.inbox, order)))
 
     def renew_tokens(self):
         """A rotation, or a revocation, voids the token of a device that has yet to join."""
-        status = read_status(self.aggregator.records, running=True)
+        enrolled = self._enrolled()
         for host in self.devices:
-            name = host.identity.name
-            if host is not self.forgetting and all(each.id != name for each in status.devices):
+            if host is not self.forgetting and host.identity.name not in enrolled:
                 token = self.aggregator.token(b"new")
                 host.identity = replace(host.identity, token=token, trust=None)
                 host.crash()
 
     @property
     def forgotten(self):
-        status = read_status(self.aggregator.records, running=True)
-        kept = {each.id for each in status.devices if each.state != "revoked"}
-        return [x for x in self.devices if x is self.forgetting and x.identity.name not in kept]
+        if not self.forgetting:
+            return []
+        known = self._enrolled().get(self.forgetting.identity.name)
+        return [] if known and not known.revoked else [self.forgetting]
 
     def check(self):
         """Each device serves the live release of each job and no other, under the newest key."""
@@ -110,7 +118,8 @@ class Operator:
         live = {
             job.number: read_model(job.records(records))
             for job in read_jobs(records)
-            if not job.retired and read_status(records, running=True, job=job.name).release
+            if not job.retired
+            and (job.records(records).get("catalogue", Catalogue) or Catalogue()).live
         }
         keys = stored_keys(records)
         for host in self.devices:
