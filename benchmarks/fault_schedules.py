@@ -1,4 +1,4 @@
-"""Runs seeded schedules of faults against the real cores, and counts what struck and what failed."""
+"""Runs seeded schedules of faults against the real cores, and counts the faults and failures."""
 
 import argparse
 import gc
@@ -33,6 +33,11 @@ class Outcome:
     cpu_seconds: float = 0.0
 
 
+def cpu_seconds() -> float:
+    """Of this process, and of those that tried its proposed models."""
+    return sum(os.times()[:4])
+
+
 def run_series(seeds: range, logs: Path, outcome: Outcome) -> None:
     """After a failure, the seeds that are left get a new fleet."""
     while left := seeds:
@@ -47,7 +52,7 @@ def run_series(seeds: range, logs: Path, outcome: Outcome) -> None:
 
 
 def run_batch(logs: Path, seeds: range) -> Outcome:
-    outcome, began = Outcome(), time.process_time()
+    outcome, began = Outcome(), cpu_seconds()
     if len(seeds) == BATCH:
         seeds, last = seeds[:-1], seeds[-1]
         outcome.schedules["storms"] += 1
@@ -59,7 +64,7 @@ def run_batch(logs: Path, seeds: range) -> Outcome:
     outcome.schedules["squalls"] += len(seeds)
     for at in range(0, len(seeds), SERIES):
         run_series(seeds[at : at + SERIES], logs, outcome)
-    outcome.cpu_seconds = time.process_time() - began
+    outcome.cpu_seconds = cpu_seconds() - began
     return outcome
 
 

@@ -85,21 +85,25 @@ def _an_export_ignores_edits(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    ("plant", "symptom"),
-    [
-        (_answers_are_lost_in_a_restart, "not merged once|trained twice"),
-        (_late_updates_are_dropped, "a late update was lost"),
-        (_signatures_are_not_checked, "an unsigned model ran"),
-        (_a_rival_is_scored_with_the_candidates_revision, "scored with another's settings"),
-        (_an_export_ignores_edits, "a device serves another model"),
-    ],
-)
-@pytest.mark.parametrize("run", [run_storms, run_squalls])
-def test_the_harness_catches_a_planted_bug(run, plant, symptom, pump_logs, monkeypatch):
+ANOTHER_PLAN = r"the plan has \d+ weights"  # If one of the two revisions was proposed.
+BUGS = {
+    _answers_are_lost_in_a_restart: "not merged once|trained twice",
+    _late_updates_are_dropped: "a late update was lost",
+    _signatures_are_not_checked: "an unsigned model ran",
+    _a_rival_is_scored_with_the_candidates_revision: f"scored with another's|{ANOTHER_PLAN}",
+    _an_export_ignores_edits: f"serves another model|a release has another's|{ANOTHER_PLAN}",
+}
+
+
+@pytest.mark.parametrize("plant", BUGS)
+def test_the_harness_catches_a_planted_bug(plant, pump_logs, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(
-        AssertionError, match=rf"(?s)(storm|squall) \d+.* failed: .*({symptom})"
-    ) as e:
-        run(range(500), pump_logs)
-    print(str(e.value)[:60])
+    with pytest.raises(AssertionError, match=rf"(?s)storm \d+ failed: .*({BUGS[plant]})"):
+        run_storms(range(100), pump_logs)
+
+
+@pytest.mark.parametrize("plant", BUGS)
+def test_squalls_catch_it_too(plant, pump_logs, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=rf"(?s)squall \d+.* failed: .*({BUGS[plant]})"):
+        run_squalls(range(2000), pump_logs)

@@ -1,8 +1,9 @@
 """Seeded schedules of faults for the real cores, and what must hold once the faults stop.
 
 A *storm* is a long schedule: a new fleet, and five minutes of every kind of fault. A *squall* is a
-short one: a round or two, and a few kinds. Squalls come in series, in which each meets the fleet
-that the last one left, so one that fails is replayed from the start of its series.
+short one: a round with its gate and release, a few faults, and made-up updates and scores. Squalls
+come in series, in which each meets the fleet that the last one left, so one that fails is replayed
+from the start of its series.
 """
 
 import contextlib
@@ -20,7 +21,6 @@ from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import revises
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
-from covey.codec import sparse
 from covey.job.data import Data
 from covey.wire import chunks
 from covey.wire.messages import Verdict
@@ -42,6 +42,7 @@ from support.faults import (
 )
 from support.logs import make_job
 from support.operator import Operator
+from support.quick_work import quick_work
 
 SERIES = 50
 SQUALL_EVENTS = 25
@@ -216,7 +217,7 @@ def squalls(seeds, logs):
     """As `storm`, but yields for each of a range of seeds. The first also enrols the fleet."""
     world = Storm(f"series {seeds.start}")
     fleet = StormyFleet(world, logs, devices=2, rounds=1)
-    with fleet.running(), mock.patch.object(sparse, "_threshold", _rough_threshold):
+    with fleet.running(), quick_work():
         for seed in seeds:
             world.chance.seed(seed)
             with _named(f"squall {seed}, the last of {seeds.start}:{seed + 1},"):
@@ -227,22 +228,17 @@ def squalls(seeds, logs):
             world.injected.clear()
 
 
-def _rough_threshold(sizes, bits, style, least):
-    """The search for the best one would be a tenth of a squall's work. Any gives a sound update."""
-    return max(least, float(sizes.max()) / 3)
-
-
 def _squall(fleet):
     world, aggregator, chance = fleet.world, fleet.aggregator, fleet.world.chance
     odds = [{}, {LOST: 0.12}, {DOUBLED: 0.12}, {LATE: 0.12}, {POWER_CUT: 0.04}]
     world.odds, world.raging = chance.choice(odds), True
     acts = {functools.partial(fleet.meddle, act, 3): 10 for act in MEDDLING}
-    acts |= {fleet.edit: 4, fleet.operator.act: 4, fleet.join_late: 0.5}
+    acts |= {fleet.edit: 4, fleet.operator.act: 5, fleet.join_late: 1}
     planned = chance.choices(
         [*acts], acts.values(), k=chance.choice([0, 1, 1, 2]) or not world.odds
     )
     due = dict(zip(chance.sample(range(SQUALL_EVENTS), len(planned)), planned, strict=True))
-    if aggregator.round:
+    if aggregator.round:  # The job is done, and gets one round more.
         aggregator.edit(aggregator.job.data, aggregator.job.train.rounds + 1)
     events = itertools.count()
 
