@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(WORKERS)
 
 # The tests and the demo start many processes, which would each compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check references
+.PHONY: demo test test-slow test-lowest arm check references
 
 demo: .venv/demo.installed
 	$(BIN)/covey demo $(ARGS)
@@ -16,6 +17,13 @@ test: .venv/test.installed
 
 test-slow: .venv/test.installed
 	$(PYTEST) -m slow $(ARGS)
+
+# The quick tests, on the oldest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest $(WORKERS) -m 'not slow' $(ARGS)
+
+# An emulated Raspberry Pi for tests/arm. It needs Debian, with qemu-user-static.
+arm: .arm/python
 
 check: .venv/test.installed
 	$(BIN)/ruff check .
@@ -33,3 +41,12 @@ $(BIN)/pip:
 .venv/%.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
+
+.venv-lowest/installed: pyproject.toml tests/lowest_versions.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest_versions.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[test]'
+	touch $@
+
+.arm/python: pyproject.toml tests/arm/install.sh | $(BIN)/pip
+	tests/arm/install.sh .arm $(BIN)/pip
