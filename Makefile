@@ -19,8 +19,12 @@ test-slow: .venv/test.installed
 	$(PYTEST) -m slow $(ARGS)
 
 # The quick tests, on the oldest version of each dependency that pyproject.toml allows.
+# Four are left out: their model files have opsets that the oldest onnxruntime can't load.
+NEWER_OPSETS := test_converters.py::test_operator[Attention] test_converters.py::test_operator[Gelu \
+	test_files.py::test_a_newer_operator test_files.py::test_scikit_learn_regressor
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest $(WORKERS) -m 'not slow' $(ARGS)
+	.venv-lowest/bin/pytest $(WORKERS) -m 'not slow' \
+		$(NEWER_OPSETS:%='--deselect=tests/covey/graph/importer/%') $(ARGS)
 
 # An emulated Raspberry Pi for tests/arm. It needs Debian, with qemu-user-static.
 arm: .arm/python
