@@ -32,6 +32,8 @@ class FleetState(msgspec.Struct):
     authority_version: int = 0
     dropped: dict[str, int] = {}
     """Messages, by why they were not taken."""
+    key: bytes = b""
+    """The online key that devices are known to have."""
 
 
 class Account(msgspec.Struct, omit_defaults=True, gc=False):
@@ -93,6 +95,8 @@ class Device(msgspec.Struct, omit_defaults=True):
     tags: dict[str, str] = {}
     version: str = ""
     may_upload: bool = False
+    keepalive: int = 0
+    """As its last report gave it."""
 
     # transport.py
     exchange_key: bytes = b""
