@@ -101,7 +101,7 @@ class Operator:
         enrolled = self._enrolled()
         for host in self.devices:
             if host is not self.forgetting and host.identity.name not in enrolled:
-                token = self.aggregator.token(b"new")
+                token = self.aggregator.token(self.world.chance.randbytes(6))
                 host.identity = replace(host.identity, token=token, trust=None)
                 host.crash()
 
