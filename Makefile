@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(WORKERS)
 
 # The tests and the demo start many processes, which would each compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check references
+.PHONY: demo test test-slow test-lowest arm check references
 
 demo: .venv/demo.installed
 	$(BIN)/covey demo $(ARGS)
@@ -16,6 +17,17 @@ test: .venv/test.installed
 
 test-slow: .venv/test.installed
 	$(PYTEST) -m slow $(ARGS)
+
+# The quick tests, on the oldest version of each dependency that pyproject.toml allows.
+# Four are left out: their model files have opsets that the oldest onnxruntime can't load.
+NEWER_OPSETS := test_converters.py::test_operator[Attention] test_converters.py::test_operator[Gelu \
+	test_files.py::test_a_newer_operator test_files.py::test_scikit_learn_regressor
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest $(WORKERS) -m 'not slow' \
+		$(NEWER_OPSETS:%='--deselect=tests/covey/graph/importer/%') $(ARGS)
+
+# An emulated Raspberry Pi for tests/arm. It needs Debian, with qemu-user-static.
+arm: .arm/python
 
 check: .venv/test.installed
 	$(BIN)/ruff check .
@@ -33,3 +45,12 @@ $(BIN)/pip:
 .venv/%.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
+
+.venv-lowest/installed: pyproject.toml tests/lowest_versions.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest_versions.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[test]'
+	touch $@
+
+.arm/python: pyproject.toml tests/arm/install.sh | $(BIN)/pip
+	tests/arm/install.sh .arm $(BIN)/pip

@@ -1,10 +1,11 @@
-"""The promises that must survive any fault. FAULT_SEEDS=0:500 runs more than the usual seeds."""
+"""The promises that must survive any fault. STORMS=7:8 or SQUALLS=50:63 replays those seeds."""
 
 import os
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
-from support.faults import weather
+from support.schedules import SERIES, squalls, storm
 
 from aggregator.jobs.polls import Polls
 from aggregator.monitoring import lineage
@@ -14,13 +15,29 @@ from covey.wire.instructions import Score
 from covey.wire.messages import Receipt, Verdict
 from edge_agent.jobs.outbox import Outbox
 
-SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:100").split(":")))
+STORMS = range(*map(int, os.environ.get("STORMS", "0:80").split(":")))
+SQUALLS = range(*map(int, os.environ.get("SQUALLS", "0:600").split(":")))
 
 
-@pytest.mark.parametrize("first", SEEDS[::20])
-def test_nothing_is_lost_or_forged_and_the_fleet_finishes(first, pump_logs):
-    for seed in range(first, min(first + 20, SEEDS.stop)):
-        weather(seed, pump_logs)
+def parts(seeds, size):
+    return [seeds[at : at + size] for at in range(0, len(seeds), size)]
+
+
+def run_storms(seeds, logs):
+    return sum((storm(seed, logs) for seed in seeds), Counter())
+
+
+def run_squalls(seeds, logs):
+    return sum((x for series in parts(seeds, SERIES) for x in squalls(series, logs)), Counter())
+
+
+@pytest.mark.parametrize("seeds", parts(STORMS, 20), ids=str)
+def test_nothing_is_lost_or_forged_and_the_fleet_finishes(seeds, pump_logs):
+    run_storms(seeds, pump_logs)
+
+
+def test_nor_in_squalls(pump_logs):
+    run_squalls(SQUALLS, pump_logs)
 
 
 def _answers_are_lost_in_a_restart(monkeypatch):
@@ -68,18 +85,25 @@ def _an_export_ignores_edits(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    ("plant", "symptom"),
-    [
-        (_answers_are_lost_in_a_restart, "not merged once|trained twice"),
-        (_late_updates_are_dropped, "a late update was lost"),
-        (_signatures_are_not_checked, "an unsigned model ran"),
-        (_a_rival_is_scored_with_the_candidates_revision, "scored with another's settings"),
-        (_an_export_ignores_edits, "a device serves another model"),
-    ],
-)
-def test_the_harness_catches_a_planted_bug(plant, symptom, pump_logs, monkeypatch):
+ANOTHER_PLAN = r"the plan has \d+ weights"  # If one of the two revisions was proposed.
+BUGS = {
+    _answers_are_lost_in_a_restart: "not merged once|trained twice",
+    _late_updates_are_dropped: "a late update was lost",
+    _signatures_are_not_checked: "an unsigned model ran",
+    _a_rival_is_scored_with_the_candidates_revision: f"scored with another's|{ANOTHER_PLAN}",
+    _an_export_ignores_edits: f"serves another model|a release has another's|{ANOTHER_PLAN}",
+}
+
+
+@pytest.mark.parametrize("plant", BUGS)
+def test_the_harness_catches_a_planted_bug(plant, pump_logs, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=rf"(?s)fault seed \d+ failed: .*({symptom})"):
-        for seed in range(100):
-            weather(seed, pump_logs)
+    with pytest.raises(AssertionError, match=rf"(?s)storm \d+ failed: .*({BUGS[plant]})"):
+        run_storms(range(100), pump_logs)
+
+
+@pytest.mark.parametrize("plant", BUGS)
+def test_squalls_catch_it_too(plant, pump_logs, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=rf"(?s)squall \d+.* failed: .*({BUGS[plant]})"):
+        run_squalls(range(2000), pump_logs)
