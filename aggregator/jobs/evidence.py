@@ -72,7 +72,7 @@ def weigh(scored: Sequence[DeviceScore], devices: int, fleet: int) -> Evidence:
     counts = np.array([sum(each.windows) for each in scores], float)
     fleet, windows = max(fleet, devices), round(counts.sum())
     pairs = [(each.candidate, each.rival) for each in scores if each.rival]
-    if len(pairs) < len(scores):
+    if len(pairs) < len(scores) or not windows:
         return Evidence(devices, fleet, windows)
     weights = credible(counts.tolist(), [each.device_count for each in scored]) / counts
     total, spreads = weights @ counts, np.array([each.spread for each in scores])

@@ -129,7 +129,8 @@ class Evaluation:
             level = Level.NO_WORSE if entry.proposed else Level.TIE if edited else Level.AHEAD
             objection = judge(scores, job, revision.profile, evidence, level) if gated else ""
             verdict = GateVerdict(objection, task.release_metadata(scores, job))
-        self._releases.score(entry, totals(scores).metrics(), verdict.metadata, str(evidence))
+        metrics = totals(scores).metrics() if evidence.windows else {}
+        self._releases.score(entry, metrics, verdict.metadata, str(evidence))
         return verdict.objection
 
 

@@ -279,7 +279,7 @@ class Rollout:
     def _judge(self, entry: ReleaseRecord) -> None:
         objection = self._gate.verdict(entry, self.state.tries)
         self.state.tries += self.poll is not None
-        if objection is not None and entry.metrics and not (entry.cohort or entry.proposed):
+        if objection is not None and entry.evidence and not (entry.cohort or entry.proposed):
             self.state.wants_scorers = self._gate.wants_scorers
             self.state.losses = self.state.losses + 1 if objection else 0
         if objection:

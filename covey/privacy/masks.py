@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from covey.errors import CoveyError
 
 _ONE = 2.0**24
+_EXACT = 1 << 52  # As a float, a larger word would be rounded.
 
 
 def derive(material: bytes, purpose: bytes) -> bytes:
@@ -51,6 +52,11 @@ class Shape:
         return (2**self.bits - 1) // (2 * group)
 
 
+def _folded(values: np.ndarray, edge: int) -> np.ndarray:
+    inner = values.clip(-edge, edge)
+    return np.asarray(inner - (values - inner))
+
+
 class MaskedVector:
     """A vector of some shape. Each part wraps at its own modulus."""
 
@@ -81,6 +87,16 @@ class MaskedVector:
     def values(self) -> np.ndarray:
         half = 1 << (self.shape.bits - 1)
         return ((self._values.astype(np.int64) + half) & (2 * half - 1)) - half
+
+    def fold(self) -> None:
+        """Mirror the outer half of each range into the inner half, where sound sums lie.
+
+        A forged answer can put a sum where it wraps, and there one step from another device would
+        move it by the whole range. Folded, two sums are never further apart than their answers.
+        """
+        words = _folded(self._words.view("<i8"), 1 << 62).clip(-_EXACT, _EXACT)
+        self._values[:] = _folded(self.values, 1 << (self.shape.bits - 2))
+        self._words[:] = words.view("<u8")
 
     def mask(self, key: bytes, *, subtract: bool = False) -> None:
         """With AES-256 in counter mode. A key masks one vector, so the counter starts at 0."""

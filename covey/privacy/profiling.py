@@ -80,6 +80,12 @@ class ProfileSurvey:
         found, budget, needs = self._found, self._budget, {}
         if budget is None or self.done:
             return
+        if NAMES in found.steps and self._job.privacy.secure_aggregation:
+            raise CoveyError(
+                "with both masks and privacy.epsilon, the devices can't be asked for their "
+                "classes: one could forge its answer to find out the others'",
+                "List them in model.classes.",
+            )
         if NAMES in found.steps:
             needs["privacy.classes"] = 3 * self._name_threshold(budget)
         if found.hidden:
@@ -123,13 +129,12 @@ class ProfileSurvey:
 
     def take_total(self, query: Query, total: np.ndarray, devices: int) -> None:
         """Take the sum of the devices' own answers."""
-        if query.kind != OFFSETS and total.min() < 0:
+        # Under a budget, to ask again would tell a forger something of the exact sum.
+        if query.kind != OFFSETS and total.min() < 0 and not self._budget:
             raise CoveyError("the masked statistics do not add up, so some device is faulty")
         if query.kind != NAMES:
             self._close_in(query.kind, total, devices)
             return
-        if self._budget:
-            total[0] = 0  # To ask again for one device's long name would tell the others of it.
         if (values := names.recover(total, int(query.numbers[0]))) is None:
             self._found.table += 1
             self._records.put(SURVEY_RECORD, self._found)

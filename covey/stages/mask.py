@@ -234,7 +234,12 @@ class MaskServer(ServerHalf):
         counts = total.numbers[: len(total.numbers) - len(scores.votes)]
         too_many = np.abs(scores.votes).max(initial=0) > len(poll.contributors()) + 1e-3
         if counts.min() < 0 or too_many or fault_in_scores(scores, instruction, profile):
-            raise CoveyError("the masked scores do not add up, so some device is faulty")
+            fault = "the masked scores do not add up, so some device is faulty"
+            if Trait.EXACT_SUMS not in self.hides:
+                raise CoveyError(fault)
+            # The votes still count: to ask again would tell a forger something of the exact sum.
+            self._setup.log.notice(fault, warning=True)
+            scores = replace(scores, windows=())
         return [DeviceScore({}, scores)]
 
 

@@ -216,6 +216,8 @@ class MaskedSum(Exchange):
         state, tallies = self._state, self._empty()
         tallies.add(state.masked)
         protocol.unmask(tallies, state.graph, state.keys, state.boxes.keys(), state.arrived, pieces)
+        if self._job.privacy.epsilon:
+            tallies.fold()
         self.total = tallies
 
 

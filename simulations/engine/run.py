@@ -202,12 +202,23 @@ def running(
     """
     scenario = scenario or Scenario()
     check_job(job, scenario)
+    job = _with_classes(job, fleet.classes, on_notice)
     runtime = runtime or Runtime(memo=SharedMemo() if shortcuts else NO_MEMO)
     network = Network(job.train.seed, Checksums() if shortcuts else ED25519, runtime.memo)
     with closing(BlobStore()) as blobs:
         resources = WorkerResources(fleet, job, DeviceDisk(blobs), runtime)
         env = DeviceEnvironment(network, resources, WorkScheduler(resources, fleet, pool), blobs)
         yield Run(job, fleet, scenario, env, on_notice)
+
+
+def _with_classes(job: Job, classes: tuple[str, ...], on_notice: Callable[[Notice], None]) -> Job:
+    """Under both privacy settings no device is asked for them, but here the logs are at hand."""
+    privacy, listed = job.privacy, job.model.classes or job.privacy.classes
+    if listed or not (classes and privacy.secure_aggregation and privacy.epsilon):
+        return job
+    text = "with both masks and privacy.epsilon, a real fleet needs its classes in model.classes"
+    on_notice(Notice(text, True))
+    return replace(job, privacy=replace(privacy, classes=classes))
 
 
 def unattended(job: Job) -> Job:

@@ -152,9 +152,9 @@ def test_under_masks_devices_take_turns_and_no_credit_is_taken_for_sampling(logs
     assert status.sampling == 1 and 29.9 < status.spent <= 30
 
 
-def test_both_settings_need_nothing_from_the_job(logs):
-    job = make_job(MASKS, "privacy.epsilon=60", "privacy.dropouts=0", *QUICK, rounds=2, devices=20)
-    fleet = some(logs, job).finish()
+def test_both_settings_need_only_the_classes_from_the_job(logs):
+    settings = MASKS, "privacy.epsilon=60", "privacy.dropouts=0", GIVEN[0]
+    fleet = some(logs, make_job(*settings, *QUICK, rounds=2, devices=20)).finish()
     assert fleet.core.run.revisions.first.profile.classes == ("idle", "run", "stall")
     assert fleet.status.release == 1 and not any(r.summary for r in fleet.sent(Report))
     assert read_ledger(fleet.aggregator.records).gates == 1
