@@ -1,5 +1,6 @@
 """Uses an exported model as its task says: reads its logs, predicts, and measures."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -8,13 +9,18 @@ import numpy as np
 from covey.classes import other_classes
 from covey.data import Windows
 from covey.errors import InputError
+from covey.faults import Fault
 from covey.job import Job
 from covey.job.traits import Trait
 from covey.job_file import parse_job
 from covey.logs.names import listed
 from covey.predictor import SETTINGS, Predictor
+from covey.sensors import tamed
+from covey.sources import source_of
 from covey.tasks import task_of
 from covey.tasks.task import Metrics, Prediction, ScoredSet
+
+_NO_NUMBER = "the model gives no number for these readings. Check the sensors."
 
 
 def job_of(model: Predictor, settings: tuple[str, ...] = ()) -> Job:
@@ -38,10 +44,31 @@ def job_of(model: Predictor, settings: tuple[str, ...] = ()) -> Job:
 
 
 def describe(model: Predictor, job: Job, windows: np.ndarray) -> list[Prediction]:
-    """The model's outputs as named values, one record for each window."""
-    task, target = task_of(job), job.data.target
+    """The model's outputs as named values, one record for each window.
+
+    A window that the model can't take has a `sensor_fault`, and no answer unless that is an alarm.
+    """
+    task, target, faults = task_of(job), job.data.target, dict[int, Fault]()
+    if Trait.ROWS in source_of(job.data).gives:
+        windows, faults = tamed(windows, job.data.channels, model.profile)
     named = {"target": target} if target and Trait.VALUES in task.gives else {}
-    return [named | each for each in task.describe(model, job.data, windows)]
+    described = [named | each for each in task.describe(model, job.data, windows)]
+    for at, fields in enumerate(described):
+        if at in faults or not all(map(_is_finite, fields.values())):
+            if not task.has_threshold:
+                fields |= {key: _blank(each) for key, each in fields.items() if key != "target"}
+            fields["sensor_fault"] = str(faults.get(at, _NO_NUMBER))
+    return described
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, list):
+        return math.isfinite(sum(value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _blank(value: object) -> list[None] | None:
+    return [None] * len(value) if isinstance(value, list) else None
 
 
 def evaluate(model: Predictor, job: Job, *parts: Windows) -> Metrics:

@@ -45,6 +45,8 @@ def explain(
         )
     batch = _find_window(job, data, at, group)
     fields = next(batch.places()) | describe(model, job, batch.windows)[0]
+    if fault := fields.get("sensor_fault"):
+        raise InputError(f"that window can't be explained: {fault}", "Choose another with --at.")
     by_channel = model.named_outputs(batch.windows).get(BY_CHANNEL)
     parts = _shapley_values(model, job, batch.windows[0]) if by_channel is None else by_channel
     effects = {x: float(f"{part:.4g}") for x, part in zip(channels, parts.mean(0), strict=True)}

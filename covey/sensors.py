@@ -11,6 +11,7 @@ from covey.predictor import in_batches
 from covey.profile import Profile
 
 _RANGE = 20  # In the fleet's standard deviations.
+_ABSURD = 1e6  # The same. Even one such reading leaves a model's answer without meaning.
 _LEAST_STUCK_ROWS = 100
 _STUCK_FACTOR = 10
 _RECENT_ROWS = 64
@@ -59,6 +60,22 @@ def out_of_range(rows: np.ndarray, channels: Sequence[str], profile: Profile) ->
         )
         return Fault(Code.OUT_OF_RANGE, (channels[index],), detail=detail)
     return None
+
+
+def tamed(
+    windows: np.ndarray, channels: Sequence[str], profile: Profile
+) -> tuple[np.ndarray, dict[int, Fault]]:
+    """The windows with absurd readings cut to a size that can't overflow, and which had any."""
+    mean, reach = np.array(profile.mean), _ABSURD * np.array(profile.scale)
+    readings, low, high = windows[:, :, : len(channels)], mean - reach, mean + reach
+    if low.max() <= readings.min() and readings.max() <= high.min():  # Far faster than by channel.
+        return windows, {}
+    absurd = (readings.min(1) < low) | (readings.max(1) > high)
+    windows = np.concatenate([readings.clip(low, high), windows[:, :, len(channels) :]], 2)
+    return windows.astype(np.float32), {
+        at: Fault(Code.OUT_OF_RANGE, (channels[absurd[at].argmax()],))
+        for at in np.flatnonzero(absurd.any(1)).tolist()
+    }
 
 
 def logs_out_of_range(windows: Windows, data: Data, profile: Profile) -> Fault | None:

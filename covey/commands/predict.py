@@ -20,8 +20,8 @@ def _cell(value: object) -> object:
 
 
 def _lines(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A forecast has one for each step. Shares are left to `--json`."""
-    fields.pop("shares", None)
+    """A forecast has one for each step. Shares and faults are left to `--json`."""
+    fields = {key: each for key, each in fields.items() if key not in ("shares", "sensor_fault")}
     lists = {key: each for key, each in fields.items() if isinstance(each, list)}
     for step, values in enumerate(zip(*lists.values(), strict=True), 1):
         yield fields | dict(zip(lists, values, strict=True)) | {"step": step}
@@ -66,21 +66,22 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
                 lack = "its last windows give no prediction, as no log has their known values"
                 outside.setdefault(batch.source, f"{batch.source}: {lack} (forecast.known)")
 
-    rows = (
-        place | fields
-        for batch in batches()
-        for place, fields in zip(
-            batch.places(), describe(predictor, job, batch.windows), strict=True
-        )
-    )
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in batches():
+            described = describe(predictor, job, batch.windows)
+            for place, fields in zip(batch.places(), described, strict=True):
+                if fault := fields.get("sensor_fault"):
+                    outside.setdefault(fault, f"{batch.source}, row {place['row']}: {fault}")
+                yield place | fields
+
     if as_json:
         with reading_logs():
-            predictions = list(rows)
+            predictions = list(rows())
         print_json({"predictions": predictions})
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         with nullcontext() if sys.stdout.isatty() else reading_logs():
-            for index, row in enumerate(line for each in rows for line in _lines(each)):
+            for index, row in enumerate(line for each in rows() for line in _lines(each)):
                 if not index:
                     writer.writerow(map(_cell, row))
                 writer.writerow(map(_cell, row.values()))

@@ -33,7 +33,7 @@ HIGHER, LOWER = 1, -1
 
 Array = np.ndarray
 Metrics = dict[str, float]
-Prediction = dict[str, str | float | bool | list[float] | dict[str, float]]
+Prediction = dict[str, str | float | bool | list[float] | list[None] | dict[str, float] | None]
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,9 @@ class RecentPredictions:
         if usual and usual.familiar and usual.release == model.release:
             odd = usual.familiar.misses(model.profile, readings).tolist()
         self._count(model, described, odd, now)
+        for fields in described:
+            if fields.get("probability", 0) is None:  # It has no class.
+                del fields["probability"]
         return [
             {"time": place["time"], **place, **fields, **(_UNFAMILIAR if is_odd else {}), **common}
             for place, fields, is_odd in zip(batch.places(), described, odd, strict=True)
