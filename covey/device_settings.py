@@ -42,7 +42,7 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
         data=job.data,
         model=ModelSettings(task=job.model.task),
         optimiser=_only(job.optimiser, "batch_size", "proximal"),
-        train=_only(job.train, "method", "epochs", "steps", "seed", *_FOR_GATEWAYS),
+        train=_only(job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS),
         aggregate=_only(job.aggregate, "cap", *algorithm_of(job).device_keys),
         augment=job.augment,
         personal=personal_with_rate(job),

@@ -260,6 +260,8 @@ class SiteJob(JobHost):
         trains = isinstance(instruction, Train)
         if poll and not poll.over(self.settings.job.train.quorum if trains else 1.0):
             return None
+        if poll:
+            self.screening.screen([poll])
         if is_kept(instruction):
             outcome = self._sum_kept(poll, instruction)
         else:
@@ -300,7 +302,7 @@ class SiteJob(JobHost):
         kind, revision = kind_of(query), self.revisions[query.revision]
         assert isinstance(kind, SumAlgorithm)
         kept = self.contributions.including(poll, query)
-        left_out = kind.screen(kept, revision)
+        left_out = kind.screen(kept, revision, self.settings.job)
         self.participants.leave_out(left_out)
         self.contributions.on_solved()
         if not (used := [read for address, read in kept.items() if address not in left_out]):

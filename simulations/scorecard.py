@@ -39,7 +39,7 @@ def score(
     declined = {each.id for each in report.devices if each.state == "declined"}
     devices = measures.scored_devices(run)
     devices = [each for each in devices if each.name not in declined] or devices
-    sound = {each.name: each.dataset(honest=True).open(job) for each in devices}
+    sound = {x.name: x.dataset(honest=True).open(job) for x in measures.believed(run, devices)}
     own: Models = {}
     if has_own_models(job):
         served = {each.name: model for each in devices if (model := run.served(each))}
@@ -50,7 +50,8 @@ def score(
     parts = [test_data.train] if test_data else [each.held_out for each in sound.values()]
     pairs, names = [(fleets, part) for part in parts], ["the test logs"] if test else [*sound]
     if test is None:
-        pairs, names = [(own[name], sound[name].held_out) for name in own] or pairs, [*own] or names
+        if owners := [name for name in own if name in sound]:
+            pairs, names = [(own[name], sound[name].held_out) for name in owners], owners
         report.metrics = _on_held_out(own or dict.fromkeys(sound, fleets), sound, job)
         report.scored_on = "the training devices' held-out windows"
         if len(run.devices) > measures.SCORED_DEVICES:

@@ -22,6 +22,7 @@ from aggregator.jobs.polls import Poll, Polls
 from aggregator.jobs.profiling import forget_summaries, take_summary
 from aggregator.jobs.records import Reported
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
+from aggregator.jobs.screening import Screening
 from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.stats import StatsQueries
 from covey.algorithms import kind_of
@@ -81,6 +82,7 @@ class JobHost(HostedJob):
             scheme,
         )
         self.contributions = ContributionStore(self.participants, self.revisions, records)
+        self.screening = Screening(settings, self.participants, self.revisions, records)
         self.labels = CentreLabels(self.participants, records)
         self.journal = Journal(self.participants, records, clock, log)
         self.stats = StatsQueries(
@@ -212,6 +214,7 @@ class JobHost(HostedJob):
             poll.reconsider(self.participants[address])
 
     def on_revoked(self, address: str) -> None:
+        self.screening.forget(address)
         self.contributions.remove(address)
         for poll in self.polls.of(address):
             if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
@@ -316,6 +319,9 @@ class JobHost(HostedJob):
             self.log.notice(f"rejected an answer from {name}: {fault}", warning=True)
         elif isinstance(answer, Update):
             participants.count_dense(address, self.revisions.codec.lossless_bytes)
+            if not self.screening.admits(address, answer, self.revisions[poll.subject.revision]):
+                verdict, answer = Verdict.REJECTED, Decline(answer.id)  # So it drops its residual.
+                participants.count_rejected(address)
         declined = isinstance(answer, Decline) and (fault or not self._is_outdated(poll))
         if declined or isinstance(poll.exchange.instruction, Train):
             participants.blame(address, blame)

@@ -91,6 +91,12 @@ def _as_score(gate: Mapping[str, float], less: float = 0.0) -> LiveScore:
     return LiveScore(windows, hits, windows * gate.get("loss", 0.0))
 
 
+def is_about_level(score: LiveScore, gate: Mapping[str, float]) -> bool:
+    """Whether a device's new labels agree with a release about as well as those at its gate did."""
+    enough = score.windows >= LEAST_SCORED and "accuracy" in gate
+    return enough and accuracy_of(score) >= gate["accuracy"] - _BELOW_THE_GATE
+
+
 def is_far_below(gate: Mapping[str, float], earlier: Mapping[str, float]) -> bool:
     """Of two releases' scores at their gates. A winner may only be the better of two bad ones."""
     return has_fallen(_as_score(gate), _as_score(earlier), classifies="accuracy" in gate)

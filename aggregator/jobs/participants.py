@@ -125,6 +125,10 @@ def _is_enrolled(participant: Participant, by: float) -> bool:
     return participant.takes_part and not participant.device.revoked
 
 
+def _is_left_out(participant: Participant, by: float) -> bool:
+    return bool(participant.record.left_out)
+
+
 def _lacks_a_sensor(participant: Participant, by: float) -> bool:
     return bool(participant.reported.lacks) and _is_enrolled(participant, by)
 
@@ -215,6 +219,9 @@ class Participants:
 
     def scorers(self, cohort: str = "") -> DeviceGroup[Participant]:
         return self.index.group(Participant.can_score, cohort)
+
+    def left_out(self) -> list[Participant]:
+        return list(self.index.group(_is_left_out))
 
     def device_count(self, group: DeviceGroup[Participant]) -> int:
         """How many devices these are, counting all that are behind a gateway."""
@@ -336,12 +343,12 @@ class Participants:
             record.contributed, record.left_out = False, ""
 
     def leave_out(self, reasons: Mapping[str, str]) -> None:
-        """Those whose sums the newest weights were solved without, by address."""
+        """Why, by the address of each device whose sums or updates are not used."""
         for each in self.by_address.values():
             if (reason := reasons.get(each.address, "")) != each.record.left_out:
                 self._changed(each.address).left_out = reason
                 self._log.notice(
-                    f"{each.name}: {reason or 'its sums are used again'}", warning=bool(reason)
+                    f"{each.name}: {reason or 'it is no longer left out'}", warning=bool(reason)
                 )
 
     def is_outside(self, device: DeviceView) -> bool:
@@ -376,11 +383,11 @@ class Participants:
             if doubt.agreement and doubt.agreement.distrusted:
                 record.rejected += 1
                 record.fault = DISTRUSTED
-            if doubt.capped:
-                record.capped += 1
+            record.capped += doubt.capped
+            if doubt.capped and doubt.outsized:
                 record.fault = (
-                    "its update or its example count was over ten times the usual, and was "
-                    "capped. Check its logs."
+                    "its update was over ten times the usual, which its loss does not explain, and "
+                    "was capped. Check its logs."
                 )
 
     def had_turn(self, addresses: Iterable[str], turn: int) -> None:

@@ -203,7 +203,7 @@ class Participation(msgspec.Struct, omit_defaults=True):
     declined_with: int = 0
     """The windows that it then had."""
     left_out: str = ""
-    """Why those sums are not used."""
+    """Why its sums, or its updates, are not used."""
     passed_over: bool = False
     """It does not train: `train.devices` leaves it out, or it has no part in the job."""
     live_report: LiveReport | None = None

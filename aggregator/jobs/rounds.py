@@ -19,6 +19,7 @@ from aggregator.jobs.polls import Polls
 from aggregator.jobs.profiling import Profiling
 from aggregator.jobs.records import Progress, RunState, Term
 from aggregator.jobs.releases import ReleaseRecord
+from aggregator.jobs.screening import Screening
 from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.solving import Solving
 from covey.algorithms import algorithm_of, first_algorithm
@@ -66,6 +67,7 @@ class Rounds:
     _journal: Journal
     _run: RunState
     _contributions: ContributionStore
+    _screening: Screening
     _profiling: Profiling | None
     _records: Records
     _clock: Clock
@@ -118,7 +120,11 @@ class Rounds:
     @property
     def _least(self) -> int:
         """Among fewer than three, no rule can tell which is faulty. A cohort has only its gate."""
-        return 3 if self._settings.job.aggregate.rule in ROBUST_RULES and not self._prefix else 1
+        if self._prefix or self._settings.job.aggregate.rule not in ROBUST_RULES:
+            return 1
+        left_out, trainers = self._participants.left_out(), self._participants.trainers()
+        sound = len(trainers.without(each.address for each in left_out))
+        return max(1, min(3, sound)) if len(trainers) >= 3 else 3
 
     @property
     def wake_at(self) -> float:
@@ -335,6 +341,7 @@ class Rounds:
         return not size or sum(poll.useful for poll in self.open) >= max(size, least)
 
     def _close(self) -> None:
+        self._screening.screen(self.open)
         progress, useful, sync = self.progress, sum(poll.useful for poll in self.open), self._sync
         needs_none = self._polls.stages.merges_empty_rounds or self._contributions.unsolved
         try:

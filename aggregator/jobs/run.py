@@ -24,6 +24,7 @@ from aggregator.fleet.roster import FleetView
 from aggregator.jobs.cohorts import CohortTraining
 from aggregator.jobs.following import Following
 from aggregator.jobs.host import JobHost
+from aggregator.jobs.live_quality import is_about_level
 from aggregator.jobs.participants import Participant
 from aggregator.jobs.profiling import Profiling
 from aggregator.jobs.records import RunState
@@ -41,6 +42,7 @@ from covey.operator_log import OperatorLog
 from covey.privacy.budget import Entropy
 from covey.revision import FIRST
 from covey.state.records import Records
+from covey.wire.answers import LiveScore
 from covey.wire.envelope import Ed25519
 from covey.wire.instructions import revisions_of
 from covey.wire.messages import NO_RELEASE, Flag, Release, Report
@@ -78,6 +80,7 @@ class JobRun(JobHost):
             self.journal,
             self.state,
             self.contributions,
+            self.screening,
         )
         self.rounds = rounds(self._profiling, records, clock, log)
         self.revising = Revising(
@@ -233,6 +236,16 @@ class JobRun(JobHost):
         super().on_report(address, report)
         if report.live or report.unknown or report.flags & Flag.NEW_CLASS:
             self._following.look_soon()
+        if self.state.done and report.live and self.participants[address].record.left_out:
+            self._readmit(address, report.live.score)
+
+    def _readmit(self, address: str, score: LiveScore) -> None:
+        """With no round to come, a repair shows only as labels that agree with the release."""
+        gate = self.releases.live.metrics if self.releases.live else {}
+        if is_about_level(score, gate):
+            others = (each for each in self.participants.left_out() if each.address != address)
+            self.participants.leave_out({each.address: each.record.left_out for each in others})
+            self.screening.judge_again(address)
 
     def _stop_if_patience_is_out(self) -> None:
         patience, round = self.settings.job.train.patience, self.rounds.progress.round

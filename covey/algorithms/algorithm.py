@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from covey.algorithms.class_means import PackedMeans
 from covey.algorithms.training import LocalTraining
 from covey.codec import Codec, Vector
 from covey.errors import CoveyError
@@ -29,6 +30,7 @@ class Change:
     loss: float
     memory: bytes = b""
     """Comes back in the device's next `LocalTraining`."""
+    class_means: PackedMeans = field(default_factory=PackedMeans)
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class SumAlgorithm(Algorithm, Sums):
     kind: str
     """Of its rounds' queries."""
 
-    def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
+    def screen(self, contributions: Contributions, revision: Revision, job: Job) -> dict[str, str]:
         """Why any of them must be left out."""
         return {}
 

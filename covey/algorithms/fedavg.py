@@ -61,7 +61,7 @@ def local_steps(training: LocalTraining, correction: Vector | None = None) -> Ch
     weights, loss = training.trainer.train(
         start, batches, rate, training.seed(), nudge if nudges else None
     )
-    return Change(weights - start, training.count, loss)
+    return Change(weights - start, training.count, loss, class_means=training.class_means)
 
 
 def _adam(squares: Vector, mean: Vector) -> np.ndarray:

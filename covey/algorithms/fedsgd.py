@@ -38,4 +38,4 @@ class FedSGD(FedAvg):
             )
             change += (weights - start) * (len(picks) / len(order))
             loss += own * len(picks) / len(order)
-        return Change(change.astype(np.float32), len(order), loss)
+        return Change(change.astype(np.float32), len(order), loss, class_means=training.class_means)

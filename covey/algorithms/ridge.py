@@ -4,6 +4,7 @@ A device sends the Gram matrix of its targets and features. The aggregator keeps
 one that changes or leaves is replaced or taken out, and the head is solved again from the rest.
 """
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -20,6 +21,7 @@ from covey.algorithms.algorithm import (
     no_solution,
     takes_no_steps,
 )
+from covey.algorithms.class_means import looks_for_swaps
 from covey.codec import Vector, from_bytes, to_bytes
 from covey.data.changes import sketch_examples
 from covey.errors import CoveyError, GarbageError
@@ -34,6 +36,7 @@ from covey.solver import gram, private, screening
 from covey.solver.calibration import calibrated
 from covey.solver.fit import CrossValidation, fold_count, squared_error
 from covey.solver.private import Batch, FeatureFrame
+from covey.solver.swaps import ClassMeans, find_swaps
 from covey.tasks import task_of
 from covey.tasks.classify import class_weights
 from covey.wire.instructions import Query, Train
@@ -172,12 +175,19 @@ class Ridge(SumAlgorithm):
             raise GarbageError("its sums are out of range")
         return numbers
 
-    def screen(self, contributions: Contributions, revision: Revision) -> dict[str, str]:
-        classes, scaled = bool(revision.profile.classes), _head(revision.plan).scaled
-        try:
-            return screening.screen(_grams(contributions), _shape(revision)[0], scaled, classes)
-        except np.linalg.LinAlgError:  # Most are absurd, so solving will fail too, and say so.
-            return {}
+    def screen(self, contributions: Contributions, revision: Revision, job: Job) -> dict[str, str]:
+        grams, classes = _grams(contributions), revision.profile.classes
+        found = screening.find_absurd(grams)
+        if looks_for_swaps(job):
+            means = {k: _class_means(x(), len(classes)) for k, x in grams.items() if k not in found}
+            found |= find_swaps(means, [*means.values()], classes)
+        if job.train.screen:
+            rest = {name: read for name, read in grams.items() if name not in found}
+            targets, scaled = _shape(revision)[0], _head(revision.plan).scaled
+            # It fails if most are absurd. Solving will then fail too, and say so.
+            with contextlib.suppress(np.linalg.LinAlgError):
+                found |= screening.find_contrary(rest, targets, scaled, bool(classes))
+        return found
 
     def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
         try:
@@ -190,7 +200,8 @@ class Ridge(SumAlgorithm):
 
     def _solve(self, state: ServerState, contributions: Contributions) -> Step:
         revision = state.revision
-        left_out, (targets, features) = self.screen(contributions, revision), _shape(revision)
+        left_out = self.screen(contributions, revision, state.job)
+        targets, features = _shape(revision)
         grams = [read for name, read in _grams(contributions).items() if name not in left_out]
         if not grams:
             raise CoveyError("no device's sums are left to solve from")
@@ -266,6 +277,13 @@ def _spread_within(total: np.ndarray, classes: int) -> np.ndarray:
     within = total.diagonal()[classes + 1 :] - (sums**2 / counts.clip(1e-30)).sum(0)
     whole = gram.moments(total)[1].diagonal()[classes:]
     return np.sqrt(np.maximum(within / max(total[0, 0], 1e-30), whole / 100).clip(0))
+
+
+def _class_means(total: np.ndarray, classes: int) -> ClassMeans:
+    """Without the classes whose means are blurred."""
+    counts, sums = total[0, 1 : classes + 1], total[1 : classes + 1, classes + 1 :]
+    labels = np.flatnonzero(counts.round() >= LEAST_WINDOWS)
+    return ClassMeans(labels, sums[labels] / counts[labels, None], _spread_within(total, classes))
 
 
 def _grams(contributions: Contributions) -> Mapping[str, Callable[[], np.ndarray]]:

@@ -6,6 +6,7 @@ broadcast copy has moved. With plain averaging, every device in every round and 
 this is the paper's algorithm. Otherwise the mean is an estimate, so old evidence fades.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import msgspec
@@ -57,7 +58,7 @@ class Scaffold(FedAvg):
         change = local_steps(training, used)
         weights, gap = to_bytes(training.weights), to_bytes(used - change.delta)
         memory = msgspec.msgpack.encode(_Last(round.restart, round.round, round.rate, weights, gap))
-        return Change(change.delta, change.examples, change.loss, memory)
+        return dataclasses.replace(change, memory=memory)
 
 
 def _correction(training: LocalTraining) -> Vector:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from covey.algorithms.class_means import PackedMeans, pack_means
 from covey.codec import Vector
 from covey.job import Job
 from covey.plan import Trainer
@@ -54,6 +55,10 @@ class LocalTraining:
         if train.steps is None and train.epochs is None:
             return min(max(steps, _DEFAULT_STEPS[0]), _DEFAULT_STEPS[1])
         return steps
+
+    @property
+    def class_means(self) -> PackedMeans:
+        return pack_means(self.job, self.profile, self.examples)
 
     def epoch(self) -> np.ndarray:
         indices, targets = self.examples.indices, self.examples.targets

@@ -92,6 +92,9 @@ class TrainSettings(Section, frozen=True, kw_only=True):
             "a finished job again when its live score falls."
         ),
     ] = True
+    screen: Annotated[
+        bool, Meta(description="Leave out, and name, a device whose labels contradict the others'.")
+    ] = True
     serve_only: Annotated[
         bool, Meta(description="Train nothing, and serve only what `covey propose` is given.")
     ] = False

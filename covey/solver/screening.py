@@ -2,6 +2,7 @@
 
 A device is mislabelled if the others' model does worse on it than guessing, and far worse than
 on the usual device. One that is only unusual is kept: a model that includes it can fit it.
+That finds labels that are mostly wrong. `swaps` finds a few, and needs fewer devices.
 """
 
 import itertools
@@ -20,15 +21,17 @@ CONTRARY = (
 _LEAST_DEVICES = 4
 _ABSURD_SIZE = 30.0
 _TIMES_USUAL = 2.0
-_NO_SKILL = {True: 1.2, False: 1.5}
-"""A device's error as a share of guessing's, by whether the targets are classes."""
+_NO_SKILL = 1.5
+"""A device's error as a share of guessing's."""
+
+Grams = Mapping[str, Callable[[], np.ndarray]]
 
 
 @dataclass(frozen=True)
 class _Trial:
     """Judges devices by models to which none has given more than the usual weight."""
 
-    grams: Mapping[str, Callable[[], np.ndarray]]
+    grams: Grams
     weights: Mapping[str, float]
     targets: int
     scaled: bool
@@ -52,32 +55,37 @@ class _Trial:
         return errors
 
 
-def screen(
-    grams: Mapping[str, Callable[[], np.ndarray]], targets: int, scaled: bool, classes: bool
-) -> dict[str, str]:
+def find_absurd(grams: Grams) -> dict[str, str]:
     """Why each of some devices is left out."""
     if len(grams) < _LEAST_DEVICES - 1:
         return {}
-    counts, sizes, shares = {}, {}, {}
+    sizes = {}
+    for name, read in grams.items():
+        gram = read()
+        sizes[name] = np.sqrt(abs(gram.diagonal()[1:].mean()) / gram[0, 0])
+    most = _ABSURD_SIZE * max(1, np.median(list(sizes.values())))
+    return {name: ABSURD for name, size in sizes.items() if size > most}
+
+
+def find_contrary(grams: Grams, targets: int, scaled: bool, classes: bool) -> dict[str, str]:
+    """The same."""
+    if len(names := list(grams)) < _LEAST_DEVICES:
+        return {}
+    counts, shares = {}, {}
     for name, read in grams.items():
         gram = read()
         counts[name], shares[name] = gram[0, 0], gram[0, 1 : targets + 1] / gram[0, 0]
-        sizes[name] = np.sqrt(abs(gram.diagonal()[1:].mean()) / gram[0, 0])
-    most = _ABSURD_SIZE * max(1, np.median(list(sizes.values())))
-    found = {name: ABSURD for name, size in sizes.items() if size > most}
-    if len(names := [name for name in grams if name not in found]) < _LEAST_DEVICES:
-        return found
-    usual, no_skill = np.median(list(counts.values())), _NO_SKILL[classes]
+    usual = np.median(list(counts.values()))
     trial = _Trial(grams, {name: min(1, usual / counts[name]) for name in names}, targets, scaled)
     without, within = trial.errors(names, names).T
-    doubted = (without > max(0.6 * no_skill, np.median(without))) & (within > no_skill / 3)
+    doubted = (without > max(0.6 * _NO_SKILL, np.median(without))) & (within > _NO_SKILL / 3)
     if classes:  # Of a class that few have, the others can't say.
         own = np.array([shares[name] for name in names])
         doubted &= own @ ((own > 0).sum(0) >= _LEAST_DEVICES) > 0.75
     if not doubted.any():
-        return found
+        return {}
     # Each has blurred the others' models, so all are judged again without those in doubt.
     without = trial.errors(list(itertools.compress(names, ~doubted)), names)[:, 0]
-    contrary = doubted & (without > max(no_skill, _TIMES_USUAL * np.median(without[~doubted])))
+    contrary = doubted & (without > max(_NO_SKILL, _TIMES_USUAL * np.median(without[~doubted])))
     contrary &= within > _TIMES_USUAL * np.median(within[~doubted])
-    return found | dict.fromkeys(itertools.compress(names, contrary), CONTRARY)
+    return dict.fromkeys(itertools.compress(names, contrary), CONTRARY)

@@ -70,9 +70,9 @@ class CompressServer(ServerHalf):
             agreements=agreements,
         )
         doubts = [
-            Doubt(member.address, capped, agreement)
-            for member, capped, agreement in itertools.zip_longest(
-                members, merged.capped, agreements
+            Doubt(member.address, capped, outsized, agreement)
+            for member, capped, outsized, agreement in itertools.zip_longest(
+                members, merged.capped, merged.outsized, agreements
             )
             if capped or agreement
         ]

@@ -20,6 +20,7 @@ from covey.wire.chunks import INLINE_BYTES, size_of
 _PLAIN = Aggregate()
 _SCREENED_AT_ONCE = 1024
 LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
+_ORDINARY_LENGTH = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,8 @@ class Merged:
     examples: int
     capped: list[bool]
     """For each update, whether its size or its example count was cut down."""
+    outsized: list[bool]
+    """Whether it is also longer than its device had cause for."""
 
 
 def _payload(update: Update) -> bytes:
@@ -60,6 +63,15 @@ def fault_in_update(update: Update, codec: Codec) -> str:
     return (_recent_flaw_in if len(payload) <= INLINE_BYTES else _flaw_in)(payload, codec)
 
 
+def _outsized(norms: np.ndarray, examples: np.ndarray, losses: np.ndarray) -> list[bool]:
+    """A sound update is long if its device has more to learn than the rest, or more to learn from.
+
+    And once a fleet has converged, ten times the usual may still be next to nothing.
+    """
+    more = [np.maximum(1, each / max(np.median(each), 1e-30)) for each in (losses, examples)]
+    return list(norms > np.maximum(_ORDINARY_LENGTH, cap_for(norms.tolist()) * more[0] * more[1]))
+
+
 def merge(
     updates: Callable[[], Iterable[Update]],
     codec: Codec,
@@ -82,13 +94,15 @@ def merge(
     longest = absurd * settings.cap / OUTLIER_FACTOR
     scales = np.divide(longest, norms, out=np.ones_like(norms), where=norms > longest) * freshness
     capped = ((weights < examples) | (norms > max(absurd, longest))).tolist()
+    outsized = _outsized(norms, weights, losses)
     if settings.rule == "mean":
         if any(capped) or norms.max() > longest:
             total = Sum(codec)
             for update, factor in zip(updates(), weights * scales, strict=True):
                 total.add(terms_of(codec, _payload(update)), factor)
         mean = (total.total() / weights.sum()).astype(np.float32)
-        return Merged(mean, float(weights / weights.sum() @ losses), round(weights.sum()), capped)
+        loss = float(weights / weights.sum() @ losses)
+        return Merged(mean, loss, round(weights.sum()), capped, outsized)
     changes, sparse = np.empty((len(norms), codec.size), np.float32), False
     for row, update, scale in zip(changes, updates(), scales, strict=True):
         row[:] = codec.decode(_payload(update)) * scale
@@ -104,5 +118,5 @@ def merge(
         agreements or [Agreement() for _ in norms],
     )
     return Merged(
-        find_rule(settings)(batch), float(np.median(losses)), round(weights.sum()), capped
+        find_rule(settings)(batch), float(np.median(losses)), round(weights.sum()), capped, outsized
     )

@@ -127,6 +127,7 @@ class Doubt:
 
     address: str
     capped: bool
+    outsized: bool
     agreement: Agreement | None
 
 

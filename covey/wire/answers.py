@@ -10,10 +10,11 @@ from covey.sketch import Sketch
 from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short
 
 MOST_NAMES, MOST_EVENTS = 8, 5
+MOST_CLASS_MEANS_BYTES = 1024
 Amount = Annotated[float, Meta(ge=0, le=1e100)]
 
 
-class Update(Record, frozen=True, tag=1):
+class Update(Record, frozen=True, tag=1, omit_defaults=True):
     """A device's change to the weights, encoded."""
 
     id: Number
@@ -22,6 +23,8 @@ class Update(Record, frozen=True, tag=1):
     """Under masks, these two are 0 here, and are in the payload."""
     payload: Blob
     clipped: bool = False
+    class_means: Annotated[bytes, Meta(max_length=MOST_CLASS_MEANS_BYTES)] = b""
+    """Each class's mean features, by which swapped labels are found. Only if they are new."""
 
 
 class Tally(Record, frozen=True):

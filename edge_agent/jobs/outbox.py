@@ -5,8 +5,10 @@ import numpy as np
 
 from covey.algorithms.algorithm import Change
 from covey.codec import Codec, Vector, from_bytes, to_bytes
+from covey.data.changes import has_changed
 from covey.faults import Code, Fault, FaultError
 from covey.job import Job
+from covey.least_counts import LEAST_WINDOWS
 from covey.stages import DeviceStages
 from covey.state.records import Records
 from covey.wire.answers import Answer, Findings, PayloadAnswer, Update
@@ -14,6 +16,8 @@ from covey.wire.chunks import as_blob, handle_of
 from covey.wire.fields import Ref
 from covey.wire.instructions import Train
 from covey.wire.messages import Receipt, Verdict
+
+_MEANS = "class means"
 
 
 class _Held(msgspec.Struct):
@@ -67,9 +71,12 @@ class Outbox:
         self._held.restart = round.restart
         if change.memory:
             self._records.put_bytes("memory/train", change.memory)
-        self.put(
-            Update(round.id, update.examples, update.loss, as_blob(update.payload), update.clipped)
-        )
+        means, payload = b"", as_blob(update.payload)
+        sketch = change.class_means.sketch
+        if sketch and has_changed(self.memory(_MEANS), sketch, LEAST_WINDOWS):
+            means = change.class_means.content
+            self._records.put("unsettled", (_MEANS, sketch))
+        self.put(Update(round.id, update.examples, update.loss, payload, update.clipped, means))
 
     def put_findings(self, id: int, payload: bytes, kind: str = "", memory: bytes = b"") -> None:
         """The query's kind gets its `memory` only once the answer is accepted."""
@@ -107,8 +114,8 @@ class Outbox:
                 self._records.delete("residual")  # Whatever spoiled the update is in there too.
             self._held.was_late = late
             self._records.delete("unmasked")
-        elif isinstance(answer, Findings):
-            kind, memory = self._records.need("unsettled", tuple[str, bytes])
+        if unsettled := self._records.get("unsettled", tuple[str, bytes]):
+            kind, memory = unsettled
             if memory and receipt.verdict is Verdict.ACCEPTED:
                 self._records.put_bytes(f"memory/{kind}", memory)
             self._records.delete("unsettled")

@@ -45,6 +45,12 @@ def scored_devices(run: Run) -> list[SimulatedDevice]:
     return [run.devices[index] for index in sorted(chosen) if _has_data(run.devices[index])]
 
 
+def believed(run: Run, devices: list[SimulatedDevice]) -> list[SimulatedDevice]:
+    """Without those that the job leaves out, whose labels say nothing of the model."""
+    left_out = {each.name for each in run.aggregator.core.run.participants.left_out()}
+    return [each for each in devices if each.name not in left_out]
+
+
 def _has_data(device: SimulatedDevice) -> bool:
     try:
         device.dataset(honest=True).check()
@@ -86,7 +92,7 @@ class CurveTracker:
         )
 
     def _held_out(self) -> list[Windows]:
-        devices = scored_devices(self._run)
+        devices = believed(self._run, scored_devices(self._run))
         return [each.dataset(honest=True).held_out for each in devices[:: 1 + len(devices) // 100]]
 
 

@@ -145,6 +145,18 @@ def test_a_wild_update_is_attributed(scale, outcome, pump_logs):
     assert outcome in fleet.device("pump-1").reason
 
 
+@pytest.mark.parametrize("shape", [{"noise": 0.6}, {"noise": 0.1, "rows": 2500}])
+def test_a_sound_device_that_joins_a_converged_fleet_is_not_blamed(shape, tmp_path):
+    fleet = Fleet(make_job(rounds=20, architecture="mlp"), write_fleet(tmp_path / "f", noise=0.1))
+    fleet.until(lambda: fleet.round == 14)
+    fleet.add("new", write_log(tmp_path / "new.csv", 9, **shape))
+
+    new = fleet.finish().device("new")
+
+    assert new.updates["capped"] == new.updates["merged"] > 0
+    assert (new.state, new.reason) == ("ready", None)
+
+
 def test_one_class_between_all_devices_is_explained(tmp_path):
     fleet = Fleet(make_job(), write_fleet(tmp_path, labels=["idle"]))
     fleet.wait(100)

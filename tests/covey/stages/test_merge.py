@@ -27,6 +27,21 @@ def test_an_outsized_update_is_shrunk_to_ten_times_the_usual():
 
 
 @pytest.mark.parametrize(
+    ("usual", "own", "outsized"),
+    [
+        (1, update([0, 50]), True),
+        (1, update([0, 50], loss=20), False),
+        (1, update([0, 50], examples=90), False),
+        (1, update([0, 500], examples=10**9), True),
+        (1e-4, update([0, 0.5]), False),
+    ],
+)
+def test_a_long_update_is_outsized_only_without_a_cause(usual, own, outsized):
+    merged = merge(lambda: [update([usual, 0]), update([usual, 0]), own], Codec(2))
+    assert merged.capped[2] and merged.outsized == [False, False, outsized]
+
+
+@pytest.mark.parametrize(
     "bad",
     [
         update([np.nan, 0]),

@@ -73,7 +73,7 @@ def test_consensus_keeps_everyone_in_a_sound_fleet_and_remembers_who_pulled_agai
 def test_status_names_the_device_that_consensus_leaves_out_also_after_a_restart(tmp_path):
     write_fleet(tmp_path, 4, rows=60)
     write_log(tmp_path / "wrong" / "log.csv", labels=("stall", "run", "idle"))
-    fleet = Fleet(make_job("aggregate.rule=consensus", devices=5), tmp_path)
+    fleet = Fleet(make_job("aggregate.rule=consensus", "train.screen=false", devices=5), tmp_path)
     fleet.until(lambda: fleet.round == 2)
     fleet.aggregator.start()
     blamed = [each for each in fleet.finish().status.devices if each.reason]
