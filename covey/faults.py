@@ -165,6 +165,7 @@ class Code(enum.IntEnum):
         40,
         "its sensor {names} is out of range. Check the sensor and its unit, or list its error code "
         "in data.missing.",
+        "has absurd readings",
     )
     ABSENT = (
         41,
@@ -245,6 +246,11 @@ class Code(enum.IntEnum):
         68,
         "it leaves out ranges from `covey label`, as only they or only its logs have a time zone. "
         "Set data.timezone, in the job or for that command.",
+    )
+    ABSURD_ROWS = (
+        59,
+        "it leaves out {count} row(s) with absurd readings of {names}. Check the sensor, or list "
+        "its error code in data.missing.",
     )
     EVENTS_LEFT_OUT = 69, f"it leaves out {{count}} event(s) that may end a life. {SEE_LOG}"
     LACKS_SENSOR = (

@@ -162,6 +162,11 @@ class Dataset:
                 f"{place} has no logs with readings for every channel",
                 f"Check that it is where this device's logs are written.{notes}",
             )
+        if self._absurd and self._longest < spec.span:
+            raise InputError(
+                f'{place} has absurd readings of "{self._absurd.names[0]}" in every window',
+                "Check the sensor, or list its error code in data.missing.",
+            )
         if not self._labelled and spec.target in ("class", "number"):
             for error in self._labels.on_disk.errors.values():
                 raise error
@@ -274,7 +279,7 @@ class Dataset:
         self.train, self.held_out = split(windows, sources, spec, self._share)
         self._longest, self._labelled, self._digest = index.longest, index.labelled, digest
         self._summary = None
-        self.events, self._faulty = index.events, index.faulty
+        self.events, self._faulty, self._absurd = index.events, index.faulty, index.absurd
         self.windowless = tuple(sorted(set(index.events) - set(index.windows.classes)))
 
     def _places(self, windows: Windows) -> RowPlaces:
@@ -311,6 +316,7 @@ class Dataset:
             Code.LINES_SKIPPED: sum(source.skipped for source in current),
         }
         notices = [Fault(code, count=count) for code, count in counts.items() if count]
+        notices += filter(None, [self._absurd])
         try:
             self._labels.given.check(sources)
         except InputError:  # A mistake at the centre must not end the device's training.
@@ -323,7 +329,7 @@ class Dataset:
         present.sort(key=lambda source: natural_order(source.name))
         notes = [self._windowless_note()] if self.windowless else []
         notes += filter(None, [*self._life_notes, self.dropped.text])
-        notes += [_FAULTY] * bool(self._faulty)
+        notes += [_FAULTY] * bool(self._faulty) + [str(self._absurd)] * bool(self._absurd)
         notes += [
             *self._logs.notes,
             *(error.one_line for error in self._labels.on_disk.errors.values()),

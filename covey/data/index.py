@@ -13,9 +13,10 @@ from covey.data.events import ClassEvents
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
 from covey.data.side_labels import DeviceLabels
 from covey.data.splice import Part
-from covey.data.suspect import SuspectRows
+from covey.data.suspect import SuspectRows, absurd_in
 from covey.data.table import CachedTable
 from covey.data.view import MemoryTable, Windows
+from covey.faults import Code, Fault
 from covey.logs.frame import median
 from covey.logs.numbers import read_number
 
@@ -39,6 +40,8 @@ class WindowIndex(NamedTuple):
     """Unlabelled rows that end no window, as they came from a faulty sensor."""
     events: dict[str, Counter[int]]
     """For each class, with a window or not: how many of its events have each number of rows."""
+    absurd: Fault | None
+    """The rows that are in no window, for an absurd reading or target."""
 
 
 def build_index(
@@ -61,7 +64,8 @@ def build_index(
     codes = ClassEvents() if kind == "class" else None
     starts, sources = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
     targets = [np.zeros((0, width), np.float32)]
-    base = run = longest = labelled = faulty = digest = 0
+    base = run = longest = labelled = faulty = digest = absurd_rows = 0
+    columns, spoiled = (*data.channels, data.target or data.labels or ""), set[int]()
     for part, rows in read_parts(cache, parts):
         if values is not None:
             values[base : base + len(rows)] = rows["values"]
@@ -74,11 +78,16 @@ def build_index(
         unfit = suspects.faulty(part.stretch, rows["values"]) & (
             ~usable | (kind in ("none", "event"))
         )
+        faulty += int(unfit.sum())
+        absurd = absurd_in(np.c_[rows["values"], known] if kind == "number" else rows["values"])
+        if absurd.any():
+            spoiled.update(np.flatnonzero(absurd.any(0)).tolist())
+            unfit, absurd_rows = unfit | absurd.any(1), absurd_rows + int(absurd.any(1).sum())
         first = rows["first"] | unfit | np.r_[False, unfit[:-1]]
         if codes is not None:
             first = codes.starts(known[:, 0], first)
         ends, counts = window_ends(first, run, span, data.step)
-        ends, faulty = ends[~unfit[ends]], faulty + int(unfit.sum())
+        ends = ends[~unfit[ends]]
         ends = ends if kind in OPTIONAL else ends[usable[ends]]
         starts.append(base + ends - (span - 1))
         targets.append(known[ends])
@@ -101,7 +110,11 @@ def build_index(
     windows = Windows(table, np.concatenate(starts), data.window, classes, found)
     events = codes.lengths() if codes else {}
     digest = zlib.crc32(repr((classes, codes and codes.names)).encode(), digest)
-    return WindowIndex(windows, np.concatenate(sources), longest, labelled, digest, faulty, events)
+    names = tuple(columns[at] for at in sorted(spoiled))
+    left_out = Fault(Code.ABSURD_ROWS, names, absurd_rows) if names else None
+    return WindowIndex(
+        windows, np.concatenate(sources), longest, labelled, digest, faulty, events, left_out
+    )
 
 
 def read_parts(cache: RowCache, parts: list[Part]) -> Iterator[tuple[Part, np.ndarray]]:

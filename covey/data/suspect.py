@@ -1,6 +1,6 @@
-"""Which of the rows that came during a sensor fault still look faulty, as this view reads them.
+"""Rows that are not trained on: absurd ones, and those of a sensor fault that still look faulty.
 
-A label says what they are, so labelled rows are always used. The rest would teach a model that the
+A label says what the latter are, so labelled ones are used. The rest would teach a model that the
 fault is normal, unless an edit of the job has removed what was wrong with them.
 """
 
@@ -13,6 +13,20 @@ from covey.data.table import Stretch
 
 _RANGE = 20  # In standard deviations of the device's other rows.
 _LEAST_STUCK_ROWS = 16
+_TIMES_USUAL, _LARGEST = 1e9, 1e30
+
+
+def absurd_in(values: np.ndarray) -> np.ndarray:
+    """Which readings, as [rows, columns], would swamp the normalisation and overflow a model.
+
+    Controllers write 3.4e38 for "no value", and a float that is read wrongly may be anything.
+    """
+    sizes = np.abs(values)
+    if (absurd := sizes > _TIMES_USUAL).any():
+        for at in np.flatnonzero(absurd.any(0)):
+            usual = float(np.quantile(sizes[sizes[:, at] > 0, at], 0.5, method="lower"))
+            absurd[:, at] &= sizes[:, at] > min(_TIMES_USUAL * usual, _LARGEST)
+    return np.asarray(absurd)
 
 
 class SuspectRows:

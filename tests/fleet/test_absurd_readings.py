@@ -13,6 +13,7 @@ from support.logs import make_job, write_fleet, write_log
 
 from aggregator.monitoring.lineage import read_model
 from covey.commands.predict import predict
+from covey.data.suspect import absurd_in
 from covey.evaluation import describe, job_of
 from covey.predictor import Predictor
 from covey.sources import source_of
@@ -97,3 +98,32 @@ def test_predict_keeps_its_columns_and_says_what_was_wrong(release, tmp_path):
     assert result.stderr.count('"flow"') == 1
     faulty = ["sensor_fault" in each for each in json.loads(as_json.stdout)["predictions"]]
     assert faulty == [True] + [False] * (len(faulty) - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "column"),
+    [*((name, 3e38, 1) for name in JOBS), ("classify", -1e20, 1), ("regress", 3e38, 2)],
+)
+def test_every_device_trains_around_a_few_and_says_so(name, value, column, tmp_path):
+    logs = write_fleet(tmp_path, rows=80)
+    for log in logs.glob("*/log.csv"):
+        spoil(log, value, [20, 110, 235], column)
+
+    fleet = trained(name, logs)
+
+    profile, sensor = fleet.core.run.revisions.current.profile, ["flow", "heat"][column - 1]
+    assert fleet.status.release and max(*profile.scale, *profile.target_scale) < 20
+    for device in fleet.status.devices:
+        assert (device.state, device.updates["merged"]) == ("ready", 1)
+        assert f'3 row(s) with absurd readings of "{sensor}"' in device.reason
+
+
+def test_a_device_with_nothing_else_names_the_sensor(tmp_path):
+    spoil(write_fleet(tmp_path, rows=80) / "pump-0" / "log.csv", 3e38, range(240))
+    fleet = Fleet(make_job(devices=2), tmp_path).finish()
+    assert '"flow" is out of range' in fleet.device("pump-0").reason
+
+
+def test_readings_that_are_all_large_or_seldom_above_zero_are_not_absurd():
+    values = np.float32([[1e19, 0, 1e-12]] * 9 + [[3e20, 5e11, 1e4]])
+    assert not absurd_in(values).any()
