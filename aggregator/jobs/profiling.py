@@ -141,6 +141,10 @@ class Profiling:
             )
         )
 
+    def _is_on_its_way(self, participant: Participant, by: float) -> bool:
+        """It can train, and its summary has yet to come: it may be the one with a new class."""
+        return participant.can_train(by) and not self._is_ready(participant, by)
+
     def look(self) -> Wait:
         job, now, stages = self._settings.job, self._clock.now, self._polls.stages
         ready = self._participants.index.group(self._is_ready)
@@ -153,7 +157,8 @@ class Profiling:
             return Wait(f"{count} of {needed} devices are ready")
         # The classes and the normalisation are fixed for long, so give stragglers a moment.
         settle = 0 if job.train.min_devices else _GATHER_SECONDS
-        if self._participants.index.group(_is_reading):
+        group = self._participants.index.group
+        if group(_is_reading) or (not is_first and group(self._is_on_its_way)):
             settle = self._settings.timing.patience
         if now < self._last_arrival + settle:
             return Wait(f"{count} devices are ready; more may come", self._last_arrival + settle)

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.gateways import GatewayHost
-from support.logs import make_job
+from support.logs import STATES, make_job, write_fleet, write_log
 from support.plant import Pump, make_pumps, rows
 
 from aggregator.audit import read_audit
@@ -207,3 +207,12 @@ def test_a_site_whose_only_scores_were_a_forgotten_devices_has_none(tmp_path):
     depot.feed(Request("forget", Forget("pump-0")))
     fleet.wait(60)
     assert fleet.status.live.windows == 0
+
+
+def test_a_slow_device_gets_its_new_class_into_the_model(tmp_path):
+    logs = write_fleet(tmp_path / "old", 2, labels=STATES[:2])
+    fleet = Fleet(make_job(devices=2), logs, survey_every=10).finish()
+    late = fleet.add("late", write_log(tmp_path / "late" / "log.csv", 5, rows=400).parent)
+    late.work_seconds = 4
+    fleet.wait(600)
+    assert fleet.core.run.revisions.current.profile.classes == STATES
