@@ -1,4 +1,7 @@
-"""A fifth of the devices, rounded up, are faulty from the start. Compression is at its default."""
+"""A fifth of the devices, rounded up, are faulty from the start. Compression is at its default.
+
+A row that names a rule has `train.screen = false`, so that the rule alone is measured.
+"""
 
 import dataclasses
 import math
@@ -44,6 +47,7 @@ def with_fault(harness: Harness, seed: int, fault: str, *settings: str) -> float
         parts = devices[name].train, devices[name].held_out
         flipped = (dataclasses.replace(each, targets=5 - each.targets) for each in parts)
         devices[name] = with_windows(devices[name], *flipped)
+    settings = settings and ("train.screen=false", *settings)
     fleet = VirtualFleet(hapt_job(seed, len(devices), *settings), devices)
     for name in faulty if fault in ("signs", "scale") else ():
         _scale(fleet.hosts[name].worker, -1 if fault == "signs" else 100)
@@ -57,6 +61,7 @@ def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     yield ResultRow(
         "", "`aggregate.rule=krum`", harness.each_seed(with_fault, "", "aggregate.rule=krum")
     )
+    yield ResultRow(FAULTS["labels"], shown([]), harness.each_seed(with_fault, "labels"))
     for fault, title in FAULTS.items():
         for rule in (UNGUARDED, RECOMMENDED, *OTHERS.get(fault, ())):
             figures = harness.each_seed(with_fault, fault, rule)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from sklearn.linear_model import Ridge
 from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
@@ -19,7 +20,7 @@ PLAIN_STEPS = "optimiser.momentum=0", "optimiser.clip=0", "optimiser.batch_size=
 
 def run(job, logs):
     """The fleet's last weights, and each device's normalised windows and targets."""
-    fleet = Fleet(job, logs).finish()
+    fleet = Fleet(replace(job, train=replace(job.train, screen=False)), logs).finish()
     revision, devices = fleet.core.run.revisions.first, []
     for folder in sorted(logs.iterdir()):
         train = open_dataset(folder, job).train
