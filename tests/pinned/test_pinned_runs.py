@@ -17,6 +17,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 from support.fleet import Fleet
 from support.gateways import GatewayHost
 from support.logs import make_job, write_log
+from threadpoolctl import threadpool_info
 
 from aggregator.monitoring.lineage import read_model
 
@@ -57,8 +58,9 @@ JOBS = {
 
 def arithmetic():
     """What decides the last bit of a float. Hashes compare only where it is the same."""
-    vectors = [name for name in ("AVX2", "AVX512F", "ASIMD") if __cpu_features__.get(name)]
-    return [platform.machine(), *vectors, np.__version__, onnxruntime.__version__]
+    vectors = " ".join(name for name, present in __cpu_features__.items() if present)
+    kernels = {each["architecture"] for each in threadpool_info() if "architecture" in each}
+    return [platform.machine(), vectors, *sorted(kernels), np.__version__, onnxruntime.__version__]
 
 
 def outcome(name, folder):
