@@ -7,20 +7,30 @@ import time
 import zipfile
 import zlib
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 from aggregator.fleet.job_list import read_jobs
+from aggregator.fleet.roster import FleetState
 from aggregator.jobs.records import RunState
 from aggregator.key_file import KEY_FILE
-from aggregator.recovery import damage_in, put_back
+from aggregator.recovery import damage_in, has_run, put_back
 from aggregator.remote import snapshot
 from covey.errors import InputError
-from covey.outputs import AGGREGATOR_STATE, check_state_folder
-from covey.privacy.ledger import read_ledger
-from covey.state.files import DATABASE, DEVICE_KEY, SNAPSHOT, replacing, sync
-from covey.state.folder import Database
+from covey.job import Job
+from covey.state.files import (
+    DATABASE,
+    DEVICE_KEY,
+    SNAPSHOT,
+    make_folder,
+    read_file,
+    replacing,
+    sync,
+)
+from covey.state.folder import Database, load_secret
 from covey.state.lock import FolderLock
 from covey.state.records import Records
+from covey.wire.envelope import Signer
 
 _MARK = b"A backup of a Covey state folder. It holds the fleet's keys."
 _KEPT = (
@@ -58,42 +68,68 @@ def back_up(folder: Path, out: Path) -> None:
             database.copy_to(Path(scratch, DATABASE))
         archive.comment = _MARK
         archive.write(Path(scratch, DATABASE), DATABASE)
-        for path in sorted(x for pattern in _KEPT for x in folder.glob(pattern) if x.is_file()):
+        for path in _kept_in(folder):
             archive.write(path, path.relative_to(folder))
 
 
-def restore(file: Path, folder: Path) -> list[str]:
-    """Returns the names of the jobs that it has paused."""
+@dataclass(frozen=True)
+class Restored:
+    """What a restore has done."""
+
+    only_the_key: bool = False
+    paused: tuple[str, ...] = ()
+    """The names of jobs."""
+
+
+def restore(file: Path, folder: Path) -> Restored:
     if not _is_backup(file):
         raise InputError(f"{file} is not a whole backup", "Give a file that `covey backup` wrote.")
-    if (folder / DEVICE_KEY).exists():
-        raise InputError(f"{folder} is an agent's state folder", "Give --state a new folder.")
+    others = (x for x in folder.glob("[!.]*") if x.name not in ("lock", "lost+found"))
+    ours = has_run(folder) or (folder / DATABASE).exists()
+    if (folder / DEVICE_KEY).exists() or (any(others) and not ours):
+        raise InputError(f"{folder} is in use for something else", "Give --state a new folder.")
     os.umask(0o077)
-    check_state_folder(folder, AGGREGATOR_STATE)
     with (
         closing(FolderLock(folder)),
         tempfile.TemporaryDirectory(dir=folder, prefix=".restore") as name,
     ):
-        _check_nothing_is_lost(folder, scratch := Path(name))
-        _unpack(file, scratch)
+        _unpack(file, scratch := Path(name))
+        if whole := [each for each in (DATABASE, SNAPSHOT) if not damage_in(folder, each)]:
+            _check_it_lacks_this_key(folder, whole[0], scratch / KEY_FILE)
+            _move_in(scratch, folder, [scratch / KEY_FILE])
+            return Restored(only_the_key=True)
         paused = _pause_private_jobs(scratch)
         (folder / SNAPSHOT).unlink(missing_ok=True)
         # The records come last, so that half a restore is refused, and can be run again.
-        for path in sorted(x for pattern in _KEPT for x in scratch.glob(pattern) if x.is_file()):
-            (place := folder / path.relative_to(scratch)).parent.mkdir(parents=True, exist_ok=True)
-            sync(path)
-            sync(path.replace(place).parent)
+        _move_in(scratch, folder, _kept_in(scratch))
         put_back(scratch, folder, f"restored from {file.name}", time.time())
-    return paused
+    return Restored(paused=paused)
 
 
-def _check_nothing_is_lost(folder: Path, scratch: Path) -> None:
-    if (folder / SNAPSHOT).exists():
-        shutil.copyfile(folder / SNAPSHOT, scratch / DATABASE)
-    if not (damage_in(folder) and damage_in(scratch)):
+def _kept_in(folder: Path) -> list[Path]:
+    return sorted(x for pattern in _KEPT for x in folder.glob(pattern) if x.is_file())
+
+
+def _move_in(scratch: Path, folder: Path, files: list[Path]) -> None:
+    """Another key is kept, as it may be the only copy."""
+    if (old := read_file(folder / KEY_FILE)) and old != read_file(scratch / KEY_FILE):
+        (folder / KEY_FILE).replace(folder / f"replaced-{zlib.crc32(old):08x}.key")
+    for path in files:
+        make_folder((place := folder / path.relative_to(scratch)).parent)
+        sync(path)
+        sync(path.replace(place).parent)
+
+
+def _check_it_lacks_this_key(folder: Path, name: str, key_file: Path) -> None:
+    public = Signer(load_secret(key_file)).public
+    with Database(folder, "aggregator", to_read=True, name=name) as database:
+        fleet = Records(database).get("fleet", FleetState)
+    lacks = read_file(folder / KEY_FILE) != read_file(key_file)
+    if not (lacks and fleet and fleet.key == public):
         raise InputError(
-            f"{folder} holds a fleet that can still run, so it will not be overwritten",
-            "Run `covey serve` on it, or give --state a new folder.",
+            f"{folder} holds a fleet whose records are whole, so it will not be overwritten",
+            "Run `covey serve` on it, or give --state a new folder. To get back only a lost key, "
+            "give a backup from since the last rotation.",
         )
 
 
@@ -110,14 +146,16 @@ def _unpack(file: Path, scratch: Path) -> None:
         raise InputError(f"{file} is damaged", "Copy it again, or use another backup.")
 
 
-def _pause_private_jobs(copy: Path) -> list[str]:
+def _pause_private_jobs(copy: Path) -> tuple[str, ...]:
     """Only the operator knows whether the fleet went on to spend epsilon after the backup."""
     with Database(copy, "aggregator") as database:
         records, names = Records(database), []
+        is_gateway = records.need("fleet", FleetState).authority
         for job in (each for each in read_jobs(records) if not each.retired):
             own = job.records(records)
-            if read_ledger(own).spent and not (own.get("run", RunState) or RunState()).done:
+            done = (own.get("run", RunState) or RunState()).done
+            if own.need("job", Job).privacy.epsilon and not (done or is_gateway):
                 own.put("run", RunState(paused=True, frozen=True))
                 names.append(job.name)
         database.commit_saves(records.drain())
-    return names
+    return tuple(names)

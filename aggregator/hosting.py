@@ -168,6 +168,7 @@ class FleetShell:
         audit_settings(records, changes_between(old, new), BY_FLAGS, self._reactor.now())
 
     def _chores(self) -> None:
+        self._database.check_file()
         records, supervisor = Records(self._database), self.broker.supervisor
         self._pending += records.each("request/", Request)
         self._link.publish_rate = self._core.fleet.publish_rate

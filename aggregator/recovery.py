@@ -24,30 +24,41 @@ def has_run(folder: Path) -> bool:
     return (folder / KEY_FILE).exists() or (folder / SNAPSHOT).exists()
 
 
-def damage_in(folder: Path) -> str:
+def damage_in(folder: Path, name: str = DATABASE) -> str:
     """What is wrong with the records of a folder that has run; nothing if they are whole."""
-    if not (folder / DATABASE).exists():
-        return f"{folder / DATABASE} is missing"
+    if not (folder / name).exists():
+        return f"{folder / name} is missing"
     try:
-        with Database(folder, "aggregator", to_read=True) as database:
+        with Database(folder, "aggregator", to_read=True, name=name) as database:
             database.check()
     except DamagedStateError as error:
         return error.cause
     return ""
 
 
+def _finals(folder: Path, name: str) -> int:
+    with Database(folder, "aggregator", to_read=True, name=name) as database:
+        return database.finals
+
+
 def recover(folder: Path, now: float) -> str:
     """If need be, for the holder of the folder's lock. Returns what to tell the operator."""
-    if not (has_run(folder) and (damage := damage_in(folder))):
+    if not has_run(folder):
         return ""
-    if not (folder / SNAPSHOT).exists():
-        raise _lost(damage, "it has no snapshot")
+    damage, no_snapshot = damage_in(folder), damage_in(folder, SNAPSHOT)
+    if not (damage or no_snapshot) and _finals(folder, DATABASE) < _finals(folder, SNAPSHOT):
+        damage = f"{folder / DATABASE} has lost what its snapshot has"
+    if not damage:
+        return ""
+    if no_snapshot:
+        raise CoveyError(
+            f"{damage}, and {no_snapshot}",
+            "Run `covey restore FILE` with a backup. For a new fleet, give --state a new folder.",
+        )
     taken = moment((folder / SNAPSHOT).stat().st_mtime)
     text = f"{damage}. The fleet goes on from its snapshot of {taken}"
     with tempfile.TemporaryDirectory(dir=folder, prefix=".recovery") as scratch:
         shutil.copyfile(folder / SNAPSHOT, Path(scratch, DATABASE))
-        if damage_in(Path(scratch)):
-            raise _lost(damage, "so is its snapshot")
         put_back(Path(scratch), folder, text, now)
     return f"{text}, and trains any later rounds again. Check the disk."
 
@@ -62,10 +73,3 @@ def put_back(copy: Path, folder: Path, why: str, now: float) -> None:
         database.commit_saves(records.drain())
         set_database_aside(folder)
         database.copy_to(folder / DATABASE)
-
-
-def _lost(damage: str, also: str) -> CoveyError:
-    return CoveyError(
-        f"{damage}, and {also}",
-        "Run `covey restore FILE` with a backup. Or for a new fleet, give --state a new folder.",
-    )

@@ -1,5 +1,6 @@
 """The aggregator's shell: a fleet's, which also watches a job's file and compiles models."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from aggregator.brokers.choice import BrokerFlags
@@ -29,6 +30,11 @@ from covey.state.records import Records
 class Server(FleetShell):
     """What `covey serve` runs."""
 
+    _stamp: object
+    _settling: object
+    _privacy_lines: Collection[str]
+    _watched: str
+
     def __init__(
         self,
         source: JobFile | None,
@@ -36,7 +42,9 @@ class Server(FleetShell):
         database: Database,
         reactor: Reactor,
         console: ConsoleProcess | None = None,
+        after: "Server | None" = None,
     ) -> None:
+        """`after` is the one that this process ran before, whose watch on the file goes on."""
         folder, fleet = database.path.parent, Records(database).get("fleet", FleetState)
         if fleet and fleet.authority:
             raise InputError(
@@ -46,7 +54,14 @@ class Server(FleetShell):
         follow_clock(reactor)
         self._source, secret = source, load_key(folder, Records(database))
         self.core = Aggregator(None, secret, database, reactor.now())
-        if source:
+        if source and after:
+            self._stamp, self._settling, self._watched = (
+                after._stamp,
+                after._settling,
+                after._watched,
+            )
+            self._privacy_lines = after._privacy_lines
+        elif source:
             self._stamp = self._settling = source.stamp()
             self._privacy_lines = source.privacy_lines()
             self.core.start_with(self._checked(source.start(source.standing(self.core.records))))

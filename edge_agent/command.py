@@ -120,7 +120,7 @@ def agent(
     from covey.plan.trainer import find_provider
     from covey.state.lock import FolderLock
     from covey.wire.endpoint import parse_url
-    from edge_agent import erasure, policy, settings
+    from edge_agent import erasure, policy, settings, spares
     from edge_agent.daemon import Setup, run_agent
     from edge_agent.jobs.runtime import Runtime
     from edge_agent.model_files import ModelFiles
@@ -150,6 +150,8 @@ def agent(
     check_state_folder(state, AGENT_STATE)
     FolderLock(state)
     forgotten = erasure.is_forgotten(state)
+    for news in spares.mend(state):
+        log.warning("%s", printable(news))
     identity = settings.load_identity(state, token, name, {})
     route = settings.BrokerRoute(elsewhere, broker_access)
     endpoint = route.to(identity.trusted)

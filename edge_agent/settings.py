@@ -10,7 +10,6 @@ from pathlib import Path
 
 import msgspec
 
-from covey.commands.log import log
 from covey.encoding import decode_text
 from covey.errors import InputError
 from covey.job.privacy import LEAST_GROUP
@@ -20,7 +19,7 @@ from covey.wire.endpoint import Access, Endpoint, parse_url
 from covey.wire.token import ENROL_USER, Token, decode_token, password_of
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import Trust
-from edge_agent.spares import mend, write_with_spare
+from edge_agent.spares import write_with_spare
 
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100
@@ -75,7 +74,6 @@ def load_identity(
         raise InputError(
             f"{folder} is an aggregator's state folder", "Give the agent its own with --state."
         )
-    mend(folder)
     token_file, name_file = folder / "token", folder / "id"
     known = read_token(str(token_file)) if token_file.exists() and token is None else None
     if token is not None and token_file.exists():
@@ -91,12 +89,6 @@ def load_identity(
     if not 0 < len(name) <= 100 or not name.isprintable():
         raise InputError(
             f"{name!r} can't be a device's id", "Give --id 1 to 100 printable characters."
-        )
-    if old_name and not (folder / DEVICE_KEY).exists():
-        log.warning(
-            "%s is missing, so this device has a new key. To let it in again, run `covey revoke` "
-            "for it on the aggregator, and give it a new token",
-            folder / DEVICE_KEY,
         )
     secret = load_secret(folder / DEVICE_KEY)
     if name != old_name:

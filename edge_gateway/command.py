@@ -66,7 +66,7 @@ def gateway(
     from covey.errors import InputError
     from covey.state.files import make_folder
     from covey.wire.endpoint import parse_url
-    from edge_agent import settings
+    from edge_agent import settings, spares
     from edge_gateway.server import GatewayServer
 
     start_logging()
@@ -84,6 +84,8 @@ def gateway(
     elsewhere = parse_url(uplink) if uplink else None
     with hosted(state, reactor, console_address, unset, tags, take_over) as host:
         make_folder(own)
+        for news in spares.mend(own):
+            log.warning("%s", printable(news))
         upstream = settings.BrokerRoute(elsewhere, uplink_access)
         above = upstream.to(settings.load_identity(own, token, name, {}).trusted).url
 

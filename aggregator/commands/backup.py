@@ -40,16 +40,18 @@ def backup(state: Path, out: Path, as_json: bool) -> None:
 def restore(file: Path, state: Path, as_json: bool) -> None:
     """Make a state folder from a backup.
 
-    The folder must be new, or damaged beyond its own recovery. Stop the original before you serve
-    it. A job that spends epsilon is paused.
+    The folder must be new, or damaged beyond its own recovery. One that has lost only its key gets
+    only that. Stop the original before you serve it. An unfinished job with epsilon is paused.
     """
     from aggregator import backup
     from aggregator.controls import Reply
     from covey.logs.names import listed
 
-    paused = backup.restore(file, state)
+    done = backup.restore(file, state)
     text = f"restored {state}. Stop the original, and start `covey serve` or `covey gateway` on it"
-    if paused:
+    if done.only_the_key:
+        text = f"put back the key of {state}, whose records are whole and stay as they are"
+    if paused := list(done.paused):
         text += (
             f". Training of {listed(paused)} is paused, as it would spend again any epsilon that "
             "was spent after the backup. If none was, run `covey resume`"

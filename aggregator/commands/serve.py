@@ -1,5 +1,6 @@
 """`covey serve`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,11 +91,11 @@ def serve(
         def is_over() -> bool:
             return exit_when_done and server.core.done
 
-        while True:  # It starts again after a rotation of its keys, or when the clock is set.
-            server = Server(source, BrokerFlags(**broker), host.database, reactor, host.console)
-            server.run(announce, is_over)
-            if reactor.stopping or not server.starts_again:
-                break
+        start = partial(Server, source, BrokerFlags(**broker), host.database, reactor, host.console)
+        (server := start()).run(announce, is_over)
+        # After a rotation of its keys, or when the clock is set.
+        while server.starts_again and not reactor.stopping:
+            (server := start(after=server)).run(announce, is_over)
         released = all(run.releases.live for run in server.core.runs.values())
         if exit_when_done and server.core.done and not released:
             raise CoveyError("the job ended with no release", "`covey releases` says why.")

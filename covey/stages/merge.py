@@ -68,8 +68,10 @@ def _outsized(norms: np.ndarray, examples: np.ndarray, losses: np.ndarray) -> li
 
     And once a fleet has converged, ten times the usual may still be next to nothing.
     """
-    more = [np.maximum(1, each / max(np.median(each), 1e-30)) for each in (losses, examples)]
-    return list(norms > np.maximum(_ORDINARY_LENGTH, cap_for(norms.tolist()) * more[0] * more[1]))
+    with np.errstate(over="ignore", invalid="ignore"):  # A device may claim any loss.
+        more = [np.maximum(1, each / max(np.median(each), 1e-30)) for each in (losses, examples)]
+        allowed = cap_for(norms.tolist()) * more[0] * more[1]
+    return list(norms > np.maximum(_ORDINARY_LENGTH, allowed))
 
 
 def merge(

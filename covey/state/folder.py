@@ -23,8 +23,9 @@ Owner = Literal["aggregator", "agent"]
 _APPLICATION_IDS: dict[Owner, int] = {"aggregator": 0x43565953, "agent": 0x43565941}
 _CACHE_KIB: dict[Owner, int] = {"aggregator": 16384, "agent": 128}
 _BUSY_SECONDS = 30
+_FINALS = "final commits"
 _WAYS_BACK: dict[Owner, str] = {
-    "aggregator": "Start `covey serve` or `covey gateway` on it, to recover from its snapshot.",
+    "aggregator": "Start `covey serve` or `covey gateway` again, to recover from its snapshot.",
     "agent": "Start the agent: it sets the file aside, and catches up.",
 }
 
@@ -44,7 +45,8 @@ def load_secret(path: Path) -> bytes:
     if len(secret) != 32:
         raise CoveyError(
             f"the key file {path} is damaged",
-            "Restore it from a backup, or delete it to make a new key (docs/security.md).",
+            "Put it back from a backup (`covey restore`, for an aggregator), or delete it to make "
+            "a new key (docs/security.md).",
         )
     path.chmod(0o600)
     return secret
@@ -59,9 +61,15 @@ class Database:
     """
 
     def __init__(
-        self, folder: Path, owner: Owner, *, create: bool = False, to_read: bool = False
+        self,
+        folder: Path,
+        owner: Owner,
+        *,
+        create: bool = False,
+        to_read: bool = False,
+        name: str = DATABASE,
     ) -> None:
-        self.path, self._owner = folder / DATABASE, owner
+        self.path, self._owner = folder / name, owner
         self._turn: int | None = None
         self._final = self._journal_has_secrets = False
         self.changed = True
@@ -74,6 +82,7 @@ class Database:
                     "Give --state the folder that `covey serve` uses, once that has started.",
                 )
             self.path.touch(0o600)  # SQLite gives its journal the same mode.
+        self._inode = self.path.stat().st_ino
         with self._explained():
             self._db = sqlite3.connect(self.path, isolation_level=None, timeout=_BUSY_SECONDS)
             try:
@@ -147,9 +156,21 @@ class Database:
         with self._in_turn(), suppress(sqlite3.OperationalError):  # It needs room.
             self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
+    @property
+    def finals(self) -> int:
+        """How many final commits an aggregator has made: of two copies, which is the newer."""
+        return int.from_bytes(self.get(_FINALS) or b"")
+
+    def check_file(self) -> None:
+        """SQLite goes on with a file that has been deleted or emptied, from its cache."""
+        status = self.path.stat() if self.path.exists() else None
+        if status is None or status.st_ino != self._inode or not status.st_size:
+            raise self._damaged("it was deleted, replaced or emptied while it was in use")
+
     def check(self) -> None:
         """Reads all of it. Raises `DamagedStateError` unless it is whole."""
         with self._explained():
+            self._db.execute("PRAGMA shrink_memory")  # So that it reads the disk.
             (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
             if verdict != "ok":
                 raise self._damaged(verdict.splitlines()[-1])
@@ -264,10 +285,12 @@ class Database:
                     )
 
     def commit(self) -> None:
+        final, self._final = self._final, False
+        if keeps_snapshot := final and self._owner == "aggregator":
+            self.apply(Save({_FINALS: (self.finals + 1).to_bytes(8)}))
         with self._explained():
             self._db.commit()
-        final, self._final = self._final, False
-        if final and self._owner == "aggregator":
+        if keeps_snapshot:
             self.take_snapshot()
         elif final or self._journal_has_secrets:
             self._empty_journal()

@@ -7,6 +7,7 @@ message that loses a fragment is lost, like any other.
 
 import os
 import struct
+from dataclasses import dataclass
 
 from covey.events import Publish, Received
 from covey.wire.envelope import MAX_MESSAGE_BYTES
@@ -17,7 +18,16 @@ _HEADER = struct.Struct("!BBHBB")
 """The mark, log2 of the limit, the message's number, the fragment's index, and their count."""
 _PUBLISH_FRAMING = 8
 _LIMITS = tuple(2**power for power in range(16, 8, -1))
-_MOST_UNFINISHED = 256
+_MOST_HELD_BYTES = 32 << 20
+"""Twice what the chunks that an aggregator has asked for can take."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Key:
+    topic: str
+    number: int
+    count: int
+    limit: int
 
 
 def _room(topic: str, packet: int) -> int:
@@ -46,7 +56,8 @@ class Fragments:
         self.shown = 0
         """The limit under which the last message came."""
         self._number = int.from_bytes(os.urandom(2))
-        self._unfinished: dict[tuple[str, int, int], dict[int, bytes]] = {}
+        self._unfinished: dict[_Key, dict[int, bytes]] = {}
+        self._held = 0
 
     def split(self, message: Publish) -> list[Publish]:
         if not self.limit:
@@ -65,19 +76,25 @@ class Fragments:
             self.shown = 0
             return packet
         _, power, number, index, count = _HEADER.unpack_from(packet.payload)
-        limit, key = 2**power, (packet.topic, number, count)
+        key = _Key(packet.topic, number, count, limit := 2**power)
         fits = len(packet.payload) <= limit and (count - 2) * limit <= 1.2 * MAX_MESSAGE_BYTES
         if not (limit in _LIMITS and index < count and fits):
             return None
+        if key not in self._unfinished:
+            self._held += count * limit
         pieces = self._unfinished.setdefault(key, {})
         pieces[index] = packet.payload[_HEADER.size :]
         if len(pieces) < count:
-            if len(self._unfinished) > _MOST_UNFINISHED:
-                del self._unfinished[next(iter(self._unfinished))]
+            while self._held > _MOST_HELD_BYTES:
+                self._forget(next(iter(self._unfinished)))
             return None
-        del self._unfinished[key]
+        self._forget(key)
         self.shown = limit
         return Received(packet.topic, b"".join(pieces[i] for i in range(count)))
+
+    def _forget(self, key: _Key) -> None:
+        del self._unfinished[key]
+        self._held -= key.count * key.limit
 
 
 class LimitProbe:

@@ -25,7 +25,7 @@ from covey.tasks import task_of
 from covey.wire.cost import keepalive_advice, packet_advice
 from covey.wire.endpoint import Access, Endpoint, is_loopback, parse_url
 from edge_agent.policy import Policy
-from edge_agent.spares import SPARES
+from edge_agent.spares import FILES, SPARES, mend
 
 if TYPE_CHECKING:
     import numpy as np
@@ -164,7 +164,8 @@ class _Examination:
         from edge_agent.doctor.call import ANSWER_SECONDS, call_fleet
         from edge_agent.settings import BrokerRoute
 
-        flags, identity = self._flags, self._identity()
+        flags, (identity, damage) = self._flags, self._identity()
+        yield from (Finding("files", "warning", each, "Check the disk.") for each in damage)
         token, name = identity.trusted.token, identity.name
         link = self._job.link if self._job else LinkSettings()
         yield Finding("token", "ok", f"it is whole, and for the fleet at {token.broker}")
@@ -204,20 +205,21 @@ class _Examination:
         elif call.limits.packet:
             yield Finding("packets", "warning", *packet_advice(call.limits.packet))
 
-    def _identity(self) -> "Identity":
+    def _identity(self) -> tuple["Identity", list[str]]:
         """As the agent would find it, in a copy, since an agent also stores what it finds."""
         from edge_agent import settings
 
         flags = self._flags
         token = settings.read_token(flags.join) if flags.join else None
         with tempfile.TemporaryDirectory() as scratch:
-            for file in ("token", "id", "keys", DEVICE_KEY):
+            for file in (*FILES, DEVICE_KEY):
                 if (flags.state / file).exists():
                     shutil.copy(flags.state / file, scratch)
             if (flags.state / SPARES).is_dir():
                 shutil.copytree(flags.state / SPARES, Path(scratch, SPARES))
+            damage = [each.replace(scratch, str(flags.state)) for each in mend(Path(scratch))]
             try:
-                return settings.load_identity(Path(scratch), token, flags.name, {})
+                return settings.load_identity(Path(scratch), token, flags.name, {}), damage
             except CoveyError as error:
                 raise CoveyError(
                     error.cause.replace(scratch, str(flags.state)), error.fix

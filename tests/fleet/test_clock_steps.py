@@ -34,7 +34,7 @@ def test_both_sides_follow_the_clock_and_go_on(processes, pump_logs, tmp_path, e
     processes.until(lambda: processes.status.done)
     processes.kill("pump")
     processes.kill("aggregator")
-    start("aggregator", "serve", "--state", processes.state, "--broker", url)
+    start("aggregator", "serve", job, "--state", processes.state, "--broker", url)
     live = "--sensors", f"{url}/plant/pump", "--predictions", f"{url}/plant/predictions"
     start("pump", "agent", "--state", tmp_path / "pump", *live)
 
@@ -48,6 +48,8 @@ def test_both_sides_follow_the_clock_and_go_on(processes, pump_logs, tmp_path, e
         processes.until(lambda: machine.predictions)
         processes.until(lambda: is_now(processes.status.devices[0].last_contact, error))
         assert is_now(machine.predictions[-1]["time"], error)
+        job.write_text(job.read_text() + "roundz = 3\n")  # A refused edit must not end it then.
+        processes.says("aggregator", "was not applied")
         switch.touch()
         processes.until(lambda: is_now(machine.predictions[-1]["time"]), 30)
         processes.until(lambda: is_now(processes.status.devices[0].last_contact), 30)

@@ -11,6 +11,7 @@ from support.processes import COVEY, Processes, covey, covey_json, need_mosquitt
 from aggregator.monitoring.status import read_status
 from aggregator.remote import snapshot
 from covey.state.files import read_file
+from edge_agent import spares
 
 OWNERS_FLAGS = "--tag", "site=oslo", "--refuse-job", "spying", "--require", "none"
 
@@ -111,10 +112,10 @@ def test_with_no_snapshot_it_refuses_until_a_backup_is_restored(killed, processe
     shutil.copytree(killed.state, folder := processes.state)
     state, file = ("--state", folder), tmp_path / "fleet.zip"
     assert covey_json("backup", "-o", file, *state)["bytes"] == file.stat().st_size
-    assert "can still run" in covey("restore", file, *state, expect=2).stderr
+    assert "records are whole" in covey("restore", file, *state, expect=2).stderr
     damage(folder / "state.db", "empty")
     assert "damaged" in covey("status", *state, expect=1).stderr
-    assert "can still run" in covey("restore", file, *state, expect=2).stderr
+    assert "records are whole" in covey("restore", file, *state, expect=2).stderr
 
     damage(folder / "snapshot.db", "zeroed")
     for _ in range(2):
@@ -124,3 +125,25 @@ def test_with_no_snapshot_it_refuses_until_a_backup_is_restored(killed, processe
     covey("restore", file, *state)
     outcome(processes, "aggregator", ["serve", *state], "serving ")
     assert processes.status.release == killed.before.release
+
+
+@pytest.mark.parametrize("how", ["empty", "missing"])
+def test_an_aggregator_stops_when_its_records_go_from_under_it(killed, processes, how):
+    shutil.copytree(killed.state, processes.state)
+    command = ["serve", "--state", processes.state]
+    outcome(processes, "aggregator", command, "serving ")
+    damage(processes.state / "state.db", how)
+    assert processes.running["aggregator"].wait(30) == 1
+    assert "recover from its snapshot" in processes.log("aggregator")
+    outcome(processes, "aggregator", command, "serving ")
+    assert processes.status.release == killed.before.release
+
+
+def test_a_file_of_erased_flash_does_not_replace_its_spare(killed, tmp_path):
+    shutil.copytree(original := killed.folder / "pump", folder := tmp_path / "pump")
+    for name in ("id", "token", "require", "tags"):
+        (folder / name).write_bytes(b"\xff" * (folder / name).stat().st_size)
+    (folder / "refuse-job").write_text("edited\n")
+    assert len(spares.mend(folder)) == 4
+    assert (folder / "token").read_bytes() == (original / "token").read_bytes()
+    assert (folder / "spare" / "refuse-job").read_text() == "edited\n"

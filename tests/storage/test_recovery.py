@@ -63,7 +63,10 @@ def serve(fleet, folder):
 
 def lose_records(fleet, folder, how="empty"):
     fleet.aggregator.store.close()
-    damage(folder / "state.db", how)
+    if how == "stale":
+        (folder / "stale").replace(folder / "state.db")
+    else:
+        damage(folder / "state.db", how)
     assert "goes on from its snapshot" in recovery.recover(folder, fleet.world.now)
     serve(fleet, folder)
 
@@ -93,11 +96,13 @@ def test_it_reuses_no_release_number_and_no_epsilon(seed, pump_logs, tmp_path):
     assert {host.model for host in fleet.devices.values()} == {read_model(fleet.aggregator.records)}
 
 
-def test_it_undoes_no_revocation_and_no_rollback(pump_logs, tmp_path):
+@pytest.mark.parametrize("how", ["empty", "stale"])
+def test_it_undoes_no_revocation_and_no_rollback(how, pump_logs, tmp_path):
     fleet = fleet_in(tmp_path, pump_logs).finish()
+    fleet.aggregator.store.copy_to(tmp_path / "stale")
     fleet.control(Revoke("pump-2"))
     fleet.control(Rollback(1))
-    lose_records(fleet, tmp_path)
+    lose_records(fleet, tmp_path, how)
     assert fleet.device("pump-2").state == "revoked" and fleet.status.release == 1
 
 
@@ -108,7 +113,7 @@ def test_a_device_keeps_its_model_until_an_old_backup_has_made_another(round, pu
     backup.back_up(tmp_path / "old", file)
     fleet.finish()
     last = fleet.status.release
-    assert backup.restore(file, tmp_path / "new") == []
+    assert backup.restore(file, tmp_path / "new").paused == ()
     serve(fleet, tmp_path / "new")
 
     fleet.until(lambda: fleet.core.done or not all(x.model for x in fleet.devices.values()))
@@ -118,12 +123,13 @@ def test_a_device_keeps_its_model_until_an_old_backup_has_made_another(round, pu
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
 
 
-def test_a_restored_job_spends_no_epsilon_unasked(pump_logs, tmp_path):
+@pytest.mark.parametrize("round", [0, 3])
+def test_a_restored_job_spends_no_epsilon_unasked(round, pump_logs, tmp_path):
     fleet, file = fleet_in(tmp_path / "old", pump_logs, *EPSILON), tmp_path / "fleet.zip"
-    fleet.until(lambda: fleet.round == 3)
+    fleet.until(lambda: fleet.round == round)
     backup.back_up(tmp_path / "old", file)
     fleet.finish()
-    assert backup.restore(file, tmp_path / "new") == ["pumps"]
+    assert backup.restore(file, tmp_path / "new").paused == ("pumps",)
     serve(fleet, tmp_path / "new")
     spent = read_ledger(fleet.aggregator.records).spent
     fleet.wait(3000)
@@ -144,6 +150,25 @@ def test_a_damaged_backup_is_refused_and_no_other_file_is_overwritten(how, pump_
     (notes := tmp_path / "notes").write_text("mine")
     with pytest.raises(InputError, match="will not be overwritten"):
         backup.back_up(tmp_path / "old", notes)
+
+
+@pytest.mark.parametrize("how", DAMAGES)
+def test_a_lost_key_comes_back_alone_and_no_other_key_is_lost(how, pump_logs, tmp_path):
+    fleet, file = fleet_in(folder := tmp_path / "own", pump_logs), tmp_path / "fleet.zip"
+    backup.back_up(folder, file)
+    fleet.finish()
+    key = (folder / "aggregator.key").read_bytes()
+    damage(folder / "aggregator.key", how)
+    assert backup.restore(file, folder).only_the_key
+    assert (folder / "aggregator.key").read_bytes() == key and fleet.status.done
+
+    (other := tmp_path / "other").mkdir()
+    (other / "log.csv").touch()
+    with pytest.raises(InputError, match="something else"):
+        backup.restore(file, other)
+    (other / "aggregator.key").write_text("ab" * 32)
+    backup.restore(file, other)
+    assert [each.read_text() for each in other.glob("replaced-*")] == ["ab" * 32]
 
 
 def test_no_file_keeps_a_masks_secrets_after_its_round(pump_logs, tmp_path):

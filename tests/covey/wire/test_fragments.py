@@ -28,9 +28,20 @@ def test_messages_come_through_in_any_order_and_in_packets_that_fit(power, sizes
     assert receiver.shown == sender.limit * bool(messages)
 
 
+def test_a_thousand_devices_may_each_be_in_mid_message():
+    sender, receiver = Fragments(), Fragments()
+    sender.limit = 4096
+    split = [sender.split(Publish(f"{TOPIC}{n}", bytes(8000))) for n in range(1000)]
+    packets = [each for turn in zip(*split, strict=True) for each in turn]
+    assert sum(bool(receiver.join(Received(x.topic, x.payload))) for x in packets) == 1000
+
+
 def test_junk_fragments_take_bounded_room():
     chance, receiver = random.Random(0), Fragments()
     for _ in range(20_000):
         head = bytes([MARK, chance.randrange(20)]) + chance.randbytes(chance.randrange(6))
         receiver.join(Received(TOPIC, head + bytes(400)))
-    assert 0 < len(receiver._unfinished) <= 256
+    for number in range(2000):
+        receiver.join(Received(TOPIC, bytes([MARK, 15, *number.to_bytes(2), 0, 2]) + bytes(32000)))
+    held = sum(len(x) for each in receiver._unfinished.values() for x in each.values())
+    assert 1 << 20 < held <= 32 << 20
