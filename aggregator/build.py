@@ -1,12 +1,17 @@
 """Carries out the `Compile` effect, for the server and the simulator alike."""
 
+from msgspec.structs import replace
+
 from aggregator.jobs.revising import Compile, Compiled, NotCompiled
 from aggregator.jobs.settings import graph_keys
-from covey.compiler.plan import compile_plan, with_file_classes
+from covey.algorithms import algorithm_of
+from covey.compiler.plan import compile_plan, split_plan, with_file_classes
 from covey.compiler.trunk import load_trunk
 from covey.compiler.warm_start import warm_start
 from covey.errors import CoveyError, InputError
-from covey.revision import Revision, pack_revision, pack_trunk
+from covey.job.traits import Trait
+from covey.plan.halves import WHOLE
+from covey.revision import Revision, id_of, pack_revision, pack_trunk
 
 
 def build(effect: Compile) -> Compiled:
@@ -29,7 +34,12 @@ def build(effect: Compile) -> Compiled:
         start = warm_start(last.revision, last.weights, revision, weights)
         plan, weights, carried = start.plan, start.weights, start.share
     trunk = pack_trunk(load_trunk(job)) if job.model.backbone else b""
-    return Compiled(effect.owner, pack_revision(plan, profile), weights, carried, trunk)
+    whole = b""
+    if Trait.ACTIVATIONS in algorithm_of(job).gives:
+        plan, rest = split_plan(job, profile, plan)
+        whole = pack_revision(rest, profile)
+        plan = replace(plan, metadata=plan.metadata | {WHOLE: id_of(whole).hex()})
+    return Compiled(effect.owner, pack_revision(plan, profile), weights, carried, trunk, whole)
 
 
 def try_to_build(effect: Compile, jobs: int) -> Compiled | NotCompiled:

@@ -140,7 +140,8 @@ def _model_of(fleet: Records, name: str | None) -> tuple[Job, Revision | None]:
     revisions = RevisionStore(records)
     revisions.load()
     revisions.graph = (records.get("term", Term) or Term()).graph
-    return job, revisions.current
+    own = revisions.current
+    return job, revisions[own.whole_id] if own and own.whole_id else own
 
 
 def read_proposal(path: Path) -> bytes:

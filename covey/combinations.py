@@ -7,7 +7,7 @@ keys, below.
 import itertools
 from collections.abc import Iterator
 
-from covey.algorithms import algorithm_of, first_algorithm
+from covey.algorithms import ALGORITHMS, algorithm_of, first_algorithm
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.aggregate import ROBUST_RULES, Aggregate, CohortSettings
@@ -47,6 +47,11 @@ def objection_to_gateways(job: Job) -> str:
         return (
             "a gateway can't serve this job: aggregate.rule must see each device's update, and a "
             'gateway sends their mean. Set aggregate.rule = "mean", or join the devices directly.'
+        )
+    if (algorithm := algorithm_of(job)).talks:
+        return (
+            f"a gateway can't serve this job: {algorithm.title} has messages of its own, which a "
+            "gateway does not pass on. Join the devices directly."
         )
     if job.privacy != Privacy():
         return (
@@ -170,6 +175,13 @@ def _task_keys(job: Job) -> Iterator[Conflict]:
 
 def _merging(job: Job) -> Iterator[Conflict]:
     settings, most = job.aggregate, job.train.devices_per_round
+    for name, row in ALGORITHMS.items():
+        given = row.section and getattr(job, row.section)
+        yield (
+            given and given != type(given)() and row is not algorithm_of(job),
+            f'[{row.section}] is set, but train.method is not "{name}"',
+            "Remove that section, or set the method.",
+        )
     yield (
         settings.mode == "sync" and settings.buffer,
         "aggregate.buffer is set, but a sync round has no buffer",

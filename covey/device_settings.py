@@ -36,6 +36,7 @@ class DeviceSettings:
 
 def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"") -> bytes:
     votes_by_rule = job.privacy.epsilon is not None
+    job = algorithm_of(job).for_device(job)
     settings = _Sent(
         name=job.name,
         devices=job.devices,
@@ -44,6 +45,7 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
         optimiser=_only(job.optimiser, "batch_size", "proximal"),
         train=_only(job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS),
         aggregate=_only(job.aggregate, "cap", *algorithm_of(job).device_keys),
+        split=_only(job.split, "bits", "pipeline"),
         augment=job.augment,
         personal=personal_with_rate(job),
         upload=job.upload,

@@ -141,6 +141,8 @@ class Code(enum.IntEnum):
     UNSIGNED = 26, "the aggregator did not sign it. Check its token, and any gateway."
     NOT_AS_SIGNED = 27, "the rebuilt file is not the one that was signed"
 
+    INTERRUPTED = 110, "its readings or its records changed between two turns, so it left the round"
+
     # Its owner's rules.
     HOURS = 30, "by its owner's policy, it does not work at this hour (--hours)"
     LOAD = 31, "by its owner's policy, it waits while its load is high (--max-load)"
@@ -151,6 +153,11 @@ class Code(enum.IntEnum):
         "by its owner's policy, its --only-if command says no, or did not finish",
     )
     NO_UPLOADS = 35, "its owner has not given it --allow-upload"
+    NO_ACTIVATIONS = (
+        111,
+        "split learning sends each window's activations and label, and its owner has not given it "
+        "--allow-upload",
+    )
     REQUIRES_MASKS = (
         36,
         "its owner requires secure aggregation among at least {count} devices. The job needs "

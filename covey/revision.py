@@ -22,6 +22,7 @@ from covey.job.data import Data, merged_aliases
 from covey.job.section import in_full
 from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan, render_model
+from covey.plan.halves import WHOLE
 from covey.plan.trunk import TRUNK, Trunk
 from covey.profile import Profile
 from covey.state.records import Records
@@ -74,6 +75,11 @@ class Revision:
     def trunk_id(self) -> bytes:
         """Empty if it reads no trunk's features."""
         return bytes.fromhex(self.plan.metadata.get(TRUNK, ""))
+
+    @property
+    def whole_id(self) -> bytes:
+        """Empty unless it is the front of a split model."""
+        return bytes.fromhex(self.plan.metadata.get(WHOLE, ""))
 
     def with_trunk(self, trunk: Trunk | None) -> "Revision":
         return dataclasses.replace(self, trunk=trunk)
@@ -256,13 +262,24 @@ class RevisionStore:
         ids = (self[name].trunk_id for name in names if name in self)
         return [each for each in dict.fromkeys(ids) if each]
 
-    def name_for(self, data: Data) -> bytes:
-        """Of the revision with the current graph and these settings, which is made if it is new."""
-        assert self.graph is not None
-        same = (n for n in self if self[n].graph == self.graph and self[n].data == data)
+    def name_for(self, data: Data, graph: bytes | None = None) -> bytes:
+        """Of the revision with that graph, or the current, and these settings. It may be made."""
+        graph = self.graph if graph is None else graph
+        assert graph is not None
+        same = (n for n in self if self[n].graph == graph and self[n].data == data)
         if (name := next(same, None)) is None:
-            name = self.add(_DERIVED + msgspec.msgpack.encode((self.graph, encode_data(data))))
+            name = self.add(_DERIVED + msgspec.msgpack.encode((graph, encode_data(data))))
         return name
+
+    def whole_of(self, name: bytes) -> bytes:
+        """The same revision, unless that is the front of a split model."""
+        whole = self[name].whole_id
+        return self.name_for(self[name].data, whole) if whole else name
+
+    def front_of(self, name: bytes) -> bytes:
+        """The same revision, unless that is the whole of a split model."""
+        fronts = [self[x].graph for x in self if self[x].whole_id == self[name].graph != FIRST]
+        return self.name_for(self[name].data, fronts[-1]) if fronts else name
 
     def add(self, content: bytes) -> bytes:
         """A revision after the first, or a trunk. Returns its name."""
@@ -275,8 +292,10 @@ class RevisionStore:
         return name
 
     def keep_only(self, names: Iterable[bytes]) -> None:
-        """The first stays too, and so do the graphs and the trunks of these."""
+        """The first stays too, and so do the graphs, the trunks and the other halves of these."""
         kept = self.with_graphs(names)
+        halves = [{self[x].graph, self[x].whole_id} for x in self if self[x].whole_id]
+        kept += [x for pair in halves if pair.intersection(kept) for x in pair]
         for name in set(self.later_ids) - {*kept, *self.trunks_of([FIRST, *kept])}:
             for held in (self.later, self.trunks, self._codecs):
                 held.pop(name, None)

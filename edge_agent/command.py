@@ -52,7 +52,9 @@ if TYPE_CHECKING:
 )
 @policy_options
 @click.option(
-    "--allow-upload", is_flag=True, help="Let a job with [upload] take raw windows for labelling."
+    "--allow-upload",
+    is_flag=True,
+    help="Let a job take raw windows for labelling, or activations and labels for split learning.",
 )
 @click.option(
     "--require",

@@ -12,6 +12,7 @@ from covey.conventions import Conventions
 from covey.job import Job
 from covey.job.data import Data
 from covey.plan import seeded_weights
+from covey.plan.halves import cut_of
 from covey.privacy.strictness import stricter_keys
 from covey.revision import FIRST
 
@@ -24,12 +25,13 @@ class EditableJob(JobRun):
     def begin(self, compiled: Compiled) -> None:
         if not self._profiling.compiling:
             return
-        revisions, weights, is_first = self.revisions, compiled.weights, not self.revising.last
+        revisions, is_first = self.revisions, not self.revising.last
         if is_first:
             revisions.begin(compiled.revision)
         graph = FIRST if is_first else revisions.add(compiled.revision)
-        if compiled.trunk:
-            revisions.add(compiled.trunk)
+        for content in filter(None, (compiled.trunk, compiled.whole)):
+            revisions.add(content)
+        weights = self.halves.start_from(graph, compiled.weights)
         seeded = seeded_weights(revisions[graph].plan)
         from_seed = seeded is not None and weights_id(seeded) == weights_id(weights)
         self._profiling.forget()
@@ -39,7 +41,9 @@ class EditableJob(JobRun):
         self.rollout.skip_to(self.rounds.progress.round)
         self._settle(self._as_measured(self.settings.job))
         carried = "" if is_first else f", of which {compiled.carried:.0%} carry over"
-        self.log.notice(f"the model has {len(weights):,} weights{carried}")
+        self.log.notice(f"the model has {len(compiled.weights):,} weights{carried}")
+        if cut := cut_of(revisions[graph].plan):
+            self.log.notice(str(cut))
         self.log.note("compile", "")
 
     def on_not_compiled(self, event: NotCompiled) -> None:
@@ -171,6 +175,16 @@ class EditableJob(JobRun):
     def conclude(self, delivered: bool) -> None:
         super().conclude(delivered)
         self.log.note("revision", self._earlier_release_note())
+        self.log.note("unserved", self._unserved_note())
+
+    def _unserved_note(self) -> str:
+        if (live := self.releases.live) is None or self.halves.is_served(live.revision):
+            return ""
+        return (
+            f"no device serves release {live.number}, which takes about "
+            f"{self.halves.cut(live.revision).serve_mb:g} MB. Raise split.device_mb, or run the "
+            "file from `covey export` elsewhere"
+        )
 
     def _follow(self) -> None:
         """Within the job's budgets, and never against what an operator has said."""

@@ -24,6 +24,7 @@ from aggregator.jobs.records import Reported
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.jobs.screening import Screening
 from aggregator.jobs.settings import JobSettings
+from aggregator.jobs.splitting import SplitModels
 from aggregator.jobs.stats import StatsQueries
 from covey.algorithms import kind_of
 from covey.combinations import objection_to_gateways
@@ -42,7 +43,7 @@ from covey.stages.merge import fault_in_update
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline, FaultCode, Findings, PayloadAnswer, Scores, Update
 from covey.wire.envelope import ED25519, Ed25519
-from covey.wire.instructions import Instruction, Query, Score, Train, room_for
+from covey.wire.instructions import Instruction, Query, Score, Train, room_for, weights_of
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
 
 
@@ -70,10 +71,12 @@ class JobHost(HostedJob):
         self.history = History(records)
         self.releases = ReleaseStore(records)
         self.participants = Participants(fleet, settings, records, clock, log)
+        self.halves = SplitModels(settings, self.revisions, self.history, records)
         self.polls = Polls(
             settings,
             self.participants,
             self.revisions,
+            self.halves,
             self.reviews,
             records,
             clock,
@@ -112,6 +115,8 @@ class JobHost(HostedJob):
     def release_for(self, participant: Participant) -> Release | None:
         """The one that the device should serve; None if it is to keep what it has."""
         entry = self.releases.live_for(self.participants.cohort_of(participant))
+        if entry and not self.halves.is_served(entry.revision):
+            return None
         if entry and not self.can_run(participant, entry):
             earlier = reversed(self.releases.entries.values())
             fit = (x for x in earlier if x.state == "superseded" and not x.cohort)
@@ -124,7 +129,8 @@ class JobHost(HostedJob):
         return entry.release if entry else NO_RELEASE
 
     def can_run(self, participant: Participant, entry: ReleaseRecord) -> bool:
-        return participant.can_run(self.revisions[entry.revision])
+        fits = self.halves.is_served(entry.revision)
+        return fits and participant.can_run(self.revisions[entry.revision])
 
     def pass_on_keys(self, chain: bytes) -> None:
         """At a gateway: the aggregator's, by which its devices check a release."""
@@ -137,6 +143,7 @@ class JobHost(HostedJob):
         self.revisions.graph = graph
         self.settings.set_term(replace(self.settings.term, graph=graph))
         self.contributions.forget()
+        self.halves.forget()
         forget_summaries(self._records)
         self.participants.index.forget()
         self.reviews.add_everyone()
@@ -162,9 +169,8 @@ class JobHost(HostedJob):
 
     def keep_weights(self, wanted: Iterable[bytes]) -> None:
         """Forget all others, but for the releases' and those that an open poll asks about."""
-        self.history.keep_only(
-            {*wanted, *self.releases.weights_kept(), *self.polls.weights_asked_about()}
-        )
+        asked = (each for x in self.polls.instructions() for each in weights_of(x))
+        self.history.keep_only({*wanted, *self.releases.weights_kept(), *asked})
 
     def steer(self, control: JobControl) -> Reply:
         if isinstance(control, Stats):
@@ -218,6 +224,7 @@ class JobHost(HostedJob):
 
     def on_revoked(self, address: str) -> None:
         self.screening.forget(address)
+        self.halves.forget(address)
         self.contributions.remove(address)
         for poll in self.polls.of(address):
             if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
@@ -388,6 +395,10 @@ class JobHost(HostedJob):
         order = write_order(
             pending, participant.reported, keep, self.settings, self.revisions, self.history, offer
         )
+        if asked := pending.instruction:
+            reply = self.polls.by_id[asked.id].exchange.reply_for(address)
+            if reply is not None:
+                order = replace(order, reply=offer((address, asked.id), lambda: reply, "weights"))
         if pending.labels is None:
             return order
         content = partial(self.labels.content_for, participant)

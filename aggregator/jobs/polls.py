@@ -9,6 +9,7 @@ from aggregator.fleet.hosted import Reviews
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.records import Question
 from aggregator.jobs.settings import JobSettings
+from aggregator.jobs.splitting import SplitModels
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.operator_log import OperatorLog
@@ -19,7 +20,7 @@ from covey.stages.stage import Exchange, ServerHalf, StageSetup
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline
 from covey.wire.envelope import Ed25519
-from covey.wire.instructions import DataInstruction, weights_of
+from covey.wire.instructions import DataInstruction, Instruction
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -174,6 +175,7 @@ class Polls:
         settings: JobSettings,
         participants: Participants,
         revisions: RevisionStore,
+        halves: SplitModels,
         reviews: Reviews,
         records: Records,
         clock: Clock,
@@ -182,7 +184,7 @@ class Polls:
         scheme: Ed25519,
     ) -> None:
         self._settings, self._reviews, self._clock = settings, reviews, clock
-        self.participants, self.records = participants, records
+        self.participants, self.halves, self.records = participants, halves, records
         self.last_id = records.get("instructions", int) or 0
         self.by_id: dict[int, Poll] = {}
         self.by_address: dict[str, list[Poll]] = {}
@@ -214,7 +216,8 @@ class Polls:
     def open(
         self, name: str, subject: DataInstruction, chosen: list[str], seconds: float | None = None
     ) -> Poll:
-        exchange = self.stages.open(name, subject)
+        turns = self.halves.exchange(name, subject, None, self.new_id)
+        exchange = turns or self.stages.open(name, subject)
         if not self.stages.can_ask(len(chosen)):
             among = [self.participants[each] for each in chosen]
             most = self._settings.job.train.devices_per_round
@@ -231,7 +234,8 @@ class Polls:
     def resume(self, name: str) -> Poll | None:
         if (question := self.records.get(f"poll/{name}", Question)) is None:
             return None
-        return Poll(self, name, question, self.stages.resume(name, question.instruction))
+        turns = self.halves.exchange(name, question.subject, question.instruction, self.new_id)
+        return Poll(self, name, question, turns or self.stages.resume(name, question.instruction))
 
     def resume_all(self, family: str) -> list[Poll]:
         """Those named `family/…`."""
@@ -245,8 +249,11 @@ class Polls:
         poll = self.by_id.get(id)
         return poll if poll and address in poll.unanswered else None
 
-    def weights_asked_about(self) -> Iterator[bytes]:
-        return (each for poll in self.by_id.values() for each in weights_of(poll.subject))
+    def instructions(self) -> Iterator[Instruction]:
+        """Each open poll's subject, and its current step."""
+        return (
+            x for poll in self.by_id.values() for x in (poll.subject, poll.exchange.instruction)
+        )
 
     def take_dismissed(self) -> list[str]:
         dismissed, self._dismissed = self._dismissed, []

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from aggregator.jobs.history import History
 from aggregator.jobs.next_profile import next_profile
 from aggregator.jobs.profiling import Profiled, Profiling
 from aggregator.jobs.records import Edit, Progress, read_edits
 from aggregator.jobs.settings import JobSettings, graph_keys
+from aggregator.jobs.splitting import SplitModels
 from covey.codec import Vector
 from covey.events import Clock
 from covey.job import Job
@@ -54,6 +54,8 @@ class Compiled:
     carried: float = 0.0
     """The share of those that are the last model's."""
     trunk: bytes = b""
+    whole: bytes = b""
+    """If the revision is a split model's front. The weights are always the whole's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,7 @@ class Revising:
 
     _settings: JobSettings
     _revisions: RevisionStore
-    _history: History
+    _halves: SplitModels
     _profiling: Profiling
     _progress: Progress
     _records: Records
@@ -149,6 +151,7 @@ class Revising:
         if self._built is None or (last := self.last) is None:
             assert found.profile is not None
             return Compile(self._settings.number, found.job, found.profile)
-        trained = Trained(self._built.job, last, self._history.weights(self._progress.head))
+        weights = self._halves.joined(last.graph, self._progress.head)
+        trained = Trained(self._built.job, self._revisions[last.whole_id or last.graph], weights)
         profile = next_profile(found.job, last, found.profile)
         return Compile(self._settings.number, found.job, profile, trained)

@@ -313,7 +313,8 @@ class Rollout:
         """Give the release to the first remaining stage that adds a canary, or to all."""
         job, state = self._settings.job, self.state
         by = self._clock.now + self._settings.timing.patience
-        for share in job.release.stages[state.stage :]:
+        stages = job.release.stages if self._polls.halves.is_served(entry.revision) else ()
+        for share in stages[state.stage :]:
             revision = self._revisions[entry.revision]
             added = recruit(self._participants, self._canaries, share, entry, revision, by)
             if added == [] or (added is None and entry.cohort):

@@ -24,7 +24,7 @@ from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.solving import Solving
 from covey.algorithms import algorithm_of, first_algorithm
 from covey.algorithms.algorithm import Algorithm, ServerState, Step, SumAlgorithm
-from covey.codec import Vector, apply_steps, from_bytes, to_bytes
+from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job.aggregate import ROBUST_RULES, Aggregate
@@ -200,14 +200,28 @@ class Rounds:
         self.progress.restart = self._polls.new_id()
 
     def can_train_on(self, release: ReleaseRecord) -> bool:
-        return self._revisions[release.revision].graph == self._revisions.graph
+        current = self._revisions.current
+        return bool(current) and self._revisions[release.revision].graph == (
+            current and (current.whole_id or current.graph)
+        )
+
+    def as_candidate(self) -> Progress:
+        """With the whole model, if rounds train only its front."""
+        progress = self.progress
+        if (whole := self._revisions.whole_of(progress.revision)) == progress.revision:
+            return progress
+        weights = self._polls.halves.joined(progress.revision, progress.head)
+        head = self._history.store(weights_id(weights), weights)
+        return replace(progress, revision=whole, head=head)
 
     def reset(self, release: ReleaseRecord) -> None:
         """Go back to a release's weights, and have devices drop their residuals."""
         self.abandon()
-        self.progress.restart, self.progress.revision = self._polls.new_id(), release.revision
+        name = self._revisions.name_for(self._revisions[release.revision].data)
+        self.progress.restart, self.progress.revision = self._polls.new_id(), name
         self.progress.revision_number = release.revision_number
-        self.start_from(release.weights)
+        weights = self._polls.halves.start_from(name, self._history.weights(release.weights))
+        self.start_from(self._history.store(weights_id(weights), weights))
 
     def start_cohort(
         self, cohort: str, release: ReleaseRecord, allowance: Allowance | None
@@ -392,6 +406,7 @@ class Rounds:
         if step.final:
             moved = apply_steps(codec, weights, [step.payload])
             progress.head = self._history.extend(progress.head, step.payload, moved)
+            self.open[-1].exchange.on_merged()
             self._count(step)
             progress.round, progress.revision = progress.round + 1, revision
             progress.loss, progress.failures = step.loss, 0

@@ -84,7 +84,7 @@ class JobRun(JobHost):
         )
         self.rounds = rounds(self._profiling, records, clock, log)
         self.revising = Revising(
-            settings, revisions, history, self._profiling, self.rounds.progress, records, clock
+            settings, revisions, self.halves, self._profiling, self.rounds.progress, records, clock
         )
         self.revising.skip_profiling(always=self._is_budgeted)
         self.rollout = Rollout(
@@ -177,7 +177,8 @@ class JobRun(JobHost):
             raise InputError(self.rounds.progress.waiting)
         if self.rollout.state.pinned:
             raise InputError("releases are held by a rollback or a pin", "Run `covey unpin` first.")
-        if control.fitted_to != self.revisions.graph:
+        current = self.revisions.current
+        if not current or control.fitted_to != (current.whole_id or current.graph):
             raise InputError("the job has been revised meanwhile", "Propose the model again.")
         revision, number = self.revisions.add(control.revision), self.settings.term.revision
         entry = self.rollout.propose_model(
@@ -231,7 +232,7 @@ class JobRun(JobHost):
         self.cohorts.advance()
         free = rollout.current is None and not self.cohorts.busy
         if free and rollout.is_due(rounds.progress.round, ended=rounds.progress.ended):
-            rollout.propose(rounds.progress.round, rounds.progress)
+            rollout.propose(rounds.progress.round, rounds.as_candidate())
         rollout.advance()  # A new candidate, a cohort's too, goes to the gate at once.
         self.stats.advance()
         self._uploads.advance(self.releases.live)
@@ -292,7 +293,7 @@ class JobRun(JobHost):
 
     def _keep_revisions(self) -> None:
         trained = (each.progress.revision for each in (self.rounds, self.cohorts.rounds))
-        asked = (name for poll in self.polls.by_id.values() for name in revisions_of(poll.subject))
+        asked = (name for each in self.polls.instructions() for name in revisions_of(each))
         released = (x.revision for x in self.releases.entries.values() if x.state != "rejected")
         last = self.revising.last
         self.revisions.keep_only([*trained, *asked, *released, last.graph if last else FIRST])

@@ -97,6 +97,7 @@ def graph_keys(old: Job, new: Job) -> list[str]:
         "model": ["standardises", *(x for x in new.model.__struct_fields__ if x not in unused)],
         "optimiser": [key for key in new.optimiser.__struct_fields__ if key not in _FREE_OPTIMISER],
         "train": ("method", "warm_start")[: 1 + takes_steps],
+        "split": ["at"] if new.split.at else ["at", "device_mb"],
         "cluster": new.cluster.__struct_fields__,
         "privacy": _OF_THE_PROFILE,
     }

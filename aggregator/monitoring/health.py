@@ -187,6 +187,8 @@ def _of_training(state: JobState, now: float) -> Iterator[Alert]:
     for subject in ("privacy", "compile", "edit", "file"):
         if text := state.notes.get(subject):
             yield Alert("job_not_applied", "warning", text)
+    if text := state.notes.get("unserved"):
+        yield Alert("no_release", "warning", text)
     if job is None or run.paused:
         return
     if run.done and state.releases.live is None:

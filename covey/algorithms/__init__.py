@@ -6,6 +6,7 @@ from covey.algorithms.fedsgd import FedSGD
 from covey.algorithms.kmeans import KMeans
 from covey.algorithms.ridge import Ridge
 from covey.algorithms.scaffold import Scaffold
+from covey.algorithms.split import Split
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Trait
@@ -19,6 +20,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "scaffold": Scaffold(),
     "gradient": FedSGD(),
     "ridge": Ridge(),
+    "split": Split(),
     "kmeans": KMeans(),
 }
 """By `train.method`, or by the name that a task asks for."""

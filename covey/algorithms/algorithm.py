@@ -34,6 +34,15 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Interim:
+    """What a device says within a round or a gate, before its answer. The aggregator replies."""
+
+    payload: bytes
+    memory: bytes
+    """Comes back with the reply."""
+
+
+@dataclass(frozen=True)
 class MeanUpdate:
     """A round's updates, merged into one."""
 
@@ -105,6 +114,12 @@ class Algorithm(TableRow, abc.ABC):
     """The keys of `[aggregate]` that its device half reads."""
     keeps_answers = False
     """An answer holds until the device's data changes, so a round asks only those whose has."""
+    talks = False
+    """It has messages of its own, besides a round's instruction and its answer."""
+
+    def for_device(self, job: Job) -> Job:
+        """With what its device half must be told, and would otherwise have to work out."""
+        return job
 
     @abc.abstractmethod
     def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Train | Query:
@@ -124,7 +139,7 @@ class UpdateAlgorithm(Algorithm):
         return round
 
     @abc.abstractmethod
-    def local(self, training: LocalTraining) -> Change: ...
+    def local(self, training: LocalTraining) -> Change | Interim: ...
 
 
 class SumAlgorithm(Algorithm, Sums):

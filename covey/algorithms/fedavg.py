@@ -7,7 +7,14 @@ weights are the broadcast copy plus a residual, which holds what its compressed 
 
 import numpy as np
 
-from covey.algorithms.algorithm import Change, RoundAnswers, ServerState, Step, UpdateAlgorithm
+from covey.algorithms.algorithm import (
+    Change,
+    Interim,
+    RoundAnswers,
+    ServerState,
+    Step,
+    UpdateAlgorithm,
+)
 from covey.algorithms.training import LocalTraining
 from covey.codec import Vector
 
@@ -20,7 +27,7 @@ class FedAvg(UpdateAlgorithm):
 
     title = "FedAvg"
 
-    def local(self, training: LocalTraining) -> Change:
+    def local(self, training: LocalTraining) -> Change | Interim:
         return local_steps(training)
 
     def apply(self, state: ServerState, answers: RoundAnswers) -> Step:

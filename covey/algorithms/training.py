@@ -39,6 +39,8 @@ class LocalTraining:
     units: Callable[[np.ndarray], np.ndarray] = np.asarray
     """From the device's windows to what the fleet's model is given."""
     cancelled: Callable[[], bool] = bool
+    reply: bytes = b""
+    """The aggregator's, to the device's last `Interim`."""
 
     @property
     def count(self) -> int:
@@ -50,11 +52,7 @@ class LocalTraining:
 
     @property
     def steps(self) -> int:
-        train = self.job.train
-        steps = train.steps or math.ceil((train.epochs or 1) * self.count / self.batch_size)
-        if train.steps is None and train.epochs is None:
-            return min(max(steps, _DEFAULT_STEPS[0]), _DEFAULT_STEPS[1])
-        return steps
+        return steps_for(self.job, self.count, self.batch_size)
 
     @property
     def class_means(self) -> PackedMeans:
@@ -71,17 +69,29 @@ class LocalTraining:
         varied = augmented(windows, self.job, self.profile, self.random)
         return varied, None if targets is None else targets[picks]
 
-    def batches(self, steps: int) -> Iterator[Minibatch]:
-        """Full batches from one shuffle after another."""
+    def picks(self, steps: int) -> Iterator[np.ndarray]:
+        """Full batches of examples, from one shuffle after another."""
         waiting, size = self.examples.indices[:0], self.batch_size
         for _ in itertools.takewhile(lambda _: not self.cancelled(), range(steps)):
             if len(waiting) < size:
                 waiting = np.concatenate([waiting, self.epoch()])
-            yield self.batch(waiting[:size])
+            yield waiting[:size]
             waiting = waiting[size:]
+
+    def batches(self, steps: int) -> Iterator[Minibatch]:
+        return map(self.batch, self.picks(steps))
 
     def seed(self) -> int:
         return int(self.random.integers(2**32))
+
+
+def steps_for(job: Job, examples: int, batch_size: int) -> int:
+    """In one round."""
+    train = job.train
+    steps = train.steps or math.ceil((train.epochs or 1) * examples / batch_size)
+    if train.steps is None and train.epochs is None:
+        return min(max(steps, _DEFAULT_STEPS[0]), _DEFAULT_STEPS[1])
+    return steps
 
 
 def augmented(

@@ -9,7 +9,9 @@ import onnx
 from msgspec.structs import replace
 from onnx import numpy_helper
 
+from covey.algorithms import algorithm_of
 from covey.compiler.architecture import load_network
+from covey.compiler.cut import cut_plan
 from covey.compiler.fine_tuning import Pretrained
 from covey.compiler.head import find_front_end, find_head, frozen_patterns
 from covey.compiler.imported import ImportedNetwork
@@ -94,6 +96,12 @@ def assemble(
     return plan, np.concatenate([values[x].ravel() for x in flat])
 
 
+def split_plan(job: Job, profile: Profile, plan: Plan) -> tuple[Plan, Plan]:
+    """The front and the whole of a model that has that ordinary plan."""
+    objective = build_objective(job, profile, load_network(job))
+    return cut_plan(job, objective, _choose(job, objective), plan)
+
+
 def with_file_classes(job: Job, profile: Profile) -> Profile:
     """The profile to compile from: an ONNX file that names its classes fixes their order."""
     network = load_network(job) if profile.classes and job.model.is_imported else None
@@ -103,7 +111,12 @@ def with_file_classes(job: Job, profile: Profile) -> Profile:
 def check_architecture(job: Job, *, ask: bool = True) -> None:
     """Raise `InputError` for whatever can be found wrong before any device has reported."""
     network = load_network(job, ask=ask)
-    _check_network(job, network, stand_in_profile(job, network))
+    _check_network(job, network, profile := stand_in_profile(job, network))
+    if Trait.ACTIVATIONS in algorithm_of(job).gives:
+        job = replace(job, model=replace(job.model, class_weights="equal"))
+        split_plan(
+            job, profile, assemble(job, profile, build_objective(job, profile, network), 0)[0]
+        )
 
 
 def _check_network(job: Job, network: Network, profile: Profile) -> None:

@@ -1,6 +1,5 @@
 """What `covey check` says of a model: its tensors, its obstacles and the memory it will take."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,24 +8,18 @@ from msgspec.structs import replace
 
 from covey.compiler.architecture import load_network
 from covey.compiler.head import frozen_patterns
+from covey.compiler.memory import step_memory
 from covey.compiler.plan import assemble, build_objective, stand_in_profile, training_fault
 from covey.graph.importer.finished import FinishedModel
 from covey.graph.importer.interface import ModelFile
 from covey.graph.importer.obstacles import Obstacle, Unrunnable
 from covey.graph.objective import Network
-from covey.graph.selection import Selection, select
-from covey.graph.step import build_step
-from covey.graph.tensor import BATCH, Tensor, placeholder, walk, weights_of
+from covey.graph.selection import select
+from covey.graph.tensor import BATCH, placeholder, walk, weights_of
 from covey.job import Job
 from covey.job_file import parse_job
 from covey.plan import Plan
 from covey.profile import Profile
-
-_ARENA = 2.5
-"""Resident memory for each live byte. onnxruntime keeps what its first step took, and then takes
-one more block, laid out for the steps that follow."""
-_GRAM_COPIES = 8
-"""Of a solved head's Gram matrix, at most, while a device factors it."""
 
 
 class TensorRow(msgspec.Struct, frozen=True):
@@ -119,7 +112,7 @@ def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, 
     if fault := training_fault(job, objective, chosen):
         return replace(report, trainable=False, fault=fault), None
     batch = job.optimiser.batch_size or 32
-    memory = _memory(job, objective.loss, chosen, batch)
+    memory = step_memory(job, objective.loss, chosen, batch)
     return replace(
         report, batch_size=batch, memory_bytes=memory, min_onnxruntime=plan.min_onnxruntime
     ), plan
@@ -128,7 +121,7 @@ def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, 
 def memory_needed(job: Job, profile: Profile, network: Network) -> int:
     objective = build_objective(job, profile, network)
     chosen = select(objective.loss, frozen_patterns(job, objective.loss))
-    return _memory(job, objective.loss, chosen, job.optimiser.batch_size or 32)
+    return step_memory(job, objective.loss, chosen, job.optimiser.batch_size or 32)
 
 
 def _finished(error: FinishedModel) -> CheckReport:
@@ -138,31 +131,3 @@ def _finished(error: FinishedModel) -> CheckReport:
 
 def _unsupported(obstacle: Obstacle, blocks: bool) -> Unsupported:
     return Unsupported(obstacle.node, obstacle.operator, obstacle.reason, blocks)
-
-
-def _memory(job: Job, loss: Tensor, chosen: Selection, batch: int) -> int:
-    """A step's memory, from the most bytes alive at once if tensors are freed after use."""
-
-    def storage(x: Tensor) -> Tensor:
-        return x.node.inputs[0] if x.node.op == "Reshape" else x
-
-    def size(x: Tensor) -> int:
-        return x.dtype.itemsize * (x.size if x.size % BATCH else x.size // BATCH * batch)
-
-    step = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
-    nodes = [node for node in walk(step.outputs.values()) if node.op != "Reshape"]
-    uses = Counter(storage(x) for node in nodes for x in node.inputs)
-    alive = peak = 0
-    for node in nodes:
-        if node.inputs:
-            alive += sum(size(y) for y in node.outputs if uses[y])
-            peak = max(peak, alive)
-        for x in map(storage, node.inputs):
-            uses[x] -= 1
-            alive -= size(x) if x.node.inputs and not uses[x] else 0
-    leaves = {n.attributes.get("name", n): n.outputs[0] for n in nodes if not n.inputs}
-    # Frozen tensors are in the plan too, and the agent keeps the weights it started from.
-    copies = sum(map(size, [*chosen.frozen, *chosen.trained]))
-    heads = (x for x in chosen.trained if x.node.attributes.get("part") == "weight")
-    copies += sum(_GRAM_COPIES * 8 * (1 + sum(x.shape)) ** 2 for x in heads)
-    return round(peak * _ARENA) + sum(map(size, leaves.values())) + copies

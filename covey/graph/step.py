@@ -23,25 +23,48 @@ class StepGraph:
 
 
 def build_step(
-    loss: Tensor, trained: Sequence[Tensor], statistics: Sequence[Tensor], settings: Optimiser
+    loss: Tensor,
+    trained: Sequence[Tensor],
+    statistics: Sequence[Tensor],
+    settings: Optimiser,
+    cut: Tensor | None = None,
 ) -> StepGraph:
-    training = for_training(loss, statistics)
-    loss, *moved = lower([training.loss, *training.statistics], trained)
-    weights, rate = placeholder("weights", [sum(x.size for x in trained)]), placeholder("rate", [])
-    gradients = differentiate({loss: rate}, trained)
+    """With a `cut`, which is one of its inputs, the step also gives the `gradient` there."""
+    training, sources = for_training(loss, statistics), [*trained, *filter(None, [cut])]
+    loss, *moved = lower([training.loss, *training.statistics], sources)
+    rate, (flats, parts) = placeholder("rate", []), _flat(trained, statistics)
+    gradients = differentiate({loss: rate}, sources)
     with scope("optimiser"):
-        updates = optimise(settings, weights, _pack(gradients), rate)
+        updates = optimise(settings, flats[0], _pack(gradients[: len(trained)]), rate)
     with scope("unpack"):
-        parts = _unpack(weights, trained)
-        if statistics:
-            flat = placeholder("statistics", [sum(x.size for x in statistics)])
-            parts |= _unpack(flat, statistics)
-            updates[flat] = _pack(moved)
+        updates |= {flats[1]: _pack(moved)} if statistics else {}
+    outputs = {"loss": loss} | {f"next_{x.node['name']}": y for x, y in updates.items()}
+    outputs |= {"gradient": gradients[-1] / rate} if cut else {}
+    return StepGraph([rate, *updates, *training.noise], _reading(parts, outputs))
 
-    results = expand([loss, *updates.values()])
-    results = rewrite(results, lambda node, inputs: parts.get(node.outputs[0]))
-    names = ["loss", *(f"next_{x.node['name']}" for x in updates)]
-    return StepGraph([rate, *updates, *training.noise], dict(zip(names, results, strict=True)))
+
+def build_forward(y: Tensor, trained: Sequence[Tensor], statistics: Sequence[Tensor]) -> StepGraph:
+    """A graph that takes the flat weights as a step does, and gives `y` as its `result`."""
+    flats, parts = _flat(trained, statistics)
+    return StepGraph(flats, _reading(parts, {"result": y}))
+
+
+def _flat(
+    trained: Sequence[Tensor], statistics: Sequence[Tensor]
+) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """The flat inputs, and each tensor as a part of one."""
+    flats, parts = list[Tensor](), dict[Tensor, Tensor]()
+    with scope("unpack"):
+        for name, tensors in (("weights", trained), ("statistics", statistics)):
+            if tensors:
+                flats.append(placeholder(name, [sum(x.size for x in tensors)]))
+                parts |= _unpack(flats[-1], tensors)
+    return flats, parts
+
+
+def _reading(parts: dict[Tensor, Tensor], outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    results = rewrite(expand([*outputs.values()]), lambda node, _: parts.get(node.outputs[0]))
+    return dict(zip(outputs, results, strict=True))
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

@@ -69,7 +69,8 @@ class TrainSettings(Section, frozen=True, kw_only=True):
         str,
         Meta(
             description="The algorithm: local steps (FedAvg), steps with the scaffold "
-            "correction, one gradient (FedSGD), or ridge regression on the last layer."
+            "correction, one gradient (FedSGD), ridge regression on the last layer, or split "
+            "between device and aggregator."
         ),
     ] = "local"
     warm_start: Annotated[

@@ -28,6 +28,8 @@ class Trait(enum.Flag):
     """A device's answer can be held to a length, which noise is then calibrated to."""
     SOLVED_HEAD = enum.auto()
     """The model's last layer is solved, and not trained."""
+    ACTIVATIONS = enum.auto()
+    """A device holds only the model's front, and sends what that makes of each window."""
     EACH_ANSWER = enum.auto()
     """The aggregator may use each device's answer apart, not only their sum."""
     EXACT_SUMS = enum.auto()
@@ -54,6 +56,8 @@ Conflict = tuple[object, str, str]
 class TableRow:
     """What every source, task, algorithm and stage declares."""
 
+    section = ""
+    """The section of the job file that only this row reads."""
     gives = Trait.NONE
     hides = Trait.NONE
     implied: Mapping[str, object] = {}

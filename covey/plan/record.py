@@ -71,6 +71,8 @@ class Plan(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     head: Head | None = None
     front_end: bool = False
     """Whether the release has `features` that no round changes. The step takes them as an input."""
+    forward: bytes = b""
+    """Of a split model: a GraphProto that gives a half's `result`. See `covey.plan.halves`."""
 
     @property
     def size(self) -> int:
@@ -104,6 +106,6 @@ def render_model(plan: Plan, weights: np.ndarray, metadata: Mapping[str, str]) -
     return b"".join(model)
 
 
-def render_step(plan: Plan) -> bytes:
-    """One step of training, as an ONNX file."""
-    return plan.header + bytes_field(MODEL_GRAPH, plan.step + plan.frozen)
+def render_step(plan: Plan, graph: bytes = b"") -> bytes:
+    """One step of training, or else that graph of the plan's, as an ONNX file."""
+    return plan.header + bytes_field(MODEL_GRAPH, (graph or plan.step) + plan.frozen)

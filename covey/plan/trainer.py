@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
 import onnxruntime
@@ -22,12 +22,12 @@ class Trainer:
 
     def __init__(self, plan: Plan, provider: str | None = None, threads: int = 1) -> None:
         self._plan, self._open = plan, partial(_open_session, plan, provider, threads)
-        self._session = self._open(render_step(plan))
+        self._session = self._open(render_step(plan, plan.step or plan.forward))
         shapes = {x.name: x.shape for x in self._session.get_inputs()}
         outputs = {y.name for y in self._session.get_outputs()}
         self._state = {name: shape for name, shape in shapes.items() if f"next_{name}" in outputs}
         self._noise = {name: shape[1] for name, shape in shapes.items() if name.startswith("noise")}
-        self._trained, self._feeder = shapes["weights"][0], Feeder(self._session)
+        self._trained, self._feeder = shapes.get("weights", [0])[0], Feeder(self._session)
         self._fixed: FeatureCache | None = None
         # The first step runs with no memory plan, in blocks that no later step uses: free them.
         self._options: onnxruntime.RunOptions | None = onnxruntime.RunOptions()
@@ -47,15 +47,19 @@ class Trainer:
         seed: int = 0,
         nudge: Callable[[np.ndarray], np.ndarray] | None = None,
         kept: np.ndarray | None = None,
+        optimiser: dict[str, np.ndarray] | None = None,
+        gradients: list[np.ndarray] | None = None,
     ) -> tuple[np.ndarray, float]:
         """Take one step for each batch. Returns the new weights and the mean loss of a window.
 
         `nudge` maps the trained weights before a step to what is added to them after it. `kept`
-        is true for each of the flat weights that must stay as it is.
+        is true for each of the flat weights that must stay as it is. The `optimiser`'s state is
+        updated in place, for another call. The back of a split model adds to `gradients`.
         """
         result, loss = np.array(weights, np.float32), np.zeros((), np.float32)
-        state = {name: np.zeros(shape, np.float32) for name, shape in self._state.items()}
-        state |= {"weights": result[: self._trained], "statistics": result[self._trained :]}
+        state, optimiser = self._parts(result), {} if optimiser is None else optimiser
+        for name in self._state.keys() - state.keys():
+            state[name] = optimiser.setdefault(name, np.zeros(self._state[name], np.float32))
         # Each step writes over its own state, which then stays in the CPU's cache. That is safe
         # because a next value depends on every read of the one before.
         binding = self._session.io_binding()
@@ -71,8 +75,10 @@ class Trainer:
                 feed[FEATURES] = self.features(weights)(windows)
             if targets is not None:
                 feed["targets"] = np.ascontiguousarray(targets)
-            for name, width in self._noise.items():
-                feed[name] = random.random((len(windows), width), np.float32)
+            feed |= self._draw_noise(random, len(windows))
+            if gradients is not None:
+                gradients.append(np.empty_like(windows))
+                _bind_output(binding, "gradient", gradients[-1])
             extra = nudge(state["weights"]) if nudge else None
             self._step(binding, feed)
             if extra is not None:
@@ -87,6 +93,31 @@ class Trainer:
         if not np.isfinite(result).all():
             raise CoveyError("the weights turned NaN or infinite", _DIVERGED)
         return result, total / max(seen, 1)
+
+    def forward(
+        self, weights: np.ndarray, batches: Iterable[np.ndarray], seed: int = 0
+    ) -> Iterator[np.ndarray]:
+        """For half of a split model. A front's dropout is that of `train` with the same seed."""
+        random, names = np.random.default_rng(seed), {x.name for x in self._forward.get_inputs()}
+        for windows in batches:
+            feed = self._feeder(windows) | self._parts(weights)
+            feed |= self._draw_noise(random, len(windows))
+            yield self._forward.run(None, {name: feed[name] for name in names})[0]
+
+    @property
+    def width(self) -> int:
+        """Of the result of a front."""
+        return int(self._forward.get_outputs()[0].shape[1])
+
+    @cached_property
+    def _forward(self) -> onnxruntime.InferenceSession:
+        return self._open(render_step(self._plan, self._plan.forward))
+
+    def _parts(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        return {"weights": flat[: self._trained], "statistics": flat[self._trained :]}
+
+    def _draw_noise(self, random: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+        return {k: random.random((count, width), np.float32) for k, width in self._noise.items()}
 
     def _step(self, binding: onnxruntime.IOBinding, feed: dict[str, np.ndarray]) -> None:
         try:

@@ -70,7 +70,9 @@ def shape_of(instruction: DataInstruction, group: int, job: Job, revisions: Revi
 class MaskedSum(Exchange):
     """Its state is stored after each step, so it goes on after a restart."""
 
-    has_steps = True
+    @property
+    def has_steps(self) -> bool:
+        return True
 
     def __init__(self, name: str, instruction: Instruction, job: Job, setup: StageSetup) -> None:
         self._key, self._job, self._setup = f"sum/{name}", job, setup

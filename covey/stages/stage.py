@@ -67,13 +67,15 @@ class Exchange:
     A subclass may take several steps, each with an instruction and answers of its own.
     """
 
-    has_steps = False
-
     def __init__(self, subject: DataInstruction) -> None:
         self.subject = subject
         """What it is there to ask."""
         self.instruction: Instruction = subject
         """The current step's."""
+
+    @property
+    def has_steps(self) -> bool:
+        return False
 
     @property
     def goes_on(self) -> bool:
@@ -87,6 +89,10 @@ class Exchange:
 
     def instruction_for(self, address: str) -> Instruction:
         return self.instruction
+
+    def reply_for(self, address: str) -> bytes | None:
+        """What goes with the instruction, and may be large."""
+        return None
 
     def quorum(self, share: float, chosen: int) -> float:
         """The share of its devices that this step waits for, given the subject's."""
@@ -106,6 +112,9 @@ class Exchange:
     def contributors(self) -> list[str] | None:
         """The addresses of those whose data is in the result, if not all who have answered."""
         return None
+
+    def on_merged(self) -> None:
+        """Its round has moved the weights."""
 
     def close(self) -> None:
         """Forget whatever it has stored."""

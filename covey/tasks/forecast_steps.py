@@ -65,7 +65,7 @@ class ForecastSteps(Regress):
     def __init__(self, job: Job) -> None:
         self._settings, self._data = settings, data = job.forecast, job.data
         self._ahead = data.horizon + np.arange(settings.steps)
-        self.baseline_name = "repeating the last value"
+        self.baseline_name, self.has_band = "repeating the last value", bool(settings.quantiles)
         if settings.season:
             self.baseline_name = "the best of the last value, the last season and the seasonal mean"
 

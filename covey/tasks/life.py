@@ -40,7 +40,7 @@ class RemainingLife(Regress):
     section = used_section = "life"
     architecture = "wear"
     implied = {"optimiser.l2": 0.003, "release.every": 60}
-    reads_rows = True
+    reads_rows = has_band = True
 
     def __init__(self, settings: LifeSettings = _USUAL) -> None:
         self._settings, self._cap = settings, settings.cap or 1.0

@@ -112,10 +112,8 @@ class ScoredSet:
 class Task(TableRow, abc.ABC):
     """A row of the task table. It has no state but a job's settings."""
 
-    section = ""
-    """The section of the job file that only this task reads."""
     used_section = ""
-    """That section again, if it takes that to use an exported model."""
+    """Its `section` again, if it takes that to use an exported model."""
     algorithm = ""
     """The one algorithm that can learn it, if `train.method` has no say."""
     architecture = ""
@@ -131,6 +129,8 @@ class Task(TableRow, abc.ABC):
     has_range = True
     """A device whose readings are far from the fleet's has a broken sensor."""
     least_debounce = 1
+    has_band = False
+    """It gives quantiles, which devices calibrate with the whole model."""
     has_threshold = False
     """Its output is a score, and a release carries the level above which that is an alarm."""
 

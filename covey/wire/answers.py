@@ -11,6 +11,8 @@ from covey.wire.fields import Blob, Counts, Key, Number, Pieces, Record, Short
 
 MOST_NAMES, MOST_EVENTS = 8, 5
 MOST_CLASS_MEANS_BYTES = 1024
+MOST_SCORED = 2000
+"""Of a device's held-out windows, or of its others."""
 Amount = Annotated[float, Meta(ge=0, le=1e100)]
 
 

@@ -58,6 +58,26 @@ class Score(Record, frozen=True, tag=2):
     rival_revision: Short = b""
 
 
+class Turn(Record, frozen=True):
+    """One exchange within a round or a gate. The order has the reply to the last."""
+
+    index: Number = 0
+    answer_bytes: Number = 0
+    """For activations. 0 asks for the answer itself."""
+
+
+class TrainTurn(Train, frozen=True, tag=7):
+    """A turn of a round of split learning."""
+
+    turn: Turn = Turn()
+
+
+class ScoreTurn(Score, frozen=True, tag=8):
+    """A turn of a gate, at which the aggregator runs the backs of split models."""
+
+    turn: Turn = Turn()
+
+
 class Query(Record, frozen=True, tag=3):
     """A question about a device's data."""
 
@@ -111,7 +131,7 @@ class Unmask(Record, frozen=True, tag=6):
     """Whether each neighbour's is."""
 
 
-DataInstruction = Train | Score | Query
+DataInstruction = Train | Score | Query | TrainTurn | ScoreTurn
 MaskingStep = Advertise | Share | Unmask
 Instruction = DataInstruction | MaskingStep
 
@@ -138,6 +158,8 @@ def room_for(instruction: Instruction | None) -> int:
     """The most bytes that the payload of its answer may have."""
     if isinstance(instruction, DataInstruction) and instruction.mask:
         return instruction.mask.size
+    if isinstance(instruction, TrainTurn | ScoreTurn) and instruction.turn.answer_bytes:
+        return instruction.turn.answer_bytes
     if isinstance(instruction, Train):
         return instruction.update_bytes
     return instruction.answer_bytes if isinstance(instruction, Query) else 0

@@ -231,11 +231,13 @@ class Order(Record, frozen=True, tag=4):
     """All its labels from the centre."""
     erase: bool = False
     """As in `Welcome`."""
+    reply: Blob | None = None
+    """With a turn: the gradients or the outputs for the device's last activations."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:
         paths = (path.data for path in self.paths)
-        return self.settings, self.revision, self.labels, *self.revisions, *paths
+        return self.settings, self.revision, self.labels, self.reply, *self.revisions, *paths
 
 
 class Want(Record, frozen=True, tag=5):

@@ -18,6 +18,7 @@ class Readiness:
         self._surveyed: Surveyed | None = None
         self.surveying = False
         self._holds: dict[str, Fault | None] = {}
+        self._kept: dict[str, float] = {}
 
     @property
     def known(self) -> bool:
@@ -69,12 +70,17 @@ class Readiness:
 
     @property
     def survey_at(self) -> float:
-        return math.inf if self.surveying else self._survey_at
+        return math.inf if self.surveying else max([self._survey_at, *self._kept.values()])
+
+    def keep_windows(self, work: str, until: float) -> None:
+        """Work that takes turns must find the same windows in each, so no survey comes between."""
+        self._kept[work] = until
 
     def survey_again(self, *, forget: bool) -> None:
         self._survey_at = 0.0
         if forget:
             self._surveyed = None
+            self._kept.clear()
 
     def begin_survey(self) -> None:
         self.surveying, self._survey_at = True, math.inf

@@ -1,8 +1,10 @@
 """What a device says of one job, and whether that has changed enough to be said at once."""
 
+from covey.algorithms import algorithm_of
 from covey.classes import ENOUGH_WINDOWS
 from covey.data.changes import has_changed
 from covey.faults import Code, Fault
+from covey.job.traits import Trait
 from covey.least_counts import LEAST_WINDOWS
 from covey.reporting import encode_fault
 from covey.stages import DeviceStages
@@ -32,7 +34,7 @@ class Reporter:
     ) -> None:
         self._models, self._release, self._readiness = models, release, readiness
         self._outbox, self._live, self._stages = outbox, live, stages
-        self._refused_jobs = identity.refused_jobs
+        self._refused_jobs, self._may_upload = identity.refused_jobs, identity.may_upload
         self.serving, self._compared = ServingNews(), (b"", b"", False)
         self._said: tuple[object, ...] = ()
         self._said_unknown: dict[str, int] | None = None
@@ -46,7 +48,10 @@ class Reporter:
     def _barred(self) -> Fault | None:
         if self.refused:
             return Fault(Code.REFUSED_JOB)
-        return self._models.fault or self._stages.unmet(self._models.job)
+        job = self._models.job
+        if job and not self._may_upload and Trait.ACTIVATIONS in algorithm_of(job).gives:
+            return Fault(Code.NO_ACTIVATIONS)
+        return self._models.fault or self._stages.unmet(job)
 
     @property
     def held(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from covey.algorithms import kind_of
-from covey.algorithms.algorithm import Change
+from covey.algorithms.algorithm import Change, Interim
 from covey.errors import CoveyError, GarbageError
 from covey.events import Notice
 from covey.faults import Code, Fault, FaultError, fault_of
@@ -28,7 +28,9 @@ from covey.wire.instructions import (
     Instruction,
     Query,
     Score,
+    ScoreTurn,
     Train,
+    TrainTurn,
     revisions_of,
     weights_of,
 )
@@ -49,6 +51,7 @@ from edge_agent.jobs.work import (
     JobEvent,
     Measure,
     Personalised,
+    Result,
     ServingNews,
     Survey,
     Surveyed,
@@ -89,6 +92,8 @@ class DeviceJobRun:
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
         self._keep = b""
+        self._reply = 0, b""
+        """The id of a turn, and what came with it."""
         self._wants_snapshot = self._answer_is_due = False
         self._in_touch = False
         """It has heard, since it connected, that its settings are still the job's."""
@@ -139,6 +144,8 @@ class DeviceJobRun:
             if order.labels is not None:
                 models.take_labels(content(order.labels))
                 self._readiness.survey_again(forget=False)
+            if order.reply is not None and order.instruction:
+                self._reply = order.instruction.id, content(order.reply)
             current = models.revisions.current
             if order.revision is not None:
                 models.take_first_revision(content(order.revision))
@@ -303,6 +310,8 @@ class DeviceJobRun:
     def _holds_all_for(self, instruction: Instruction) -> bool:
         """A round is trained only in the graph that the residual is of."""
         revisions = self.models.revisions
+        if isinstance(instruction, TrainTurn | ScoreTurn) and self._reply[0] != instruction.id:
+            return False
         return self.models.has(revisions_of(instruction), weights_of(instruction)) and (
             not isinstance(instruction, Train)
             or revisions[instruction.revision].graph == revisions.graph
@@ -310,28 +319,31 @@ class DeviceJobRun:
 
     def _work_for(self, instruction: DataInstruction, job: Job) -> Work:
         models, revision, weights = self.models, instruction.revision, instruction.weights
+        memory, reply = self.outbox.memory(_kind(instruction)), self._reply[1]
         if isinstance(instruction, Train):
-            return Fit(instruction, job, models.version(revision, weights), self.outbox.memory())
+            return Fit(instruction, job, models.version(revision, weights), memory, reply)
         if isinstance(instruction, Score):
             rival = (
                 models.version(instruction.rival_revision, instruction.rival)
                 if instruction.rival
                 else None
             )
-            return Assess(instruction, job, models.version(revision, weights), rival)
+            return Assess(instruction, job, models.version(revision, weights), rival, memory, reply)
         if kind_of(instruction).sends_readings and not self._identity.may_upload:
             raise FaultError(Fault(Code.NO_UPLOADS))
         held = models.weights(weights) if weights else None
-        return Measure(
-            instruction, job, models.revisions[revision], held, self.outbox.memory(instruction.kind)
-        )
+        return Measure(instruction, job, models.revisions[revision], held, memory)
 
-    def _put_outcome(
-        self, asked: DataInstruction, outcome: Change | QueryAnswer | Scores | Failed
-    ) -> None:
+    def _put_outcome(self, asked: DataInstruction, outcome: Result) -> None:
         job, stages = self.models.job, self._stages
         assert job is not None
+        until = self._now + job.train.deadline if isinstance(outcome, Interim) else 0.0
+        self._readiness.keep_windows(_kind(asked), until)
         match outcome, asked:
+            case Interim(), _ if not self._identity.may_upload:
+                raise FaultError(Fault(Code.NO_ACTIVATIONS))
+            case Interim(), _:
+                self.outbox.put_findings(asked.id, outcome.payload, _kind(asked), outcome.memory)
             case Change(), Train():
                 self.outbox.put_update(asked, outcome, stages, job)
                 self._effects.append(
@@ -369,3 +381,12 @@ class DeviceJobRun:
         self._working, self._answer_is_due = None, True
         if self._instruction and self._instruction.id == instruction.id:
             self._instruction = None
+
+
+def _kind(instruction: DataInstruction) -> str:
+    """Each kind of work has a memory of its own."""
+    if isinstance(instruction, Query):
+        return instruction.kind
+    if isinstance(instruction, Score):
+        return "score"
+    return "turn" if isinstance(instruction, TrainTurn) else "train"

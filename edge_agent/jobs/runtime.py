@@ -36,8 +36,9 @@ class Runtime:
 
     def trainer(self, plan: Plan) -> Trainer:
         """Revisions that differ only in their data settings share one."""
-        if self._loaded is None or self._loaded[:2] != (plan.step, plan.frozen):
-            self._loaded = plan.step, plan.frozen, Trainer(plan, self._provider, self._threads)
+        graphs = plan.step or plan.forward, plan.frozen
+        if self._loaded is None or self._loaded[:2] != graphs:
+            self._loaded = *graphs, Trainer(plan, self._provider, self._threads)
         return self._loaded[2]
 
     def predictor(self, revision: Revision, weights: Vector) -> Predictor:

@@ -8,20 +8,21 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.classes import class_numbers
+from covey.codec import Vector
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Trait
 from covey.least_counts import LEAST_ROWS, require, rows_in
-from covey.predictor import outputs_for
+from covey.predictor import Predictor, outputs_for
 from covey.revision import Revision
 from covey.sketch import sketch_of
 from covey.tasks.task import MAX_LOSS, Examples
 from covey.wire.answers import Scores, Tally
-from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.views import Datasets, RevisionView
 from edge_agent.jobs.work import Assess
 
 Predict = Callable[[np.ndarray], np.ndarray]
+Load = Callable[[Revision, Vector], Predictor]
 _BLOCK, _LEAST_BLOCKS = 2, 8
 
 
@@ -69,11 +70,11 @@ def _mark_baseline(view: RevisionView, examples: Examples) -> Marks:
     return min((mark(each, view, examples) for each in baselines), key=lambda x: x.losses.sum())
 
 
-def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
+def assess(work: Assess, datasets: Datasets, load: Load) -> Scores:
     view = datasets.view(work.job, work.model.revision)
     held_out, classes = view.to_score(view.dataset.held_out), len(view.revision.profile.classes)
     require(rows_in(len(held_out.indices), view.job.data), LEAST_ROWS)
-    candidate = runtime.predictor(work.model.revision, work.model.weights)
+    candidate = load(work.model.revision, work.model.weights)
     baseline, rival, fit, sketch = _mark_baseline(view, held_out), None, None, None
     marks = mark(candidate, view, held_out)
     if (sketched := view.task.sketched(candidate, held_out)) is not None:
@@ -83,7 +84,7 @@ def assess(work: Assess, datasets: Datasets, runtime: Runtime) -> Scores:
         fit = mark(candidate, view, seen).tally(0).loss, _mark_baseline(view, seen).tally(0).loss
     elif work.rival:
         earlier = work.rival.revision
-        live = _in_terms_of(view, earlier, runtime.predictor(earlier, work.rival.weights))
+        live = _in_terms_of(view, earlier, load(earlier, work.rival.weights))
         if cut := _cutter(view, earlier):
             rival = mark(lambda x: live(cut(x)), view, held_out)
         else:

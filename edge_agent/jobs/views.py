@@ -16,10 +16,10 @@ from covey.job import Job
 from covey.revision import Revision
 from covey.tasks import task_of
 from covey.tasks.task import Examples, Task, examples_for
+from covey.wire.answers import MOST_SCORED
 from covey.wire.labels import LabelRange
 from edge_agent.jobs.device_units import DeviceUnits
 
-_MAX_SCORED_WINDOWS = 2000
 _VIEWS_KEPT = 2  # The job's, and the live release's.
 
 
@@ -45,7 +45,7 @@ class RevisionView:
     def to_score(self, windows: Windows) -> Examples:
         """No more examples than a score needs."""
         found = self.examples(windows)
-        return Examples(found.windows, thinned(found.indices, _MAX_SCORED_WINDOWS), found.targets)
+        return Examples(found.windows, thinned(found.indices, MOST_SCORED), found.targets)
 
     def units(self) -> Callable[[np.ndarray], np.ndarray]:
         """From the device's windows to what the fleet's model is given."""

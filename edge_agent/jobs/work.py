@@ -2,7 +2,7 @@
 
 import msgspec
 
-from covey.algorithms.algorithm import Change
+from covey.algorithms.algorithm import Change, Interim
 from covey.codec import Vector
 from covey.conventions import Conventions
 from covey.faults import Fault
@@ -110,7 +110,8 @@ class Fit(_Work, frozen=True):
     job: Job
     model: ModelVersion
     memory: bytes = b""
-    """What the job's algorithm left with the device's last update."""
+    """What the job's algorithm left with the device's last update, or its last turn."""
+    reply: bytes = b""
 
 
 class Measure(_Work, frozen=True):
@@ -130,6 +131,8 @@ class Assess(_Work, frozen=True):
     job: Job
     model: ModelVersion
     rival: ModelVersion | None
+    memory: bytes = b""
+    reply: bytes = b""
 
 
 class Failed(_Record, frozen=True):
@@ -195,7 +198,8 @@ class ServingNews(_Record, frozen=True):
 
 
 Work = Survey | Fit | Measure | Assess | Install | Personalise | Watch
-Outcome = Surveyed | Change | QueryAnswer | Scores | Failed | Installed | Personalised | Watched
+Result = Change | Interim | QueryAnswer | Scores | Failed
+Outcome = Surveyed | Result | Installed | Personalised | Watched
 JobEvent = Outcome | Hold | ServingNews | Predicted
 
 

@@ -1,22 +1,24 @@
 """Does the slow work: reads logs, trains, scores and installs. The simulator uses it as it is."""
 
+import dataclasses
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
 from covey import least_counts, sensors
 from covey.algorithms import algorithm_of, kind_of
-from covey.algorithms.algorithm import Change, UpdateAlgorithm
+from covey.algorithms.algorithm import Change, Interim, UpdateAlgorithm
 from covey.algorithms.training import LocalTraining
 from covey.classes import ENOUGH_WINDOWS, other_classes
 from covey.codec import Vector
 from covey.data import Dataset, Windows
 from covey.data.changes import sketch_examples
 from covey.datasets import has_range
-from covey.errors import CoveyError
+from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault, fault_of
 from covey.job import Job
 from covey.job.data import Data
@@ -29,13 +31,14 @@ from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
 from covey.sources import source_of
 from covey.tasks import task_of
-from covey.wire.answers import MOST_NAMES
-from covey.wire.instructions import Train
+from covey.wire.answers import MOST_NAMES, Scores
+from covey.wire.instructions import ScoreTurn, Train
 from edge_agent.jobs.installer import Installer, is_calibrated_here, lacking
 from edge_agent.jobs.live_scoring import rescore
 from edge_agent.jobs.personal import better_of
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.scoring import assess
+from edge_agent.jobs.split_scoring import assess_turn
 from edge_agent.jobs.views import Datasets, RevisionView
 from edge_agent.jobs.work import (
     Assess,
@@ -86,7 +89,7 @@ class Worker:
                 case Fit():
                     return self._fit(work)
                 case Assess():
-                    return assess(work, self._datasets, self._runtime)
+                    return self._assess(work)
                 case Measure():
                     return self._measure(work)
                 case Install():
@@ -95,7 +98,7 @@ class Worker:
                     return self._personalise(work)
                 case Watch():
                     return self._watch(work)
-        except (CoveyError, OSError, MemoryError) as error:
+        except (CoveyError, GarbageError, OSError, MemoryError) as error:
             reason = fault_of(error, Code.UNUSABLE_LOGS if isinstance(work, Survey) else Code.OTHER)
         match work:
             case Survey():
@@ -178,7 +181,7 @@ class Worker:
         return Watched(rescore(work.marks, work.release, view, model))
 
     def _training(
-        self, round: Train, view: RevisionView, weights: Vector, turn: int, memory: bytes = b""
+        self, round: Train, view: RevisionView, weights: Vector, turn: int
     ) -> LocalTraining:
         return LocalTraining(
             round,
@@ -188,19 +191,23 @@ class Worker:
             self._runtime.trainer(view.revision.plan),
             view.examples(view.dataset.train),
             np.random.default_rng([view.job.train.seed, turn, self._salt]),
-            memory,
-            view.units(),
-            lambda: self.cancelled,
+            units=view.units(),
+            cancelled=lambda: self.cancelled,
         )
 
-    def _fit(self, work: Fit) -> Change:
+    def _fit(self, work: Fit) -> Change | Interim:
         round, algorithm = work.instruction, algorithm_of(work.job)
         if not isinstance(algorithm, UpdateAlgorithm):
             raise CoveyError(f"it was told to train, and {algorithm.title} takes no steps")
         view = self._datasets.view(work.job, work.model.revision)
-        return algorithm.local(
-            self._training(round, view, work.model.weights, round.round, work.memory)
-        )
+        training = self._training(round, view, work.model.weights, round.round)
+        return algorithm.local(dataclasses.replace(training, memory=work.memory, reply=work.reply))
+
+    def _assess(self, work: Assess) -> Scores | Interim:
+        score, load = partial(assess, work, self._datasets), self._runtime.predictor
+        if isinstance(work.instruction, ScoreTurn):
+            return assess_turn(work, work.instruction.turn, load, score)
+        return score(load)
 
     def _measure(self, work: Measure) -> QueryAnswer:
         query, view = work.instruction, self._datasets.view(work.job, work.revision)

@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from aggregator import core as aggregator
 from aggregator.jobs.uploads import UNWANTED, UNWRITTEN, UploadsArrived
 from aggregator.monitoring.status import Status, read_status
+from covey.algorithms import algorithm_of
 from covey.compiler.plan import check_architecture
 from covey.errors import CoveyError, InputError
 from covey.events import Notice, Save
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.memo import NO_MEMO
 from covey.stages.rules import check_rule
 from covey.wire.envelope import ED25519
@@ -150,9 +152,8 @@ class Run:
         """The fleet's weights as they stand, released or not."""
         core = self.aggregator.core
         progress = core.run.rounds.progress
-        return core.run.revisions[progress.revision].render(
-            core.run.history.weights(progress.head), 0, {}
-        )
+        whole = core.run.revisions[core.run.revisions.whole_of(progress.revision)]
+        return whole.render(core.run.halves.joined(progress.revision, progress.head), 0, {})
 
     def served(self, device: SimulatedDevice, job: int = 0) -> bytes | None:
         return self.env.resources.models.get(model_key(device.name, job))
@@ -168,7 +169,8 @@ class Run:
     def _join(self, name: str, index: int, generation: int) -> SimulatedDevice:
         conditions: Conditions = self._conditions[index]
         device = SimulatedDevice(self.env, name, index, conditions)
-        secret, willing = self.world.secret(name), bool(self.job.upload.bytes)
+        secret, splits = self.world.secret(name), Trait.ACTIVATIONS in algorithm_of(self.job).gives
+        willing = splits or bool(self.job.upload.bytes)
         device.start(Identity(name, secret, self.token, conditions.tags, may_upload=willing))
         if conditions.churn:
             life = self.world.chance.expovariate(-math.log1p(-conditions.churn) / DAY)

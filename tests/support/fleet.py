@@ -33,8 +33,8 @@ class TappedWorld(OpenWorld):
 
 
 def proposal(run, model):
-    own = run.revisions.current
-    blank = own.render(run.history.weights(run.rounds.progress.head), 0, {})
+    own = run.revisions[run.revisions.whole_of(run.revisions.graph)]
+    blank = own.render(run.halves.joined(run.revisions.graph, run.rounds.progress.head), 0, {})
     packed, _ = fit_proposal(model, "model.onnx", run.settings.job, own, blank)
     return Propose("model.onnx", packed, own.graph, job=run.name)
 
