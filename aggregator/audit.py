@@ -1,5 +1,6 @@
 """The audit log. An entry commits with the change that it records."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,8 @@ def job_values(job: Job) -> dict[str, Any]:
     for name, section in msgspec.json.decode(msgspec.json.encode(in_full(job))).items():
         inner = isinstance(section, dict)
         values |= {f"{name}.{k}": v for k, v in section.items()} if inner else {name: section}
+    if links := job.graph.links:  # They may be megabytes.
+        values["graph.links"] = f"{len(links):,} edges, {zlib.crc32(repr(links).encode()):08x}"
     return values
 
 

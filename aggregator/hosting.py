@@ -213,7 +213,9 @@ class FleetShell:
         if self._logins_changed or LoginsChanged() in effects:
             self._logins_changed = False
             enrol = core.fleet.keys.password(self._secret)
-            self.broker.set_logins(self._secret, enrol, core.fleet.roster.with_logins)
+            self.broker.set_logins(
+                self._secret, enrol, core.fleet.roster.with_logins, core.fleet.links()
+            )
         for effect in effects:
             self._carry_out(effect)
 

@@ -134,7 +134,8 @@ class LoadProcess:
             self._due.popleft().step()
         for key, _ in self.reactor.selector.select(0 if self._due else 0.02):
             key.data()
-            self._by_link[key.data.__self__].step()
+            if link := getattr(key.data, "__self__", None):  # Or else a dial has woken the reactor.
+                self._by_link[link].step()
 
     def count(self):
         devices = self._devices

@@ -177,13 +177,14 @@ def _merging(job: Job) -> Iterator[Conflict]:
     settings, most = job.aggregate, job.train.devices_per_round
     for name, row in ALGORITHMS.items():
         given = row.section and getattr(job, row.section)
+        is_set = given and (given != type(given)() or settings.mode == row.section)
         yield (
-            given and given != type(given)() and row is not algorithm_of(job),
-            f'[{row.section}] is set, but train.method is not "{name}"',
-            "Remove that section, or set the method.",
+            is_set and row is not algorithm_of(job),
+            f'the job asks for {row.title}, but train.method is not "{name}"',
+            f"Set that method, or remove [{row.section}] and any aggregate.mode.",
         )
     yield (
-        settings.mode == "sync" and settings.buffer,
+        settings.mode != "async" and settings.buffer,
         "aggregate.buffer is set, but a sync round has no buffer",
         'Remove it, or set aggregate.mode = "async".',
     )

@@ -19,7 +19,7 @@ _FOR_GATEWAYS = "devices_per_round", "selection", "quorum", "deadline"
 
 
 class _Sent(Job, frozen=True, kw_only=True):
-    graph: bytes | None = FIRST
+    revision: bytes | None = FIRST
     authority: bytes = b""
 
 
@@ -36,20 +36,29 @@ class DeviceSettings:
 
 def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"") -> bytes:
     votes_by_rule = job.privacy.epsilon is not None
-    job = algorithm_of(job).for_device(job)
+    algorithm = algorithm_of(job)
+
+    def own(section: str) -> list[str]:
+        keys = (each.split(".") for each in algorithm.device_keys)
+        return [key for name, key in keys if name == section]
+
     settings = _Sent(
         name=job.name,
         devices=job.devices,
         data=job.data,
         model=ModelSettings(task=job.model.task),
-        optimiser=_only(job.optimiser, "batch_size", "proximal"),
-        train=_only(job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS),
-        aggregate=_only(job.aggregate, "cap", *algorithm_of(job).device_keys),
+        optimiser=_only(job.optimiser, "batch_size", "proximal", *own("optimiser")),
+        train=_only(
+            job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS, *own("train")
+        ),
+        aggregate=_only(job.aggregate, "cap", *own("aggregate")),
         split=_only(job.split, "bits", "pipeline"),
+        peer=job.peer,
+        graph=_only(job.graph, "mix", "fleet", "readings", "wait"),
         augment=job.augment,
         personal=personal_with_rate(job),
         upload=job.upload,
-        compression=_only(job.compression, "values", "error_feedback"),
+        compression=_only(job.compression, "values", "error_feedback", *own("compression")),
         link=job.link,
         anomaly=job.anomaly,
         forecast=job.forecast,
@@ -57,7 +66,7 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
         events=job.events,
         release=_only(job.release, *["rule"] * votes_by_rule),
         privacy=job.privacy,
-        graph=graph,
+        revision=graph,
         authority=authority,
     )
     return msgspec.msgpack.encode(settings)
@@ -73,7 +82,7 @@ def unpack_settings(content: bytes) -> DeviceSettings:
         if name not in table:
             raise too_new("job", f'it does not know "{name}"')
     return DeviceSettings(
-        Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.graph, job.authority
+        Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.revision, job.authority
     )
 
 

@@ -106,6 +106,20 @@ class Notice:
 LinkEvent = Received | KeysShown | Connected | Disconnected | LinkFailed | LinkLimits | Overhead
 
 
+@dataclass(frozen=True, slots=True)
+class FromSite:
+    """An event of a device's second link, to the broker at its site."""
+
+    event: LinkEvent
+
+
+@dataclass(frozen=True, slots=True)
+class ToSite:
+    """An effect: send this message on that link."""
+
+    message: Publish
+
+
 @dataclass(slots=True)
 class Clock:
     """The time of the event in hand. A core sets it, and its parts read it."""

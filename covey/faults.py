@@ -292,6 +292,12 @@ class Code(enum.IntEnum):
     PAYLOADS_TOO_LARGE = 106, "it dropped {count} payload(s) of over 1 MiB. Check the publisher."
     PAYLOADS_UNKEPT = 107, "its disk was too slow or too full to keep {count} payload(s)."
 
+    NO_SITE_BROKER = (
+        112,
+        "it is not connected to a broker at its site, so it would learn alone if its uplink went "
+        "down. Check its --site-broker.",
+    )
+
     # A gateway.
     EMPTY_SITE = 70, "no device at its site is ready. `covey status` on the gateway says why."
     SITE_TROUBLE = (

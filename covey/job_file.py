@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 from msgspec import inspect
-from msgspec.structs import replace
 
 from covey.algorithms import ALGORITHMS, methods
 from covey.combinations import check_combination
+from covey.edge_file import read_edges
 from covey.errors import InputError, did_you_mean
 from covey.job.data import Data
 from covey.job.schema import Job
@@ -26,6 +26,8 @@ FILE_KEYS = (
     ("model", "start"),
     ("model", "backbone"),
     ("aggregate", "rule"),
+    ("graph", "edges"),
+    ("graph", "names"),
 )
 """The keys that may name a file."""
 
@@ -37,6 +39,7 @@ _IMPLIED_BY_MODELS: dict[tuple[str, str], Mapping[str, object]] = {
     },
     ("model.architecture", "seasonal"): {"train.method": "ridge"},
 }
+_GRAPH = "graph"
 _OF_STEPS = "optimiser.", "aggregate.", "augment.", "train.steps", "train.epochs", "model.loss"
 _PLAIN_MERGING = ("aggregate.mode", "sync"), ("aggregate.rule", "mean")
 _IMPLIED_BY_MERGING: dict[tuple[str, str], Mapping[str, object]] = {
@@ -81,22 +84,26 @@ def implied_defaults() -> dict[tuple[str, str], Mapping[str, object]]:
 def load_job(path: Path, settings: Iterable[str] = ()) -> Job:
     """The job in a TOML file. Files that it names are found relative to its folder."""
     settings = tuple(settings)
-    job, typed = parse_job(read_table(path), settings, str(path)), with_settings({}, settings)
+    table, typed = with_settings(read_table(path), settings), with_settings({}, settings)
     for name, key in FILE_KEYS:
-        section = getattr(job, name)
-        file = getattr(section, key)
-        if file and (key in ("start", "backbone") or file.lower().endswith((".py", ".onnx"))):
+        file = section.get(key) if isinstance(section := table.get(name), Mapping) else None
+        always = key not in ("architecture", "rule")
+        if file and isinstance(file, str) and (always or file.lower().endswith((".py", ".onnx"))):
             # A path after --set is first looked for where it was typed.
             here = key in typed.get(name, {}) and Path(file).exists()
             found = Path(file) if here else path.parent / file
-            job = replace(job, **{name: replace(section, **{key: str(found.resolve())})})
-    return job
+            table = _with_value(table, [name, key], str(found.resolve()))
+    return parse_job(table, source=str(path))
 
 
 def named_files(job: Job) -> dict[tuple[str, str], Path]:
-    """The .py and .onnx files that the job names, by section and key."""
+    """The .py and .onnx files that the job names, and its graph's, by section and key."""
     values = {(name, key): getattr(getattr(job, name), key) or "" for name, key in FILE_KEYS}
-    return {key: Path(x) for key, x in values.items() if x.lower().endswith((".py", ".onnx"))}
+    return {
+        (name, key): Path(file)
+        for (name, key), file in values.items()
+        if file.lower().endswith((".py", ".onnx")) or (file and name == _GRAPH)
+    }
 
 
 def parse_job(table: Mapping[str, Any], settings: Iterable[str] = (), source: str = "job") -> Job:
@@ -104,6 +111,7 @@ def parse_job(table: Mapping[str, Any], settings: Iterable[str] = (), source: st
     table = _with_rows_keys(with_settings(table, settings), source)
     schema = inspect.type_info(Job)
     _check_keys(table, schema, "", source)
+    table = _with_edges(table)
     try:
         job = msgspec.convert(_with_implied(_with_choices(table, schema)), Job, strict=False)
         check_combination(job)
@@ -213,13 +221,24 @@ def _with_rows_keys(table: dict[str, Any], place: str) -> dict[str, Any]:
     return table
 
 
+def _with_edges(table: dict[str, Any]) -> dict[str, Any]:
+    """The job carries them, so that no core needs the file."""
+    graph = table.get(_GRAPH)
+    if not isinstance(graph, Mapping) or graph.get("links") or not graph.get("edges"):
+        return table
+    names = Path(str(graph["names"])) if graph.get("names") else None
+    return _with_value(table, [_GRAPH, "links"], read_edges(Path(str(graph["edges"])), names))
+
+
 def _with_implied(table: Mapping[str, Any]) -> dict[str, Any]:
     filled = {name: dict(v) if isinstance(v, Mapping) else v for name, v in table.items()}
     model = filled.get("model")
     if isinstance(model, dict) and str(model.get("architecture")).lower().endswith(".onnx"):
         model.setdefault("normalise", None)  # Whether true will do depends on the file's weights.
-    if _asks_for_steps(filled) and isinstance(filled.setdefault("train", {}), dict):
-        filled["train"].setdefault("method", "local")
+    asked = [name for name, row in ALGORITHMS.items() if row.is_asked_for(filled)]
+    asked += ["local"] * _asks_for_steps(filled)
+    if asked and isinstance(filled.setdefault("train", {}), dict):
+        filled["train"].setdefault("method", asked[0])
     for (cause, value), defaults in implied_defaults().items():
         section, key = cause.split(".")
         if isinstance(filled.get(section), dict) and filled[section].get(key) == value:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from covey.commands.options import join_option, log_option, state_option
+from covey.commands.options import access_options, join_option, log_option, state_option
 from edge_agent.options import link_options, policy_options, source_options, tag_option
 
 if TYPE_CHECKING:
@@ -57,6 +57,19 @@ if TYPE_CHECKING:
     help="Let a job take raw windows for labelling, or activations and labels for split learning.",
 )
 @click.option(
+    "--share-readings",
+    is_flag=True,
+    help="Let its neighbours in a job's [graph] have its readings of the target, past and live.",
+)
+@click.option(
+    "--site-broker",
+    envvar="COVEY_SITE_BROKER",
+    show_envvar=True,
+    metavar="URL",
+    help="The local broker on which it trains with its peers, while its uplink is down.",
+)
+@access_options("site", "the site's broker", ("client-id", "header"))
+@click.option(
     "--require",
     metavar="secure-aggregation[=N]",
     help="Take part only in masked sums, of at least N devices (3 if omitted). "
@@ -88,6 +101,9 @@ def agent(
     provider: str | None,
     threads: int,
     allow_upload: bool,
+    share_readings: bool,
+    site_broker: str | None,
+    site_access: "Access",
     require: str | None,
     refused: tuple[str, ...],
     **owner: Any,
@@ -136,7 +152,7 @@ def agent(
     if data is not None:
         settings.check_data(data, state)
     places = None
-    if sensors or predictions or events or share_events:
+    if sensors or predictions or events or share_events or share_readings:
         from edge_agent.serving.places import parse_places
         from edge_agent.serving.service import Service
 
@@ -149,6 +165,7 @@ def agent(
     parse_requirement(require)
     settings.parse_tags(() if tags == ("none",) else tags)
     elsewhere = parse_url(broker) if broker else None
+    site = replace(parse_url(site_broker), access=site_access) if site_broker else None
     check_state_folder(state, AGENT_STATE)
     FolderLock(state)
     forgotten = erasure.is_forgotten(state)
@@ -162,6 +179,7 @@ def agent(
         identity,
         tags=settings.parse_tags(standing(state / "tags", tags)),
         may_upload=allow_upload,
+        shares_readings=share_readings,
         least_group=least_group,
         refused_jobs=frozenset(standing(state / "refuse-job", refused)),
         route=endpoint.digest,
@@ -172,7 +190,8 @@ def agent(
         places = places and places.beside(endpoint)
         serving = Service(places, state, models, reactor, identity.name) if places else None
         with serving or nullcontext():
-            run_agent(Setup(state, data, identity, route, rules, runtime, models, serving), reactor)
+            setup = Setup(state, data, identity, route, rules, runtime, models, serving, site)
+            run_agent(setup, reactor)
     if erasure.is_forgotten(state):
         erasure.erase(state, replace(identity, trust=settings.load_trust(state)), route, reactor)
     log.info("stopped")

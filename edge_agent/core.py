@@ -5,10 +5,12 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
-from covey.events import Connected, LinkEvent, Publish, Save, Tick
+from covey.events import Connected, LinkEvent, Publish, Received, Save, Tick
 from covey.memo import NO_MEMO, Memo
 from covey.state.records import Records, Store
 from covey.wire.envelope import ED25519, Ed25519, Signer
+from covey.wire.peers import sender_of
+from covey.wire.topics import Lane, site_topic
 from edge_agent.jobs.held import HeldJobs, JobEffect
 from edge_agent.jobs.run import DeviceJobRun
 from edge_agent.jobs.work import ForJob, JobEvent
@@ -42,7 +44,7 @@ class Agent:
     ) -> None:
         self._records, signer = Records(store), Signer(identity.secret, scheme)
         self.trust = trust = DeviceTrust(identity.trusted, scheme)
-        make = partial(DeviceJobRun, identity, trust, signer, survey_every, memo)
+        make = partial(DeviceJobRun, identity, trust, signer, survey_every, memo, chance)
         self.jobs = HeldJobs(self._records, make)
         self.session = Session(identity, trust, signer, self.jobs, self._records, chance, now)
 
@@ -50,6 +52,13 @@ class Agent:
     def run(self) -> DeviceJobRun:
         """Its first job."""
         return next(iter(self.jobs.runs.values()))
+
+    @property
+    def site_topics(self) -> tuple[str, ...]:
+        """What it subscribes to at its site's broker. With none, it does not connect to that."""
+        if not self.jobs.has_peers:
+            return ()
+        return site_topic(self.trust.token.fleet), self.session.enrolment.topic(Lane.SITE)
 
     @property
     def wake_at(self) -> float:
@@ -62,13 +71,18 @@ class Agent:
             jobs.on_connected()
         if isinstance(event, LinkEvent):
             session.take(event, now)
+            if isinstance(event, Received) and sender_of(event.payload):
+                jobs.take(event, now)
         elif isinstance(event, Leave):
             session.hang_up(0, now)
         elif not isinstance(event, Tick):
             jobs.take(event, now)
         session.fetch(now)
         jobs.advance(now, session.is_fetching)
+        if jobs.take_wish_to_call() and session.schedule.acknowledged:
+            session.schedule.call_now(now)
+        work = session.pass_on(jobs.drain(), now)
         session.speak(now)
         # A job's model goes before its records, or a power cut could leave it serving for ever.
         saves: list[Effect] = [*jobs.drain_dropped(), *self._records.drain(), *self.trust.drain()]
-        return [*saves, *session.drain(), *jobs.drain()]
+        return [*saves, *session.drain(), *work]

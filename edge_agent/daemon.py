@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from covey.commands.log import follow_clock, log_notice
 from covey.data import Dataset
 from covey.datasets import example_spec
-from covey.events import Notice, Publish, Tick
+from covey.events import FromSite, Notice, Publish, Tick, ToSite
 from covey.job import Job
 from covey.reactor import Reactor
 from covey.sources import source_of
@@ -22,6 +22,7 @@ from covey.state.files import DAMAGED, DATABASE, set_database_aside
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
 from covey.systemd import Watchdog
+from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
 from edge_agent import memory
@@ -44,6 +45,7 @@ _SURVEY_SECONDS = 10.0
 _POLICY_SECONDS = 5.0
 _RECOVERY_SECONDS = 10.0
 _TRAINING_NICENESS = 10
+_SITE_KEEPALIVE = 30
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Setup:
     """Each job has its own, so that its plan stays loaded while another trains."""
     models: ModelFiles
     serving: "Service | None" = None
+    site: Endpoint | None = None
+    """The broker that it shares with its peers."""
 
 
 class _WorkThread:
@@ -153,7 +157,7 @@ class _Daemon:
         identity = replace(setup.identity, trust=load_trust(setup.folder))
         self._core = Agent(identity, database, random.Random(), reactor.now(), _SURVEY_SECONDS)
         self._workers: dict[int, Worker] = {}
-        self._link = Link(reactor)
+        self._link, self._site_link = Link(reactor), Link(reactor)
         self._results: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         # Jobs take turns on one thread: each has one piece of work waiting, and the oldest is next.
         # The owner's policy must not wait for training. Nor does a rollback, unless it needs logs.
@@ -196,21 +200,23 @@ class _Daemon:
         return Hold("policy", self._setup.policy.objection())
 
     def run(self, watchdog: Watchdog) -> None:
-        reactor, link, link_log = self._reactor, self._link, LinkLog(self._link)
+        reactor, link, site = self._reactor, self._link, self._site_link
+        logs = LinkLog(link), LinkLog(site)
         try:
             self._feed([self._ask_policy()])
             while not (reactor.stopping or reactor.clock_was_set):
                 watchdog.beat()
                 self._steer_link()
-                self._feed([*link.poll(), *self._outcomes()])
-                for notice in link_log.news():
+                self._feed([*link.poll(), *map(FromSite, site.poll()), *self._outcomes()])
+                for notice in (each for log in logs for each in log.news()):
                     log_notice(notice)
-                reactor.wait(min(self._core.wake_at, link.wake_at))
+                reactor.wait(min(self._core.wake_at, link.wake_at, site.wake_at))
             self._feed([Leave()] if reactor.stopping else [])
         finally:
             for worker in self._workers.values():
                 worker.cancelled = True
             link.close()
+            site.close()
             for thread in (self._quick_work, self._training):
                 thread.finish(2.0 if reactor.stopping else None)
             for worker in () if reactor.stopping else self._workers.values():
@@ -218,6 +224,8 @@ class _Daemon:
 
     def _steer_link(self) -> None:
         steer_link(self._link, self._core, self._setup.route, self._setup.identity)
+        site, topics = self._setup.site, self._core.site_topics
+        self._site_link.want(Dial(site, topics, _SITE_KEEPALIVE) if site and topics else None)
 
     def _outcomes(self) -> list[Event]:
         now = self._reactor.now()
@@ -240,6 +248,7 @@ class _Daemon:
             if run.models.job:
                 serving.use_aliases(number, run.models.job.data.aliases)
                 serving.use_events(number, run.models.job.events)
+            yield from (ForJob(number, each) for each in serving.take_readings(number))
             if (predicted := serving.predicted(number)) != run.live.predicted:
                 yield ForJob(number, predicted)
             if (health := serving.health(number)) != self._health.get(number):
@@ -258,6 +267,8 @@ class _Daemon:
         for effect in self._database.commit_saves(self._effects_of(events)):
             if isinstance(effect, Publish):
                 self._link.publish(effect)
+            elif isinstance(effect, ToSite):
+                self._site_link.publish(effect.message)
             elif isinstance(effect, Notice):
                 log_notice(effect)
             elif isinstance(effect, Work):
@@ -273,3 +284,6 @@ class _Daemon:
                 raise _ForgottenError
         if events:
             self._steer_link()
+        for number, run in self._core.jobs.runs.items() if self._setup.serving else ():
+            if (job := run.models.job) and job.graph.readings and self._setup.serving:
+                self._setup.serving.use_neighbours(number, run.talk.neighbours.live, job.graph.wait)

@@ -8,13 +8,16 @@ from msgspec.structs import replace
 
 from aggregator.controls import Override
 from aggregator.monitoring.status import read_status
+from covey.algorithms import algorithm_of
 from covey.classes import other_classes
+from covey.commands.text import size
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.errors import InputError
 from covey.evaluation import evaluate, job_of, unknown_classes_note
 from covey.events import Notice
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.job_file import named_files
 from covey.logs.names import listed
 from covey.outputs import Outputs
@@ -124,6 +127,7 @@ def simulate(
         if test_data and (share := share_in_training(test_data.train, sources)) >= 0.01:
             seen = f"{share:.0%} of the test readings were trained on"
             report.notes.append(f"{seen}, so the score flatters the model")
+        report.notes += _direct_notes(run)
         report.curve, report.seconds = tracker.curve, run.seconds
         report.mb_per_month = measures.bill_of(run)
         scored = scorecard.score(run, report, outputs, test, test_data)
@@ -154,3 +158,12 @@ def _membership_notes(run: Run) -> list[str]:
     never = f"{absent:,} of the fleet's {size:,} devices had not joined by the end"
     replaced = f"the fleet has {size:,} places, and {run.departed:,} devices left and were replaced"
     return [never] * bool(absent) + [replaced] * bool(run.departed)
+
+
+def _direct_notes(run: Run) -> list[str]:
+    if sent := sum(each.direct for each in run.devices):
+        each = size(sent // len(run.devices))
+        return [f"besides that traffic, each device sent about {each} to other devices"]
+    if Trait.PEERS in algorithm_of(run.job).gives:
+        return ["no site trained by itself. Rehearse that with --set scenario.outage_hours=24"]
+    return []

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.algorithms import has_personal_models
 from covey.data import Dataset, Windows
 from covey.evaluation import caveats, evaluate_each
 from covey.job import Job
@@ -14,6 +15,7 @@ from covey.tasks import task_of
 from covey.tasks.task import Metrics
 from simulations.engine.run import Run
 from simulations.fleet.corpus import open_tests
+from simulations.fleet.graph import among_neighbours
 from simulations.outputs import OWN_MODEL
 from simulations.report import measures
 from simulations.report.records import SimulationReport
@@ -25,6 +27,7 @@ _UNMATCHED = (
     "the test logs were scored with the fleet's model; to use each device's own, name every "
     "test file or folder after a device that trained"
 )
+_HELD_OUT = "the training devices' held-out windows"
 _SET_THE_THRESHOLD = (
     "the held-out windows also set the threshold; only --test can show the true false-alarm rate"
 )
@@ -49,15 +52,20 @@ def score(
     fleets = Predictor.from_file(path)
     parts = [test_data.train] if test_data else [each.held_out for each in sound.values()]
     pairs, names = [(fleets, part) for part in parts], ["the test logs"] if test else [*sound]
-    if test is None:
+    if test is None and job.graph.readings:
+        held = measures.held_out_of(run, devices)
+        pairs = [(own.get(name, fleets), held[name]) for name in sound]
+        report.metrics, report.scored_on = evaluate_each(job, pairs), _HELD_OUT
+    elif test is None:
         if owners := [name for name in own if name in sound]:
             pairs, names = [(own[name], sound[name].held_out) for name in owners], owners
         report.metrics = _on_held_out(own or dict.fromkeys(sound, fleets), sound, job)
-        report.scored_on = "the training devices' held-out windows"
+        report.scored_on = _HELD_OUT
         if len(run.devices) > measures.SCORED_DEVICES:
             report.scored_on = f"the held-out windows of {len(sound)} of the training devices"
         report.notes += [_SET_THE_THRESHOLD] * task_of(job).has_threshold
     elif own and (tests := open_tests(test, job, own)):
+        tests = among_neighbours(job, tests, {name: [each] for name, each in tests.items()})
         pairs, names = [(own[name], windows) for name, windows in tests.items()], [*tests]
         report.metrics = evaluate_each(job, pairs)
         report.scored_on = "the test logs, each by its device's model"
@@ -85,7 +93,7 @@ def _in_order(dataset: Dataset) -> Windows:
 
 def has_own_models(job: Job) -> bool:
     """Whether each device serves a file of its own, which it makes from the release."""
-    return task_of(job).calibrates_on_device(job) or bool(job.personal.layers)
+    return task_of(job).calibrates_on_device(job) or has_personal_models(job)
 
 
 def own_model_notes(job: Job) -> list[str]:
@@ -111,7 +119,7 @@ def _on_held_out(models: Models, datasets: Mapping[str, Dataset], job: Job) -> M
 
 
 def _personal_notes(models: Models, job: Job, *, on_held_out: bool) -> list[str]:
-    if not job.personal.layers:
+    if not has_personal_models(job):
         return []
     count = sum(PERSONAL in model.metadata for model in models.values())
     flattered = "; the held-out windows also chose them, so only --test can show their true gain"

@@ -17,7 +17,17 @@ from aggregator.core import Aggregator
 from aggregator.jobs.revising import Compile
 from aggregator.tokens import token_for
 from covey.data import Dataset
-from covey.events import Connected, Disconnected, Notice, Publish, Received, Save, Tick
+from covey.events import (
+    Connected,
+    Disconnected,
+    FromSite,
+    Notice,
+    Publish,
+    Received,
+    Save,
+    Tick,
+    ToSite,
+)
 from covey.job import Job
 from covey.memo import NO_MEMO, Memo
 from covey.state.records import MemoryStore, Records, Store
@@ -36,6 +46,7 @@ from edge_agent.session.trust import Trusted
 
 START = 1_800_000_000.0
 LATENCY = 0.05
+SITE_LATENCY = 0.005
 WORK_SECONDS = 0.5
 _ROUNDING = 1e-6  # So that an alarm never rings a hair before the core's time.
 
@@ -75,6 +86,17 @@ class World:
         upward = topics.parse(message.topic)[1] in (topics.Lane.JOIN, topics.Lane.UP)
         for host in list(self.subscribers.get("aggregator" if upward else message.topic, ())):
             host.feed(message)
+
+    def publish_at(self, site: str, message: Publish) -> None:
+        """On a site's own broker."""
+        event = FromSite(Received(message.topic, message.payload))
+        for host in self.subscribers.get(f"{site} {message.topic}", ()):
+            for delay in self.site_delays(message):
+                self.after(delay, partial(host.feed, event))
+
+    def site_delays(self, message: Publish) -> list[float]:
+        """As `delays`, for each device that subscribes."""
+        return [SITE_LATENCY]
 
     def run(self, until: Callable[[], bool], seconds: float = math.inf) -> bool:
         """Go on until the condition holds; false if the time ran out first."""
@@ -183,11 +205,30 @@ class AgentHost(Host):
     """Runs an agent's core, and connects and hangs up as its schedule says."""
 
     core: Agent
+    site = ""
+    """Those of one site share a local broker."""
+    at_site: tuple[str, ...] = ()
+
+    def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
+        if isinstance(effect, ToSite):
+            self.world.publish_at(self.site, effect.message)
+        else:
+            super().apply(effect)
+
+    def subscribe_at_site(self, topics: tuple[str, ...]) -> None:
+        for name in self.at_site:
+            self.world.subscribers[f"{self.site} {name}"].remove(self)
+        self.at_site = topics
+        for name in topics:
+            self.world.subscribers.setdefault(f"{self.site} {name}", []).append(self)
 
     def wanted_topic(self) -> str | None:
         return self.core.session.inbox if self.core.session.schedule.awake else None
 
     def settle(self) -> None:
+        if (topics := self.core.site_topics) != self.at_site:
+            self.subscribe_at_site(topics)
+            self.feed(FromSite(Connected() if topics else Disconnected()))
         topic = self.wanted_topic()
         if topic == self.subscribed:
             super().settle()
@@ -243,6 +284,7 @@ class DeviceHost(AgentHost):
             memo=self.world.memo,
         )
         self.subscribe(None)
+        self.subscribe_at_site(())
         self.feed(Tick())
 
     def swap(self, job: int, model: bytes | None) -> None:

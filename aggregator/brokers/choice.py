@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from aggregator.brokers import certificate, mosquitto
-from aggregator.brokers.logins import AGGREGATOR_USER, write_logins
+from aggregator.brokers.logins import AGGREGATOR_USER, Links, write_acl, write_logins
 from aggregator.brokers.supervisor import Supervisor, port_fault
 from aggregator.fleet.keys import FleetKeys
 from aggregator.fleet.roster import Device
@@ -51,11 +51,15 @@ class Broker:
     location: BrokerLocation
     supervisor: Supervisor | None = None
     logins_folder: Path | None = None
+    fleet: str = ""
 
-    def set_logins(self, secret: bytes, enrol: str, devices: Collection[Device]) -> None:
+    def set_logins(
+        self, secret: bytes, enrol: str, devices: Collection[Device], links: Links = ()
+    ) -> None:
         """On reloading, Mosquitto also drops each client whose login has gone."""
         if self.supervisor and self.logins_folder:
             write_logins(self.logins_folder, secret, enrol, devices)
+            write_acl(self.logins_folder, self.fleet, links)
             self.supervisor.reload()
 
 
@@ -98,7 +102,9 @@ def choose(
         bind = f"{host}:{port}"  # amqtt would take brackets for a part of the name.
         command = [sys.executable, "-P", "-m", "aggregator.brokers.embedded", bind]
         location = BrokerLocation(_public(endpoint, advertised).url, port=port, flags=given)
-        return Broker(endpoint, location, Supervisor(command, folder, (host, port), local), folder)
+        return Broker(
+            endpoint, location, Supervisor(command, folder, (host, port), local), folder, fleet
+        )
     if flags.broker == "embedded":
         raise InputError(
             f"the embedded broker is for loopback only, not {host}", "Use --broker mosquitto."
@@ -117,7 +123,7 @@ def choose(
     location = BrokerLocation(_public(endpoint, advertised).url, pin, port, given)
     advice = mosquitto.confinement_advice(folder)
     return Broker(
-        endpoint, location, Supervisor(command, folder, (host, port), local, advice), folder
+        endpoint, location, Supervisor(command, folder, (host, port), local, advice), folder, fleet
     )
 
 

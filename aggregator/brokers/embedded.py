@@ -14,7 +14,7 @@ from amqtt.broker import Broker
 from amqtt.contexts import Action
 from amqtt.plugins.base import BaseAuthPlugin, BaseTopicPlugin
 
-from aggregator.brokers.logins import AGGREGATOR_USER, is_login, without_login
+from aggregator.brokers.logins import AGGREGATOR_USER, is_login, is_neighbour, without_login
 from covey.wire.token import ENROL_USER
 from covey.wire.topics import Lane, parse
 
@@ -34,7 +34,7 @@ class Logins(BaseAuthPlugin):
 
 
 class OwnTopics(BaseTopicPlugin):
-    """A device has its own two topics, and a token's login can only ask to join."""
+    """A device has its own topics and its neighbours' inboxes. A token can only ask to join."""
 
     async def topic_filtering(self, *, session: Any, topic: str, action: Any) -> bool:
         if session.covey_user == AGGREGATOR_USER:
@@ -42,6 +42,8 @@ class OwnTopics(BaseTopicPlugin):
         (address, lane), writing = parse(topic), action == Action.PUBLISH
         if lane == (Lane.JOIN if writing else Lane.WELCOME):
             return session.covey_user == ENROL_USER and address != "+"
+        if writing and lane == Lane.DOWN:
+            return is_neighbour(Path(), session.covey_user, topic)
         return lane == (Lane.UP if writing else Lane.DOWN) and address in session.covey_addresses
 
 

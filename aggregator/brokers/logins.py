@@ -1,4 +1,4 @@
-"""Who may log in to a broker that Covey runs. Both kinds read Mosquitto's password file."""
+"""Who may log in to a broker that Covey runs, and to which topics. Both read Mosquitto's files."""
 
 import base64
 import hashlib
@@ -16,10 +16,13 @@ from covey.wire.token import (
     hash_password,
     password_of,
 )
+from covey.wire.topics import Lane, topic
 
 AGGREGATOR_USER = "aggregator"
-PASSWORDS_FILE = "passwords"
+PASSWORDS_FILE, ACL_FILE = "passwords", "acl"
 _NO_LOGIN_FILE = "no-login"
+Links = Collection[tuple[str, str]]
+"""The addresses of each device that may send to another, and of that other."""
 
 
 def write_logins(folder: Path, secret: bytes, enrol: str, devices: Collection[Device]) -> None:
@@ -40,6 +43,35 @@ def write_logins(folder: Path, secret: bytes, enrol: str, devices: Collection[De
     write_atomically(folder / PASSWORDS_FILE, b"".join(lines), secret=True)
     others = " ".join(each.address for each in devices if not each.login)
     write_atomically(folder / _NO_LOGIN_FILE, others.encode(), secret=True)
+
+
+def write_acl(folder: Path, fleet: str, links: Links) -> None:
+    """A device reads only its own topic, where only the aggregator and its neighbours write."""
+    acl = f"""\
+user {AGGREGATOR_USER}
+topic read {topic(fleet, "+", Lane.JOIN)}
+topic read {topic(fleet, "+", Lane.UP)}
+topic write {topic(fleet, "+", Lane.WELCOME)}
+topic write {topic(fleet, "+", Lane.DOWN)}
+
+user {ENROL_USER}
+topic write {topic(fleet, "+", Lane.JOIN)}
+topic read {topic(fleet, "+", Lane.WELCOME)}
+
+pattern write {topic(fleet, "%u", Lane.UP)}
+pattern read {topic(fleet, "%u", Lane.DOWN)}
+"""
+    acl += "".join(_grant(a, topic(fleet, b, Lane.DOWN)) for a, b in sorted(links))
+    write_atomically(folder / ACL_FILE, acl.encode(), secret=True)
+
+
+def _grant(user: str, name: str) -> str:
+    return f"\nuser {user}\ntopic write {name}\n"
+
+
+def is_neighbour(folder: Path, user: str, name: str) -> bool:
+    """Whether the user may write on another device's topic."""
+    return _grant(user, name) in (folder / ACL_FILE).read_text()
 
 
 def is_login(folder: Path, user: str, password: str) -> bool:

@@ -6,12 +6,10 @@ import re
 import shutil
 from pathlib import Path
 
-from aggregator.brokers.logins import AGGREGATOR_USER, PASSWORDS_FILE
+from aggregator.brokers.logins import ACL_FILE, PASSWORDS_FILE, write_acl
 from covey.errors import CoveyError
 from covey.state.files import write_atomically
 from covey.wire.envelope import MAX_MESSAGE_BYTES
-from covey.wire.token import ENROL_USER
-from covey.wire.topics import Lane, topic
 
 KEY_FILE, CERTIFICATE_FILE, CONFIG_FILE = "tls.key", "tls.crt", "mosquitto.conf"
 APPARMOR_PROFILE = Path("/etc/apparmor.d/mosquitto")
@@ -48,7 +46,7 @@ def write_config(folder: Path, fleet: str, host: str, port: int) -> None:
 user {pwd.getpwuid(os.geteuid()).pw_name}
 allow_anonymous false
 password_file {PASSWORDS_FILE}
-acl_file acl
+acl_file {ACL_FILE}
 persistence false
 retain_available false
 set_tcp_nodelay true
@@ -63,19 +61,5 @@ listener {port} {host}
 certfile {CERTIFICATE_FILE}
 keyfile {KEY_FILE}
 """
-    acl = f"""\
-user {AGGREGATOR_USER}
-topic read {topic(fleet, "+", Lane.JOIN)}
-topic read {topic(fleet, "+", Lane.UP)}
-topic write {topic(fleet, "+", Lane.WELCOME)}
-topic write {topic(fleet, "+", Lane.DOWN)}
-
-user {ENROL_USER}
-topic write {topic(fleet, "+", Lane.JOIN)}
-topic read {topic(fleet, "+", Lane.WELCOME)}
-
-pattern write {topic(fleet, "%u", Lane.UP)}
-pattern read {topic(fleet, "%u", Lane.DOWN)}
-"""
     write_atomically(folder / CONFIG_FILE, config.encode())
-    write_atomically(folder / "acl", acl.encode(), secret=True)
+    write_acl(folder, fleet, ())

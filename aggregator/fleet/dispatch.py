@@ -208,7 +208,7 @@ class Dispatch:
 
 
 def _kind_of(order: Order) -> str:
-    if order.settings or order.revision or order.revisions or order.labels:
+    if order.settings or order.revision or order.revisions or order.labels or order.contacts:
         return "setup"
     if isinstance(order.instruction, Train) or order.paths:
         return "weights"

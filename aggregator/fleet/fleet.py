@@ -80,7 +80,7 @@ class Fleet:
         self.state = stored or FleetState(fleet_of(self.signer.public))
         self._secret, self.keys = secret, read_keys(records, self.signer.public)
         self._rekeyed: list[Rekeyed] = []
-        self.roster = roster = Roster(self.state.id, records)
+        self.roster = roster = Roster(self.state.id, records, self.signer)
         self.connected = False
         self.retired_jobs: Callable[[], Sequence[HostedJob]] = list
         """They have records of the devices too."""
@@ -123,6 +123,8 @@ class Fleet:
         """Each device is told when it next reports the job."""
         self._jobs.pop(job.number).fetcher.abandon(self.roster.devices, lambda *_: None)
         job.save()
+        if any(job.links()):
+            self._transport.reload_logins()
         write_job(self._records, ListedJob(job.number, job.name, retired=True))
         self.ask_after_all()
 
@@ -134,6 +136,10 @@ class Fleet:
         """No job's short deadline may make a device seem silent to the others."""
         timings = [each.job.timing for each in self._jobs.values()]
         return max(timings, key=lambda each: each.deadline, default=Timing())
+
+    def links(self) -> set[tuple[str, str]]:
+        """The addresses of each device that sends to another, and of that other."""
+        return {link for each in self._jobs.values() for link in each.job.links()}
 
     @property
     def publish_rate(self) -> float | None:
@@ -207,6 +213,8 @@ class Fleet:
             self._presence.advance()
         for dispatch in [*self._jobs.values()]:
             self._settle(dispatch)
+            if dispatch.job.take_links_changed():
+                self._transport.reload_logins()
         self.roster.flush()
         self._records.put_if_changed("fleet", self.state)
         rekeyed, self._rekeyed = self._rekeyed, []

@@ -40,10 +40,13 @@ class Pending:
     instruction: Instruction | None = None
     release: Release | None = None
     labels: bytes | None = None
-    """The id of those that it lacks."""
+    contacts: bytes | None = None
+    """The ids of those that it lacks."""
 
     def __bool__(self) -> bool:
-        return bool(self.settings or self.instruction or self.release or self.labels)
+        return bool(
+            self.settings or self.instruction or self.release or self.labels or self.contacts
+        )
 
     def beyond(self, told: "Pending") -> "Pending":
         """What is new. A device that has done a part of its order is not told the rest again."""
@@ -52,6 +55,7 @@ class Pending:
             None if self.instruction == told.instruction else self.instruction,
             None if self.release == told.release else self.release,
             None if self.labels == told.labels else self.labels,
+            None if self.contacts == told.contacts else self.contacts,
         )
 
 
@@ -164,6 +168,13 @@ class HostedJob:
 
     def forget_labels(self, name: str) -> bool:
         """True if it had any for that name."""
+        return False
+
+    def links(self) -> Iterable[tuple[str, str]]:
+        """The addresses of each device that sends to another, and of that other."""
+        return ()
+
+    def take_links_changed(self) -> bool:
         return False
 
     def is_for(self, address: str) -> bool:

@@ -8,7 +8,9 @@ import msgspec
 
 from covey.sampling import Enrolled
 from covey.state.records import Records
+from covey.wire.envelope import Signer
 from covey.wire.messages import Receipt, Usage
+from covey.wire.peers import Certificate
 
 REVOKED = "this device was revoked. To enrol it anew, empty its state folder."
 ERASING = "this device was forgotten. It erases its readings and models when it next calls."
@@ -131,6 +133,9 @@ class DeviceView(Enrolled, Protocol):
     def gateway(self) -> bool: ...
 
     @property
+    def exchange_key(self) -> bytes: ...
+
+    @property
     def may_upload(self) -> bool: ...
 
     @property
@@ -161,18 +166,26 @@ class FleetView(Protocol):
     def spent(self) -> Mapping[int, int]:
         """Each job's bytes so far, both ways."""
 
+    def certify(self, address: str, job: int) -> Certificate:
+        """By which other devices will know that this one trains the job."""
+
 
 class Roster:
     """Every device. Whoever changes one says so, and `flush` writes those to the records."""
 
-    def __init__(self, id: str, records: Records) -> None:
-        self.id, self._records = id, records
+    def __init__(self, id: str, records: Records, signer: Signer) -> None:
+        self.id, self._records, self._signer = id, records, signer
         self.devices = {each.address: each for each in records.each("device/", Device)}
         self.by_name = {each.name: each for each in self.devices.values() if not each.revoked}
         self.spent = Counter[int]()
         for device in self.devices.values():
             self.spent.update({job: each.spent for job, each in device.accounts.items()})
         self._changed: dict[str, Device] = {}
+
+    def certify(self, address: str, job: int) -> Certificate:
+        unsigned = Certificate(self.devices[address].key, self.devices[address].exchange_key)
+        signature = self._signer.sign(unsigned.signed(self.id, job))
+        return msgspec.structs.replace(unsigned, signature=signature)
 
     def add(self, device: Device) -> None:
         self.devices[device.address] = self.by_name[device.name] = device

@@ -1,5 +1,7 @@
 """How a running job changes: by an edit, as it follows its plant, or as a device is forgotten."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from aggregator.audit import in_words, job_changes
@@ -16,11 +18,14 @@ from covey.plan.halves import cut_of
 from covey.privacy.strictness import stricter_keys
 from covey.revision import FIRST
 
+_TRIES = 3
 _STOPPED = "training has stopped, and devices send nothing of their data"
 
 
 class EditableJob(JobRun):
     """Decides what each change ends, what it compiles anew, and whether it earns more rounds."""
+
+    _asked_back = Counter[str]()
 
     def begin(self, compiled: Compiled) -> None:
         if not self._profiling.compiling:
@@ -170,7 +175,20 @@ class EditableJob(JobRun):
     def advance(self) -> bool:
         if not self.settings.stopped and self._following.is_due():
             self._follow()
+        if self.rounds.finished and not (self.state.paused or self.settings.stopped):
+            self._merge_sites()
         return super().advance()
+
+    def _merge_sites(self) -> None:
+        """A finished job has one more round for them, and a few if that fails."""
+        back, settings = self.participants.back_from_outage(), self.settings
+        self._asked_back = Counter({x.address: self._asked_back[x.address] for x in back})
+        if any(count < _TRIES for count in self._asked_back.values()):
+            self._asked_back.update(self._asked_back.keys())
+            before = self.rounds.progress.round + 1 - settings.job.train.rounds
+            settings.set_term(replace(settings.term, rounds_before=before))
+            self.log.notice("a site is back from an outage, so there is one more round")
+            self._go_on(anew=False)
 
     def conclude(self, delivered: bool) -> None:
         super().conclude(delivered)

@@ -14,9 +14,11 @@ from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.contributions import ContributionStore, is_kept
 from aggregator.jobs.history import History
+from aggregator.jobs.introductions import Introductions
 from aggregator.jobs.journal import Journal
 from aggregator.jobs.labels import CentreLabels
 from aggregator.jobs.orders import weights_for, write_order
+from aggregator.jobs.outages import Outages
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
 from aggregator.jobs.profiling import forget_summaries, take_summary
@@ -41,7 +43,16 @@ from covey.reporting import read_fault
 from covey.revision import RevisionStore
 from covey.stages.merge import fault_in_update
 from covey.state.records import Records
-from covey.wire.answers import Answer, Decline, FaultCode, Findings, PayloadAnswer, Scores, Update
+from covey.wire.answers import (
+    Answer,
+    Decline,
+    FaultCode,
+    Findings,
+    PayloadAnswer,
+    Scores,
+    SiteUpdate,
+    Update,
+)
 from covey.wire.envelope import ED25519, Ed25519
 from covey.wire.instructions import Instruction, Query, Score, Train, room_for, weights_of
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
@@ -87,6 +98,8 @@ class JobHost(HostedJob):
         self.contributions = ContributionStore(self.participants, self.revisions, records)
         self.screening = Screening(settings, self.participants, self.revisions, records)
         self.labels = CentreLabels(self.participants, records)
+        self.introductions = Introductions(settings, self.participants, self.reviews)
+        self.outages = Outages(records)
         self.journal = Journal(self.participants, records, clock, log)
         self.stats = StatsQueries(
             settings, self.participants, self.revisions, self.polls, records, clock
@@ -159,6 +172,7 @@ class JobHost(HostedJob):
         self.log.notice(notice)
         for address in self.participants.by_address:
             self._reselect(address)
+        self.introductions.on_edited()
         for gateway in self.participants.gateways if self.gateway_objection else ():
             self.participants.bar(gateway.address, self.gateway_objection)
         self.reviews.add_everyone()
@@ -218,6 +232,7 @@ class JobHost(HostedJob):
     def on_changed(self, address: str) -> None:
         self.participants.index.touch(address)
         self._reselect(address)
+        self.introductions.on_changed(address)
         self.reviews.add([address])
         for poll in self.polls.of(address):
             poll.reconsider(self.participants[address])
@@ -225,6 +240,7 @@ class JobHost(HostedJob):
     def on_revoked(self, address: str) -> None:
         self.screening.forget(address)
         self.halves.forget(address)
+        self.introductions.on_changed(address)
         self.contributions.remove(address)
         for poll in self.polls.of(address):
             if poll.strike(address) and isinstance(poll.exchange.instruction, Train):
@@ -286,6 +302,8 @@ class JobHost(HostedJob):
             lacks=lacks,
             new_class=bool(report.flags & Flag.NEW_CLASS),
             labels=report.labels,
+            contacts=report.contacts,
+            site_progress=bool(report.flags & Flag.SITE_PROGRESS),
             site_trouble=sum(x.count for x in report.notices if x.code == Code.SITE_TROUBLE),
             device_count=max(1, report.behind) if gateway else 1,
         )
@@ -295,6 +313,13 @@ class JobHost(HostedJob):
     def on_absent(self, address: str) -> None:
         if self.participants[address].reported.setup:
             self.participants.on_report(address, Reported(), 0)
+
+    def links(self) -> Iterable[tuple[str, str]]:
+        return self.introductions.links()
+
+    def take_links_changed(self) -> bool:
+        changed, self.introductions.links_changed = self.introductions.links_changed, False
+        return changed
 
     def is_for(self, address: str) -> bool:
         return not self.participants.is_outside(self.participants[address].device)
@@ -335,6 +360,9 @@ class JobHost(HostedJob):
         declined = isinstance(answer, Decline) and (fault or not self._is_outdated(poll))
         if declined or isinstance(poll.exchange.instruction, Train):
             participants.blame(address, blame)
+        if isinstance(answer, SiteUpdate):
+            answer = self.outages.new_in(answer, self.revisions.codec) or Decline(answer.id)
+            verdict = Verdict.REJECTED if isinstance(answer, Decline) else verdict
         if isinstance(answer, Decline) and is_kept(poll.subject):
             participants.count_declined(address)
             self.contributions.remove(address)  # It no longer stands by them.
@@ -388,6 +416,7 @@ class JobHost(HostedJob):
             instruction,
             release if release and _is_due(release, participant) else None,
             labels if labels and labels != said.labels else None,
+            None if self.revisions.profiling else self.introductions.id_for(participant),
         )
 
     def supply(self, address: str, pending: Pending, offer: Offer) -> Order:
@@ -399,6 +428,9 @@ class JobHost(HostedJob):
             reply = self.polls.by_id[asked.id].exchange.reply_for(address)
             if reply is not None:
                 order = replace(order, reply=offer((address, asked.id), lambda: reply, "weights"))
+        if pending.contacts:
+            contacts = partial(self.introductions.content_for, participant)
+            order = replace(order, contacts=offer(pending.contacts, contacts, "setup"))
         if pending.labels is None:
             return order
         content = partial(self.labels.content_for, participant)

@@ -129,6 +129,10 @@ def _is_left_out(participant: Participant, by: float) -> bool:
     return bool(participant.record.left_out)
 
 
+def _has_site_progress(participant: Participant, by: float) -> bool:
+    return participant.reported.site_progress and participant.can_train(by)
+
+
 def _lacks_a_sensor(participant: Participant, by: float) -> bool:
     return bool(participant.reported.lacks) and _is_enrolled(participant, by)
 
@@ -219,6 +223,10 @@ class Participants:
 
     def scorers(self, cohort: str = "") -> DeviceGroup[Participant]:
         return self.index.group(Participant.can_score, cohort)
+
+    def back_from_outage(self) -> list[Participant]:
+        """Those that have their site's progress to send."""
+        return list(self.index.group(_has_site_progress))
 
     def left_out(self) -> list[Participant]:
         return list(self.index.group(_is_left_out))

@@ -158,6 +158,8 @@ class Reported(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     device_count: int = 1
     new_class: bool = False
     labels: bytes = b""
+    contacts: bytes = b""
+    site_progress: bool = False
     site_trouble: int = 0
     """How many devices behind a gateway are silent, or make no predictions."""
 

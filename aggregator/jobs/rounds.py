@@ -14,6 +14,7 @@ from aggregator.jobs.answers import PolledAnswers
 from aggregator.jobs.contributions import ContributionStore
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
+from aggregator.jobs.outages import Outages
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Polls
 from aggregator.jobs.profiling import Profiling
@@ -24,10 +25,12 @@ from aggregator.jobs.settings import JobSettings
 from aggregator.jobs.solving import Solving
 from covey.algorithms import algorithm_of, first_algorithm
 from covey.algorithms.algorithm import Algorithm, ServerState, Step, SumAlgorithm
+from covey.algorithms.peer import precise_bytes
 from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
 from covey.errors import CoveyError
 from covey.events import Clock
 from covey.job.aggregate import ROBUST_RULES, Aggregate
+from covey.job.traits import Trait
 from covey.operator_log import OperatorLog
 from covey.plan import learning_rate
 from covey.revision import ID_BYTES, RevisionStore
@@ -44,7 +47,7 @@ _MOST_VALUES_AT_ONCE = 1 << 28  # Any rule but the mean holds all of a round's u
 
 
 def buffer_size(settings: Aggregate, at_work: int) -> int:
-    if settings.mode == "sync":
+    if settings.mode != "async":
         return at_work
     least = 5 if settings.rule in ROBUST_RULES else 2
     return min(at_work, settings.buffer or max(least, math.ceil(_BUFFER_SHARE * at_work)))
@@ -68,6 +71,7 @@ class Rounds:
     _run: RunState
     _contributions: ContributionStore
     _screening: Screening
+    _outages: Outages
     _profiling: Profiling | None
     _records: Records
     _clock: Clock
@@ -115,7 +119,7 @@ class Rounds:
 
     @property
     def _sync(self) -> bool:
-        return self._settings.job.aggregate.mode == "sync" or self._algorithm.keeps_answers
+        return self._settings.job.aggregate.mode != "async" or self._algorithm.keeps_answers
 
     @property
     def _least(self) -> int:
@@ -293,6 +297,7 @@ class Rounds:
         if chosen is None:
             purpose = f"{progress.round + 1} {progress.failures}"
             chosen = self._participants.choose(free, self._places, purpose)
+            chosen += sorted({x.address for x in self._participants.back_from_outage()} - {*chosen})
         instruction = self._instruction(buffer_size(job.aggregate, self._at_work + len(chosen)))
         progress.opens_at = self._clock.now + job.train.interval
         self.open.append(
@@ -326,6 +331,11 @@ class Rounds:
         if not (progress.cohort and progress.allowance):  # A cohort keeps its size.
             progress.allowance = stages.allowance(self._outlook(merged_at_once), progress.first)
         progress.first = progress.first or progress.allowance
+        if self._participants.back_from_outage():
+            precise, usual = precise_bytes(job, self._revisions.codec.size), progress.allowance
+            progress.allowance = Allowance(
+                max(usual.update, precise), max(usual.step, precise), usual.ratio
+            )
         return stages.prepare(replace(instruction, update_bytes=progress.allowance.update))
 
     def _outlook(self, chosen: int) -> Outlook:
@@ -407,10 +417,19 @@ class Rounds:
             moved = apply_steps(codec, weights, [step.payload])
             progress.head = self._history.extend(progress.head, step.payload, moved)
             self.open[-1].exchange.on_merged()
+            self._count_outages()
             self._count(step)
             progress.round, progress.revision = progress.round + 1, revision
             progress.loss, progress.failures = step.loss, 0
             progress.revision_number = self._settings.term.revision
+
+    def _count_outages(self) -> None:
+        if Trait.PEERS in self._algorithm.gives:
+            answers = (answer for poll in self.open for _, answer in poll.answers())
+            for each in self._outages.on_merged(answers, self._revisions.codec):
+                self._log.notice(
+                    f"merged what a site learned by itself, up to its round {each.rounds}"
+                )
 
     def _count(self, step: Step) -> None:
         """What a round that has moved the weights says of its devices."""

@@ -81,6 +81,7 @@ class JobRun(JobHost):
             self.state,
             self.contributions,
             self.screening,
+            self.outages,
         )
         self.rounds = rounds(self._profiling, records, clock, log)
         self.revising = Revising(
@@ -223,7 +224,11 @@ class JobRun(JobHost):
             return False
         rounds, rollout = self.rounds, self.rollout
         before = self.releases.catalogue.serials, rollout.state.current
+        merged = rounds.progress.round
         rounds.advance()
+        if rounds.progress.round != merged:  # Screening may have left a device out, or let it in.
+            self.introductions.on_round()
+            self.log.note("graph", self.introductions.warning)
         if self._profiling.settled:
             self._settle(self._profiling.settled)
             self._profiling.forget()

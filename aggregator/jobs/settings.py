@@ -98,6 +98,7 @@ def graph_keys(old: Job, new: Job) -> list[str]:
         "optimiser": [key for key in new.optimiser.__struct_fields__ if key not in _FREE_OPTIMISER],
         "train": ("method", "warm_start")[: 1 + takes_steps],
         "split": ["at"] if new.split.at else ["at", "device_mb"],
+        "graph": ["readings"],
         "cluster": new.cluster.__struct_fields__,
         "privacy": _OF_THE_PROFILE,
     }

@@ -178,13 +178,15 @@ def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
     yield from _about("unfamiliar_readings", those(is_elsewhere), text)
     text = "can't train or install. `covey status DEVICE` says why"
     yield from _about("troubled_devices", those(is_troubled), text, count)
+    alone = those(lambda each: Code.NO_SITE_BROKER.sentence in each.part.reported.notices)
+    yield from _about("troubled_devices", alone, "are not connected to a broker at their site")
     lacking = those(lambda each: each.part.reported.lacks and each.part.reported.release)
     yield from _about("missing_sensor", lacking, "lack a sensor, and keep an older release")
 
 
 def _of_training(state: JobState, now: float) -> Iterator[Alert]:
     job, progress, run = state.job, state.progress, state.run
-    for subject in ("privacy", "compile", "edit", "file"):
+    for subject in ("privacy", "compile", "edit", "file", "graph"):
         if text := state.notes.get(subject):
             yield Alert("job_not_applied", "warning", text)
     if text := state.notes.get("unserved"):

@@ -3,7 +3,9 @@
 from covey.algorithms.algorithm import Algorithm, SumAlgorithm
 from covey.algorithms.fedavg import FedAvg
 from covey.algorithms.fedsgd import FedSGD
+from covey.algorithms.gossip import Gossip
 from covey.algorithms.kmeans import KMeans
+from covey.algorithms.peer import Peer
 from covey.algorithms.ridge import Ridge
 from covey.algorithms.scaffold import Scaffold
 from covey.algorithms.split import Split
@@ -21,6 +23,8 @@ ALGORITHMS: dict[str, Algorithm] = {
     "gradient": FedSGD(),
     "ridge": Ridge(),
     "split": Split(),
+    "graph": Gossip(),
+    "peer": Peer(),
     "kmeans": KMeans(),
 }
 """By `train.method`, or by the name that a task asks for."""
@@ -40,6 +44,11 @@ def first_algorithm(job: Job) -> Algorithm:
     """That of round 1."""
     own = algorithm_of(job)
     return ALGORITHMS["ridge"] if job.train.warm_start and Trait.UPDATES in own.gives else own
+
+
+def has_personal_models(job: Job) -> bool:
+    """Whether a device may serve other weights than the release's."""
+    return bool(job.personal.layers) or algorithm_of(job).has_own_model(job)
 
 
 def kind_of(query: Query) -> QueryKind:

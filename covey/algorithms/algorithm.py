@@ -6,7 +6,7 @@ Between the two, the stages carry the answers, and an algorithm does not know wh
 import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Change:
     memory: bytes = b""
     """Comes back in the device's next `LocalTraining`."""
     class_means: PackedMeans = field(default_factory=PackedMeans)
+    for_neighbours: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -111,15 +112,19 @@ class Algorithm(TableRow, abc.ABC):
     title: str
     """Its name in the field."""
     device_keys: tuple[str, ...] = ()
-    """The keys of `[aggregate]` that its device half reads."""
+    """The keys that its device half reads, beyond those that every device is told."""
     keeps_answers = False
     """An answer holds until the device's data changes, so a round asks only those whose has."""
     talks = False
     """It has messages of its own, besides a round's instruction and its answer."""
 
-    def for_device(self, job: Job) -> Job:
-        """With what its device half must be told, and would otherwise have to work out."""
-        return job
+    def is_asked_for(self, table: Mapping[str, Any]) -> bool:
+        """Whether a job file's other keys choose it."""
+        return False
+
+    def has_own_model(self, job: Job) -> bool:
+        """Whether a device has weights of its own, which it serves if they beat the release."""
+        return False
 
     @abc.abstractmethod
     def instruct(self, round: Train, job: Job, revision: Revision, recall: Recall) -> Train | Query:

@@ -35,7 +35,7 @@ class Scaffold(FedAvg):
     """The aggregator's half is FedAvg's."""
 
     title = "SCAFFOLD"
-    device_keys = "rate", "momentum"
+    device_keys = "aggregate.rate", "aggregate.momentum"
 
     def needs(self, job: Job) -> Iterator[Need]:
         yield Need(

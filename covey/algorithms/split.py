@@ -91,6 +91,7 @@ class Split(FedAvg):
 
     title, section, talks = "split learning", "split", True
     gives = FedAvg.gives | Trait.ACTIVATIONS
+    device_keys = ("compression.ratio",)
     implied = {"aggregate.momentum": 0}
 
     def needs(self, job: Job) -> Iterator[Need]:
@@ -123,9 +124,6 @@ class Split(FedAvg):
             "with optimiser.batch_size = 0, nothing would bound what crosses the cut",
             "Give a batch size.",
         )
-
-    def for_device(self, job: Job) -> Job:
-        return replace(job, split=replace(job.split, **settings_of(job)._asdict()))
 
     def local(self, training: LocalTraining) -> Change | Interim:
         if not isinstance(round := training.round, TrainTurn):

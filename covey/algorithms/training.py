@@ -5,13 +5,13 @@ A batch may be augmented: varied as another mounting, another sensor or another 
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from covey.algorithms.class_means import PackedMeans, pack_means
-from covey.codec import Vector
+from covey.codec import Codec, Vector
 from covey.job import Job
 from covey.plan import Trainer
 from covey.profile import Profile
@@ -24,6 +24,17 @@ Minibatch = tuple[np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True)
+class Heard:
+    """What a neighbour sent at the end of a superstep."""
+
+    weight: float
+    """Of the edge."""
+    base: bytes
+    """The id of the fleet's weights in that superstep."""
+    payload: bytes
+
+
+@dataclass(frozen=True)
 class LocalTraining:
     """A round on a device."""
 
@@ -32,6 +43,7 @@ class LocalTraining:
     profile: Profile
     weights: Vector
     trainer: Trainer
+    codec: Codec
     examples: Examples
     random: np.random.Generator
     memory: bytes = b""
@@ -41,6 +53,7 @@ class LocalTraining:
     cancelled: Callable[[], bool] = bool
     reply: bytes = b""
     """The aggregator's, to the device's last `Interim`."""
+    heard: Sequence[Heard] = ()
 
     @property
     def count(self) -> int:

@@ -16,6 +16,7 @@ from covey.memo import NO_MEMO, Memo
 from covey.plan import Plan
 from covey.wire.fields import WEIGHTS_ID_BYTES
 
+LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
 _STYLES = {"levels": Style(spacing=1.5), "ternary": Style(spacing=math.inf)}
 # A change that is never overshot keeps a running variance between two positive values.
 _STATISTICS = Style(spacing=1.0, centred=False)

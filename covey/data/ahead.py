@@ -70,7 +70,7 @@ class LiveInputs:
         settings, data = self._settings, self._data
         if not (settings.known or settings.calendar):
             return batch
-        times = np.array([*map(_seconds, batch.times, batch.rows.tolist())])
+        times = seconds_of(batch)
         coming = np.zeros((len(times), settings.steps, 0), np.float32)
         if settings.known:
             coming = self._coming(times, batch)
@@ -118,7 +118,7 @@ class LiveInputs:
             with contextlib.suppress(InputError, OSError):
                 parts = [
                     (
-                        [*map(_seconds, x.times, x.rows.tolist())],
+                        seconds_of(x),
                         x.windows[:, 0],
                         x.groups or [""] * len(x.rows),
                     )
@@ -130,6 +130,11 @@ class LiveInputs:
                     own = {name: order[groups[order] == name] for name in set(groups.tolist())}
                     return {name: (times[at], values[at]) for name, at in own.items()}
         return {}
+
+
+def seconds_of(batch: WindowBatch) -> np.ndarray:
+    """The time of each window's last row, as `Windows.times` would have it."""
+    return np.array([*map(_seconds, batch.times, batch.rows.tolist())], float)
 
 
 def _seconds(time: str | float | None, row: int) -> float:

@@ -31,7 +31,7 @@ ELEMENTWISE = COMPARISONS | set(
 
 _INTERFACE = re.compile(
     r"windows|targets|rate|loss|weights|statistics|velocity|first|second|decays|probabilities"
-    r"|values|score|reconstruction|nearness|features|gradient|result|noise\d+|next_\w+|%.*"
+    r"|values|score|reconstruction|nearness|features|gradient|result|neighbours|noise\d+|next_\w+|%.*"
 )
 """The names that plans and releases use themselves."""
 

@@ -30,8 +30,11 @@ class Aggregate(Section, frozen=True, kw_only=True):
         Meta(ge=1, description="Shrink each update to at most this many times the median length."),
     ] = 10.0
     mode: Annotated[
-        Literal["sync", "async"],
-        Meta(description="Merge when a round closes, or whenever the buffer is full."),
+        Literal["sync", "async", "peer"],
+        Meta(
+            description="Merge when a round closes, or whenever the buffer is full. Peer is sync, "
+            "and while their uplink is down, a site's devices merge among themselves."
+        ),
     ] = "sync"
     buffer: Annotated[
         Annotated[int, Meta(ge=1, le=10**6)] | None,

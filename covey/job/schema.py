@@ -11,7 +11,7 @@ from covey.job.privacy import Privacy
 from covey.job.release import Personal, ReleaseSettings, Upload
 from covey.job.section import Section
 from covey.job.tasks import Anomaly, Cluster, EventSettings, ForecastSettings, LifeSettings
-from covey.job.topology import SplitSettings
+from covey.job.topology import GraphSettings, PeerSettings, SplitSettings
 from covey.job.traffic import Compression, LinkSettings
 from covey.job.train import Augment, TrainSettings
 
@@ -34,6 +34,8 @@ class Job(Section, frozen=True, kw_only=True):
     train: TrainSettings = field(default_factory=TrainSettings)
     aggregate: Aggregate = field(default_factory=Aggregate)
     split: SplitSettings = field(default_factory=SplitSettings)
+    peer: PeerSettings = field(default_factory=PeerSettings)
+    graph: GraphSettings = field(default_factory=GraphSettings)
     augment: Augment = field(default_factory=Augment)
     cohorts: CohortSettings = field(default_factory=CohortSettings)
     personal: Personal = field(default_factory=Personal)

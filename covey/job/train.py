@@ -70,7 +70,7 @@ class TrainSettings(Section, frozen=True, kw_only=True):
         Meta(
             description="The algorithm: local steps (FedAvg), steps with the scaffold "
             "correction, one gradient (FedSGD), ridge regression on the last layer, or split "
-            "between device and aggregator."
+            "between device and aggregator. `[graph]` implies graph, and peer mode peer."
         ),
     ] = "local"
     warm_start: Annotated[

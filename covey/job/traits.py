@@ -30,6 +30,10 @@ class Trait(enum.Flag):
     """The model's last layer is solved, and not trained."""
     ACTIVATIONS = enum.auto()
     """A device holds only the model's front, and sends what that makes of each window."""
+    NEIGHBOURS = enum.auto()
+    """A device hears its neighbours in the job's graph."""
+    PEERS = enum.auto()
+    """While its uplink is down, a device trains on with the others at its site."""
     EACH_ANSWER = enum.auto()
     """The aggregator may use each device's answer apart, not only their sum."""
     EXACT_SUMS = enum.auto()

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change, MeanUpdate
+from covey.codec import LARGEST_CHANGE
 from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault
 from covey.job import Job
@@ -24,7 +25,6 @@ from covey.privacy.protocol import Party
 from covey.privacy.scores import fault_in_scores, from_numbers, to_numbers
 from covey.profile import Summary
 from covey.stages.masked_sum import USUAL_LENGTH, MaskedSum, shape_of
-from covey.stages.merge import LARGEST_CHANGE
 from covey.stages.stage import (
     Answered,
     DeviceHalf,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.codec import Codec, Vector
+from covey.codec import LARGEST_CHANGE, Codec, Vector
 from covey.codec.sums import Sum, terms_of
 from covey.errors import GarbageError
 from covey.job.aggregate import Aggregate
@@ -19,7 +19,6 @@ from covey.wire.chunks import INLINE_BYTES, size_of
 
 _PLAIN = Aggregate()
 _SCREENED_AT_ONCE = 1024
-LARGEST_CHANGE = 1e4  # Inputs and targets are normalised, so sound weights are near 1.
 _ORDINARY_LENGTH = 1.0
 
 

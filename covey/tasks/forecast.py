@@ -11,13 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Windows
-from covey.data.rows import ExampleSpec
+from covey.data.rows import ExampleSpec, Target
 from covey.graph import ops
-from covey.graph.tensor import BATCH, Tensor
+from covey.graph.tensor import BATCH, Tensor, apply, placeholder
 from covey.job import Job
 from covey.job.data import Data
 from covey.job.tasks import ForecastSettings
 from covey.job.traits import Conflict, Trait
+from covey.plan.feed import NEIGHBOUR_CHANNELS, NEIGHBOURS
 from covey.predictor import Predictor, outputs_for
 from covey.profile import Profile, Summary
 from covey.tasks.forecast_steps import ForecastSteps
@@ -25,6 +26,7 @@ from covey.tasks.regress import Regress
 from covey.tasks.task import Array, ModelParts, Prediction, Task, short
 
 _SAMPLED_WINDOWS = 2000
+_UNHEARD = 0.1
 
 
 def last_values(windows: Array, data: Data) -> Array:
@@ -36,7 +38,7 @@ class Forecast(Regress):
 
     gives = Trait.VALUES
     section = used_section = "forecast"
-    reads_rows = True
+    reads_rows = reads_neighbours = True
     architecture = "autoregressive"
     predicts_channels = True
     baseline_name, lead = "repeating the last value", 0.0
@@ -44,10 +46,17 @@ class Forecast(Regress):
     def defaults(self, table: Mapping[str, Any]) -> dict[str, object]:
         given = table.get("forecast")
         stated = isinstance(given, Mapping) and given not in ({}, {"steps": 1})
+        if isinstance(graph := table.get("graph"), Mapping) and graph.get("readings"):
+            return {"model.architecture": "spatial"}
         return {"model.architecture": "seasonal"} if stated else {}
 
+    def __init__(self, *, timed: bool = False) -> None:
+        self._timed = timed
+
     def configured(self, job: Job) -> Task:
-        return self if job.forecast == ForecastSettings() else ForecastSteps(job)
+        if job.forecast != ForecastSettings():
+            return ForecastSteps(job)
+        return Forecast(timed=True) if job.graph.readings else self
 
     def conflicts(self, job: Job) -> Iterator[Conflict]:
         yield (
@@ -57,7 +66,8 @@ class Forecast(Regress):
         )
 
     def example_spec(self, data: Data) -> ExampleSpec:
-        return ExampleSpec(data, "none" if data.can_persist else "number", horizon=data.horizon)
+        target: Target = "none" if data.can_persist else "number"
+        return ExampleSpec(data, target, horizon=data.horizon, calendar=self._timed)
 
     def numeric_targets(self, data: Data) -> list[str | None]:
         return [None] * (1 if data.target else len(data.channels))
@@ -79,6 +89,17 @@ class Forecast(Regress):
 
     def architecture_for(self, data: Data) -> str:
         return self.architecture if data.can_persist else Regress.architecture
+
+    def _reads(self, model: ModelParts) -> tuple[list[Tensor], Tensor]:
+        data = model.job.data
+        if not model.job.graph.readings:
+            return super()._reads(model)
+        gaps = placeholder(NEIGHBOURS, [BATCH, data.window, NEIGHBOUR_CHANNELS])
+        scale = model.units.scale[data.channels.index(data.target or "")]
+        # Some windows train with no neighbour, so that the model can do without them.
+        ones = ops.zeros([BATCH, 1, 1]) + 1
+        heard = ops.elementwise("Sign", apply("Dropout", [ones], ones.shape, ratio=_UNHEARD))
+        return [gaps], ops.concat([model.normalised, gaps * (heard * (1 / scale))], 2)
 
     def _baseline_graph(self, model: ModelParts) -> Tensor:
         data = model.job.data

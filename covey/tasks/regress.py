@@ -51,7 +51,8 @@ class Regress(Task):
     def objective(self, model: ModelParts) -> Objective:
         job, profile = model.job, model.profile
         count = len(profile.target_mean)
-        y = fitted(job, model.network(model.normalised, count), "target", count)
+        further, read = self._reads(model)
+        y = fitted(job, model.network(read, count), "target", count)
         targets = model.targets(count)
         with scope("output"):
             base = self._baseline_graph(model)
@@ -60,7 +61,12 @@ class Regress(Task):
             y = (y - base) / profile.target_scale if model.in_target_units else y
             error = y - (targets - base) / profile.target_scale
             loss = losses.error_loss(job.model.loss or "mse", error)
-        return Objective([model.windows, targets], {"values": values}, loss)
+        given = [model.windows, *further]
+        return Objective([*given, targets], {"values": values}, loss, released_inputs=len(given))
+
+    def _reads(self, model: ModelParts) -> tuple[list[Tensor], Tensor]:
+        """The further inputs, and the sequence that the architecture reads."""
+        return [], model.normalised
 
     def _baseline_graph(self, model: ModelParts) -> Tensor:
         """The network predicts the difference from the baseline, so it starts level with that."""

@@ -129,6 +129,8 @@ class Task(TableRow, abc.ABC):
     has_range = True
     """A device whose readings are far from the fleet's has a broken sensor."""
     least_debounce = 1
+    reads_neighbours = False
+    """Its model can take the readings of a device's neighbours."""
     has_band = False
     """It gives quantiles, which devices calibrate with the whole model."""
     has_threshold = False

@@ -29,6 +29,13 @@ class Update(Record, frozen=True, tag=1, omit_defaults=True):
     """Each class's mean features, by which swapped labels are found. Only if they are new."""
 
 
+class SiteUpdate(Update, frozen=True, tag=7):
+    """All that a site has learned in an outage, up to so many rounds. Any member may send it."""
+
+    outage: Short = b""
+    rounds: Number = 0
+
+
 class Tally(Record, frozen=True):
     """How one model did on held-out windows. Tallies add up across devices."""
 
@@ -145,7 +152,7 @@ class Shares(Record, frozen=True, tag=6):
     pieces: Pieces
 
 
-Answer = Update | Scores | Decline | Findings | Keys | Shares
+Answer = Update | SiteUpdate | Scores | Decline | Findings | Keys | Shares
 PayloadAnswer = Update | Findings
 """The answers that may be too large for one message."""
 

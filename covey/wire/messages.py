@@ -131,6 +131,8 @@ class Flag(enum.IntFlag):
     """Its owner refuses the job, so it wants only the settings."""
     NEW_CLASS = 128
     """It has enough windows of some class that the model lacks for that to be learned."""
+    SITE_PROGRESS = 256
+    """Its site has trained by itself, and it has that to send."""
 
 
 class Usage(Record, frozen=True):
@@ -195,6 +197,8 @@ class Report(Record, frozen=True, tag=3):
     """The other jobs that it holds. Each has reports of its own."""
     keepalive: Number = 0
     """Seconds between its pings, if its broker or its path allows fewer than `link.keepalive`."""
+    contacts: Short = b""
+    """The id of those that it holds."""
 
 
 class Order(Record, frozen=True, tag=4):
@@ -233,11 +237,14 @@ class Order(Record, frozen=True, tag=4):
     """As in `Welcome`."""
     reply: Blob | None = None
     """With a turn: the gradients or the outputs for the device's last activations."""
+    contacts: Blob | None = None
+    """Its `Contacts`."""
 
     @property
     def blobs(self) -> tuple[Blob | None, ...]:
         paths = (path.data for path in self.paths)
-        return self.settings, self.revision, self.labels, self.reply, *self.revisions, *paths
+        own = self.labels, self.reply, self.contacts
+        return self.settings, self.revision, *own, *self.revisions, *paths
 
 
 class Want(Record, frozen=True, tag=5):

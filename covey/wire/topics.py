@@ -16,6 +16,7 @@ class Lane(enum.StrEnum):
     WELCOME = "w"
     UP = "u"
     DOWN = "d"
+    SITE = "s"
 
 
 def _fingerprint(key: bytes, size: int) -> str:
@@ -37,6 +38,11 @@ def fleet_of(key: bytes) -> str:
 
 def topic(fleet: str, address: str, lane: str) -> str:
     return f"cv/{fleet}/{address}/{lane}"
+
+
+def site_topic(fleet: str) -> str:
+    """On a site's own broker, for all its devices."""
+    return topic(fleet, "site", Lane.SITE)
 
 
 def aggregator_filters(fleet: str) -> tuple[str, ...]:

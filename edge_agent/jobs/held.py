@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from covey.events import Notice
+from covey.events import Connected, Disconnected, FromSite, Notice, Publish, ToSite
 from covey.job.traffic import LinkSettings
 from covey.state.records import Records
 from covey.wire.messages import Order
 from edge_agent.jobs.models import FollowedPath
 from edge_agent.jobs.run import DeviceJobRun
+from edge_agent.jobs.talk import TalkEffect
 from edge_agent.jobs.work import Dropped, ForJob, Hold, JobEvent, Work
 
-JobEffect = Notice | Work | FollowedPath | Dropped
+JobEffect = TalkEffect | Work | FollowedPath | Dropped
 _LINK = LinkSettings()
 
 
@@ -29,14 +30,15 @@ def stored_jobs(records: Records) -> list[int]:
 class HeldJobs:
     """Each job has its own records, and knows nothing of the others."""
 
-    def __init__(self, records: Records, make: Callable[[Records], DeviceJobRun]) -> None:
+    def __init__(self, records: Records, make: Callable[[int, Records], DeviceJobRun]) -> None:
         self._records, self._make = records, make
-        self.runs = {n: make(job_records(records, n)) for n in stored_jobs(records) or [0]}
+        self.runs = {n: make(n, job_records(records, n)) for n in stored_jobs(records) or [0]}
         """With none, there is an empty job 0 to say hello for."""
         self._ordered: set[int] = set()
         self._leaving: set[int] = set()
         """Those to drop once their work has ended, so that no outcome finds another run."""
-        self._holds: dict[str, Hold] = {}
+        self._standing: dict[str, Hold | FromSite] = {}
+        """What a job that comes later must be told too."""
         self._effects: list[JobEffect] = []
         self._dropped: list[Dropped] = []
 
@@ -54,6 +56,17 @@ class HeldJobs:
         runs = (run for number, run in self.runs.items() if number not in self._leaving)
         return min((run.wake_at for run in runs), default=math.inf)
 
+    @property
+    def has_peers(self) -> bool:
+        return any(run.talk.has_peers for run in self.runs.values())
+
+    def take_wish_to_call(self) -> bool:
+        """Whether some job wants to know if the aggregator is still there."""
+        wishing = [run.talk for run in self.runs.values() if run.talk.wants_hello]
+        for talk in wishing:
+            talk.wants_hello = False
+        return bool(wishing)
+
     def on_order(self, order: Order) -> None:
         if order.drop:
             self._leaving |= {order.job} & self.runs.keys()
@@ -67,10 +80,10 @@ class HeldJobs:
         self.runs[order.job].on_order(order)
 
     def _add(self, number: int) -> None:
-        run = self._make(job_records(self._records, number))
+        run = self._make(number, job_records(self._records, number))
         self.runs = dict(sorted({**self.runs, number: run}.items()))
-        for hold in self._holds.values():
-            run.take(hold, 0.0)
+        for event in self._standing.values():
+            run.take(event, 0.0)
 
     def on_connected(self) -> None:
         for run in self.runs.values():
@@ -82,7 +95,9 @@ class HeldJobs:
                 run.take(event.event, now)
             return
         if isinstance(event, Hold):
-            self._holds[event.source] = event
+            self._standing[event.source] = event
+        elif isinstance(event, FromSite) and isinstance(event.event, Connected | Disconnected):
+            self._standing["site"] = event
         for run in self.runs.values():
             run.take(event, now)
 
@@ -99,6 +114,8 @@ class HeldJobs:
             if isinstance(effect, Notice):
                 named = run.models.job and len(self.runs) > 1 and f"{run.models.job.name}: "
                 yield Notice(f"{named or ''}{effect.text}", effect.warning)
+            elif isinstance(effect, Publish | ToSite):
+                yield effect
             elif isinstance(effect, FollowedPath):
                 yield dataclasses.replace(effect, owner=number)
             else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from covey.algorithms import has_personal_models
 from covey.errors import CoveyError
 from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
@@ -68,7 +69,9 @@ class Installer:
         ):
             return Installed(work.release)
         with _SWAPPING:
-            if not (work.job and work.job.personal.layers and self._serves(PERSONAL, work.release)):
+            if not (
+                work.job and has_personal_models(work.job) and self._serves(PERSONAL, work.release)
+            ):
                 self._swap(work.file)
         return Installed(work.release)
 

@@ -11,11 +11,12 @@ from covey.job import Job
 from covey.least_counts import LEAST_WINDOWS
 from covey.stages import DeviceStages
 from covey.state.records import Records
-from covey.wire.answers import Answer, Findings, PayloadAnswer, Shares, Update
+from covey.wire.answers import Answer, Findings, PayloadAnswer, Shares, SiteUpdate, Update
 from covey.wire.chunks import as_blob, handle_of
 from covey.wire.fields import Ref
 from covey.wire.instructions import Train
 from covey.wire.messages import Receipt, Verdict
+from covey.wire.peers import SiteState
 
 _MEANS = "class means"
 
@@ -80,6 +81,17 @@ class Outbox:
             self._records.put("unsettled", (_MEANS, sketch))
         self.put(Update(round.id, update.examples, update.loss, payload, update.clipped, means))
 
+    def put_site_update(
+        self, round: Train, payload: bytes, examples: int, loss: float, state: SiteState
+    ) -> None:
+        """If it is late, it is sent again as it then stands, and never joins the residual."""
+        self._records.put_bytes("payload", payload)
+        self.put(
+            SiteUpdate(
+                round.id, examples, loss, as_blob(payload), outage=state.outage, rounds=state.rounds
+            )
+        )
+
     def put_findings(self, id: int, payload: bytes, kind: str = "", memory: bytes = b"") -> None:
         """The query's kind gets its `memory` only once the answer is accepted."""
         self._records.put_bytes("payload", payload)
@@ -105,7 +117,7 @@ class Outbox:
         answer = self.answer
         if answer is None or answer.id != receipt.id:
             return
-        if isinstance(answer, Update):
+        if isinstance(answer, Update) and not isinstance(answer, SiteUpdate):
             late, residual = receipt.verdict is Verdict.RETURNED, self.residual()
             if late and residual is not None:
                 residual = codec.owed(residual + self._sent(codec))

@@ -27,7 +27,7 @@ def better_of(
         raise CoveyError(f"judging one takes {_LEAST_HELD_OUT} held-out windows")
     held_out = view.to_score(view.dataset.held_out)
     metadata = release.metadata | {PERSONAL: release.digest.hex()}
-    tuned = _tuned(training, view.revision.plan)
+    tuned = _tuned(training, view.revision.plan) if work.own is None else work.own
     own = view.revision.render(tuned, release.number, metadata)
     ours, theirs = (
         mark(Predictor(view.revision.render_head(each)), view, held_out).losses.mean()

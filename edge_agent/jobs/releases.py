@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from covey.algorithms import has_personal_models
+from covey.codec import Vector
 from covey.events import Notice
 from covey.faults import Code, Fault
 from covey.job.release import Personal
@@ -22,6 +24,7 @@ from edge_agent.jobs.work import Install, Installed, Personalise
 
 _RETRY_SECONDS = 600.0
 _GROWTH = 1.1
+OWN_SETTLES_SECONDS = 10.0
 _APART_SECONDS = 3600.0  # A store that is full changes without growing.
 
 
@@ -58,6 +61,10 @@ class ServedRelease:
         """That of the live release."""
         live, revisions = self.live, self._models.revisions
         return revisions[live.revision] if live.number and live.revision in revisions else None
+
+    @property
+    def was_rolled_back(self) -> bool:
+        return self._served.previous.number > self.live.number
 
     @property
     def in_use(self) -> list[Release]:
@@ -114,8 +121,12 @@ class PersonalSchedule:
     It keeps no record: a restart costs one tuning, while the last winner goes on serving.
     """
 
-    def __init__(self, models: ModelStore, release: ServedRelease) -> None:
-        self._models, self._release = models, release
+    def __init__(
+        self, models: ModelStore, release: ServedRelease, own: Callable[[], Vector | None]
+    ) -> None:
+        """`own` gives any weights that the job's algorithm has made for the device."""
+        self._models, self._release, self._own = models, release, own
+        self.wake_at = math.inf
         self._recipe: Personal | None = None
         self._summary: Summary | None = None
         self._at = 0.0
@@ -126,16 +137,20 @@ class PersonalSchedule:
     def on_done(self) -> None:
         self.under_way = False
 
+    def on_own_changed(self, now: float) -> None:
+        """While rounds follow each other quickly, they are judged only with each release."""
+        self.wake_at = now + OWN_SETTLES_SECONDS
+
     def next(self, summary: Summary | None, now: float) -> list[Personalise]:
         """`summary` is None while the device is not free to train."""
         job, installing, live = self._models.job, self._release.installing, self._release.live
-        self._may_be_personal |= bool(job and job.personal.layers)
-        if installing:
-            self._recipe = None
+        self._may_be_personal |= bool(job and has_personal_models(job))
+        if installing or now >= self.wake_at:
+            self._recipe, self.wake_at = None, self.wake_at if now < self.wake_at else math.inf
         if self.under_way or installing or not (job and summary and [*self._models.revisions]):
             return []
         # When the job turns them off, one last turn puts the release back.
-        last, recipe = self._summary or summary, job.personal if job.personal.layers else None
+        last, recipe = self._summary or summary, job.personal if has_personal_models(job) else None
         ripe = summary.train >= _GROWTH * last.train or abs(now - self._at) >= _APART_SECONDS
         unchanged = recipe == self._recipe and not (ripe and summary != last)
         if unchanged if recipe else not self._may_be_personal:
@@ -146,4 +161,10 @@ class PersonalSchedule:
         if not (held and self._models.revisions[live.revision].is_trainable):
             return []
         self.under_way = True
-        return [Personalise(live, job, self._models.version(live.revision, live.weights))]
+        model = self._models.version(live.revision, live.weights)
+        # An operator who has rolled a release back does not want what came of it either.
+        usable = (
+            model.revision.graph == self._models.revisions.graph
+            and not self._release.was_rolled_back
+        )
+        return [Personalise(live, job, model, self._own() if usable else None)]

@@ -15,6 +15,7 @@ from edge_agent.jobs.models import ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
 from edge_agent.jobs.releases import ServedRelease
+from edge_agent.jobs.talk import Talk
 from edge_agent.jobs.work import ServingNews
 from edge_agent.session.identity import Identity
 
@@ -30,10 +31,11 @@ class Reporter:
         outbox: Outbox,
         live: LiveReporter,
         stages: DeviceStages,
+        talk: Talk,
         identity: Identity,
     ) -> None:
         self._models, self._release, self._readiness = models, release, readiness
-        self._outbox, self._live, self._stages = outbox, live, stages
+        self._outbox, self._live, self._stages, self._talk = outbox, live, stages, talk
         self._refused_jobs, self._may_upload = identity.refused_jobs, identity.may_upload
         self.serving, self._compared = ServingNews(), (b"", b"", False)
         self._said: tuple[object, ...] = ()
@@ -64,6 +66,10 @@ class Reporter:
         return self._barred or self._readiness.data_fault or self._readiness.hold
 
     @property
+    def _notices(self) -> tuple[Fault, ...]:
+        return *self.serving.notices, *self._readiness.notices, *self._talk.notices
+
+    @property
     def has_news(self) -> bool:
         return self._news() != self._said
 
@@ -85,9 +91,10 @@ class Reporter:
             Flag.NEW_DATA: self._has_new_data,
             Flag.REFUSES: self.refused,
             Flag.NEW_CLASS: readiness.new_class,
+            Flag.SITE_PROGRESS: self._talk.has_progress,
         }
         heartbeat, refused = models.job.link.heartbeat if models.job else 0, self._release.refused
-        notices = {each.code: each for each in (*self.serving.notices, *readiness.notices)}
+        notices = {each.code: each for each in self._notices}
         report = Report(
             0,
             b"",
@@ -108,6 +115,7 @@ class Reporter:
             live=self._live.report(live.number, now, heartbeat),
             unknown=self._unknown_to_say(),
             labels=models.labels_id,
+            contacts=self._talk.directory.id,
         )
         blames_data = bool(reason and readiness.data_fault and not self._barred)
         return self._stages.redact(report, models.job, blames_data=blames_data)
@@ -143,12 +151,18 @@ class Reporter:
         has_data = summary and (summary.train > 0, summary.held_out > 0)
         classes = summary and models.revisions.profiling and tuple(summary.classes)
         fitness = self.held, has_data, classes, readiness.behind, self._has_new_data
-        faults = self.reason, serving.drift, serving.stopped, *serving.notices, *readiness.notices
+        faults = self.reason, serving.drift, serving.stopped, *self._notices
         # A count that grows rides with other reports, and is news only with each further digit.
         amiss = [each and (each.code, each.names, len(str(each.count))) for each in faults]
         unknown = [
             (k, n >= ENOUGH_WINDOWS, n.bit_length()) for k, n in (readiness.unknown or {}).items()
         ]
         live = self._live.news(release.live.number), unknown, readiness.new_class
-        held = models.setup, models.labels_id, release.live, release.refused
-        return *held, amiss, *fitness, *live
+        held = (
+            models.setup,
+            models.labels_id,
+            release.live,
+            release.refused,
+            self._talk.directory.id,
+        )
+        return *held, amiss, *fitness, *live, self._talk.has_progress

@@ -5,13 +5,15 @@ through the stages into the outbox, where the session finds it.
 """
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change, Interim
+from covey.data.neighbours import Series
 from covey.errors import CoveyError, GarbageError
-from covey.events import Notice
+from covey.events import FromSite, Notice, Received
 from covey.faults import Code, Fault, FaultError, fault_of
 from covey.job import Job
 from covey.live_score import Predicted
@@ -36,12 +38,14 @@ from covey.wire.instructions import (
 )
 from covey.wire.labels import OWN
 from covey.wire.messages import NO_RELEASE, Order, Receipt, Report, Verdict
+from edge_agent.jobs.directory import Directory
 from edge_agent.jobs.live_report import LiveReporter
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
 from edge_agent.jobs.releases import PersonalSchedule, ServedRelease
 from edge_agent.jobs.reporter import Reporter
+from edge_agent.jobs.talk import Talk, TalkEffect
 from edge_agent.jobs.work import (
     Assess,
     Failed,
@@ -73,25 +77,36 @@ class DeviceJobRun:
         signer: Signer,
         survey_every: float,
         memo: Memo,
+        chance: random.Random,
+        number: int,
         records: Records,
     ) -> None:
         token, self._identity, self._trust = identity.token, identity, trust
         self.models = models = ModelStore(records, memo)
         self.outbox = Outbox(records)
         self.release = ServedRelease(records, models, trust.is_signed, memo)
-        self._personal = PersonalSchedule(models, self.release)
+        directory, shares = Directory(number, records, signer, trust), identity.shares_readings
+        self.talk = Talk(directory, models, self.outbox, records, chance, shares=shares)
+        self._personal = PersonalSchedule(models, self.release, self.talk.own_weights)
         self._readiness, self.live, self._now = Readiness(survey_every), LiveReporter(records), 0.0
         self._stages = DeviceStages(
             records, models.revisions, signer, token.fleet, identity.least_group
         )
         self._reporter = Reporter(
-            models, self.release, self._readiness, self.outbox, self.live, self._stages, identity
+            models,
+            self.release,
+            self._readiness,
+            self.outbox,
+            self.live,
+            self._stages,
+            self.talk,
+            identity,
         )
         if (self.refused or self._stages.unmet(models.job)) and self.outbox.answer:
             self.outbox.put(None)  # It is from before the owner required masks, or refused the job.
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
-        self._keep = b""
+        self._keep, self._site_rounds = b"", 0
         self._reply = 0, b""
         """The id of a turn, and what came with it."""
         self._wants_snapshot = self._answer_is_due = False
@@ -128,6 +143,7 @@ class DeviceJobRun:
         return self.outbox.payload(handle)
 
     def on_order(self, order: Order) -> None:
+        self.talk.on_order(order)
         if order.receipt:
             self.outbox.settle(order.receipt, self.models.revisions.codec)
         self._instruction, self._keep = order.instruction, order.keep
@@ -143,6 +159,9 @@ class DeviceJobRun:
                 self._take_settings(content(order.settings))
             if order.labels is not None:
                 models.take_labels(content(order.labels))
+                self._readiness.survey_again(forget=False)
+            if order.contacts is not None:
+                self.talk.on_contacts(content(order.contacts))
                 self._readiness.survey_again(forget=False)
             if order.reply is not None and order.instruction:
                 self._reply = order.instruction.id, content(order.reply)
@@ -165,6 +184,7 @@ class DeviceJobRun:
             wanted = [
                 *(each.weights for each in in_use),
                 self._keep,
+                self.talk.progress.base,
                 *weights_of(self._instruction),
             ]
             models.keep_only([*wanted, *models.ids[-1:]])
@@ -182,6 +202,8 @@ class DeviceJobRun:
         if graph != models.revisions.graph:
             self._work_is_void, self._answer_is_due = self._working is not None, False
             self.outbox.forget_training()
+            if self.talk.progress.state.rounds:
+                self.talk.progress.clear()
         # Settings that it can't read may be stricter too.
         if before and models.job and (models.fault or stricter_keys(models.job, before)):
             self._work_is_void, self._answer_is_due = self._working is not None, False
@@ -209,11 +231,12 @@ class DeviceJobRun:
     @property
     def wake_at(self) -> float:
         surveys = self.models.job and not self.refused
-        return min(self.release.retry_at, self._readiness.survey_at if surveys else math.inf)
+        survey_at = self._readiness.survey_at if surveys else math.inf
+        return min(self.release.retry_at, survey_at, self.talk.wake_at, self._personal.wake_at)
 
-    def drain(self) -> list[Notice | Work | FollowedPath]:
+    def drain(self) -> list[Work | FollowedPath | TalkEffect]:
         effects, self._effects = self._effects, []
-        return effects
+        return [*self.talk.drain(), *effects]
 
     def on_connected(self) -> None:
         """The job may have grown stricter meanwhile, so its answer waits for an order."""
@@ -228,7 +251,16 @@ class DeviceJobRun:
                 self._effects += self._readiness.on_hold(event)
             case ServingNews():
                 self._reporter.serving = event
+            case FromSite():
+                self.talk.on_site_link(event.event, now)
+            case Received():
+                if self.models.job and self.talk.neighbours.hear(event, self.models.job):
+                    self._readiness.survey_again(forget=False)
+            case Series():
+                if self.models.job and not self.refused:
+                    self.talk.neighbours.share(event, self.models.job)
             case Surveyed():
+                self.talk.neighbours.own = event.series or Series()
                 self._effects += self._readiness.on_surveyed(event, self.models.job, now)
                 self.live.due = True
             case Watched():
@@ -246,9 +278,18 @@ class DeviceJobRun:
                 self._effects += [Notice(event.verdict)] if event.verdict else []
             case _ if self._work_is_void:
                 self._working, self._work_is_void = None, False
+            case _ if isinstance(self._working, Train) and not self._working.id:
+                self._on_site_trained(self._working, event, now)
             case _ if self._working:
                 with self._answering(self._working):
                     self._put_outcome(self._working, event)
+
+    def _on_site_trained(self, round: Train, outcome: Result, now: float) -> None:
+        self._working = None
+        if isinstance(outcome, Failed):
+            self._effects.append(Notice(f"it leaves its site's round: {outcome.fault}", True))
+        if self.talk.site:
+            self.talk.site.on_trained(round, outcome if isinstance(outcome, Change) else None, now)
 
     def advance(self, now: float, *, fetching: bool) -> None:
         job, readiness = None if self.refused else self.models.job, self._readiness
@@ -265,13 +306,29 @@ class DeviceJobRun:
             readiness.begin_survey()
             revisions, labels = self.models.revisions, self.models.labels.get(OWN, ())
             current, served = revisions.current, self.release.revision
-            self._effects.append(Survey(job, current, revisions.profiling, served, labels))
+            near = self.talk.neighbours.past if job.graph.readings else ()
+            self._effects.append(Survey(job, current, revisions.profiling, served, labels, near))
         if job and readiness.repeats:
             self._watch(job)
         if job and self._instruction and not (fetching or self._working or self.answer):
             self._start(self._instruction, job)
+        self._advance_site(job, now)
         free = not (self._working or self._reporter.reason)
         self._effects += self._personal.next(readiness.summary if free else None, now)
+
+    def _advance_site(self, job: Job | None, now: float) -> None:
+        talk, fit = self.talk, bool(self._readiness.summary and not self._reporter.reason)
+        talk.advance(job, self.release.live, now, fit=fit)
+        if talk.progress.state.rounds != self._site_rounds:
+            self._site_rounds = talk.progress.state.rounds
+            self._personal.on_own_changed(now)
+        if (
+            job
+            and not (self._working or self._readiness.surveying)
+            and (work := talk.site_work(job))
+        ):
+            self._effects.append(work)
+            self._working = work.instruction
 
     def _watch(self, job: Job) -> None:
         live, revision = self.live, self.release.revision
@@ -301,6 +358,10 @@ class DeviceJobRun:
                 )
         elif self._holds_all_for(instruction):
             assert isinstance(instruction, DataInstruction)
+            count = readiness.summary.train if readiness.summary else 1
+            if isinstance(instruction, Train) and self.talk.answers(instruction, job, count):
+                self._answered(instruction)
+                return
             try:
                 self._effects.append(self._work_for(instruction, job))
                 self._working, self._instruction = instruction, None
@@ -321,7 +382,8 @@ class DeviceJobRun:
         models, revision, weights = self.models, instruction.revision, instruction.weights
         memory, reply = self.outbox.memory(_kind(instruction)), self._reply[1]
         if isinstance(instruction, Train):
-            return Fit(instruction, job, models.version(revision, weights), memory, reply)
+            heard = tuple(self.talk.neighbours.heard())
+            return Fit(instruction, job, models.version(revision, weights), memory, reply, heard)
         if isinstance(instruction, Score):
             rival = (
                 models.version(instruction.rival_revision, instruction.rival)
@@ -345,6 +407,9 @@ class DeviceJobRun:
             case Interim(), _:
                 self.outbox.put_findings(asked.id, outcome.payload, _kind(asked), outcome.memory)
             case Change(), Train():
+                if outcome.for_neighbours is not None:
+                    self.talk.neighbours.on_superstep(asked, outcome.for_neighbours, job)
+                    self._personal.on_own_changed(self._now)
                 self.outbox.put_update(asked, outcome, stages, job)
                 self._effects.append(
                     Notice(f"round {asked.round}: trained on {outcome.examples} windows")

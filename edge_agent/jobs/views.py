@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Dataset, Windows
+from covey.data.neighbours import Neighbourhood, with_neighbours
 from covey.data.rows import ExampleSpec
 from covey.data.view import thinned
 from covey.datasets import example_spec
@@ -31,6 +32,7 @@ class RevisionView:
     """With the revision's data settings."""
     revision: Revision
     dataset: Dataset
+    neighbours: Neighbourhood = ()
 
     @property
     def task(self) -> Task:
@@ -40,6 +42,7 @@ class RevisionView:
         """Raises `CoveyError` if there is none."""
         if not len(windows):
             raise CoveyError("it has too few windows", "Collect more data, or lower data.window.")
+        windows = with_neighbours(windows, self.neighbours, self.job.data)
         return examples_for(self.task, windows, self.revision)
 
     def to_score(self, windows: Windows) -> Examples:
@@ -63,6 +66,7 @@ class Datasets:
         """The last used comes last."""
         self.labels: tuple[LabelRange, ...] = ()
         """From the centre. A dataset takes them in at its next refresh."""
+        self.neighbours: Neighbourhood = ()
 
     def of(self, job: Job) -> Dataset:
         spec = example_spec(job)
@@ -87,8 +91,8 @@ class Datasets:
 
     def view(self, job: Job, revision: Revision) -> RevisionView:
         if (data := revision.data_under(job.data)) == job.data:
-            return RevisionView(job, revision, self.of(job))
+            return RevisionView(job, revision, self.of(job), self.neighbours)
         earlier = replace(job, data=data)
         dataset = self.of(earlier)
         dataset.refresh()  # Surveys keep only the job's own up to date.
-        return RevisionView(earlier, revision, dataset)
+        return RevisionView(earlier, revision, dataset, self.neighbours)

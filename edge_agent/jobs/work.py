@@ -3,8 +3,11 @@
 import msgspec
 
 from covey.algorithms.algorithm import Change, Interim
+from covey.algorithms.training import Heard
 from covey.codec import Vector
 from covey.conventions import Conventions
+from covey.data.neighbours import Neighbourhood, Series
+from covey.events import FromSite, Received
 from covey.faults import Fault
 from covey.job import Job
 from covey.live_score import Predicted
@@ -45,6 +48,7 @@ class Survey(_Work, frozen=True):
     """That of the release that it serves."""
     labels: tuple[LabelRange, ...] = ()
     """From the centre."""
+    neighbours: Neighbourhood = ()
 
 
 class Surveyed(_Record, frozen=True):
@@ -67,6 +71,8 @@ class Surveyed(_Record, frozen=True):
     """The windows of each label that the served model lacks, or that which rounds train."""
     new_class: bool = False
     """It has enough windows of a class that the latter lacks."""
+    series: Series | None = None
+    """Its readings of the target, for a job whose devices read their neighbours'."""
 
 
 class LiveMarks(_Record, frozen=True):
@@ -112,6 +118,7 @@ class Fit(_Work, frozen=True):
     memory: bytes = b""
     """What the job's algorithm left with the device's last update, or its last turn."""
     reply: bytes = b""
+    heard: tuple[Heard, ...] = ()
 
 
 class Measure(_Work, frozen=True):
@@ -170,6 +177,8 @@ class Personalise(_Work, frozen=True):
     release: Release
     job: Job
     model: ModelVersion
+    own: Vector | None = None
+    """Weights that the job's algorithm has made for the device, which need no tuning."""
 
 
 class Personalised(_Record, frozen=True):
@@ -200,7 +209,7 @@ class ServingNews(_Record, frozen=True):
 Work = Survey | Fit | Measure | Assess | Install | Personalise | Watch
 Result = Change | Interim | QueryAnswer | Scores | Failed
 Outcome = Surveyed | Result | Installed | Personalised | Watched
-JobEvent = Outcome | Hold | ServingNews | Predicted
+JobEvent = Outcome | Hold | ServingNews | Predicted | Series | Received | FromSite
 
 
 class ForJob(_Record, frozen=True):

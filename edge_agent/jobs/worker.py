@@ -14,9 +14,10 @@ from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import Change, Interim, UpdateAlgorithm
 from covey.algorithms.training import LocalTraining
 from covey.classes import ENOUGH_WINDOWS, other_classes
-from covey.codec import Vector
+from covey.codec import Codec, Vector
 from covey.data import Dataset, Windows
 from covey.data.changes import sketch_examples
+from covey.data.neighbours import Series, series_of
 from covey.datasets import has_range
 from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault, fault_of
@@ -72,8 +73,9 @@ class Worker:
         self._salt, self._runtime = zlib.crc32(name.encode()), runtime
         self._datasets = Datasets(open_data)
         self.installer = Installer(self._datasets, swap, installed, runtime.memo)
-        self._surveyed: tuple[tuple[Data, bool], Summary] | None = None
+        self._surveyed: tuple[tuple[Data, bool, bool], Summary] | None = None
         self._sketch, self._installed = b"", installed
+        self._series: Series | None = None
         self._watched: tuple[int, Windows] | None = None
         self.cancelled = False
         """Set from another thread to end training early."""
@@ -121,12 +123,17 @@ class Worker:
 
     def _survey(self, work: Survey) -> Surveyed:
         job, revision, task = work.job, work.revision, task_of(work.job)
-        self._datasets.labels = work.labels
+        self._datasets.labels, self._datasets.neighbours = work.labels, work.neighbours
         dataset, last, self._surveyed = self._datasets.of(job), self._surveyed, None
-        changed = dataset.refresh()
+        changed, terms = dataset.refresh(), (job.data, work.profiling, job.graph.readings)
         dataset.check()
-        if changed or last is None or last[0] != (job.data, work.profiling):
+        if changed or last is None or last[0] != terms:
             summary, self._sketch = dataset.summary(), b""
+            self._series = (
+                series_of((dataset.train, dataset.held_out), job.data)
+                if job.graph.readings
+                else None
+            )
             least_counts.require_enough_to_train(summary, job.data)
             if work.profiling:
                 if Trait.ROWS in source_of(job.data).gives:
@@ -134,7 +141,7 @@ class Worker:
                 summary = task.summarise(summary, dataset.train, job.data)
         else:
             summary = last[1]
-        self._surveyed, reason, notes = ((job.data, work.profiling), summary), None, dataset.notes
+        self._surveyed, reason, notes = (terms, summary), None, dataset.notes
         notices = self._datasets.losses + dataset.notices
         if lost := dataset.windowless:
             notices += (Fault(Code.CLASS_WITHOUT_WINDOW, lost, len(lost)),)
@@ -147,7 +154,17 @@ class Worker:
                 reason = sensors.logs_out_of_range(dataset.train, job.data, revision.profile)
             notices += _unknown_labels(dataset.train, revision.profile)
         self.installer.on_survey(job)
-        return Surveyed(job, summary, reason, notes, notices, 0, dataset.conventions, self._sketch)
+        return Surveyed(
+            job,
+            summary,
+            reason,
+            notes,
+            notices,
+            0,
+            dataset.conventions,
+            self._sketch,
+            series=self._series,
+        )
 
     def _with_unknown(self, surveyed: Surveyed, work: Survey) -> Surveyed:
         dataset = self._datasets.of(work.job)
@@ -189,6 +206,7 @@ class Worker:
             view.revision.profile,
             weights,
             self._runtime.trainer(view.revision.plan),
+            self._runtime.memo(Codec.for_plan, view.revision.plan, self._runtime.memo),
             view.examples(view.dataset.train),
             np.random.default_rng([view.job.train.seed, turn, self._salt]),
             units=view.units(),
@@ -201,7 +219,9 @@ class Worker:
             raise CoveyError(f"it was told to train, and {algorithm.title} takes no steps")
         view = self._datasets.view(work.job, work.model.revision)
         training = self._training(round, view, work.model.weights, round.round)
-        return algorithm.local(dataclasses.replace(training, memory=work.memory, reply=work.reply))
+        return algorithm.local(
+            dataclasses.replace(training, memory=work.memory, reply=work.reply, heard=work.heard)
+        )
 
     def _assess(self, work: Assess) -> Scores | Interim:
         score, load = partial(assess, work, self._datasets), self._runtime.predictor
@@ -227,8 +247,8 @@ class Worker:
         model = plain = self._runtime.memo(
             Revision.render, revision, weights, release.number, release.metadata
         )
-        text = f"personal models are off; serving release {release.number}"
-        if work.job.personal.layers:
+        text = f"it has no personal model; serving release {release.number}"
+        if work.job.personal.layers or work.own is not None:
             round = Train(0, 0, release.weights, work.job.personal.rate or 0.0, 0)
             try:
                 view = self._datasets.view(work.job, revision)

@@ -6,6 +6,7 @@ was, so no window is missed.
 """
 
 import contextlib
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from covey.job.tasks import EventSettings
 from edge_agent.serving.drift import Usual, usual_in
 from edge_agent.serving.events import EventWatch
 from edge_agent.serving.kept_file import KeptFile
+from edge_agent.serving.neighbour_wait import NeighbourWait
 from edge_agent.serving.scorer import Health, RecentPredictions, Scorer, ServedModel
 from edge_agent.serving.sources import LiveSource
 
@@ -52,6 +54,7 @@ class ServedJob:
         self.aliases: Aliases | None = None
         """The job's own, which are tried after the release's names."""
         self.health, self.recent = Health(), RecentPredictions()
+        self.neighbours = NeighbourWait()
         self.faulty = False
         """A sensor is stuck or out of range."""
         self._clock_was_set = False
@@ -82,7 +85,7 @@ class ServedJob:
         # Aliases are handed over apart, so a release that differs only in them restarts nothing.
         data = msgspec.structs.replace(model.job.data, aliases={})
         if self._scorer is None or data != self._scorer.data or self._clock_was_set:
-            if not self.source.read_as(model.job.data):
+            if self.neighbours.wake_at < math.inf or not self.source.read_as(model.job.data):
                 return
             self._scorer, self.faulty = Scorer(data, has_range=has_range(model.job)), False
             self._ahead = LiveInputs(self._logs, model.job.data, model.job.forecast)
@@ -100,11 +103,15 @@ class ServedJob:
         model, source, scorer, made = self._current, self.source, self._scorer, []
         usual, self.messages = self._usual, []
         assert scorer is not None
-        for batch in source.poll(now, hold_back):
-            self.faulty = bool(fault := scorer.watch(model, batch))
+        for batch, near in self.neighbours.through(source.poll(now, hold_back), scorer.data, now):
+            own = batch._replace(windows=batch.windows[:, :, : len(scorer.data.channels)])
+            self.faulty = bool(fault := scorer.watch(model, own if near else batch))
             if not (wanted or self.events) or not len((batch := self._ahead.extend(batch)).rows):
                 continue
-            for fields in self.recent.make(self.name, model, batch, fault, usual, now):
+            for at, fields in enumerate(
+                self.recent.make(self.name, model, batch, fault, usual, now)
+            ):
+                fields |= {"neighbours": near[at]} if near else {}
                 made += [msgspec.json.encode(fields)] * wanted
                 if self.events:
                     self.messages += self.events.watch(fields, model.predictor, model.job, now)

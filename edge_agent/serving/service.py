@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import SplitResult
@@ -12,6 +13,7 @@ import msgspec
 
 from covey.commands.log import log_notice
 from covey.data import Windows
+from covey.data.neighbours import Neighbourhood, Series
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.faults import Code, Fault
@@ -132,6 +134,18 @@ class Service:
         if served := self._jobs.get(job):
             served.settings = settings
 
+    def use_neighbours(self, job: int, near: Neighbourhood, wait: float) -> None:
+        if (served := self._jobs.get(job)) and (
+            served.neighbours.near is not near or served.neighbours.wait != wait
+        ):
+            served.neighbours.near, served.neighbours.wait = near, wait
+            self._reactor.wake()
+
+    def take_readings(self, job: int) -> Iterator[Series]:
+        """The device's newest, for its neighbours."""
+        while (served := self._jobs.get(job)) and served.neighbours.unsent:
+            yield served.neighbours.unsent.popleft()
+
     def health(self, job: int) -> Health:
         own = served.health if (served := self._jobs.get(job)) else Health()
         return replace(own, notices=(*own.notices, *self._lost.values()))
@@ -154,12 +168,13 @@ class Service:
                 for served in jobs if (step := reactor.follow_clock()) else ():
                     served.on_clock_set(step)
                 self._turn(jobs, reactor.now())
-                sources = [each.source.wake_at for each in jobs]
+                sources = [min(x.source.wake_at, x.neighbours.wake_at) for x in jobs]
                 reactor.wait(min([topic.wake_at if topic else math.inf, *sources]))
             if self._events:
                 self._events.close()
             for served in jobs if (sink.close() if sink else self._events) else ():
-                served.source.mark(math.inf)
+                if served.neighbours.wake_at == math.inf:
+                    served.source.mark(math.inf)
             if topic:
                 topic.close(reactor.now(), any(each.faulty for each in jobs))
         except Exception as error:
@@ -200,9 +215,10 @@ class Service:
             self._say(f"{whose}drift", own.drift, "it has ended")
             self._say(f"{whose}serving", " ".join(map(str, health.notices)), "that has ended")
             self._say(f"{whose}readings", served.source.fault, "they can be read again")
-            if (sink is None or sink.delivered) and (events is None or events.safe):
+            scored_all = served.neighbours.wake_at == math.inf
+            if scored_all and (sink is None or sink.delivered) and (events is None or events.safe):
                 served.source.mark(now)
-            if health != served.health:
+            if health != served.health or served.neighbours.unsent:
                 served.health = health
                 self._agent.wake()
 

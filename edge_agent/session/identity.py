@@ -24,6 +24,8 @@ class Identity:
     """A digest of how it reaches its broker. With another, a refused device tries at once."""
     trust: Trust | None = None
     """What it has learned of the fleet's keys and address since it was given a token."""
+    shares_readings: bool = False
+    """Its owner lets its neighbours in a job's graph have its readings of the target."""
 
     @property
     def trusted(self) -> Trust:

@@ -9,6 +9,7 @@ import contextlib
 import math
 import random
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -41,6 +42,7 @@ from edge_agent.session.schedule import CallSchedule
 from edge_agent.session.trust import DeviceTrust
 
 _WORTH_SAYING = 60.0
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +263,13 @@ class Session:
                 self.schedule.call_now(now)
 
     # Speaking.
+
+    def pass_on(self, effects: list[T], now: float) -> list[T]:
+        """Sends the jobs' messages to other devices, and returns their other effects."""
+        for effect in effects:
+            if isinstance(effect, Publish) and self.schedule.connected and self.enrolled:
+                self._publish(effect, now, None)
+        return [each for each in effects if not isinstance(each, Publish)]
 
     def speak(self, now: float) -> None:
         schedule, runs = self.schedule, self._jobs.runs

@@ -7,8 +7,9 @@ from collections import OrderedDict
 from functools import partial
 
 from aggregator import core as aggregator
-from covey.events import Overhead, Publish, Received, Tick
+from covey.events import Overhead, Publish, Received, Tick, ToSite
 from covey.wire import cost
+from covey.wire.peers import BEACON, DIRECT
 from edge_agent import core as agent
 from edge_agent.core import Agent
 from edge_agent.jobs.work import Dropped, Fit, ForJob, Work
@@ -62,7 +63,9 @@ class SimulatedDevice(AgentHost):
         self.name, self.index, self.conditions, self._env = name, index, conditions, env
         self.worker = SimulatedWorker(name, self.dataset(honest=False), env.resources)
         self.in_pool: WorkItem | None = None
-        self.billed = 0
+        self.billed = self.direct = 0
+        """What a carrier bills, and the bytes that it has sent to other devices."""
+        self.site = conditions.tags.get("site", "")
         self.gone = False
         self._swapped: int | None = None
         self._outages = 0
@@ -111,6 +114,9 @@ class SimulatedDevice(AgentHost):
             self.world.after(WORK_SECONDS, partial(self.world.publish, erased))
         elif isinstance(effect, Publish) and self.subscribed:
             self.billed += cost.billed_publish(effect.topic, len(effect.payload))
+        said = effect.message if isinstance(effect, ToSite) else effect
+        if isinstance(said, Publish) and said.payload[:1] in (DIRECT, BEACON):
+            self.direct += cost.publish_bytes(said.topic, len(said.payload))
         super().apply(effect)
 
     def _begin(self, work: Work) -> None:
@@ -137,6 +143,12 @@ class SimulatedDevice(AgentHost):
         self._outages += change
         self.feed(Tick())
 
+    def on_round(self, round: int) -> None:
+        """The fleet has merged that round."""
+        if self.conditions.outage_hours and round == self.conditions.outage_after:
+            self.world.after(WORK_SECONDS / 2, partial(self._outage, 1))
+            self.world.after(3600 * self.conditions.outage_hours, partial(self._outage, -1))
+
     def _begin_day(self, day_start: float) -> None:
         """Its link is up for `hours_per_day` from `day_start`, which differs between devices."""
         if not self.gone:
@@ -152,6 +164,7 @@ class SimulatedDevice(AgentHost):
         self._env.touch(self)
         self._drop()
         self.subscribe(None)
+        self.subscribe_at_site(())
         assert isinstance(self.store, DeviceDisk)
         self.store.wipe()
         self.gone = True

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from aggregator import core as aggregator
 from aggregator.jobs.uploads import UNWANTED, UNWRITTEN, UploadsArrived
 from aggregator.monitoring.status import Status, read_status
-from covey.algorithms import algorithm_of
+from covey.algorithms import algorithm_of, has_personal_models
 from covey.compiler.plan import check_architecture
 from covey.errors import CoveyError, InputError
 from covey.events import Notice, Save
@@ -22,6 +22,7 @@ from covey.memo import NO_MEMO
 from covey.stages.rules import check_rule
 from covey.wire.envelope import ED25519
 from edge_agent import core as agent
+from edge_agent.jobs.releases import OWN_SETTLES_SECONDS
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.session.identity import Identity
 from simulations.engine.device import DAY, DeviceEnvironment, SimulatedDevice
@@ -99,6 +100,7 @@ class Run:
         # Under a scenario, rounds that bring no update may be bad luck rather than a bad job.
         hopeless = _HOPELESS_ROUNDS if self._scenario == Scenario() else _HOPELESS_IN_A_SCENARIO
         progress = core.run.rounds.progress
+        told, back_at, waited = 0, self.world.now, not self._outage_seconds
         while not core.done:
 
             def moved(before: int = progress.round) -> bool:
@@ -110,14 +112,29 @@ class Run:
             went_on |= core.run.rounds.finished and core.run.polls.last_id > last_poll
             if not went_on or progress.failures >= hopeless:
                 raise _why_stuck(read_status(self.aggregator.records, running=True))
+            if progress.round > told:
+                for device in self.devices if self._outage_seconds else ():
+                    device.on_round(progress.round)
+                told, back_at = progress.round, self.world.now + self._outage_seconds
             yield progress.round
-        if job.personal.layers:  # The aggregator does not wait for devices to tune its release.
-            self.world.run(lambda: False, 4 * WORK_SECONDS)
+            if core.done and Trait.PEERS in algorithm_of(job).gives and not waited:
+                waited = True  # A site may be back only after the others have finished.
+                self.world.run(lambda: not core.done, back_at - self.world.now + job.link.heartbeat)
+        if has_personal_models(
+            job
+        ):  # The aggregator does not wait for devices to tune its release.
+            self.world.run(
+                lambda: False, OWN_SETTLES_SECONDS * (not job.personal.layers) + 4 * WORK_SECONDS
+            )
+
+    @property
+    def _outage_seconds(self) -> float:
+        return 3600 * max(x.outage_hours for x in (self._scenario.usual, *self._scenario.groups))
 
     def _patience(self, job: Job) -> float:
         """After so many seconds with no round, the job is stuck."""
         stalled = 10 * (job.train.deadline + job.train.interval + (job.release.soak or 600))
-        stalled += len(self._names) / _JOINS_A_SECOND
+        stalled += len(self._names) / _JOINS_A_SECOND + 2 * self._outage_seconds
         if job.link.budget_mb is not None:
             stalled += 2 * job.link.period_seconds
         everyone = self._scenario.usual, *self._scenario.groups
@@ -171,7 +188,11 @@ class Run:
         device = SimulatedDevice(self.env, name, index, conditions)
         secret, splits = self.world.secret(name), Trait.ACTIVATIONS in algorithm_of(self.job).gives
         willing = splits or bool(self.job.upload.bytes)
-        device.start(Identity(name, secret, self.token, conditions.tags, may_upload=willing))
+        device.start(
+            Identity(
+                name, secret, self.token, conditions.tags, may_upload=willing, shares_readings=True
+            )
+        )
         if conditions.churn:
             life = self.world.chance.expovariate(-math.log1p(-conditions.churn) / DAY)
             self.world.after(life, partial(self._replace, index, generation + 1))

@@ -23,6 +23,7 @@ from covey.tasks.classify import fleet_labels
 from covey.wire import cost
 from simulations.engine.device import SimulatedDevice
 from simulations.engine.run import Run
+from simulations.fleet.graph import among_neighbours
 from simulations.report.records import Bill, Confusion, Curve, Point, Spread, Timeline, headline
 
 SCORED_DEVICES = 500
@@ -108,11 +109,22 @@ def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None
     return Confusion(classes, counts.tolist())
 
 
+def held_out_of(run: Run, devices: Sequence[SimulatedDevice]) -> dict[str, Windows]:
+    """Truly labelled, and with any neighbours' readings."""
+    sharing = filter(_has_data, run.devices if run.job.graph.readings else ())
+    datasets = {each.name: each.dataset(honest=True) for each in sharing}
+    shared = {name: (each.train, each.held_out) for name, each in datasets.items()}
+    return among_neighbours(
+        run.job, {x.name: x.dataset(honest=True).held_out for x in devices}, shared
+    )
+
+
 def spread_of(run: Run, devices: Sequence[SimulatedDevice], final: bytes) -> Spread | None:
     """Each device's score with the model that it serves, on its truly labelled held-out windows."""
     load, scores = functools.lru_cache(8)(Predictor), {}
+    held_out = held_out_of(run, devices)
     for device in devices:
-        if len(windows := device.dataset(honest=True).held_out):
+        if len(windows := held_out[device.name]):
             scores[device.name] = evaluate(load(run.served(device) or final), run.job, windows)
     usual = next(iter(scores.values()), {})
     metric = "false_alarm_rate" if "false_alarm_rate" in usual else headline(usual)

@@ -17,7 +17,7 @@ from covey.state.records import MemoryStore, Records
 
 def fleet_of(names, job, clock=None):
     records = Records(MemoryStore())
-    roster, settings = Roster("fleet", records), JobSettings(0, job, records)
+    roster, settings = Roster("fleet", records, None), JobSettings(0, job, records)
     fleet = Participants(roster, settings, records, clock or Clock(0.0), OperatorLog(records))
     for index, name in enumerate(names):
         roster.add(device := Device(f"address-{index}", name, b""))
