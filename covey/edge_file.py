@@ -1,7 +1,6 @@
 """Reads a graph's edges from a CSV file, which is a list or a matrix."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from covey.logs.cells import SEPARATORS, is_comment, split, trimmed
 from covey.logs.numbers import read_number
 
 MOST_BYTES = 16 << 20
-_STARTS = {"from", "source", "src", "a", "u", "device", "sensor", "node", "start", "origin"}
-_ENDS = {"to", "target", "dst", "b", "v", "neighbour", "neighbor", "end", "destination"}
+_STARTS = {"from", "source", "src", "device", "sensor", "node", "start", "origin"}
+_ENDS = {"to", "target", "dst", "neighbour", "neighbor", "end", "destination"}
 _DISTANCES = "dist", "cost", "length"
 _FORMS = "Write a row `a,b` or `a,b,weight` for each edge, or a square matrix of weights."
 
@@ -71,13 +70,11 @@ def _is_small_matrix(rows: list[list[str]]) -> bool:
 
 
 def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    if len(first) > 2:
-        weighed = len(rest) and all(_is_number(row[2]) for row in rest if len(row) > 2)
-        return bool(weighed and first[0].lower() in _STARTS and not _is_number(first[2]))
+    """By its words, unless they are some device's name."""
     words = [cell.lower().rstrip("12_ ").removesuffix("_id") for cell in first]
-    used = Counter(cell for row in rest for cell in row[:2])
-    worded = words[0] in _STARTS and words[-1] in _STARTS | _ENDS
-    return worded and not any(used[cell] for cell in first)
+    worded = words[0] in _STARTS and words[1:2] and words[1] in _STARTS | _ENDS
+    named = {cell for row in rest for cell in row[:2]}
+    return bool(worded or words[2:] == ["weight"]) and not named.intersection(first)
 
 
 def _of_list(path: Path, rows: list[list[str]]) -> _Edges:
