@@ -258,8 +258,9 @@ def _check_merges(world, aggregator, forgotten):
     """
     accepted, taken = {}, {}
     for update in sorted(world.updates):
-        verdict = world.verdicts.get(update) if update[0] in forgotten else world.verdicts[update]
-        if verdict is Verdict.ACCEPTED:
+        # A device that is forgotten may never get the receipt for its last update.
+        unsettled = update[0] in forgotten and update not in world.verdicts
+        if unsettled or world.verdicts[update] is Verdict.ACCEPTED:
             accepted.setdefault(update[0], []).append(update)
     for address in accepted.keys() | aggregator.fates.keys():
         updates, fates = accepted.get(address, []), aggregator.fates.get(address, [])
