@@ -54,9 +54,8 @@ def run(hapt: Path, method: str) -> float:
                 r"the model has .*|it is split .*|release 1 is live", fleet.log("aggregator")
             )
             print(f"{method}: {'; '.join(said)}")
-            print(
-                f"  the agent took {training:.0f} MB by round 1, and {(peak := peak_mb(agent.pid)):.0f} MB in all"
-            )
+            peak = peak_mb(agent.pid)
+            print(f"  the agent took {training:.0f} MB by round 1, and {peak:.0f} MB in all")
             return peak
         finally:
             fleet.stop()

@@ -113,7 +113,7 @@ class Split(FedAvg):
             ("[personal]", job.personal.layers),
             ("[cohorts]", job.cohorts.tag),
             ("[upload]", job.upload.bytes),
-            ("train.warm_start", job.train.warm_start),
+            ("train.warm_start, which a solved model implies,", job.train.warm_start),
             ("optimiser.proximal", job.optimiser.proximal),
             ("a band of quantiles", task_of(job).has_band),
         ):

@@ -91,6 +91,8 @@ def _show(model: Path, report: "CheckReport") -> None:
     if report.memory_bytes is not None:
         memory = f"{report.memory_bytes / 1e6:,.1f} MB"
         click.echo(f"About {memory} for a step of {report.batch_size}, beyond the agent's own")
+        if report.split:
+            click.echo(f"But {report.split}")
         click.echo(f"{model} can be trained, on onnxruntime {report.min_onnxruntime} or later.")
         return
     why = report.fault or ("" if report.unsupported else "it has no free weights")

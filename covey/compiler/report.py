@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from covey.algorithms import algorithm_of
 from covey.compiler.architecture import load_network
+from covey.compiler.cut import cut_plan
 from covey.compiler.head import frozen_patterns
 from covey.compiler.memory import step_memory
 from covey.compiler.plan import assemble, build_objective, stand_in_profile, training_fault
@@ -17,8 +19,10 @@ from covey.graph.objective import Network
 from covey.graph.selection import select
 from covey.graph.tensor import BATCH, placeholder, walk, weights_of
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.job_file import parse_job
 from covey.plan import Plan
+from covey.plan.halves import Cut, cut_of
 from covey.profile import Profile
 
 
@@ -57,6 +61,7 @@ class CheckReport(msgspec.Struct, frozen=True):
     fault: str | None = None
     """How a step of training departs from the model as onnxruntime runs it, if it does. Or
     what kind of file it is, if that kind can only be served."""
+    split: Cut | None = None
 
 
 def examine_job(job: Job) -> tuple[CheckReport, Plan | None]:
@@ -111,6 +116,8 @@ def examine(job: Job, profile: Profile, network: Network) -> tuple[CheckReport, 
     plan, _ = assemble(job, profile, objective, seed=0)
     if fault := training_fault(job, objective, chosen):
         return replace(report, trainable=False, fault=fault), None
+    if Trait.ACTIVATIONS in algorithm_of(job).gives:
+        report = replace(report, split=cut_of(cut_plan(job, objective, chosen, plan)[0]))
     batch = job.optimiser.batch_size or 32
     memory = step_memory(job, objective.loss, chosen, batch)
     return replace(

@@ -10,7 +10,7 @@ from covey.algorithms.algorithm import SumAlgorithm
 from covey.plan import record
 from covey.privacy.surveys import SURVEYS
 from covey.queries import QUERIES
-from covey.wire import answers, fields, instructions, messages, token
+from covey.wire import answers, fields, instructions, messages, peers, token
 
 OPENING = """\
 # The wire protocol
@@ -25,6 +25,8 @@ do. Any message may be lost, repeated or late, as the next one says it all again
 | `w` | aggregator | `Welcome` |
 | `u` | device | `Report`, `Want`, `Chunk` |
 | `d` | aggregator | `Order`, `Want`, `Chunk` |
+| `d` | a neighbour | `Superstep`, `Readings` |
+| `s`, on a site's broker | a peer | `Piece`, `Missing`; and to the device `site`, `Beacon` |
 
 `FLEET` is in the join token. `DEVICE` is the first 9 bytes of the SHA-256 of the device's public
 key, in URL-safe base64.
@@ -59,6 +61,10 @@ or of that one's id followed by other data settings.
 A payload that starts with the byte 3 is the fleet's chain of keys (`covey/wire/roots.py`), which is
 signed and not sealed. It answers a message that was sealed for an earlier key. On your own broker,
 an aggregator looks for a copy of itself on the `u` topic of the device `_aggregator_`.
+
+A message from one device to another is the byte 4, the sender's address, and a record that is
+sealed between the two, for the topic followed by `/` and that address. A `Beacon` is the byte 5, a
+signature and the record.
 
 Under a broker's limit on packets, each message goes as fragments (`covey/wire/fragments.py`). One
 starts with the byte 254, log2 of the limit, the message's number in 2 bytes, its own index, and the
@@ -96,7 +102,7 @@ def _rows(body: list[ast.stmt]) -> list[str]:
 
 
 def reference() -> str:
-    wire = fields, messages, instructions, answers
+    wire = fields, messages, instructions, answers, peers
     body = [node for each in wire for node in ast.parse(inspect.getsource(each)).body]
     others = (
         token.Token,
