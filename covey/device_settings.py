@@ -19,7 +19,7 @@ _FOR_GATEWAYS = "devices_per_round", "selection", "quorum", "deadline"
 
 
 class _Sent(Job, frozen=True, kw_only=True):
-    revision: bytes | None = FIRST
+    built: bytes | None = FIRST
     authority: bytes = b""
 
 
@@ -52,9 +52,6 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
             job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS, *own("train")
         ),
         aggregate=_only(job.aggregate, "cap", *own("aggregate")),
-        split=_only(job.split, "bits", "pipeline"),
-        peer=job.peer,
-        graph=_only(job.graph, "mix", "fleet", "readings", "wait"),
         augment=job.augment,
         personal=personal_with_rate(job),
         upload=job.upload,
@@ -66,9 +63,13 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
         events=job.events,
         release=_only(job.release, *["rule"] * votes_by_rule),
         privacy=job.privacy,
-        revision=graph,
+        built=graph,
         authority=authority,
     )
+    if name := algorithm.section:
+        settings = msgspec.structs.replace(
+            settings, **{name: _only(getattr(job, name), *own(name))}
+        )
     return msgspec.msgpack.encode(settings)
 
 
@@ -82,7 +83,7 @@ def unpack_settings(content: bytes) -> DeviceSettings:
         if name not in table:
             raise too_new("job", f'it does not know "{name}"')
     return DeviceSettings(
-        Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.revision, job.authority
+        Job(**{k: getattr(job, k) for k in Job.__struct_fields__}), job.built, job.authority
     )
 
 

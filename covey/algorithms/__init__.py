@@ -8,7 +8,7 @@ from covey.algorithms.kmeans import KMeans
 from covey.algorithms.peer import Peer
 from covey.algorithms.ridge import Ridge
 from covey.algorithms.scaffold import Scaffold
-from covey.algorithms.split import Split
+from covey.algorithms.split import SplitLearning
 from covey.errors import CoveyError
 from covey.job import Job
 from covey.job.traits import Trait
@@ -22,7 +22,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "scaffold": Scaffold(),
     "gradient": FedSGD(),
     "ridge": Ridge(),
-    "split": Split(),
+    "split": SplitLearning(),
     "graph": Gossip(),
     "peer": Peer(),
     "kmeans": KMeans(),

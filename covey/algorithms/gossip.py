@@ -49,6 +49,7 @@ class Gossip(FedAvg):
 
     title, section, talks = "graph learning", "graph", True
     gives = FedAvg.gives | Trait.NEIGHBOURS
+    device_keys = "graph.mix", "graph.fleet", "graph.readings", "graph.wait"
     implied = {"train.devices_per_round": 10_000}
 
     def is_asked_for(self, table: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from covey.job import Job
 from covey.job.aggregate import Aggregate
 from covey.job.traits import Conflict, Need, Trait
 from covey.tasks import task_of
-from covey.wire.peers import PIECE_BYTES, Part
+from covey.wire.peers import PIECE_BYTES, PieceKind
 
 _SHARD = PIECE_BYTES // 4
 # A change that is never overshot keeps a running variance between two positive values.
@@ -37,6 +37,9 @@ class Peer(FedAvg):
         "optimiser.schedule",
         "train.interval",
         "compression.ratio",
+        "peer.after",
+        "peer.rounds",
+        "peer.serve",
     )
     implied = {"aggregate.momentum": 0, "aggregate.mode": "peer"}
 
@@ -103,7 +106,7 @@ def _decode(payload: bytes, size: int) -> Vector:
 class Shard(NamedTuple):
     """One member's change to some weights, or their mean."""
 
-    part: Part
+    part: PieceKind
     number: int
     payload: bytes
     examples: int = 0
@@ -136,7 +139,7 @@ class AllReduce:
     def scatter(self, change: Vector, examples: int) -> Iterator[tuple[str, Shard]]:
         """What to send, and to whom."""
         for number, place in enumerate(self._places):
-            shard = Shard(Part.SCATTER, number, _encode(self._job, change[place]), examples)
+            shard = Shard(PieceKind.SCATTER, number, _encode(self._job, change[place]), examples)
             yield from self._send(self._owner(number), shard)
 
     def _send(self, to: str, shard: Shard) -> Iterator[tuple[str, Shard]]:
@@ -149,24 +152,24 @@ class AllReduce:
             return
         place = self._places[number]
         values = _decode(payload, place.stop - place.start)
-        if part is Part.GATHER:
+        if part is PieceKind.GATHER:
             self._means[number] = values
             return
         self._changes[number][sender] = values, max(examples, 1)
         if len(self._changes[number]) == len(self._members):
             changes, counts = zip(*map(self._changes.pop(number).get, self._members), strict=True)
             mean = np.average(changes, 0, np.array(counts, float)).astype(np.float32)
-            gathered = Shard(Part.GATHER, number, _encode(self._job, mean))
+            gathered = Shard(PieceKind.GATHER, number, _encode(self._job, mean))
             for member in self._members:
                 yield from self._send(member, gathered)
 
-    def _awaits(self, sender: str, part: Part, number: int) -> bool:
-        if part is Part.GATHER:
+    def _awaits(self, sender: str, part: PieceKind, number: int) -> bool:
+        if part is PieceKind.GATHER:
             unknown = number < len(self._places) and number not in self._means
             return unknown and sender == self._owner(number)
         owed = number in self._changes and sender not in self._changes[number]
-        return owed and part is Part.SCATTER and sender in self._members
+        return owed and part is PieceKind.SCATTER and sender in self._members
 
-    def missing(self, sender: str) -> list[tuple[Part, int]]:
-        shards = itertools.product((Part.SCATTER, Part.GATHER), range(len(self._places)))
+    def missing(self, sender: str) -> list[tuple[PieceKind, int]]:
+        shards = itertools.product((PieceKind.SCATTER, PieceKind.GATHER), range(len(self._places)))
         return [each for each in shards if self._awaits(sender, *each)]

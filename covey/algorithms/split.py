@@ -86,12 +86,12 @@ class _Paused(msgspec.Struct, frozen=True, array_like=True):
     optimiser: dict[str, bytes]
 
 
-class Split(FedAvg):
+class SplitLearning(FedAvg):
     """For the front, the aggregator's half is FedAvg's. For the back, it is `Back`."""
 
     title, section, talks = "split learning", "split", True
     gives = FedAvg.gives | Trait.ACTIVATIONS
-    device_keys = ("compression.ratio",)
+    device_keys = "compression.ratio", "split.bits", "split.pipeline"
     implied = {"aggregate.momentum": 0}
 
     def needs(self, job: Job) -> Iterator[Need]:

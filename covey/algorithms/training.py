@@ -24,7 +24,7 @@ Minibatch = tuple[np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True)
-class Heard:
+class NeighbourModel:
     """What a neighbour sent at the end of a superstep."""
 
     weight: float
@@ -53,7 +53,7 @@ class LocalTraining:
     cancelled: Callable[[], bool] = bool
     reply: bytes = b""
     """The aggregator's, to the device's last `Interim`."""
-    heard: Sequence[Heard] = ()
+    heard: Sequence[NeighbourModel] = ()
 
     @property
     def count(self) -> int:

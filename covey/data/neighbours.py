@@ -26,14 +26,14 @@ _MOST_VALUES = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class TargetSeries:
     """A device's newest readings of the target, in order of time."""
 
     times: np.ndarray = field(default_factory=lambda: np.zeros(0))
     values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
 
     @classmethod
-    def of(cls, parts: Iterable["Series"]) -> "Series":
+    def of(cls, parts: Iterable["TargetSeries"]) -> "TargetSeries":
         every = [cls(), *parts]
         times, values = np.hstack([x.times for x in every]), np.hstack([x.values for x in every])
         times, first = np.unique(times.round(6), return_index=True)
@@ -43,15 +43,15 @@ class Series:
     def newest(self) -> float:
         return float(self.times[-1]) if len(self.times) else -np.inf
 
-    def after(self, time: float) -> "Series":
-        return Series(self.times[self.times > time], self.values[self.times > time])
+    def after(self, time: float) -> "TargetSeries":
+        return TargetSeries(self.times[self.times > time], self.values[self.times > time])
 
     def pack(self) -> bytes:
         steps = np.diff(self.times, prepend=0).astype("<f8")
         return zlib.compress(steps.tobytes() + self.values.astype("<f4").tobytes())
 
     @classmethod
-    def unpack(cls, content: bytes) -> "Series":
+    def unpack(cls, content: bytes) -> "TargetSeries":
         try:
             plain = zlib.decompressobj().decompress(content, 12 * MOST_ROWS + 1)
         except zlib.error:
@@ -64,7 +64,7 @@ class Series:
         return cls.of([cls(steps.cumsum(), values)])
 
 
-Neighbourhood = Sequence[tuple[float, Series]]
+Neighbourhood = Sequence[tuple[float, TargetSeries]]
 """Each neighbour's share of the device's edges, and its readings."""
 
 
@@ -78,25 +78,25 @@ def _rows(windows: np.ndarray, ends: np.ndarray, data: Data) -> tuple[np.ndarray
     return times, windows[:, :, data.channels.index(data.target or "")]
 
 
-def series_in(windows: np.ndarray, ends: np.ndarray, data: Data) -> Series:
+def series_in(windows: np.ndarray, ends: np.ndarray, data: Data) -> TargetSeries:
     """`ends` has the time of each window's last row."""
     times, values = _rows(windows, ends, data)
     # Where windows overlap, their rows' times are told apart only by jitter.
     fresh = times > np.r_[-np.inf, ends[:-1]][:, None] + period_of(data) / 2
-    return Series.of([Series(times[fresh], values[fresh])])
+    return TargetSeries.of([TargetSeries(times[fresh], values[fresh])])
 
 
-def series_of(parts: Iterable[Windows], data: Data) -> Series:
+def series_of(parts: Iterable[Windows], data: Data) -> TargetSeries:
     found = []
     for part in (each for each in parts if each.times is not None and len(each)):
         assert part.times is not None
         newest = np.argsort(part.times)[-MOST_ROWS:]
         for chosen in np.array_split(newest, 1 + len(newest) * part.window // MOST_ROWS // 64):
             found.append(series_in(part.take(chosen), part.times[chosen], data))
-    return Series.of(found)
+    return TargetSeries.of(found)
 
 
-def readings_at(series: Series, times: np.ndarray, period: float) -> np.ndarray:
+def readings_at(series: TargetSeries, times: np.ndarray, period: float) -> np.ndarray:
     """The latest by each time. NaN where that is none, or a period old."""
     if not len(series.times):
         return np.full(times.shape, np.nan, np.float32)

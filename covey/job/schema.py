@@ -33,9 +33,10 @@ class Job(Section, frozen=True, kw_only=True):
     optimiser: Optimiser = field(default_factory=Optimiser)
     train: TrainSettings = field(default_factory=TrainSettings)
     aggregate: Aggregate = field(default_factory=Aggregate)
-    split: SplitSettings = field(default_factory=SplitSettings)
-    peer: PeerSettings = field(default_factory=PeerSettings)
-    graph: GraphSettings = field(default_factory=GraphSettings)
+    # These are not made by a factory, so a job that does not use them does not send them.
+    split: SplitSettings = SplitSettings()
+    peer: PeerSettings = PeerSettings()
+    graph: GraphSettings = GraphSettings()
     augment: Augment = field(default_factory=Augment)
     cohorts: CohortSettings = field(default_factory=CohortSettings)
     personal: Personal = field(default_factory=Personal)

@@ -72,8 +72,8 @@ class Readings(Record, frozen=True, tag=2):
     live: bool
 
 
-class Part(enum.IntEnum):
-    """What a `Piece` is of."""
+class PieceKind(enum.IntEnum):
+    """What a `SitePiece` is of."""
 
     SCATTER = 0
     GATHER = 1
@@ -81,13 +81,13 @@ class Part(enum.IntEnum):
     """The weights that a site started from, and those that it has reached."""
 
 
-class Piece(Record, frozen=True, tag=3):
+class SitePiece(Record, frozen=True, tag=3):
     """A shard of an all-reduce, or of a site's state."""
 
     job: Number
     of: Short
     """The id of the attempt, or of the state."""
-    part: Part
+    part: PieceKind
     index: Number
     payload: Payload
     examples: Number = 0
@@ -98,7 +98,7 @@ class Missing(Record, frozen=True, tag=4):
 
     job: Number
     of: Short
-    pieces: Annotated[tuple[tuple[Part, Number], ...], Meta(max_length=256)]
+    pieces: Annotated[tuple[tuple[PieceKind, Number], ...], Meta(max_length=256)]
 
 
 class SiteState(Record, frozen=True):
@@ -127,7 +127,7 @@ class Beacon(Record, frozen=True):
     """From the leader: the round that is under way, and who is in it."""
 
 
-Direct = Superstep | Readings | Piece | Missing
+Direct = Superstep | Readings | SitePiece | Missing
 _direct = msgspec.msgpack.Decoder(Direct)
 
 

@@ -26,7 +26,7 @@ do. Any message may be lost, repeated or late, as the next one says it all again
 | `u` | device | `Report`, `Want`, `Chunk` |
 | `d` | aggregator | `Order`, `Want`, `Chunk` |
 | `d` | a neighbour | `Superstep`, `Readings` |
-| `s`, on a site's broker | a peer | `Piece`, `Missing`; and to the device `site`, `Beacon` |
+| `s`, on a site's broker | a peer | `SitePiece`, `Missing`; and to the device `site`, `Beacon` |
 
 `FLEET` is in the join token. `DEVICE` is the first 9 bytes of the SHA-256 of the device's public
 key, in URL-safe base64.

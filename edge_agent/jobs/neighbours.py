@@ -8,8 +8,8 @@ Live readings are sent as they come, each time with the rest of their window.
 import contextlib
 from collections.abc import Iterator
 
-from covey.algorithms.training import Heard
-from covey.data.neighbours import Neighbourhood, Series
+from covey.algorithms.training import NeighbourModel
+from covey.data.neighbours import Neighbourhood, TargetSeries
 from covey.errors import GarbageError
 from covey.events import Publish, Received
 from covey.job import Job
@@ -22,7 +22,7 @@ from edge_agent.jobs.directory import Directory
 _PAST = "neighbour/"
 
 
-class Neighbours:
+class NeighbourTalk:
     """Their past readings are stored. All else is only worth its moment."""
 
     def __init__(self, directory: Directory, records: Records, *, shares: bool) -> None:
@@ -30,16 +30,16 @@ class Neighbours:
         self._steps: dict[str, list[Superstep]] = {}
         """The last two of each: a neighbour may finish a superstep before this device starts it."""
         self._past = {
-            key.removeprefix(_PAST): Series.unpack(records.need_bytes(key))
+            key.removeprefix(_PAST): TargetSeries.unpack(records.need_bytes(key))
             for key in records.names(_PAST)
         }
-        self._live: dict[str, Series] = {}
-        self.own = Series()
+        self._live: dict[str, TargetSeries] = {}
+        self.own = TargetSeries()
         self.effects: list[Publish] = []
         self.live: Neighbourhood = ()
         """Replaced whole, so that the serving thread may read it."""
 
-    def _weighed(self, series: dict[str, Series]) -> Neighbourhood:
+    def _weighed(self, series: dict[str, TargetSeries]) -> Neighbourhood:
         known = self._directory.contacts.neighbours
         return tuple((x.weight, series[x.address]) for x in known if x.address in series)
 
@@ -47,10 +47,10 @@ class Neighbours:
     def past(self) -> Neighbourhood:
         return self._weighed(self._past)
 
-    def heard(self) -> Iterator[Heard]:
+    def heard(self) -> Iterator[NeighbourModel]:
         for each in self._directory.contacts.neighbours:
             for step in self._steps.get(each.address, ()):
-                yield Heard(each.weight, step.base, step.offset)
+                yield NeighbourModel(each.weight, step.base, step.offset)
 
     def on_contacts(self) -> None:
         """Nothing is kept of a device that is no longer a neighbour."""
@@ -63,11 +63,13 @@ class Neighbours:
 
     def on_superstep(self, round: Train, offset: bytes, job: Job) -> None:
         for each in self._directory.contacts.neighbours:
-            since = self._past.get(each.address, Series()).newest if job.graph.readings else None
+            since = (
+                self._past.get(each.address, TargetSeries()).newest if job.graph.readings else None
+            )
             message = Superstep(self._directory.job, round.id, round.weights, offset, since)
             self._send(each.address, message)
 
-    def share(self, series: Series, job: Job) -> None:
+    def share(self, series: TargetSeries, job: Job) -> None:
         if self._shares and job.graph.readings:
             message = Readings(self._directory.job, series.pack(), live=True)
             for each in self._directory.contacts.neighbours:
@@ -98,7 +100,9 @@ class Neighbours:
 
     def _on_readings(self, sender: str, message: Readings) -> None:
         held = self._live if message.live else self._past
-        held[sender] = Series.of([Series.unpack(message.series), held.get(sender, Series())])
+        held[sender] = TargetSeries.of(
+            [TargetSeries.unpack(message.series), held.get(sender, TargetSeries())]
+        )
         if message.live:
             self.live = self._weighed(self._live)
         else:

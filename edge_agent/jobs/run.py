@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from covey.algorithms import kind_of
 from covey.algorithms.algorithm import Change, Interim
-from covey.data.neighbours import Series
+from covey.data.neighbours import TargetSeries
 from covey.errors import CoveyError, GarbageError
 from covey.events import FromSite, Notice, Received
 from covey.faults import Code, Fault, FaultError, fault_of
@@ -256,11 +256,11 @@ class DeviceJobRun:
             case Received():
                 if self.models.job and self.talk.neighbours.hear(event, self.models.job):
                     self._readiness.survey_again(forget=False)
-            case Series():
+            case TargetSeries():
                 if self.models.job and not self.refused:
                     self.talk.neighbours.share(event, self.models.job)
             case Surveyed():
-                self.talk.neighbours.own = event.series or Series()
+                self.talk.neighbours.own = event.series or TargetSeries()
                 self._effects += self._readiness.on_surveyed(event, self.models.job, now)
                 self.live.due = True
             case Watched():

@@ -31,8 +31,8 @@ from covey.wire.peers import (
     PIECE_BYTES,
     Beacon,
     Missing,
-    Part,
-    Piece,
+    PieceKind,
+    SitePiece,
     SiteState,
 )
 from covey.wire.topics import Lane
@@ -79,9 +79,9 @@ class SiteRounds:
         self._attempt: _Attempt | None = None
         self._ended = b""
         self._copying: _Copying | None = None
-        self._early: dict[tuple[str, Piece], None] = {}
+        self._early: dict[tuple[str, SitePiece], None] = {}
         """Pieces of an attempt that it has yet to start."""
-        self._sent: dict[bytes, dict[tuple[str, Part, int], Piece]] = {}
+        self._sent: dict[bytes, dict[tuple[str, PieceKind, int], SitePiece]] = {}
         """By attempt: this one and the last."""
         self._change: tuple[SiteState, Change] | None = None
         self._due_since = self._beat_at = math.inf
@@ -99,7 +99,7 @@ class SiteRounds:
             sender, message = self._directory.open(Lane.SITE, event)
             if isinstance(message, Missing):
                 self._send_again(sender, message)
-            elif isinstance(message, Piece):
+            elif isinstance(message, SitePiece):
                 self._on_piece(sender, message)
 
     def _on_beacon(self, sender: str, beacon: Beacon, now: float) -> None:
@@ -116,7 +116,7 @@ class SiteRounds:
             self._replied_at = now
             self._announce()
 
-    def _on_piece(self, sender: str, piece: Piece) -> None:
+    def _on_piece(self, sender: str, piece: SitePiece) -> None:
         attempt, copying = self._attempt, self._copying
         if copying and (sender, piece.of) == (copying.source, copying.state.id):
             copying.pieces |= {piece.index: piece.payload} if piece.index in self._lacking() else {}
@@ -129,25 +129,25 @@ class SiteRounds:
     def _send_again(self, to: str, asked: Missing) -> None:
         sent, content = self._sent.get(asked.of, {}), to_bytes(self._progress.vector)
         for part, index in asked.pieces:
-            if part is Part.STATE and asked.of == self._progress.state.id:
+            if part is PieceKind.STATE and asked.of == self._progress.state.id:
                 payload = content[index * PIECE_BYTES : (index + 1) * PIECE_BYTES]
-                self._send(to, Piece(asked.job, asked.of, part, index, payload))
+                self._send(to, SitePiece(asked.job, asked.of, part, index, payload))
             elif piece := sent.get((to, part, index)):
                 self._send(to, piece)
 
     # Speaking.
 
-    def _send(self, to: str, message: Piece | Missing) -> None:
+    def _send(self, to: str, message: SitePiece | Missing) -> None:
         with contextlib.suppress(GarbageError):  # It has yet to hear that one's beacon.
             self.effects.append(ToSite(self._directory.seal(to, Lane.SITE, message)))
 
     def _send_shards(self, attempt: bytes, shards: Iterable[tuple[str, Shard]]) -> None:
         for to, shard in shards:
-            piece = Piece(self._directory.job, attempt, *shard)
+            piece = SitePiece(self._directory.job, attempt, *shard)
             self._sent[attempt][to, shard.part, shard.number] = piece
             self._send(to, piece)
 
-    def _ask(self, to: str, of: bytes, pieces: list[tuple[Part, int]]) -> None:
+    def _ask(self, to: str, of: bytes, pieces: list[tuple[PieceKind, int]]) -> None:
         if pieces:
             self._send(to, Missing(self._directory.job, of, tuple(pieces[:_MOST_ASKED])))
 
@@ -223,7 +223,7 @@ class SiteRounds:
         if not self._copying or (self._copying.source, self._copying.state) != (source, state):
             self._copying, again = _Copying(source, state), True
         if lacking := self._lacking():
-            self._ask(source, state.id, [(Part.STATE, index) for index in lacking] * again)
+            self._ask(source, state.id, [(PieceKind.STATE, index) for index in lacking] * again)
             return
         content = b"".join(piece for _, piece in sorted(self._copying.pieces.items()))
         sound = len(content) == self._progress.vector.nbytes

@@ -16,7 +16,7 @@ from covey.wire.instructions import Train
 from covey.wire.messages import Order, Release, Verdict
 from edge_agent.jobs.directory import Directory
 from edge_agent.jobs.models import ModelStore
-from edge_agent.jobs.neighbours import Neighbours
+from edge_agent.jobs.neighbours import NeighbourTalk
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.site import SiteRounds
 from edge_agent.jobs.site_progress import SiteProgress, Uplink
@@ -39,7 +39,7 @@ class Talk:
         shares: bool,
     ) -> None:
         self.directory, self._models, self._outbox, self._chance = directory, models, outbox, chance
-        self.neighbours = Neighbours(directory, records, shares=shares)
+        self.neighbours = NeighbourTalk(directory, records, shares=shares)
         self.progress, self._uplink = SiteProgress(records, models), Uplink()
         self.site: SiteRounds | None = None
         """While its uplink is down."""

@@ -3,10 +3,10 @@
 import msgspec
 
 from covey.algorithms.algorithm import Change, Interim
-from covey.algorithms.training import Heard
+from covey.algorithms.training import NeighbourModel
 from covey.codec import Vector
 from covey.conventions import Conventions
-from covey.data.neighbours import Neighbourhood, Series
+from covey.data.neighbours import Neighbourhood, TargetSeries
 from covey.events import FromSite, Received
 from covey.faults import Fault
 from covey.job import Job
@@ -71,7 +71,7 @@ class Surveyed(_Record, frozen=True):
     """The windows of each label that the served model lacks, or that which rounds train."""
     new_class: bool = False
     """It has enough windows of a class that the latter lacks."""
-    series: Series | None = None
+    series: TargetSeries | None = None
     """Its readings of the target, for a job whose devices read their neighbours'."""
 
 
@@ -118,7 +118,7 @@ class Fit(_Work, frozen=True):
     memory: bytes = b""
     """What the job's algorithm left with the device's last update, or its last turn."""
     reply: bytes = b""
-    heard: tuple[Heard, ...] = ()
+    heard: tuple[NeighbourModel, ...] = ()
 
 
 class Measure(_Work, frozen=True):
@@ -209,7 +209,7 @@ class ServingNews(_Record, frozen=True):
 Work = Survey | Fit | Measure | Assess | Install | Personalise | Watch
 Result = Change | Interim | QueryAnswer | Scores | Failed
 Outcome = Surveyed | Result | Installed | Personalised | Watched
-JobEvent = Outcome | Hold | ServingNews | Predicted | Series | Received | FromSite
+JobEvent = Outcome | Hold | ServingNews | Predicted | TargetSeries | Received | FromSite
 
 
 class ForJob(_Record, frozen=True):

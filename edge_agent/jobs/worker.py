@@ -17,7 +17,7 @@ from covey.classes import ENOUGH_WINDOWS, other_classes
 from covey.codec import Codec, Vector
 from covey.data import Dataset, Windows
 from covey.data.changes import sketch_examples
-from covey.data.neighbours import Series, series_of
+from covey.data.neighbours import TargetSeries, series_of
 from covey.datasets import has_range
 from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault, fault_of
@@ -75,7 +75,7 @@ class Worker:
         self.installer = Installer(self._datasets, swap, installed, runtime.memo)
         self._surveyed: tuple[tuple[Data, bool, bool], Summary] | None = None
         self._sketch, self._installed = b"", installed
-        self._series: Series | None = None
+        self._series: TargetSeries | None = None
         self._watched: tuple[int, Windows] | None = None
         self.cancelled = False
         """Set from another thread to end training early."""

@@ -8,7 +8,14 @@ import numpy as np
 
 from covey.data import WindowBatch
 from covey.data.ahead import seconds_of
-from covey.data.neighbours import Neighbourhood, Series, beside, period_of, readings_at, series_in
+from covey.data.neighbours import (
+    Neighbourhood,
+    TargetSeries,
+    beside,
+    period_of,
+    readings_at,
+    series_in,
+)
 from covey.job.data import Data
 
 _ACTIVE_PERIODS = 3.5
@@ -23,7 +30,7 @@ class NeighbourWait:
         self.near: Neighbourhood = ()
         self.wait: float | None = None
         """None in a job whose devices do not read their neighbours."""
-        self.unsent: deque[Series] = deque(maxlen=_MOST_UNSENT)
+        self.unsent: deque[TargetSeries] = deque(maxlen=_MOST_UNSENT)
         """The device's own readings."""
         self._held: deque[tuple[float, WindowBatch, np.ndarray]] = deque()
 

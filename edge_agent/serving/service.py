@@ -13,7 +13,7 @@ import msgspec
 
 from covey.commands.log import log_notice
 from covey.data import Windows
-from covey.data.neighbours import Neighbourhood, Series
+from covey.data.neighbours import Neighbourhood, TargetSeries
 from covey.errors import CoveyError
 from covey.events import Notice
 from covey.faults import Code, Fault
@@ -141,7 +141,7 @@ class Service:
             served.neighbours.near, served.neighbours.wait = near, wait
             self._reactor.wake()
 
-    def take_readings(self, job: int) -> Iterator[Series]:
+    def take_readings(self, job: int) -> Iterator[TargetSeries]:
         """The device's newest, for its neighbours."""
         while (served := self._jobs.get(job)) and served.neighbours.unsent:
             yield served.neighbours.unsent.popleft()

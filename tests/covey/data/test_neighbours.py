@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.data.neighbours import MOST_ROWS, Series, beside, series_of, with_neighbours
+from covey.data.neighbours import MOST_ROWS, TargetSeries, beside, series_of, with_neighbours
 from covey.data.view import MemoryTable, Windows
 from covey.errors import GarbageError
 from covey.job.data import Data
@@ -15,7 +15,9 @@ OWN = np.array([[[0, 50], [0, 60]]], np.float32)
 
 
 def series(**readings):
-    return Series(np.array([float(k[1:]) for k in readings]), np.array([*readings.values()], "f4"))
+    return TargetSeries(
+        np.array([float(k[1:]) for k in readings]), np.array([*readings.values()], "f4")
+    )
 
 
 def further(*near):
@@ -42,7 +44,7 @@ def test_training_windows_get_what_live_ones_would():
     starts = np.arange(39)
     windows = Windows(MemoryTable(values), starts, 2, (), None, None, 10.0 * (starts + 1))
     own = series_of([windows], DATA)
-    near = [(1.0, Series(own.times[20:], own.values[20:] + 3))]
+    near = [(1.0, TargetSeries(own.times[20:], own.values[20:] + 3))]
     picks = np.array([30, 2, 19, 38])
 
     np.testing.assert_array_equal(own.values, values[:, 1])
@@ -54,8 +56,10 @@ def test_training_windows_get_what_live_ones_would():
 
 def test_only_the_newest_readings_are_kept_and_they_travel_exactly():
     count = MOST_ROWS + 50
-    kept = Series.of([Series(1.7e9 + 0.25 * np.arange(count), np.arange(count, dtype="f4"))])
-    back = Series.unpack(kept.pack())
+    kept = TargetSeries.of(
+        [TargetSeries(1.7e9 + 0.25 * np.arange(count), np.arange(count, dtype="f4"))]
+    )
+    back = TargetSeries.unpack(kept.pack())
 
     assert back.values.tolist() == [*range(50, count)] and (back.times == kept.times).all()
 
@@ -64,7 +68,7 @@ def test_only_the_newest_readings_are_kept_and_they_travel_exactly():
 @given(st.binary(max_size=48))
 def test_any_bytes_give_finite_readings_in_order_or_are_garbage(content):
     try:
-        found = Series.unpack(zlib.compress(content))
+        found = TargetSeries.unpack(zlib.compress(content))
     except GarbageError:
         return
     assert np.isfinite(found.values).all() and (np.diff(found.times) > 0).all()
