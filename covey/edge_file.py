@@ -1,36 +1,43 @@
 """Reads a graph's edges from a CSV file, which is a list or a matrix."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from covey.encoding import decode_text
 from covey.errors import InputError
 from covey.job.topology import MOST_EDGES
-from covey.logs.cells import SEPARATORS, is_comment, split, trimmed
+from covey.logs.cells import SEPARATORS, is_comment, is_total, split, trimmed
 from covey.logs.numbers import read_number
 
 MOST_BYTES = 16 << 20
-_STARTS = {"from", "source", "src", "device", "sensor", "node", "start", "origin"}
-_ENDS = {"to", "target", "dst", "neighbour", "neighbor", "end", "destination"}
-_DISTANCES = "dist", "cost", "length"
+_END = re.compile(
+    r"(from|to|source|target|src|dst|origin|destination|start|end|neighbou?r|device|sensor|node)"
+    r"[ _]?(id|[12ab])?",
+    re.IGNORECASE,
+)
+_DISTANCE = re.compile("dist|cost|length", re.IGNORECASE)
 _FORMS = "Write a row `a,b` or `a,b,weight` for each edge, or a square matrix of weights."
 
+_Rows = list[list[str]]
 _Edges = Iterator[tuple[str, str, str]]
 
 
 def read_edges(path: Path, names: Path | None) -> list[tuple[str, str, float]]:
     """Each pair of devices once, with the larger weight if the file has it both ways."""
-    rows, found = _rows(path), dict[tuple[str, str], float]()
-    is_matrix = names or max(map(len, rows)) > 3 or not rows[0][0] or _is_small_matrix(rows)
-    for a, b, cell in _of_matrix(path, rows, names) if is_matrix else _of_list(path, rows):
-        weight = read_number(cell.replace(",", ".")) if cell else 0.0
-        if weight is None or not 0 <= weight < math.inf:
+    rows = [*itertools.dropwhile(lambda row: len(row) < 2, _rows(path))]  # After any title.
+    if not rows:
+        raise InputError(f"{path} has no edge", _FORMS)
+    found: dict[tuple[str, str], float] = {}
+    for a, b, cell in (each for each in _edges(path, rows, names) if each[0] != each[1]):
+        if (weight := _number(cell)) is None or not 0 <= weight < math.inf:
             raise InputError(
                 f'{path}: the edge between "{a:.100}" and "{b:.100}" has the weight "{cell:.40}"',
-                "A weight is a number, larger for a closer neighbour. 0 or nothing is no edge.",
+                "A weight is a plain number, larger for a closer neighbour. 0 is no edge.",
             )
-        if weight and a != b:
+        if weight:
             pair = min(a, b), max(a, b)
             found[pair] = max(weight, found.get(pair, 0))
         if len(found) > MOST_EDGES:
@@ -40,7 +47,7 @@ def read_edges(path: Path, names: Path | None) -> list[tuple[str, str, float]]:
     return [(*pair, weight) for pair, weight in sorted(found.items())]
 
 
-def _rows(path: Path) -> list[list[str]]:
+def _rows(path: Path) -> _Rows:
     try:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
@@ -51,72 +58,66 @@ def _rows(path: Path) -> list[list[str]]:
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES >> 20} MiB", "Give the edges as a list.")
     lines = [x for x in decode_text(raw).splitlines() if x.strip() and not is_comment(x)]
-    lines = lines[1:] if lines and lines[0].startswith("sep=") else lines
-    separator = next((each for each in SEPARATORS if lines and each in lines[0]), ",")
-    if not (rows := [cells for line in lines if (cells := trimmed(split(line, separator)))]):
-        raise InputError(f"{path} is empty", _FORMS)
-    return rows
+    sample = lines[:20]
+    usual = (x for x in SEPARATORS if 2 * sum(x in line for line in sample) >= len(sample))
+    separator = next(usual, ",")
+    rows = (trimmed(split(line, separator)) for line in lines)
+    return [row for row in rows if row and not is_total(row)]
 
 
-def _is_number(cell: str) -> bool:
-    return read_number(cell.replace(",", ".")) is not None
+def _number(cell: str) -> float | None:
+    return read_number(cell.replace(",", "."))
 
 
-def _is_small_matrix(rows: list[list[str]]) -> bool:
-    """Of two or three devices, under their names."""
-    numbers = all(_is_number(cell) for row in rows[1:] for cell in row)
-    is_square = len(rows) == len(rows[0]) + 1 and not any(map(_is_number, rows[0]))
-    return numbers and is_square and not _is_header(rows[0], rows[1:])
-
-
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    """By its words, unless they are some device's name."""
-    words = [cell.lower().rstrip("12_ ").removesuffix("_id") for cell in first]
-    worded = words[0] in _STARTS and words[1:2] and words[1] in _STARTS | _ENDS
-    named = {cell for row in rest for cell in row[:2]}
-    return bool(worded or words[2:] == ["weight"]) and not named.intersection(first)
-
-
-def _of_list(path: Path, rows: list[list[str]]) -> _Edges:
-    first, *rest = rows
-    titled = _is_header(first, rest) or (len(first) > 2 and not _is_number(first[2]))
-    if titled and any(word in first[-1].lower() for word in _DISTANCES):
+def _edges(path: Path, rows: _Rows, names: Path | None) -> _Edges:
+    (first, *rest), width = rows, max(map(len, rows))
+    ends = [at for at, cell in enumerate(first) if _END.fullmatch(cell)]
+    if names:
+        listed = _rows(names) or [[]]
+        devices = listed[0] if len(listed[0]) != 1 else [row[0] for row in listed]
+        devices = devices[1:] if len(devices) == len(rows) + 1 else devices  # A time, or a title.
+        return _of_matrix(path, devices, devices, rows)
+    labelled = not first[0] or sorted(first[1:]) == sorted(row[0] for row in rest)
+    if labelled and len(ends) != 2 and len(first) > 2:
+        return _of_matrix(path, first[1:], [row[0] for row in rest], [row[1:] for row in rest])
+    if len(ends) == 2 and not {first[at] for at in ends} & {x for row in rest for x in row}:
+        others = [at for at in range(len(first)) if at not in ends]
+        weights = [at for at in others if "weight" in first[at].lower() or others == [2]]
+        return _of_list(path, rest, [*ends, *weights[:1]], first)
+    numbers = all(_number(cell) is not None for row in rest for cell in row)
+    titled = width > 2 and _number(first[-1]) is None
+    if (
+        numbers
+        and len(rest) == len(first)
+        and (width > 3 or all(_number(x) is None for x in first))
+    ):
+        return _of_matrix(path, first, first, rest)
+    if width > 3:
         raise InputError(
-            f'{path} has a column "{first[-1]:.40}", but a closer device needs a larger weight',
-            "Leave that column out, or give weights such as exp(-(distance / scale)²).",
-        )
-    for row in rest if titled else rows:
-        if len(row) < 2 or not all(row[:2]):
-            raise InputError(f'{path} has a row "{",".join(row):.80}" that is no edge', _FORMS)
-        yield row[0], row[1], row[2] if len(row) > 2 else "1"
-
-
-def _of_matrix(path: Path, rows: list[list[str]], names: Path | None) -> _Edges:
-    """A header or a first column may name its devices."""
-    size = max(map(len, rows))
-    if not rows[0][0] and len(rows[0]) == len(rows) == size and not names:
-        labelled = True  # An empty corner.
-    else:
-        labelled = not names and [row[0] for row in rows[1:]] == rows[0][1:]
-    if labelled:
-        across, down = rows[0][1:], [row[0] for row in rows[1:]]
-        cells = [row[1:] for row in rows[1:]]
-    elif names:
-        listed = _rows(names)
-        across = down = listed[0] if len(listed[0]) > 1 else [row[0] for row in listed]
-        across = down = across[1:] if len(across) == len(rows) + 1 else across  # A time column.
-        cells = rows
-    else:
-        across = down = rows[0]
-        cells = rows[1:]
-    if not names and not labelled and len(rows) == size:
-        raise InputError(
-            f"{path} is a matrix that does not name its devices",
+            f"{path} is no list with the columns from and to, nor a matrix that names its devices",
             "Give it a header, or set graph.names to a file whose first line has their ids.",
         )
-    if len(cells) != len(across) or max(map(len, cells)) > len(across):
-        raise InputError(f"{path} has {len(cells):,} rows for {len(across):,} devices", _FORMS)
+    return _of_list(path, rest if titled else rows, [*range(width)], first if titled else [])
+
+
+def _of_list(path: Path, rows: _Rows, columns: list[int], header: list[str]) -> _Edges:
+    name = header[columns[2]] if len(columns) > 2 and header[columns[2] :] else ""
+    if _DISTANCE.search(name):
+        raise InputError(
+            f'{path} has a column "{name:.40}", but a closer device needs a larger weight',
+            "Leave that column out, or give weights such as exp(-(distance / scale)²).",
+        )
+    for row in rows:
+        a, b, weight, *_ = *(row[at] if at < len(row) else "" for at in columns), "1"
+        if not (a and b):
+            raise InputError(f'{path} has a row "{",".join(row):.80}" that is no edge', _FORMS)
+        yield a, b, weight
+
+
+def _of_matrix(path: Path, across: list[str], down: list[str], rows: _Rows) -> _Edges:
+    if len(rows) != len(across) or max(map(len, rows), default=0) > len(across):
+        raise InputError(f"{path} has {len(rows):,} rows for {len(across):,} devices", _FORMS)
     if len({*across}) < len(across):
-        raise InputError(f"{names or path} names a device twice", "Name each once.")
-    for a, row in zip(down, cells, strict=True):
-        yield from ((a, b, cell) for b, cell in zip(across, row, strict=False) if cell != "0")
+        raise InputError(f"the matrix in {path} names a device twice", "Name each once.")
+    for a, row in zip(down, rows, strict=True):
+        yield from ((a, b, x) for b, x in zip(across, row, strict=False) if x not in ("", "0"))
