@@ -181,7 +181,7 @@ def _merging(job: Job) -> Iterator[Conflict]:
         yield (
             is_set and row is not algorithm_of(job),
             f'the job asks for {row.title}, but train.method is not "{name}"',
-            f"Set that method, or remove [{row.section}] and any aggregate.mode.",
+            f"Set {row.chosen_by}, or else remove [{row.section}] and any aggregate.mode.",
         )
     yield (
         settings.mode != "async" and settings.buffer,

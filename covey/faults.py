@@ -141,7 +141,10 @@ class Code(enum.IntEnum):
     UNSIGNED = 26, "the aggregator did not sign it. Check its token, and any gateway."
     NOT_AS_SIGNED = 27, "the rebuilt file is not the one that was signed"
 
-    INTERRUPTED = 110, "its readings or its records changed between two turns, so it left the round"
+    INTERRUPTED = (
+        110,
+        "the job, its readings or its records changed between two turns, so it left that round",
+    )
 
     # Its owner's rules.
     HOURS = 30, "by its owner's policy, it does not work at this hour (--hours)"

@@ -165,6 +165,8 @@ def agent(
     parse_requirement(require)
     settings.parse_tags(() if tags == ("none",) else tags)
     elsewhere = parse_url(broker) if broker else None
+    if site_access and not site_broker:
+        raise InputError("--site-ca and the flags like it are for --site-broker", "Give that too.")
     site = replace(parse_url(site_broker), access=site_access) if site_broker else None
     check_state_folder(state, AGENT_STATE)
     FolderLock(state)

@@ -65,7 +65,8 @@ def score(
             report.scored_on = f"the held-out windows of {len(sound)} of the training devices"
         report.notes += [_SET_THE_THRESHOLD] * task_of(job).has_threshold
     elif own and (tests := open_tests(test, job, own)):
-        tests = among_neighbours(job, tests, {name: [each] for name, each in tests.items()})
+        sharing = {each.name for each in devices if each.conditions.shares_readings}
+        tests = among_neighbours(job, tests, {k: [x] for k, x in tests.items() if k in sharing})
         pairs, names = [(own[name], windows) for name, windows in tests.items()], [*tests]
         report.metrics = evaluate_each(job, pairs)
         report.scored_on = "the test logs, each by its device's model"

@@ -33,6 +33,7 @@ class Introductions:
         self.links_changed = bool(self._edges or job.graph.links)
         self._gives, self._edges = algorithm_of(job).gives, job.graph.shares()
         self._made.clear()
+        self._warning: str | None = None
         self._barred: tuple[str, ...] | None = None
         self.on_round()
 
@@ -55,7 +56,7 @@ class Introductions:
         if before == (now := self._standing.get(address)):
             return
         self._made.pop(address, None)
-        self.links_changed |= bool(self._edges)
+        self.links_changed, self._warning = self.links_changed or bool(self._edges), None
         if Trait.PEERS in self._gives and (before or (now and not now[2])):
             self._made, self._barred = {}, None
             self._reviews.add_everyone()
@@ -108,6 +109,11 @@ class Introductions:
 
     @property
     def warning(self) -> str:
+        if self._warning is None:
+            self._warning = self._doubt()
+        return self._warning
+
+    def _doubt(self) -> str:
         """Names in the graph that are no device's are most often misspelt."""
         if not self._edges:
             return ""

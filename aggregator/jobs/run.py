@@ -228,6 +228,7 @@ class JobRun(JobHost):
         rounds.advance()
         if rounds.progress.round != merged:  # Screening may have left a device out, or let it in.
             self.introductions.on_round()
+        if rounds.progress.round:
             self.log.note("graph", self.introductions.warning)
         if self._profiling.settled:
             self._settle(self._profiling.settled)

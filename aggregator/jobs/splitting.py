@@ -180,7 +180,7 @@ class _Turns(Exchange):
             return "it is not the activations that the turn asks for"
         try:
             self._replies[member.address] = self._reply_to(member.address, payload)
-        except (GarbageError, msgspec.DecodeError) as error:
+        except (GarbageError, msgspec.DecodeError, RecursionError) as error:
             return str(error)
         except CoveyError as error:
             return error.cause

@@ -115,6 +115,8 @@ class Algorithm(TableRow, abc.ABC):
     """The keys that its device half reads, beyond those that every device is told."""
     keeps_answers = False
     """An answer holds until the device's data changes, so a round asks only those whose has."""
+    chosen_by = ""
+    """With a `section`: what a job file says to choose it."""
     talks = False
     """It has messages of its own, besides a round's instruction and its answer."""
 

@@ -48,6 +48,7 @@ class Gossip(FedAvg):
     """The aggregator's half is FedAvg's."""
 
     title, section, talks = "graph learning", "graph", True
+    chosen_by = "graph.edges and no train.method"
     gives = FedAvg.gives | Trait.NEIGHBOURS
     device_keys = "graph.mix", "graph.fleet", "graph.readings", "graph.wait"
     implied = {"train.devices_per_round": 10_000}
@@ -83,8 +84,8 @@ class Gossip(FedAvg):
         yield (
             graph.readings
             and not (task.reads_neighbours and data.target in data.channels and not data.group),
-            "graph.readings is for a forecast of one step, of a data.target that is a channel",
-            "Remove it, or remove [forecast] and data.group, and set data.target.",
+            "graph.readings is for a forecast of one series: a data.target that is a channel",
+            "Remove it. Or set data.target, remove data.group, and leave only steps in [forecast].",
         )
         yield (
             graph.readings and (job.augment != Augment() or job.model.is_imported),

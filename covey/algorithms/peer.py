@@ -30,6 +30,7 @@ class Peer(FedAvg):
     """With the uplink up, both halves are FedAvg's."""
 
     title, section, talks = "peer all-reduce", "peer", True
+    chosen_by = 'aggregate.mode = "peer" and no train.method'
     gives = FedAvg.gives | Trait.PEERS
     device_keys = (
         "optimiser.name",

@@ -90,6 +90,7 @@ class SplitLearning(FedAvg):
     """For the front, the aggregator's half is FedAvg's. For the back, it is `Back`."""
 
     title, section, talks = "split learning", "split", True
+    chosen_by = 'train.method = "split"'
     gives = FedAvg.gives | Trait.ACTIVATIONS
     device_keys = "compression.ratio", "split.bits", "split.pipeline"
     implied = {"aggregate.momentum": 0}
@@ -113,12 +114,16 @@ class SplitLearning(FedAvg):
             ("[personal]", job.personal.layers),
             ("[cohorts]", job.cohorts.tag),
             ("[upload]", job.upload.bytes),
-            ("train.warm_start, which a solved model implies,", job.train.warm_start),
             ("optimiser.proximal", job.optimiser.proximal),
             ("a band of quantiles", task_of(job).has_band),
         ):
             reason = f"{key} needs the whole model on a device, which split learning keeps from it"
             yield is_set, reason, 'Remove it, or set train.method = "local".'
+        yield (
+            job.train.warm_start,
+            "a model whose last layer is solved, as with train.warm_start, can't be split",
+            'Choose one that takes only steps, such as model.architecture = "cnn".',
+        )
         yield (
             not job.optimiser.batch_size,
             "with optimiser.batch_size = 0, nothing would bound what crosses the cut",

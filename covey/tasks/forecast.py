@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.data import Windows
-from covey.data.rows import ExampleSpec, Target
+from covey.data.rows import ExampleSpec
 from covey.graph import ops
 from covey.graph.tensor import BATCH, Tensor, apply, placeholder
 from covey.job import Job
@@ -27,6 +27,8 @@ from covey.tasks.task import Array, ModelParts, Prediction, Task, short
 
 _SAMPLED_WINDOWS = 2000
 _UNHEARD = 0.1
+_FARTHEST = 8.0
+"""In the target's spreads. A difference beyond it is a broken sensor's, and counts as none."""
 
 
 def last_values(windows: Array, data: Data) -> Array:
@@ -38,7 +40,7 @@ class Forecast(Regress):
 
     gives = Trait.VALUES
     section = used_section = "forecast"
-    reads_rows = reads_neighbours = True
+    reads_rows = True
     architecture = "autoregressive"
     predicts_channels = True
     baseline_name, lead = "repeating the last value", 0.0
@@ -50,13 +52,10 @@ class Forecast(Regress):
             return {"model.architecture": "spatial"}
         return {"model.architecture": "seasonal"} if stated else {}
 
-    def __init__(self, *, timed: bool = False) -> None:
-        self._timed = timed
-
     def configured(self, job: Job) -> Task:
-        if job.forecast != ForecastSettings():
-            return ForecastSteps(job)
-        return Forecast(timed=True) if job.graph.readings else self
+        if job.graph.readings and job.forecast == ForecastSettings(steps=job.forecast.steps):
+            return ForecastAmongNeighbours(job.forecast.steps)
+        return self if job.forecast == ForecastSettings() else ForecastSteps(job)
 
     def conflicts(self, job: Job) -> Iterator[Conflict]:
         yield (
@@ -66,8 +65,7 @@ class Forecast(Regress):
         )
 
     def example_spec(self, data: Data) -> ExampleSpec:
-        target: Target = "none" if data.can_persist else "number"
-        return ExampleSpec(data, target, horizon=data.horizon, calendar=self._timed)
+        return ExampleSpec(data, "none" if data.can_persist else "number", horizon=data.horizon)
 
     def numeric_targets(self, data: Data) -> list[str | None]:
         return [None] * (1 if data.target else len(data.channels))
@@ -89,17 +87,6 @@ class Forecast(Regress):
 
     def architecture_for(self, data: Data) -> str:
         return self.architecture if data.can_persist else Regress.architecture
-
-    def _reads(self, model: ModelParts) -> tuple[list[Tensor], Tensor]:
-        data = model.job.data
-        if not model.job.graph.readings:
-            return super()._reads(model)
-        gaps = placeholder(NEIGHBOURS, [BATCH, data.window, NEIGHBOUR_CHANNELS])
-        scale = model.units.scale[data.channels.index(data.target or "")]
-        # Some windows train with no neighbour, so that the model can do without them.
-        ones = ops.zeros([BATCH, 1, 1]) + 1
-        heard = ops.elementwise("Sign", apply("Dropout", [ones], ones.shape, ratio=_UNHEARD))
-        return [gaps], ops.concat([model.normalised, gaps * (heard * (1 / scale))], 2)
 
     def _baseline_graph(self, model: ModelParts) -> Tensor:
         data = model.job.data
@@ -123,3 +110,37 @@ class Forecast(Regress):
     def predictions(self, model: Predictor, data: Data, outputs: Array) -> list[Prediction]:
         names = ["prediction"] if data.target else [f"prediction.{c}" for c in data.channels]
         return [dict(zip(names, map(short, row), strict=True)) for row in outputs]
+
+
+class ForecastAmongNeighbours(Forecast):
+    """It also reads its neighbours. They all measure one thing, so every step is in fleet units."""
+
+    reads_neighbours = True
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def example_spec(self, data: Data) -> ExampleSpec:
+        last = data.horizon + self._steps - 1
+        return ExampleSpec(data, "none", horizon=last, steps=self._steps, calendar=True)
+
+    def numeric_targets(self, data: Data) -> list[str | None]:
+        return [None] * self._steps
+
+    def _reads(self, model: ModelParts) -> tuple[list[Tensor], Tensor]:
+        data = model.job.data
+        gaps = placeholder(NEIGHBOURS, [BATCH, data.window, NEIGHBOUR_CHANNELS])
+        at = data.channels.index(data.target or "")
+        farthest = _FARTHEST * model.profile.scale[at]
+        sound = ops.cast(ops.elementwise("Less", ops.elementwise("Abs", gaps), farthest))
+        near = gaps * sound / model.units.scale[at]
+        # Some windows train with no neighbour, so that the model can do without them.
+        ones = ops.zeros([BATCH, 1, 1]) + 1
+        heard = ops.elementwise("Sign", apply("Dropout", [ones], ones.shape, ratio=_UNHEARD))
+        return [gaps], ops.concat([model.normalised, near * heard], 2)
+
+    def baseline(self, windows: Array, data: Data, profile: Profile) -> Array:
+        return np.tile(last_values(windows, data), self._steps)
+
+    def _channels(self, data: Data, errors: Array) -> int:
+        return 1

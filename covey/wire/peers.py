@@ -17,6 +17,7 @@ from covey.wire.fields import Key, Number, Record, Short
 
 DIRECT, BEACON = b"\x04", b"\x05"
 MOST_NEIGHBOURS = MOST_PEERS = 64
+SETTLED_KEPT = 8
 PIECE_BYTES = 32 * 1024
 _ADDRESS_BYTES = 12
 Payload = Annotated[bytes, Meta(max_length=2 * PIECE_BYTES)]
@@ -111,6 +112,8 @@ class SiteState(Record, frozen=True):
     """Of those weights, followed by its own."""
     outage: Short = b""
     """Names this run of rounds, so that the aggregator merges none of it twice."""
+    restart: Number = 0
+    """That of the round that it started from."""
 
 
 class Beacon(Record, frozen=True):
@@ -125,6 +128,8 @@ class Beacon(Record, frozen=True):
     attempt: Short = b""
     members: Annotated[tuple[str, ...], Meta(max_length=MOST_PEERS)] = ()
     """From the leader: the round that is under way, and who is in it."""
+    settled: Annotated[tuple[tuple[Short, Number], ...], Meta(max_length=SETTLED_KEPT)] = ()
+    """The last few outages whose progress it has handed over, each with its rounds."""
 
 
 Direct = Superstep | Readings | SitePiece | Missing

@@ -226,9 +226,14 @@ class _Examination:
                 ) from None
 
     def requirement(self) -> Iterator[Finding]:
+        from covey.algorithms import algorithm_of
+        from covey.job.traits import Trait
         from covey.stages.mask import unmet_by
         from edge_agent.settings import standing_requirement
 
+        if self._job and Trait.ACTIVATIONS in algorithm_of(self._job).gives:
+            detail = "the job is split, so the agent trains only if it is given --allow-upload"
+            yield Finding("requirement", "warning", detail, "docs/split.md says what that sends.")
         if self._job and (least := standing_requirement(self._flags.state, None)):
             if unmet := unmet_by(self._job, least):
                 raise CoveyError(

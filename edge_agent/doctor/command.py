@@ -43,7 +43,7 @@ def doctor(
 ) -> None:
     """Check that this device can take part, and say what to fix.
 
-    Its flags are as for `covey agent`. It enrols nothing and changes nothing, so it is safe before
+    Its flags are also `covey agent`'s. It enrols nothing and changes nothing, so it is safe before
     the first start and beside a running agent. It exits with 1 if a check fails.
 
     \b

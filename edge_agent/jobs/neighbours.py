@@ -61,6 +61,11 @@ class NeighbourTalk:
             self._records.delete(_PAST + address)
         self.live = self._weighed(self._live)
 
+    def forget_readings(self) -> None:
+        if self._past or self._live:
+            self._past, self._live, self.live = {}, {}, ()
+            self._records.delete_all(_PAST)
+
     def on_superstep(self, round: Train, offset: bytes, job: Job) -> None:
         for each in self._directory.contacts.neighbours:
             since = (

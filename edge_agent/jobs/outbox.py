@@ -38,6 +38,12 @@ class Outbox:
     def answer(self) -> Answer | None:
         return self._held.answer
 
+    @property
+    def kind(self) -> str:
+        """Of the findings that it holds."""
+        unsettled = self._records.get("unsettled", tuple[str, bytes])
+        return unsettled[0] if unsettled and isinstance(self.answer, Findings) else ""
+
     def put(self, answer: Answer | None) -> None:
         if isinstance(self._held.answer, Shares):  # They are pieces of masks' secrets.
             self._records.make_final()

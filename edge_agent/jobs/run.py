@@ -19,6 +19,7 @@ from covey.job import Job
 from covey.live_score import Predicted
 from covey.memo import Memo
 from covey.privacy.strictness import stricter_keys
+from covey.queries import QUERIES
 from covey.queries.kind import QueryAnswer
 from covey.stages import DeviceStages
 from covey.state.records import Records
@@ -66,6 +67,10 @@ from edge_agent.jobs.work import (
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import DeviceTrust
 
+_TURN, _SCORE = "turn", "score"
+_UPLOADS = {_TURN, _SCORE, *(name for name, each in QUERIES.items() if each.sends_readings)}
+"""The kinds of answer that need the owner's consent for as long as they wait to be sent."""
+
 
 class DeviceJobRun:
     """Owns the job's settings, revisions and weights, the residual, the outbox and the release."""
@@ -104,6 +109,8 @@ class DeviceJobRun:
         )
         if (self.refused or self._stages.unmet(models.job)) and self.outbox.answer:
             self.outbox.put(None)  # It is from before the owner required masks, or refused the job.
+        if self.answer and not identity.may_upload and self.outbox.kind in _UPLOADS:
+            self.outbox.settle(Receipt(self.answer.id, Verdict.REJECTED), models.revisions.codec)
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
         self._keep, self._site_rounds = b"", 0
@@ -254,7 +261,8 @@ class DeviceJobRun:
             case FromSite():
                 self.talk.on_site_link(event.event, now)
             case Received():
-                if self.models.job and self.talk.neighbours.hear(event, self.models.job):
+                job = None if self.refused else self.models.job
+                if job and self.talk.neighbours.hear(event, job):
                     self._readiness.survey_again(forget=False)
             case TargetSeries():
                 if self.models.job and not self.refused:
@@ -453,5 +461,5 @@ def _kind(instruction: DataInstruction) -> str:
     if isinstance(instruction, Query):
         return instruction.kind
     if isinstance(instruction, Score):
-        return "score"
-    return "turn" if isinstance(instruction, TrainTurn) else "train"
+        return _SCORE
+    return _TURN if isinstance(instruction, TrainTurn) else "train"

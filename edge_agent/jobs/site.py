@@ -19,7 +19,7 @@ import numpy as np
 
 from covey.algorithms.algorithm import Change
 from covey.algorithms.peer import AllReduce, Shard
-from covey.codec import LARGEST_CHANGE, from_bytes, to_bytes, weights_id
+from covey.codec import LARGEST_CHANGE, Vector, from_bytes, to_bytes, weights_id
 from covey.errors import GarbageError
 from covey.events import Notice, Received, ToSite
 from covey.job import Job
@@ -63,8 +63,18 @@ class _Copying:
     pieces: dict[int, bytes] = field(default_factory=dict)
 
 
-def _rank(state: SiteState) -> tuple[int, int, bytes, bytes]:
-    return state.rounds, state.after, state.id, state.outage
+def _rank(state: SiteState) -> tuple[object, ...]:
+    """Progress is never given up for none, unless training has been reset since."""
+    return state.restart, state.rounds > 0, state.after, state.rounds, state.id, state.outage
+
+
+def _is_sound(vector: Vector) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool((np.abs(np.diff(vector.reshape(2, -1), axis=0)) < LARGEST_CHANGE).all())
+
+
+def _is_among(state: SiteState, settled: Iterable[tuple[bytes, int]]) -> bool:
+    return any(state.outage == outage and 0 < state.rounds <= rounds for outage, rounds in settled)
 
 
 class SiteRounds:
@@ -86,7 +96,8 @@ class SiteRounds:
         self._change: tuple[SiteState, Change] | None = None
         self._due_since = self._beat_at = math.inf
         self._replied_at = self._rest_until = -math.inf
-        self.wake_at = 0.0
+        self.wake_at, self.is_outdated = 0.0, False
+        """The latter once a peer shows that this device's progress has been settled, or reset."""
         self.effects: list[ToSite | Notice] = []
 
     # Hearing.
@@ -106,13 +117,16 @@ class SiteRounds:
         state = self._progress.state
         if beacon.revision != self._progress.revision_id:
             return
-        self._peers[sender] = now, beacon
+        was_reset = state.rounds > 0 and state.restart < beacon.state.restart
+        self.is_outdated |= was_reset or _is_among(state, beacon.settled)
+        outdated = _is_among(beacon.state, self._progress.settled)
+        self._peers |= {} if outdated else {sender: (now, beacon)}
         if (attempt := self._attempt) and beacon.attempt == attempt.id and sender in attempt.shown:
             attempt.shown[sender] = now
-        if beacon.due and beacon.state.rounds >= state.rounds:
+        if beacon.due and not outdated and _rank(beacon.state) >= _rank(state):
             self._progress.hurry(now)
         idle = self._due_since == math.inf and now >= self._replied_at + BEAT_SECONDS
-        if idle and _rank(beacon.state) < _rank(state):
+        if idle and (outdated or _rank(beacon.state) < _rank(state)):
             self._replied_at = now
             self._announce()
 
@@ -128,7 +142,7 @@ class SiteRounds:
 
     def _send_again(self, to: str, asked: Missing) -> None:
         sent, content = self._sent.get(asked.of, {}), to_bytes(self._progress.vector)
-        for part, index in asked.pieces:
+        for part, index in dict.fromkeys(asked.pieces):
             if part is PieceKind.STATE and asked.of == self._progress.state.id:
                 payload = content[index * PIECE_BYTES : (index + 1) * PIECE_BYTES]
                 self._send(to, SitePiece(asked.job, asked.of, part, index, payload))
@@ -162,6 +176,7 @@ class SiteRounds:
             self._due_since < math.inf,
             attempt.id if attempt else b"",
             attempt.members if attempt and attempt.members[0] == self._me else (),
+            progress.settled,
         )
         self.effects.append(ToSite(directory.announce(beacon)))
 
@@ -227,11 +242,7 @@ class SiteRounds:
             return
         content = b"".join(piece for _, piece in sorted(self._copying.pieces.items()))
         sound = len(content) == self._progress.vector.nbytes
-        if (
-            sound
-            and weights_id(vector := from_bytes(content)) == state.id
-            and np.isfinite(vector).all()
-        ):
+        if sound and weights_id(vector := from_bytes(content)) == state.id and _is_sound(vector):
             self._progress.adopt(state, vector)
             self._copying = None
         else:

@@ -4,13 +4,14 @@ import math
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from covey.codec import Vector, from_bytes, to_bytes, weights_id
 from covey.job import Job
 from covey.state.records import Records
 from covey.wire.answers import SiteUpdate
 from covey.wire.instructions import Train
-from covey.wire.peers import SiteState
+from covey.wire.peers import SETTLED_KEPT, SiteState
 from edge_agent.jobs.models import ModelStore
 
 _ANSWER_SECONDS = 30.0
@@ -20,6 +21,7 @@ class _Stored(msgspec.Struct):
     last: Train | None = None
     """The aggregator's newest round that the device was told of."""
     state: SiteState = SiteState()
+    settled: tuple[tuple[bytes, int], ...] = ()
     due_at: float = 0.0
     loss: float = 0.0
     """The device's own, in the site's last round."""
@@ -61,8 +63,8 @@ class SiteProgress:
 
     def on_round(self, round: Train) -> None:
         """Training that an operator has reset must not come back by way of a site."""
-        last, self._stored.last = self._stored.last, round
-        if last and last.restart != round.restart:
+        self._stored.last = round
+        if self.state.restart != round.restart:
             self.clear()
         self._records.put("site", self._stored)
 
@@ -78,7 +80,8 @@ class SiteProgress:
                 self.revision = revision
                 if not self.state.rounds:
                     self.vector = np.tile(models.weights(weights), 2)
-                    self.state = SiteState(0, last.round if last else 0, weights_id(self.vector))
+                    after, restart = (last.round, last.restart) if last else (0, 0)
+                    self.state = SiteState(0, after, weights_id(self.vector), b"", restart)
                 return True
         return False
 
@@ -93,10 +96,8 @@ class SiteProgress:
     def step(self, mean: Vector, attempt: bytes, due_at: float) -> None:
         vector, state = self.vector + np.pad(mean, (len(mean), 0)), self.state
         self._stored.due_at = due_at
-        self.adopt(
-            SiteState(state.rounds + 1, state.after, weights_id(vector), state.outage or attempt),
-            vector,
-        )
+        outage, rounds = state.outage or attempt, state.rounds + 1
+        self.adopt(replace(state, rounds=rounds, id=weights_id(vector), outage=outage), vector)
 
     def adopt(self, state: SiteState, vector: Vector) -> None:
         self.state, self.vector = state, vector
@@ -109,9 +110,19 @@ class SiteProgress:
         sent = isinstance(update, SiteUpdate) and (update.outage, update.rounds)
         return sent == (self.state.outage, self.state.rounds)
 
+    @property
+    def settled(self) -> tuple[tuple[bytes, int], ...]:
+        return self._stored.settled
+
+    def settle(self) -> None:
+        """A device that has slept through this outage must not bring it into the next."""
+        known = *self.settled, (self.state.outage, self.state.rounds)
+        self._stored.settled = known[-SETTLED_KEPT:]
+        self.clear()
+
     def clear(self) -> None:
         self.state, self.vector = SiteState(), from_bytes(b"")
-        self._stored = _Stored(self._stored.last)
+        self._stored = _Stored(self._stored.last, settled=self.settled)
         self._records.put("site", self._stored)
         self._records.delete("site weights")
 

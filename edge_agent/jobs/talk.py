@@ -74,15 +74,11 @@ class Talk:
             self._leave_site("its uplink is back")
         self._uplink.on_order(has_work=order.instruction is not None)
         answer, receipt = self._outbox.answer, order.receipt
-        settled = (
-            answer
-            and receipt
-            and receipt.id == answer.id
-            and receipt.verdict is not Verdict.RETURNED
-        )
-        if settled and self.progress.is_all_in(answer):
-            self.progress.clear()
-            self._effects.append(Notice("the aggregator has what the site learned by itself"))
+        verdict = receipt.verdict if answer and receipt and receipt.id == answer.id else None
+        if verdict in (Verdict.ACCEPTED, Verdict.REJECTED) and self.progress.is_all_in(answer):
+            self.progress.settle()
+            how = "took" if verdict is Verdict.ACCEPTED else "has had, or refuses,"
+            self._effects.append(Notice(f"the aggregator {how} what the site learned by itself"))
 
     def _leave_site(self, why: str) -> None:
         self._effects += [*(self.site.effects if self.site else ()), Notice(why)]
@@ -111,6 +107,11 @@ class Talk:
         return True
 
     def advance(self, job: Job | None, live: Release, now: float, *, fit: bool) -> None:
+        if not (job and job.graph.readings):
+            self.neighbours.forget_readings()
+        if self.site and self.site.is_outdated:
+            self._leave_site("what it has of its site's progress is from an earlier outage")
+            self.progress.settle()
         if not (job and self.has_peers and self.directory.contacts.certificate):
             self.site, self.wake_at = None, math.inf
             return

@@ -186,12 +186,9 @@ class Run:
     def _join(self, name: str, index: int, generation: int) -> SimulatedDevice:
         conditions: Conditions = self._conditions[index]
         device = SimulatedDevice(self.env, name, index, conditions)
-        secret, splits = self.world.secret(name), Trait.ACTIVATIONS in algorithm_of(self.job).gives
-        willing = splits or bool(self.job.upload.bytes)
+        secret, shares = self.world.secret(name), conditions.shares_readings
         device.start(
-            Identity(
-                name, secret, self.token, conditions.tags, may_upload=willing, shares_readings=True
-            )
+            Identity(name, secret, self.token, conditions.tags, True, shares_readings=shares)
         )
         if conditions.churn:
             life = self.world.chance.expovariate(-math.log1p(-conditions.churn) / DAY)

@@ -58,6 +58,7 @@ class Conditions(Section, frozen=True, kw_only=True):
     hours_per_day: Annotated[float, Meta(ge=0.1, le=24)] = 24
     outage_after: Annotated[int, Meta(ge=1)] = 1
     outage_hours: Annotated[float, Meta(ge=0, le=10_000)] = 0.0
+    shares_readings: bool = True
     dropout: Share = 0.0
     churn: Share = 0.0
     drift: Annotated[float, Meta(ge=0, le=1e6)] = 0.0

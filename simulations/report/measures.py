@@ -112,7 +112,9 @@ def confusion_of(pairs: Sequence[tuple[Predictor, Windows]]) -> Confusion | None
 def held_out_of(run: Run, devices: Sequence[SimulatedDevice]) -> dict[str, Windows]:
     """Truly labelled, and with any neighbours' readings."""
     sharing = filter(_has_data, run.devices if run.job.graph.readings else ())
-    datasets = {each.name: each.dataset(honest=True) for each in sharing}
+    datasets = {
+        each.name: each.dataset(honest=True) for each in sharing if each.conditions.shares_readings
+    }
     shared = {name: (each.train, each.held_out) for name, each in datasets.items()}
     return among_neighbours(
         run.job, {x.name: x.dataset(honest=True).held_out for x in devices}, shared

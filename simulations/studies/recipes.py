@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from aggregator.jobs.rounds import buffer_size
+from covey.algorithms import algorithm_of
 from covey.job import Job
 from covey.job_file import implied_defaults, parse_job
 
@@ -18,6 +19,9 @@ _PACING = "min_devices", "interval", "quorum"
 def _table(job: Job, *dropped: str) -> dict[str, Any]:
     """The job as a table, without some keys of `[aggregate]` and what only they implied."""
     table = msgspec.to_builtins(job)
+    if (algorithm := algorithm_of(job)).talks:  # The other approaches take plain local steps.
+        table.pop(algorithm.section, None)
+        table["train"]["method"], table["aggregate"] = "local", {}
     merging = table.setdefault("aggregate", {})
     for key in dropped:
         implied = implied_defaults().get((f"aggregate.{key}", merging.pop(key, "")), {})
@@ -51,7 +55,7 @@ def for_fleet_of(job: Job, devices: int) -> Job:
 
 def federated(job: Job, mode: str, devices: int) -> Job:
     job = for_fleet_of(job, devices)
-    if mode == job.aggregate.mode:
+    if (mode == "async") == (job.aggregate.mode == "async"):
         return job
     table, settings = _table(job, "mode", "buffer"), [f"aggregate.mode={mode}", "train.quorum=1"]
     # An async round merges only a buffer of updates, so it takes more rounds to merge as many.

@@ -1,5 +1,7 @@
 """Devices that keep their own models, and hear their neighbours."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -7,13 +9,17 @@ from support.fleet import Fleet
 from support.roads import road_job, write_road
 
 from aggregator.controls import Revoke, Rollback
+from aggregator.monitoring.lineage import read_model
 from covey.algorithms.gossip import own_model
 from covey.codec import from_bytes
+from covey.data.neighbours import TargetSeries
 from covey.errors import InputError
-from covey.events import Received
+from covey.evaluation import describe, job_of
+from covey.events import Received, Tick
 from covey.predictor import PERSONAL, Predictor, metadata_of
-from covey.wire.peers import sender_of
+from covey.wire.peers import Readings, sender_of
 from covey.wire.topics import parse
+from edge_agent.jobs.work import ForJob
 
 READINGS = "graph.readings=true"
 
@@ -92,6 +98,51 @@ def test_neighbours_readings_are_used_only_where_their_owners_share_them(road):
     assert held == {"s1": [f"job/0/neighbour/{upstream.address('s0')}"]}
 
 
+@pytest.mark.parametrize(("name", "sent"), [("s1", 2), ("s2", 0)])
+def test_live_readings_leave_only_with_the_owners_consent(road, name, sent):
+    fleet = fleet_of(road, READINGS, "train.rounds=1", sharing=["s1"]).finish()
+    fleet.world.wire.clear()
+
+    fleet.devices[name].feed(ForJob(0, TargetSeries(np.array([1.8e9]), np.float32([50]))))
+
+    assert len(talk(fleet)) == sent
+
+
+def test_a_neighbours_absurd_readings_do_not_keep_the_fleet_from_a_release(road):
+    fleet = fleet_of(road, READINGS)
+    fleet.until(lambda: fleet.round == 2)
+    neighbours = fleet.devices["s0"].core.run.talk.neighbours
+    absurd = TargetSeries(neighbours.own.times, neighbours.own.values + np.float32(9e14))
+    neighbours._send(fleet.address("s1"), Readings(0, absurd.pack(), live=False))
+    fleet.devices["s0"].feed(Tick())
+
+    assert fleet.finish().core.run.releases.live.metrics["loss"] < 1
+
+
+def test_several_steps_are_forecast_at_once_by_a_file_that_reads_as_any_other(road):
+    fleet = fleet_of(road, READINGS, "forecast.steps=3", "data.horizon=1").finish()
+    model = Predictor(read_model(fleet.aggregator.records))
+
+    [made] = describe(model, job_of(model), np.full((1, 4, 1), 50, np.float32))
+    assert made["prediction"] == pytest.approx([50] * 3, abs=1)
+
+
+@pytest.mark.parametrize("how", ["its owner refuses the job", "the job reads no neighbour"])
+def test_readings_that_have_no_more_use_are_deleted(road, how):
+    fleet = fleet_of(road, READINGS, "train.rounds=2").finish()
+    host, job = fleet.devices["s1"], fleet.core.run.settings.job
+    assert host.store.names("job/0/neighbour/")
+
+    if "owner" in how:
+        host.identity = dataclasses.replace(host.identity, refused_jobs={job.name})
+        host.start()
+    else:
+        fleet.apply(replace(job, graph=replace(job.graph, readings=False)))
+    fleet.wait(60)
+
+    assert not host.store.names("job/0/neighbour/")
+
+
 def test_past_readings_are_sent_once(road):
     fleet = fleet_of(road, READINGS, "compression.update_bytes=64").finish()
 
@@ -130,6 +181,9 @@ def test_a_name_in_the_graph_that_is_no_devices_is_an_alert(road):
     text = fleet.alerts()["job_not_applied"].text
     assert "no device's: S3" in text and "no edge: s3" in text
 
+    fleet.apply(road_job())
+    assert "job_not_applied" not in fleet.alerts()
+
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
@@ -139,8 +193,8 @@ def test_a_name_in_the_graph_that_is_no_devices_is_an_alert(road):
         (["train.method=local"], "asks for graph learning"),
         (["link.budget_mb=50"], "limit what its neighbours send"),
         (["graph.links=[]", "graph.mix=0.3"], "no edges"),
-        ([READINGS, "forecast.steps=2"], "one step"),
-        ([READINGS, "model.task=regress"], "one step"),
+        ([READINGS, "forecast.calendar=true"], "one series"),
+        ([READINGS, "model.task=regress"], "one series"),
         (["model.task=anomaly"], "known answers"),
         ([f"graph.links={[['hub', f's{x}', 1] for x in range(65)]}"], "65 neighbours"),
     ],

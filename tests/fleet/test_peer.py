@@ -9,7 +9,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.controls import Revoke, Rollback
-from covey.errors import InputError
+from covey.errors import GarbageError, InputError
 from covey.events import Disconnected, FromSite, Received, Tick
 from covey.predictor import PERSONAL, metadata_of
 from covey.wire.answers import SiteUpdate
@@ -229,20 +229,48 @@ def test_only_a_device_with_a_certificate_that_still_holds_is_a_peer(pump_logs):
     fleet.control(Revoke("pump-2"))
     fleet.wait(3)
     fleet.cut_off(*fleet.devices)
-    fleet.until(lambda: fleet.site_wire)
-    shown = next(x for x in fleet.site_wire if x.payload[:1] == BEACON)
-    real, stranger = read_beacon(fleet.world.scheme, shown.payload), Signer(b"s" * 32)
-    own = Certificate(stranger.public, stranger.exchange_key, real.certificate.signature)
-    for certificate in (own, real.certificate):
-        ahead = replace(real, certificate=certificate, state=replace(real.state, rounds=2))
-        forged = Received(shown.topic, sign_beacon(stranger, ahead))
-        fleet.devices["pump-0"].feed(FromSite(forged))
     site_reaches(fleet, 3)
 
-    said = " ".join(fleet.devices["pump-0"].notices)
-    assert said.count("among 2 device(s)") == 3
-    to_revoked = [x for x in fleet.site_wire if parse(x.topic)[0] == fleet.address("pump-2")]
-    assert not to_revoked
+    assert " ".join(fleet.devices["pump-0"].notices).count("among 2 device(s)") == 3
+    assert not [x for x in fleet.site_wire if parse(x.topic)[0] == fleet.address("pump-2")]
+
+    key = Signer(fleet.devices["pump-1"].identity.secret).public
+    shown = next(x for x in fleet.site_wire if x.payload[:1] == BEACON and key in x.payload)
+    real, stranger = read_beacon(fleet.world.scheme, shown.payload), Signer(b"s" * 32)
+    admit = fleet.devices["pump-0"].core.run.talk.directory.admit
+    assert admit(Received(shown.topic, shown.payload))[1] == real
+    own = Certificate(stranger.public, stranger.exchange_key, real.certificate.signature)
+    for certificate in (own, real.certificate):
+        forged = sign_beacon(stranger, replace(real, certificate=certificate))
+        with pytest.raises(GarbageError, match="wrong signature"):
+            admit(Received(shown.topic, forged))
+
+
+@pytest.mark.parametrize("wakes_after", [0, 3], ids=["before the next outage", "during it"])
+@pytest.mark.parametrize("reset", [False, True], ids=["merged", "reset"])
+def test_a_device_that_slept_through_an_outage_joins_the_next_afresh(pump_logs, wakes_after, reset):
+    settings = "peer.rounds=6", "train.min_devices=2", "release.every=1", "train.interval=5"
+    fleet = fleet_of(pump_logs, *EXACT, *settings, "link.heartbeat=60", rounds=6)
+    cut_off_after(fleet, 2)
+    site_reaches(fleet, 6)
+    old, sleeper = progress(fleet).state.outage, fleet.devices["pump-2"]
+    sleeper.feed = lambda event: None
+    if reset:
+        fleet.control(Rollback(1, True))
+    reconnect(fleet, "pump-0", "pump-1")
+    fleet.finish().wait(30)
+    fleet.cut_off(*fleet.devices)
+    site_reaches(fleet, wakes_after, "pump-0", "pump-1")
+    del sleeper.feed
+    sleeper.start()
+
+    fleet.until(
+        lambda: (
+            {progress(fleet, x).state.rounds for x in fleet.devices} == {6}
+            and progress(fleet, "pump-2").state.outage != old
+        )
+    )
+    assert len({progress(fleet, each).state for each in fleet.devices}) == 1
 
 
 def test_training_that_an_operator_has_reset_does_not_come_back(pump_logs):

@@ -73,7 +73,7 @@ def test_a_site_learns_on_with_the_aggregator_stopped_and_a_peer_killed(processe
     for name in ("aggregator", "pump-2"):
         processes.start(name)
     for name in PUMPS:
-        processes.says(name, "the aggregator has what the site learned by itself")
+        processes.says(name, "what the site learned by itself")
     processes.until(lambda: processes.status.done and processes.status.release > 1)
     merged = re.findall(r"learned by itself, up to its round (\d+)", processes.log("aggregator"))
     assert merged.count("40") == 1 and merged == sorted(merged, key=int)

@@ -1,5 +1,8 @@
 """Split learning, with whole-model training as the oracle."""
 
+import dataclasses
+
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -170,6 +173,18 @@ def test_no_activation_leaves_a_device_without_its_owners_consent(pump_logs):
     assert fleet.serving()["shy"] == 1
 
 
+def test_activations_that_wait_are_dropped_once_the_owner_withdraws_consent(pump_logs):
+    fleet = fleet_of(pump_logs, SPLIT, "split.pipeline=1", devices=1, architecture="mlp")
+    host = fleet.devices["pump-0"]
+    fleet.world.lose = lambda address, said: isinstance(getattr(said, "answer", 0), Findings)
+    fleet.until(lambda: isinstance(host.core.run.answer, Findings))
+    host.identity, fleet.world.wire = dataclasses.replace(host.identity, may_upload=False), []
+    host.start()
+    fleet.wait(60)
+
+    assert fleet.sent(Report) and not any(each.answer for each in fleet.sent(Report))
+
+
 @pytest.mark.parametrize("who", ["aggregator", "pump-0"])
 def test_a_restart_between_any_two_messages_changes_no_weight(pump_logs, who):
     settings = SPLIT, "split.pipeline=4", "optimiser.name=adam"
@@ -198,11 +213,10 @@ def test_a_restart_between_any_two_messages_changes_no_weight(pump_logs, who):
         lambda sent, width: replace(sent, blocks=[pack_matrix(np.ones((256, width - 1), "f4"), 5)]),
         lambda sent, width: replace(sent, blocks=[b"\0\0\1\0junk"]),
         lambda sent, width: replace(sent, batch_size=1),
+        lambda sent, width: [*msgspec.structs.astuple(sent), msgspec.Raw(b"\x91" * 5000 + b"\0")],
     ],
 )
 def test_spoiled_activations_are_rejected_and_the_others_go_on(pump_logs, spoil):
-    import msgspec
-
     fleet = fleet_of(pump_logs, SPLIT, rounds=1)
     worker = fleet.devices["pump-0"].worker
     fit = worker._fit
