@@ -41,7 +41,10 @@ class OwnModel(msgspec.Struct, frozen=True, array_like=True):
 
 
 def own_model(memory: bytes) -> OwnModel | None:
-    return msgspec.msgpack.decode(memory, type=OwnModel) if memory else None
+    """None if it has none, or that is damaged. It then starts again from the fleet's."""
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.msgpack.decode(memory, type=OwnModel)
+    return None
 
 
 class Gossip(FedAvg):

@@ -28,7 +28,10 @@ class Directory:
     def __init__(self, job: int, records: Records, signer: Signer, trust: DeviceTrust) -> None:
         self.job, self.address = job, address_of(signer.public)
         self._records, self._signer, self._trust = records, signer, trust
-        self._read(records.get_bytes("contacts"))
+        try:
+            self._read(records.get_bytes("contacts"))
+        except GarbageError:  # The aggregator will see that it has none, and send them again.
+            self._read(None)
 
     def take(self, content: bytes) -> None:
         self._read(content)

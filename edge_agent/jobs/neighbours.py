@@ -29,10 +29,10 @@ class NeighbourTalk:
         self._directory, self._records, self._shares = directory, records, shares
         self._steps: dict[str, list[Superstep]] = {}
         """The last two of each: a neighbour may finish a superstep before this device starts it."""
-        self._past = {
-            key.removeprefix(_PAST): TargetSeries.unpack(records.need_bytes(key))
-            for key in records.names(_PAST)
-        }
+        self._past: dict[str, TargetSeries] = {}
+        for key in records.names(_PAST):
+            with contextlib.suppress(GarbageError):  # The neighbour will send them again.
+                self._past[key.removeprefix(_PAST)] = TargetSeries.unpack(records.need_bytes(key))
         self._live: dict[str, TargetSeries] = {}
         self.own = TargetSeries()
         self.effects: list[Publish] = []

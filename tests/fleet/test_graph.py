@@ -143,6 +143,19 @@ def test_readings_that_have_no_more_use_are_deleted(road, how):
     assert not host.store.names("job/0/neighbour/")
 
 
+def test_a_device_whose_records_of_the_graph_are_zeroed_gets_them_again(road):
+    fleet = fleet_of(road, READINGS)
+    fleet.until(lambda: fleet.round == 3)
+    host = fleet.devices["s1"]
+    keys = "job/0/contacts", *host.store.names("job/0/neighbour/")
+    before = {key: host.store.rows[key] for key in keys}
+    host.store.rows |= {key: bytes(100) for key in (*keys, "job/0/memory/train")}
+    host.start()
+    fleet.finish()
+
+    assert {key: host.store.rows[key] for key in keys} == before and len(own(fleet, "s1"))
+
+
 def test_past_readings_are_sent_once(road):
     fleet = fleet_of(road, READINGS, "compression.update_bytes=64").finish()
 
