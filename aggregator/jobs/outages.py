@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from covey.codec import Codec, from_bytes, to_bytes
 from covey.state.records import Records
-from covey.wire.answers import Answer, SiteUpdate
+from covey.wire.answers import SiteUpdate
 
 _MERGED, _ORDER = "outage/", "outages"
 _KEPT_BYTES, _LEAST_KEPT = 256 << 20, 16
@@ -42,10 +42,9 @@ class Outages:
         rest = codec.decode(update.payload) - from_bytes(merged.progress)
         return replace(update, payload=to_bytes(rest))
 
-    def on_merged(self, answers: Iterable[Answer], codec: Codec) -> list[SiteUpdate]:
-        """In the commit that closes their round. Returns the furthest update of each outage."""
-        sent = sorted((x for x in answers if isinstance(x, SiteUpdate)), key=lambda x: x.rounds)
-        furthest = {each.outage: each for each in sent}
+    def on_merged(self, updates: Iterable[SiteUpdate], codec: Codec) -> list[int]:
+        """In the commit that closes their round. Returns how far each outage is now merged."""
+        furthest = {each.outage: each for each in sorted(updates, key=lambda x: x.rounds)}
         for outage, update in furthest.items():
             assert isinstance(update.payload, bytes)
             progress, before = codec.decode(update.payload), self._merged(outage)
@@ -57,4 +56,4 @@ class Outages:
             for outage in order[kept:]:
                 self._records.put(_MERGED + outage.hex(), _Merged(0))
             self._records.put(_ORDER, order[:kept])
-        return [*furthest.values()]
+        return [each.rounds for each in furthest.values()]

@@ -37,6 +37,7 @@ from covey.revision import ID_BYTES, RevisionStore
 from covey.stages.allowance import Outlook
 from covey.stages.stage import NoMoreRoundsError
 from covey.state.records import Records
+from covey.wire.answers import SiteUpdate
 from covey.wire.cost import Allowance
 from covey.wire.instructions import Query, Train
 from covey.wire.messages import split_ids
@@ -403,8 +404,12 @@ class Rounds:
         weights = self._history.weights(progress.head)
         step_bytes = progress.allowance.step if progress.allowance else 0
         devices = 1 if progress.owner else self._participants.enrolled_count
+        peers = Trait.PEERS in self._algorithm.gives
+        sites = (
+            [x for _, x in self.open[-1].answers() if isinstance(x, SiteUpdate)] if peers else []
+        )
         state = ServerState(
-            job, self._revisions[revision], codec, weights, step_bytes, memory, devices
+            job, self._revisions[revision], codec, weights, step_bytes, memory, devices, bool(sites)
         )
         kept = self._contributions if self._keeps_answers else None
         answers = PolledAnswers(
@@ -417,19 +422,12 @@ class Rounds:
             moved = apply_steps(codec, weights, [step.payload])
             progress.head = self._history.extend(progress.head, step.payload, moved)
             self.open[-1].exchange.on_merged()
-            self._count_outages()
+            for rounds in self._outages.on_merged(sites, codec):
+                self._log.notice(f"merged what a site learned by itself, up to its round {rounds}")
             self._count(step)
             progress.round, progress.revision = progress.round + 1, revision
             progress.loss, progress.failures = step.loss, 0
             progress.revision_number = self._settings.term.revision
-
-    def _count_outages(self) -> None:
-        if Trait.PEERS in self._algorithm.gives:
-            answers = (answer for poll in self.open for _, answer in poll.answers())
-            for each in self._outages.on_merged(answers, self._revisions.codec):
-                self._log.notice(
-                    f"merged what a site learned by itself, up to its round {each.rounds}"
-                )
 
     def _count(self, step: Step) -> None:
         """What a round that has moved the weights says of its devices."""

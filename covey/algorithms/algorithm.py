@@ -84,6 +84,8 @@ class ServerState:
     """What earlier steps left. It is emptied when training is reset."""
     devices: int = 1
     """How many will be sent the weights."""
+    has_site_progress: bool = False
+    """Some updates are of many rounds, which a site ran by itself."""
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ sends that to every member. So each sends about two changes' worth, however many
 (Patarasuk and Yuan, 2009). `edge_agent/jobs/site.py` forms the group.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from covey.algorithms.algorithm import RoundAnswers, ServerState, Step
 from covey.algorithms.fedavg import FedAvg
 from covey.codec import LARGEST_CHANGE, Vector, from_bytes, sparse, to_bytes
 from covey.errors import GarbageError
@@ -27,7 +30,7 @@ _STYLE = sparse.Style(spacing=1.0, centred=False)
 
 
 class Peer(FedAvg):
-    """With the uplink up, both halves are FedAvg's."""
+    """Both halves are FedAvg's, but for a round that has a site's progress."""
 
     title, section, talks = "peer all-reduce", "peer", True
     chosen_by = 'aggregate.mode = "peer" and no train.method'
@@ -38,11 +41,12 @@ class Peer(FedAvg):
         "optimiser.schedule",
         "train.interval",
         "compression.ratio",
+        "aggregate.momentum",
         "peer.after",
         "peer.rounds",
         "peer.serve",
     )
-    implied = {"aggregate.momentum": 0, "aggregate.mode": "peer"}
+    implied = {"aggregate.mode": "peer"}
 
     def is_asked_for(self, table: Mapping[str, Any]) -> bool:
         given = table.get("aggregate")
@@ -59,11 +63,11 @@ class Peer(FedAvg):
             yield Need(Trait.CLASSES | Trait.VALUES, reason, "Remove peer.serve.")
 
     def conflicts(self, job: Job) -> Iterator[Conflict]:
+        usual = Aggregate(mode="peer")
         yield (
-            job.aggregate != Aggregate(mode="peer", momentum=0.0, cap=job.aggregate.cap),
-            "a site takes plain means, and its progress must be merged once, which another rule, "
-            "rate, momentum or mode would undo",
-            'Leave only mode = "peer", and any cap, in [aggregate].',
+            replace(job.aggregate, cap=usual.cap, momentum=usual.momentum) != usual,
+            "a site has only the mean and momentum, and no other rule, rate, optimiser or mode",
+            'Leave only mode = "peer", and any cap or momentum, in [aggregate].',
         )
         for is_set, key, why in (
             (job.cohorts.tag, "[cohorts]", "a site's progress is of the fleet's model"),
@@ -80,6 +84,15 @@ class Peer(FedAvg):
             "peer.serve needs held-out windows, and a release that devices serve as it is",
             "Remove it, or remove [personal] and any quantiles, and hold some data out.",
         )
+
+    def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
+        if not state.has_site_progress:
+            return super().apply(state, answers)
+        # Momentum would apply it again in each of the rounds that follow.
+        plain = replace(state.job, aggregate=replace(state.job.aggregate, momentum=0.0))
+        step = super().apply(dataclasses.replace(state, job=plain), answers)
+        memory = {**step.memory, "velocity": np.zeros_like(state.weights)}
+        return dataclasses.replace(step, memory=memory)
 
 
 def precise_bytes(job: Job, size: int) -> int:

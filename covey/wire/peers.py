@@ -79,7 +79,7 @@ class PieceKind(enum.IntEnum):
     SCATTER = 0
     GATHER = 1
     STATE = 2
-    """The weights that a site started from, and those that it has reached."""
+    """The weights that a site started from, those that it has reached, and its velocity."""
 
 
 class SitePiece(Record, frozen=True, tag=3):
@@ -109,7 +109,7 @@ class SiteState(Record, frozen=True):
     after: Number = 0
     """The aggregator's round whose weights it started from."""
     id: Short = b""
-    """Of those weights, followed by its own."""
+    """Of those weights, followed by its own and its velocity."""
     outage: Short = b""
     """Names this run of rounds, so that the aggregator merges none of it twice."""
     restart: Number = 0

@@ -69,8 +69,9 @@ def _rank(state: SiteState) -> tuple[object, ...]:
 
 
 def _is_sound(vector: Vector) -> bool:
+    start, weights, velocity = np.split(vector, 3)
     with np.errstate(over="ignore", invalid="ignore"):
-        return bool((np.abs(np.diff(vector.reshape(2, -1), axis=0)) < LARGEST_CHANGE).all())
+        return bool((np.abs([weights - start, velocity]) < LARGEST_CHANGE).all())
 
 
 def _is_among(state: SiteState, settled: Iterable[tuple[bytes, int]]) -> bool:
@@ -211,9 +212,7 @@ class SiteRounds:
         if (attempt := self._attempt) is None:
             return
         if attempt.exchange.is_done:
-            self._progress.step(
-                attempt.exchange.mean(), attempt.id, self._now + self._job.train.interval
-            )
+            self._progress.step(attempt.exchange.mean(), attempt.id, self._job, self._now)
             text = f"round {self._progress.state.rounds}, among {len(attempt.members)} device(s)"
             self.effects.append(Notice(f"the site has finished its {text}"))
         elif self._now < min(

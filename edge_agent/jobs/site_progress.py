@@ -35,15 +35,15 @@ class SiteProgress:
         self._stored = records.get("site", _Stored) or _Stored()
         self.state, self.revision = self._stored.state, b""
         self.vector = from_bytes(records.need_bytes("site weights") if self.state.rounds else b"")
-        """The weights that the site started from, and then those that it has reached."""
+        """The weights that the site started from, those that it has reached, and its velocity."""
 
     @property
     def weights(self) -> Vector:
-        return self.vector[len(self.vector) // 2 :]
+        return np.split(self.vector, 3)[1]
 
     @property
     def change(self) -> Vector:
-        return self.weights - self.vector[: len(self.vector) // 2]
+        return self.weights - np.split(self.vector, 3)[0]
 
     @property
     def revision_id(self) -> bytes:
@@ -79,7 +79,8 @@ class SiteProgress:
             ):
                 self.revision = revision
                 if not self.state.rounds:
-                    self.vector = np.tile(models.weights(weights), 2)
+                    start = models.weights(weights)
+                    self.vector = np.concatenate([start, start, np.zeros_like(start)])
                     after, restart = (last.round, last.restart) if last else (0, 0)
                     self.state = SiteState(0, after, weights_id(self.vector), b"", restart)
                 return True
@@ -93,9 +94,13 @@ class SiteProgress:
     def hurry(self, now: float) -> None:
         self._stored.due_at = min(self._stored.due_at, now)
 
-    def step(self, mean: Vector, attempt: bytes, due_at: float) -> None:
-        vector, state = self.vector + np.pad(mean, (len(mean), 0)), self.state
-        self._stored.due_at = due_at
+    def step(self, mean: Vector, attempt: bytes, job: Job, now: float) -> None:
+        """As the aggregator's, with Nesterov's momentum for all but running statistics."""
+        (start, weights, velocity), state = np.split(self.vector, 3), self.state
+        momentum = np.float32(job.aggregate.momentum)
+        velocity = self._models.revisions.codec.owed(momentum * velocity + mean)
+        vector = np.concatenate([start, weights + mean + momentum * velocity, velocity])
+        self._stored.due_at = now + job.train.interval
         outage, rounds = state.outage or attempt, state.rounds + 1
         self.adopt(replace(state, rounds=rounds, id=weights_id(vector), outage=outage), vector)
 

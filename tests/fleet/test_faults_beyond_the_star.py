@@ -93,9 +93,11 @@ class Aggregator(faults.Mortal, virtual.AggregatorHost):
         norms = np.linalg.norm(changes, axis=1, keepdims=True)
         capped = changes * np.minimum(1, 10 * np.quantile(norms, 0.5, method="lower") / norms)
         mean = np.average(capped, 0, [each.examples for each in updates])
-        np.testing.assert_allclose(
-            from_bytes(after[faults.VELOCITY]), mean, atol=1e-5, err_msg="merged twice, or never"
+        old, new = (
+            from_bytes(rows[f"weights/{msgspec.msgpack.decode(rows['progress'])['head'].hex()}"])
+            for rows in (before, after)
         )
+        np.testing.assert_allclose(new - old, mean, atol=1e-5, err_msg="merged twice, or never")
 
 
 class Device(faults.Device):
@@ -113,7 +115,7 @@ class Device(faults.Device):
             state = msgspec.convert(msgspec.msgpack.decode(after["job/0/site"])["state"], SiteState)
             vector = from_bytes(after[key])
             assert weights_id(vector) == state.id, "a site's round was stored in part"
-            start, reached = np.split(vector, 2)
+            start, reached, _ = np.split(vector, 3)
             self.world.site_models.setdefault((state.outage, state.rounds), []).append(
                 reached - start
             )

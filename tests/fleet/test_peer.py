@@ -9,10 +9,11 @@ from support.fleet import Fleet
 from support.logs import make_job, write_fleet, write_log
 
 from aggregator.controls import Revoke, Rollback
+from covey.codec import from_bytes
 from covey.errors import GarbageError, InputError
 from covey.events import Disconnected, FromSite, Received, Tick
 from covey.predictor import PERSONAL, metadata_of
-from covey.wire.answers import SiteUpdate
+from covey.wire.answers import SiteUpdate, Update
 from covey.wire.envelope import Signer
 from covey.wire.messages import Report
 from covey.wire.peers import BEACON, Certificate, read_beacon, sender_of, sign_beacon
@@ -43,7 +44,7 @@ def cut_off_after(fleet, round, *names):
     """Once they have been told of the next round, and before they answer it."""
     names = names or fleet.devices
     fleet.until(lambda: fleet.round == round)
-    fleet.until(lambda: all(fleet.devices[each].core.run.at_work for each in names))
+    fleet.until(lambda: all(fleet.devices[each].core.run._working for each in names))
     fleet.cut_off(*names)
 
 
@@ -59,17 +60,21 @@ def reconnect(fleet, *names):
         fleet.devices[name].start()  # Or it would sit out its wait between calls.
 
 
-def test_lossless_a_sites_rounds_are_the_aggregators(tmp_path):
+@pytest.mark.parametrize(("momentum", "merged"), [(0, 1), (0.8, 0)])
+def test_lossless_a_sites_rounds_are_the_aggregators(tmp_path, momentum, merged):
+    """A site starts with no velocity, as the aggregator does in round 1."""
     for at, rows in enumerate((100, 200, 400)):
         write_log(tmp_path / f"pump-{at}" / "log.csv", at, rows)
-    star = fleet_of(tmp_path, *EXACT, rounds=6).finish()
-    fleet = fleet_of(tmp_path, *EXACT, "peer.rounds=5", rounds=6)
-    cut_off_after(fleet, 1)
+    settings = *EXACT, f"aggregate.momentum={momentum}"
+    star = fleet_of(tmp_path, *settings, rounds=5 + merged).finish()
+    fleet = fleet_of(tmp_path, *settings, "peer.rounds=5", rounds=6)
+    fleet.until(lambda: fleet.core.run.rounds.open)
+    cut_off_after(fleet, merged)
     site_reaches(fleet, 5)
 
     assert len({progress(fleet, name).weights.tobytes() for name in fleet.devices}) == 1
-    np.testing.assert_allclose(progress(fleet).weights, star.weights, atol=1e-6)
-    assert fleet.round == 1
+    np.testing.assert_allclose(progress(fleet).weights, star.weights, atol=1e-5)
+    assert fleet.round == merged
 
 
 def test_with_its_uplink_up_a_site_is_silent(pump_logs):
@@ -157,6 +162,21 @@ def test_a_sites_progress_is_merged_once_when_the_uplink_returns(pump_logs, sett
     assert np.linalg.norm(moved - learned) < (1e-5 if settings else 0.25) * np.linalg.norm(learned)
     assert not any(progress(fleet, name).state.rounds for name in fleet.devices)
     assert fleet.round == 4 and fleet.status.health == "ok"
+
+
+def test_momentum_does_not_apply_a_sites_progress_again(pump_logs):
+    fleet = fleet_of(pump_logs, *EXACT, "peer.rounds=5", "model.options.width=8", rounds=6)
+    moves = moved_by_sites(fleet)
+    cut_off_after(fleet, 1)
+    site_reaches(fleet, 5)
+    reconnect(fleet)
+    fleet.until(lambda: moves)
+    merged, seen, round = fleet.weights, len(fleet.sent(Report)), fleet.round
+    fleet.until(lambda: fleet.round > round)
+    updates = {x.answer for x in fleet.sent(Report)[seen:] if type(x.answer) is Update}
+
+    mean = np.mean([from_bytes(each.payload) for each in updates], 0)
+    np.testing.assert_allclose(fleet.weights - merged, 1.8 * mean, atol=1e-6)
 
 
 def test_members_that_come_back_later_bring_only_what_is_new(pump_logs):
@@ -297,8 +317,8 @@ def test_status_names_a_device_that_has_no_site_broker(pump_logs):
     ("settings", "reason"),
     [
         (["privacy.secure_aggregation=true"], "see each other's updates"),
-        (["aggregate.momentum=0.5"], "merged once"),
-        (["aggregate.rule=median"], "merged once"),
+        (["aggregate.optimiser=adam"], "only the mean and momentum"),
+        (["aggregate.rule=median"], "only the mean and momentum"),
         (["train.method=ridge"], "solved from plain sums|asks for peer all-reduce"),
         (["train.method=scaffold"], "asks for peer all-reduce"),
         (["link.disconnect=true"], "must notice"),
