@@ -17,8 +17,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from covey.algorithms.algorithm import Change
+from covey.algorithms.algorithm import Change, RoundAnswers, ServerState, Step
 from covey.algorithms.fedavg import FedAvg, local_steps
 from covey.algorithms.training import LocalTraining
 from covey.codec import LARGEST_CHANGE, Vector, from_bytes, to_bytes
@@ -48,7 +49,7 @@ def own_model(memory: bytes) -> OwnModel | None:
 
 
 class Gossip(FedAvg):
-    """The aggregator's half is FedAvg's."""
+    """The aggregator's half is FedAvg's, with less momentum if devices heed it little."""
 
     title, section, talks = "graph learning", "graph", True
     chosen_by = "graph.edges and no train.method"
@@ -110,6 +111,14 @@ class Gossip(FedAvg):
         memory = OwnModel(round.restart, round.weights, to_bytes(own), sent)
         return dataclasses.replace(
             change, memory=msgspec.msgpack.encode(memory), for_neighbours=sent
+        )
+
+    def apply(self, state: ServerState, answers: RoundAnswers) -> Step:
+        # Momentum takes the fleet's model ahead of the devices', and only their pull corrects it.
+        job, merging = state.job, state.job.aggregate
+        damped = replace(merging, momentum=merging.momentum * min(1, 2 * job.graph.fleet))
+        return super().apply(
+            dataclasses.replace(state, job=replace(job, aggregate=damped)), answers
         )
 
 

@@ -65,6 +65,13 @@ def test_a_superstep_starts_from_the_weighted_mixture_of_the_last(road, share):
         np.testing.assert_allclose(own(fleet, name) - change, start, atol=1e-6)
 
 
+def test_with_no_pull_the_fleets_model_is_the_mean_of_the_devices(road):
+    fleet = fleet_of(road, "compression.ratio=1", "graph.mix=0", "graph.fleet=0").finish()
+
+    owns = [own(fleet, name) for name in fleet.devices]
+    np.testing.assert_allclose(fleet.weights, np.mean(owns, 0), atol=1e-5)
+
+
 def test_only_neighbours_talk_and_nobody_else_can_read_or_forge_it(road):
     fleet = fleet_of(road, READINGS).finish()
 
