@@ -70,7 +70,11 @@ class Run:
         scenario: Scenario,
         env: DeviceEnvironment,
         on_notice: Callable[[Notice], None],
+        uploads: bool,
     ) -> None:
+        self._uploads = uploads or bool(
+            job.upload.bytes or Trait.ACTIVATIONS in algorithm_of(job).gives
+        )
         self.job, self.env, self.world, self._scenario = job, env, env.world, scenario
         self._names = fleet.names
         self._conditions = scenario.assign(fleet.names, job.train.seed)
@@ -188,7 +192,9 @@ class Run:
         device = SimulatedDevice(self.env, name, index, conditions)
         secret, shares = self.world.secret(name), conditions.shares_readings
         device.start(
-            Identity(name, secret, self.token, conditions.tags, True, shares_readings=shares)
+            Identity(
+                name, secret, self.token, conditions.tags, self._uploads, shares_readings=shares
+            )
         )
         if conditions.churn:
             life = self.world.chance.expovariate(-math.log1p(-conditions.churn) / DAY)
@@ -215,10 +221,12 @@ def running(
     *,
     runtime: Runtime | None = None,
     shortcuts: bool = True,
+    uploads: bool = False,
 ) -> Iterator[Run]:
     """A run whose devices have begun to join.
 
     With no `shortcuts`, each device signs and computes for itself: the result is the same.
+    Owners allow `uploads` if the job needs them, or if asked, for the sake of a later job.
     """
     scenario = scenario or Scenario()
     check_job(job, scenario)
@@ -228,7 +236,7 @@ def running(
     with closing(BlobStore()) as blobs:
         resources = WorkerResources(fleet, job, DeviceDisk(blobs), runtime)
         env = DeviceEnvironment(network, resources, WorkScheduler(resources, fleet, pool), blobs)
-        yield Run(job, fleet, scenario, env, on_notice)
+        yield Run(job, fleet, scenario, env, on_notice, uploads)
 
 
 def _with_classes(job: Job, classes: tuple[str, ...], on_notice: Callable[[Notice], None]) -> Job:

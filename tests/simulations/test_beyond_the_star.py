@@ -40,3 +40,12 @@ def test_each_other_approach_can_be_compared_with_it(tmp_path, pump_logs, keys):
     assert report["comparison"] and not [
         each["note"] for each in report["comparison"] if each["note"]
     ]
+
+
+def test_a_job_can_be_made_split_later_in_the_rehearsal(tmp_path, pump_logs):
+    text = job_text(2, architecture="mlp")
+    (later := tmp_path / "split.toml").write_text(text + 'method = "split"')
+
+    [step] = simulate(tmp_path, text, pump_logs, "--then", f"apply {later}")["steps"]
+
+    assert step["health"] == "ok"
