@@ -116,7 +116,7 @@ def simulate(
         read, logs = partial(open_dataset, needs_windows=False), find_devices(fleet, job)
         devices = OwnDatasets({name: partial(read, path) for name, path in logs.items()})
         devices.classes = partition.classes
-    with running(job, devices, scenario, pool, on_notice, uploads=bool(steps)) as run:
+    with running(job, devices, scenario, pool, on_notice) as run:
         tracker = measures.CurveTracker(run, test_data.train if test_data else None)
         for round in run.rounds():
             tracker.after_round()

@@ -1,5 +1,6 @@
 """A device under a scenario's conditions. While it is idle, its state may lie on disk."""
 
+import dataclasses
 import math
 import pickle
 import random
@@ -83,15 +84,27 @@ class SimulatedDevice(AgentHost):
         return dataset
 
     def start(self, identity: Identity) -> None:
-        chance = random.Random(f"{self.world.seed} {self.name}")
-        scheme, memo = self.world.scheme, self.world.memo
-        self.core = Agent(identity, self.store, chance, self.now, scheme=scheme, memo=memo)
+        self._boot(identity)
         self.world.attach(self.core.session.address, self.conditions.link)
         if self.conditions.hours_per_day < 24:
             day_start = self.world.now - self.world.chance.uniform(0, DAY)
             self._outages += day_start + 3600 * self.conditions.hours_per_day <= self.world.now
             self._begin_day(day_start)
         self.feed(Tick())
+
+    def allow_uploads(self) -> None:
+        """As its owner would: by starting the agent again, with the flag."""
+        if not (self.gone or self._identity.may_upload):
+            self._env.touch(self)
+            trust = self.core.trust.trust
+            self._boot(dataclasses.replace(self._identity, may_upload=True, trust=trust), "again")
+            self.subscribe(None)
+            self.feed(Tick())
+
+    def _boot(self, identity: Identity, seed: str = "") -> None:
+        chance = random.Random(f"{self.world.seed} {self.name}{seed}")
+        scheme, memo, self._identity = self.world.scheme, self.world.memo, identity
+        self.core = Agent(identity, self.store, chance, self.now, scheme=scheme, memo=memo)
 
     def feed(self, event: aggregator.Event | agent.Event) -> None:
         if self.gone:

@@ -70,11 +70,7 @@ class Run:
         scenario: Scenario,
         env: DeviceEnvironment,
         on_notice: Callable[[Notice], None],
-        uploads: bool,
     ) -> None:
-        self._uploads = uploads or bool(
-            job.upload.bytes or Trait.ACTIVATIONS in algorithm_of(job).gives
-        )
         self.job, self.env, self.world, self._scenario = job, env, env.world, scenario
         self._names = fleet.names
         self._conditions = scenario.assign(fleet.names, job.train.seed)
@@ -147,6 +143,9 @@ class Run:
     def settle(self) -> None:
         """After an operator's request: go on until every job is done, or none gets further."""
         core = self.aggregator.core
+        if any(_needs_uploads(each.settings.job) for each in core.runs.values()):
+            for device in self.devices:
+                device.allow_uploads()
         patience = max(
             self._patience(x) for x in (self.job, *(r.settings.job for r in core.runs.values()))
         )
@@ -193,7 +192,12 @@ class Run:
         secret, shares = self.world.secret(name), conditions.shares_readings
         device.start(
             Identity(
-                name, secret, self.token, conditions.tags, self._uploads, shares_readings=shares
+                name,
+                secret,
+                self.token,
+                conditions.tags,
+                _needs_uploads(self.job),
+                shares_readings=shares,
             )
         )
         if conditions.churn:
@@ -221,12 +225,10 @@ def running(
     *,
     runtime: Runtime | None = None,
     shortcuts: bool = True,
-    uploads: bool = False,
 ) -> Iterator[Run]:
     """A run whose devices have begun to join.
 
     With no `shortcuts`, each device signs and computes for itself: the result is the same.
-    Owners allow `uploads` if the job needs them, or if asked, for the sake of a later job.
     """
     scenario = scenario or Scenario()
     check_job(job, scenario)
@@ -236,7 +238,11 @@ def running(
     with closing(BlobStore()) as blobs:
         resources = WorkerResources(fleet, job, DeviceDisk(blobs), runtime)
         env = DeviceEnvironment(network, resources, WorkScheduler(resources, fleet, pool), blobs)
-        yield Run(job, fleet, scenario, env, on_notice, uploads)
+        yield Run(job, fleet, scenario, env, on_notice)
+
+
+def _needs_uploads(job: Job) -> bool:
+    return bool(job.upload.bytes or Trait.ACTIVATIONS in algorithm_of(job).gives)
 
 
 def _with_classes(job: Job, classes: tuple[str, ...], on_notice: Callable[[Notice], None]) -> Job:
