@@ -77,7 +77,9 @@ def _edges(path: Path, rows: _Rows, names: Path | None) -> _Edges:
         devices = listed[0] if len(listed[0]) != 1 else [row[0] for row in listed]
         devices = devices[1:] if len(devices) == len(rows) + 1 else devices  # A time, or a title.
         return _of_matrix(path, devices, devices, rows)
-    labelled = not first[0] or sorted(first[1:]) == sorted(row[0] for row in rest)
+    # A bare matrix that is symmetric has its first row for its first column too.
+    both_ways = _number(first[0]) is None and sorted(first[1:]) == sorted(row[0] for row in rest)
+    labelled = not first[0] or both_ways
     if labelled and len(ends) != 2 and len(first) > 2:
         return _of_matrix(path, first[1:], [row[0] for row in rest], [row[1:] for row in rest])
     if len(ends) == 2 and not {first[at] for at in ends} & {x for row in rest for x in row}:

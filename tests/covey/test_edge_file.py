@@ -59,6 +59,7 @@ def test_another_file_may_name_a_bare_matrixs_devices(tmp_path, names):
         ("1,0,0,1\n" * 4, "nor a matrix that names"),
         ("a,b,c,d\n1,0,0,1\n", "nor a matrix that names"),
         (",a,b,c\na,0,1,0\n", "1 rows for 3 devices"),
+        ("1,2,3,4\n2,1,0,0\n3,0,1,0\n4,0,0,1\n", "nor a matrix that names"),
         ("a,b,1\nb,c\n", 'has the weight ""'),
         (",a,a\na,0,1\na,1,0\n", "names a device twice"),
         pytest.param("a,b\n" * (MOST_BYTES // 4 + 1), "over 16 MiB", id="large"),
