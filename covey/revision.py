@@ -81,6 +81,11 @@ class Revision:
         """Empty unless it is the front of a split model."""
         return bytes.fromhex(self.plan.metadata.get(WHOLE, ""))
 
+    @property
+    def whole_graph(self) -> bytes:
+        """Its own, unless it is the front of a split model."""
+        return self.whole_id or self.graph
+
     def with_trunk(self, trunk: Trunk | None) -> "Revision":
         return dataclasses.replace(self, trunk=trunk)
 

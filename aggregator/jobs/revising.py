@@ -152,6 +152,6 @@ class Revising:
             assert found.profile is not None
             return Compile(self._settings.number, found.job, found.profile)
         weights = self._halves.joined(last.graph, self._progress.head)
-        trained = Trained(self._built.job, self._revisions[last.whole_id or last.graph], weights)
+        trained = Trained(self._built.job, self._revisions[last.whole_graph], weights)
         profile = next_profile(found.job, last, found.profile)
         return Compile(self._settings.number, found.job, profile, trained)

@@ -206,8 +206,8 @@ class Rounds:
 
     def can_train_on(self, release: ReleaseRecord) -> bool:
         current = self._revisions.current
-        return bool(current) and self._revisions[release.revision].graph == (
-            current and (current.whole_id or current.graph)
+        return (
+            current is not None and self._revisions[release.revision].graph == current.whole_graph
         )
 
     def as_candidate(self) -> Progress:

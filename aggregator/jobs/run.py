@@ -179,7 +179,7 @@ class JobRun(JobHost):
         if self.rollout.state.pinned:
             raise InputError("releases are held by a rollback or a pin", "Run `covey unpin` first.")
         current = self.revisions.current
-        if not current or control.fitted_to != (current.whole_id or current.graph):
+        if not current or control.fitted_to != current.whole_graph:
             raise InputError("the job has been revised meanwhile", "Propose the model again.")
         revision, number = self.revisions.add(control.revision), self.settings.term.revision
         entry = self.rollout.propose_model(

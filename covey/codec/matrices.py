@@ -16,8 +16,12 @@ _FINEST = 2.0**-22
 """Of a column's largest value, so that its levels are whole numbers in float32."""
 
 
+def _plain_bytes(rows: int, columns: int, bits: int) -> int:
+    return 4 * rows * columns if bits == LOSSLESS else (8 + rows) * columns
+
+
 def most_bytes(rows: int, columns: int, bits: int) -> int:
-    size = 4 * rows * columns if bits == LOSSLESS else (8 + rows) * columns
+    size = _plain_bytes(rows, columns, bits)
     return 64 + size + size // 100
 
 
@@ -45,7 +49,7 @@ def pack_matrix(values: np.ndarray, bits: int) -> bytes:
 def unpack_matrix(payload: bytes, columns: int, bits: int, most_rows: int) -> np.ndarray:
     """Raises `GarbageError` unless it is a finite matrix of that size."""
     rows, body = int.from_bytes(payload[:4]), payload[4:]
-    size = 4 * rows * columns if bits == LOSSLESS else (8 + rows) * columns
+    size = _plain_bytes(rows, columns, bits)
     if not 0 < rows <= most_rows:
         raise GarbageError("a matrix has too many rows, or none")
     try:

@@ -99,7 +99,7 @@ class _Place:
 
 class _Model:
     def __init__(self, objective: Objective, chosen: Selection) -> None:
-        self._objective, self._chosen = objective, chosen
+        self._chosen = chosen
         self.output = next(iter(objective.outputs.values()))
         self._nodes = walk([objective.loss, self.output])
         self.given = objective.inputs[: objective.released_inputs]
@@ -116,6 +116,14 @@ class _Model:
         for node, weights in self._own.items():
             if weights:
                 self.layers.setdefault(_layer_of(weights[0]), []).append(node)
+        features = self._learned & self._read
+        self._first = [
+            node
+            for nodes in self.layers.values()
+            if features.isdisjoint(nodes[0].inputs)
+            for node in nodes
+        ]
+        """Of the layers that read the window itself."""
 
     def _reached(self, sources: Sequence[Tensor]) -> set[Tensor]:
         reached = set(sources)
@@ -133,14 +141,7 @@ class _Model:
 
     def place(self, name: str) -> _Place | str:
         """Or why it can't be cut there."""
-        first = [
-            nodes
-            for nodes in self.layers.values()
-            if not self._learned & self._read & {*nodes[0].inputs}
-        ]
-        held = {
-            *weights_of(n.outputs[0] for each in (self.nodes_named(name), *first) for n in each)
-        }
+        held = {*weights_of(node.outputs[0] for node in (*self.nodes_named(name), *self._first))}
         front = self._front(held)
         behind = [node for node in self._own if node not in front]
         used = dict.fromkeys(x for node in behind for x in node.inputs)
@@ -183,7 +184,8 @@ class _Model:
 
 
 def _choose(job: Job, model: _Model) -> _Place:
-    at, budget, names = job.split.at, job.split.device_mb, [x.name for x in model.places()]
+    at, budget, places = job.split.at, job.split.device_mb, list(model.places())
+    names = [each.name for each in places]
     if not names:
         raise InputError(
             "the model has no place to be split: it needs two layers with weights, one after the "
@@ -199,7 +201,7 @@ def _choose(job: Job, model: _Model) -> _Place:
             )
         return place
     least = math.inf
-    for place in sorted(model.places(), key=lambda each: each.width):
+    for place in sorted(places, key=lambda each: each.width):
         if (needed := place.train_mb(job)) <= budget:
             return place
         least = min(least, needed)

@@ -82,7 +82,7 @@ class LiveInputs:
     def _coming(self, times: np.ndarray, batch: WindowBatch) -> np.ndarray:
         """NaN where no log has a value. The batch's own, which grows, is read only if need be."""
         data, groups = self._data, np.array(batch.groups or [""] * len(times))
-        period = data.step_seconds / data.step or 1
+        period = data.row_seconds
         wanted = times[:, None] + period * (data.horizon + np.arange(self._settings.steps))
         coming = np.full((*wanted.shape, len(self._settings.known)), np.nan, np.float32)
         for series in self._read(batch.source):

@@ -68,13 +68,9 @@ Neighbourhood = Sequence[tuple[float, TargetSeries]]
 """Each neighbour's share of the device's edges, and its readings."""
 
 
-def period_of(data: Data) -> float:
-    return data.step_seconds / data.step or 1
-
-
 def _rows(windows: np.ndarray, ends: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
     """The time of each row, and the device's own reading."""
-    times = ends[:, None] - period_of(data) * np.arange(windows.shape[1])[::-1]
+    times = ends[:, None] - data.row_seconds * np.arange(windows.shape[1])[::-1]
     return times, windows[:, :, data.channels.index(data.target or "")]
 
 
@@ -82,7 +78,7 @@ def series_in(windows: np.ndarray, ends: np.ndarray, data: Data) -> TargetSeries
     """`ends` has the time of each window's last row."""
     times, values = _rows(windows, ends, data)
     # Where windows overlap, their rows' times are told apart only by jitter.
-    fresh = times > np.r_[-np.inf, ends[:-1]][:, None] + period_of(data) / 2
+    fresh = times > np.r_[-np.inf, ends[:-1]][:, None] + data.row_seconds / 2
     return TargetSeries.of([TargetSeries(times[fresh], values[fresh])])
 
 
@@ -107,7 +103,7 @@ def readings_at(series: TargetSeries, times: np.ndarray, period: float) -> np.nd
 
 def beside(windows: np.ndarray, ends: np.ndarray, near: Neighbourhood, data: Data) -> np.ndarray:
     """The windows, with the further channels."""
-    (times, own), period = _rows(windows, ends, data), period_of(data)
+    (times, own), period = _rows(windows, ends, data), data.row_seconds
     further = np.zeros((*own.shape, NEIGHBOUR_CHANNELS), np.float32)
     if near:
         moments, at = np.unique(times, return_inverse=True)
@@ -124,7 +120,7 @@ class _Beside:
 
     def __init__(self, windows: Windows, ends: np.ndarray, near: Neighbourhood, data: Data) -> None:
         first = min(series.times[0] for _, series in near)
-        reached = np.flatnonzero(ends >= first - period_of(data))
+        reached = np.flatnonzero(ends >= first - data.row_seconds)
         reached = reached[np.argsort(ends[reached])[-_MOST_VALUES // windows.window :]]
         reached = reached[np.argsort(windows.starts[reached])]
         found = beside(windows.take(reached), ends[reached], near, data)

@@ -159,6 +159,11 @@ class Data(Section, frozen=True, kw_only=True):
         return self.stride or max(1, self.window // 2)
 
     @property
+    def row_seconds(self) -> float:
+        """From one row to the next; 1 if that is not known."""
+        return self.step_seconds / self.step or 1
+
+    @property
     def step_seconds(self) -> float:
         """From one window to the next; 0 if that is not known."""
         return self.step * (

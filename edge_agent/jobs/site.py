@@ -121,7 +121,8 @@ class SiteRounds:
         was_reset = state.rounds > 0 and state.restart < beacon.state.restart
         self.is_outdated |= was_reset or _is_among(state, beacon.settled)
         outdated = _is_among(beacon.state, self._progress.settled)
-        self._peers |= {} if outdated else {sender: (now, beacon)}
+        if not outdated:
+            self._peers[sender] = now, beacon
         if (attempt := self._attempt) and beacon.attempt == attempt.id and sender in attempt.shown:
             attempt.shown[sender] = now
         if beacon.due and not outdated and _rank(beacon.state) >= _rank(state):
@@ -134,7 +135,8 @@ class SiteRounds:
     def _on_piece(self, sender: str, piece: SitePiece) -> None:
         attempt, copying = self._attempt, self._copying
         if copying and (sender, piece.of) == (copying.source, copying.state.id):
-            copying.pieces |= {piece.index: piece.payload} if piece.index in self._lacking() else {}
+            if piece.index in self._lacking():
+                copying.pieces[piece.index] = piece.payload
         elif attempt and piece.of == attempt.id:
             shard = Shard(piece.part, piece.index, piece.payload, piece.examples)
             self._send_shards(attempt.id, attempt.exchange.take(sender, shard))

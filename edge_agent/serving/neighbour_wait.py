@@ -12,7 +12,6 @@ from covey.data.neighbours import (
     Neighbourhood,
     TargetSeries,
     beside,
-    period_of,
     readings_at,
     series_in,
 )
@@ -49,7 +48,7 @@ class NeighbourWait:
             ends = seconds_of(batch)
             self.unsent.append(series_in(batch.windows, ends, data))
             self._held.append((now + self.wait, batch, ends))
-        near, period = self.near, period_of(data)
+        near, period = self.near, data.row_seconds
         while self._held:
             until, batch, ends = self._held[0]
             there = [np.isfinite(readings_at(series, ends, period)) for _, series in near]
