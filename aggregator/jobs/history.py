@@ -1,7 +1,7 @@
 """The broadcast copy's past: enough steps to bring a device up to date for less than a snapshot.
 
 Weights are named by their hash, and each step leads from a parent to a child. That makes a tree,
-as training can be reset to an old release.
+as training can be reset to an old release, and as differences all lead from the live one.
 """
 
 from collections.abc import Collection
@@ -50,6 +50,9 @@ class History:
     def weights(self, identity: bytes) -> Vector:
         return from_bytes(self._records.need_bytes(f"weights/{identity.hex()}"))
 
+    def is_seeded(self, weights: Vector) -> bool:
+        return weights_id(weights) == self._tree.seeded
+
     def begin(self, weights: Vector, *, seeded: bool) -> bytes:
         identity = weights_id(weights)
         self._tree.seeded = identity if seeded else b""
@@ -78,10 +81,20 @@ class History:
         return identity
 
     def keep_only(self, wanted: Collection[bytes]) -> None:
+        """And the steps that lead to them."""
         for identity in [each for each in self._tree.whole if each not in wanted]:
             self._tree.whole.remove(identity)
             self._records.delete(f"weights/{identity.hex()}")
-            self._records.put("history", self._tree)
+        steps, on_the_way = self._tree.steps, set[bytes]()
+        for at in self._tree.whole:
+            while at in steps and at not in on_the_way:
+                on_the_way.add(at)
+                at = steps[at][0]
+        for identity in [each for each in steps if each not in on_the_way]:
+            del steps[identity]
+            self._records.delete(f"step/{identity.hex()}")
+        self._records.put("history", self._tree)
+        self._routes.clear()
 
     def route(self, target: bytes, held: Collection[bytes], snapshot_bytes: int) -> Route:
         """The missed steps or a snapshot, whichever is smaller."""

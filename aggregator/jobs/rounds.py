@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from aggregator.jobs.answers import PolledAnswers
 from aggregator.jobs.contributions import ContributionStore
+from aggregator.jobs.forecasting import Forecasting
 from aggregator.jobs.history import History
 from aggregator.jobs.journal import Journal
 from aggregator.jobs.outages import Outages
@@ -33,14 +34,12 @@ from covey.job.aggregate import ROBUST_RULES, Aggregate
 from covey.job.traits import Trait
 from covey.operator_log import OperatorLog
 from covey.plan import learning_rate
-from covey.revision import ID_BYTES, RevisionStore
-from covey.stages.allowance import Outlook
+from covey.revision import RevisionStore
 from covey.stages.stage import NoMoreRoundsError
 from covey.state.records import Records
 from covey.wire.answers import SiteUpdate
 from covey.wire.cost import Allowance
 from covey.wire.instructions import Query, Train
-from covey.wire.messages import split_ids
 
 _LOOK_SECONDS = 0.25  # So that devices that come together start together.
 _BUFFER_SHARE = 0.2
@@ -52,11 +51,6 @@ def buffer_size(settings: Aggregate, at_work: int) -> int:
         return at_work
     least = 5 if settings.rule in ROBUST_RULES else 2
     return min(at_work, settings.buffer or max(least, math.ceil(_BUFFER_SHARE * at_work)))
-
-
-def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
-    said, there = participant.reported, participant.device.reachable(math.inf)
-    return (said.setup[ID_BYTES:], said.weights) if there and participant.takes_part else None
 
 
 @dataclass(eq=False)
@@ -73,6 +67,7 @@ class Rounds:
     _contributions: ContributionStore
     _screening: Screening
     _outages: Outages
+    _forecasting: Forecasting
     _profiling: Profiling | None
     _records: Records
     _clock: Clock
@@ -330,7 +325,8 @@ class Rounds:
         if not isinstance(instruction, Train):
             return instruction
         if not (progress.cohort and progress.allowance):  # A cohort keeps its size.
-            progress.allowance = stages.allowance(self._outlook(merged_at_once), progress.first)
+            outlook = self._forecasting.outlook(progress, self._before, merged_at_once)
+            progress.allowance = stages.allowance(outlook, progress.first)
         progress.first = progress.first or progress.allowance
         if self._participants.back_from_outage():
             precise, usual = precise_bytes(job, self._revisions.codec.size), progress.allowance
@@ -338,23 +334,6 @@ class Rounds:
                 max(usual.update, precise), max(usual.step, precise), usual.ratio
             )
         return stages.prepare(replace(instruction, update_bytes=progress.allowance.update))
-
-    def _outlook(self, chosen: int) -> Outlook:
-        participants, revisions, progress = self._participants, self._revisions, self.progress
-        model_bytes, holders = revisions.codec.lossless_bytes, participants.index.tally(_holding)
-        distances, owed = self._history.distances(progress.head, model_bytes), 0
-        current, before = revisions.current, self._before
-        for (setup, held), count in holders.items():
-            behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
-            owed += count * (
-                behind + revisions.packed_bytes * (not current or current.id not in setup)
-            )
-        spent, dense = (
-            participants.spent - before.spent_before,
-            participants.dense - before.dense_before,
-        )
-        done, devices = progress.round - before.rounds_before, max(holders.total(), chosen)
-        return Outlook(model_bytes, done, chosen, devices, spent, dense, owed)
 
     def _is_ready(self) -> bool:
         """An async buffer with too few updates for the rule waits for the next poll."""
@@ -408,8 +387,17 @@ class Rounds:
         sites = (
             [x for _, x in self.open[-1].answers() if isinstance(x, SiteUpdate)] if peers else []
         )
+        base = self._forecasting.base(progress) if Trait.UPDATES in self._algorithm.gives else None
         state = ServerState(
-            job, self._revisions[revision], codec, weights, step_bytes, memory, devices, bool(sites)
+            job,
+            self._revisions[revision],
+            codec,
+            weights,
+            step_bytes,
+            memory,
+            devices,
+            bool(sites),
+            base,
         )
         kept = self._contributions if self._keeps_answers else None
         answers = PolledAnswers(
@@ -419,8 +407,9 @@ class Rounds:
         for name, vector in step.memory.items():
             self._records.put_bytes(prefix + name, to_bytes(vector))
         if step.final:
-            moved = apply_steps(codec, weights, [step.payload])
-            progress.head = self._history.extend(progress.head, step.payload, moved)
+            start = weights if base is None else base
+            moved = apply_steps(codec, start, [step.payload])
+            progress.head = self._history.extend(weights_id(start), step.payload, moved)
             self.open[-1].exchange.on_merged()
             for rounds in self._outages.on_merged(sites, codec):
                 self._log.notice(f"merged what a site learned by itself, up to its round {rounds}")

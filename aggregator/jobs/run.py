@@ -23,6 +23,7 @@ from aggregator.fleet.hosted import Pending
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.cohorts import CohortTraining
 from aggregator.jobs.following import Following
+from aggregator.jobs.forecasting import Forecasting
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.live_quality import is_about_level
 from aggregator.jobs.participants import Participant
@@ -82,6 +83,7 @@ class JobRun(JobHost):
             self.contributions,
             self.screening,
             self.outages,
+            Forecasting(settings, participants, revisions, history, releases),
         )
         self.rounds = rounds(self._profiling, records, clock, log)
         self.revising = Revising(

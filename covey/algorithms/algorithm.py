@@ -86,6 +86,8 @@ class ServerState:
     """How many will be sent the weights."""
     has_site_progress: bool = False
     """Some updates are of many rounds, which a site ran by itself."""
+    base: Vector | None = None
+    """If given, the step is a *difference*: it leads from these weights, not from `weights`."""
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,15 @@ class FedAvg(UpdateAlgorithm):
         change = (settings.rate * direction).astype(np.float32, copy=False)
         # Running statistics are measurements: they are averaged, with no momentum.
         change[codec.statistics] = mean[codec.statistics]
-        # Devices go on asking for a change until it is broadcast. Momentum already remembers that,
-        # so a residual that also remembered all of it would overshoot.
-        carried = (1 - settings.momentum / 2) * state.memory.get("residual", zeros)
+        carried = state.memory.get("residual", zeros)
+        if state.base is None:
+            # Devices go on asking for a change until it is broadcast. Momentum already remembers
+            # that, so a residual that also remembered all of it would overshoot.
+            carried = (1 - settings.momentum / 2) * carried
+        else:
+            # Devices train from the coded weights, and their changes add up in the exact ones. So
+            # training makes up for the coding, as it does with a straight-through estimator.
+            change += state.weights - state.base
         payload, memory["residual"] = codec.encode_with_feedback(
             change, carried, state.step_bytes, state.job.compression.values
         )

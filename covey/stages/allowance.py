@@ -42,6 +42,10 @@ _ENDLESS_HORIZON = 100
 _DEFAULT_BITS = 18.5
 _DEFAULT_LEAST_STEP = 500
 _DEFAULT_MOST_ROUNDS = 100
+# With no goal, a difference has this many bits for each weight, and at least so many bytes.
+_DIFFERENCE_BITS, _LEAST_DIFFERENCE = 1.0, 3000
+_MOST_DOWNLOADS_A_ROUND = 0.2
+_KEPT_OF_DIFFERENCE = 0.75
 
 _NEIGHBOUR_BYTES = 290
 """Its keys, a box each way, and a share."""
@@ -64,6 +68,17 @@ class Outlook:
     dense: int
     owed: int
     """Bytes that would bring each device up to date: kits, and missed steps or snapshots."""
+    differences: bool = False
+    """Each step leads from the live release, so a device gets only those whose weights it needs."""
+    releases_due: int = 1
+    """The fewest that are still to reach the devices."""
+
+
+def suits_differences(job: Job, devices: int) -> bool:
+    """Whether devices need weights so rarely that one large step costs less than those missed."""
+    downloads = job.train.devices_per_round / max(devices, 1) + 1 / job.release.every
+    private = job.privacy.secure_aggregation or job.privacy.epsilon
+    return downloads <= _MOST_DOWNLOADS_A_ROUND and job.compression.ratio != 1 and not private
 
 
 def _carried(payload: float) -> float:
@@ -82,33 +97,44 @@ def _idle_between_rounds(job: Job) -> float:
 
 def _forecast(job: Job, outlook: Outlook, update: float, step: float) -> float:
     """The whole run's ratio, if the rounds that are left have payloads of these mean sizes."""
-    done, chosen, devices = outlook.rounds_done, outlook.chosen, outlook.devices
+    done, every = outlook.rounds_done, job.release.every
     total = job.train.rounds or done + _ENDLESS_HORIZON
     rounds = max(1, total - done)
     # A candidate from the round that has just closed is still to be scored and sent.
-    releases = math.ceil(total / job.release.every) - max(0, done - 1) // job.release.every
-    # Those not chosen need a model for each release, but the gate may well turn one down.
-    models = (rounds + 1) * chosen + max(1, releases - 1) * (devices - chosen)
-    dense = outlook.dense + (rounds * chosen + models) * outlook.model_bytes
+    releases = math.ceil(total / every) - max(0, done - 1) // every
+    if outlook.differences:
+        # A large fleet's rollout may outlast many rounds, and fewer releases then share the set-up.
+        counts = outlook.releases_due, max(outlook.releases_due, releases)
+        return min(_ratio(job, outlook, rounds, count, count, update, step) for count in counts)
+    # The gate may well turn one down, and an earlier one may still be rolling out.
+    return _ratio(job, outlook, rounds, max(1, releases - 1), releases + (done > 0), update, step)
 
+
+def _ratio(
+    job: Job, outlook: Outlook, rounds: int, shipped: int, tried: int, update: float, step: float
+) -> float:
+    chosen, devices = outlook.chosen, outlook.devices
+    # Those not chosen need a model for each release.
+    models = (rounds + 1) * chosen + shipped * (devices - chosen)
+    dense = outlook.dense + (rounds * chosen + models) * outlook.model_bytes
     # Each device gets every step in the end, unless a snapshot is smaller than those it missed.
-    catch_up = min((step + STEP_FRAMING) * rounds * devices / models, outlook.model_bytes)
-    # An earlier release may still be rolling out.
+    steps = 1 if outlook.differences else rounds * devices / models
+    catch_up = min((step + STEP_FRAMING) * steps, outlook.model_bytes)
     scorers = max(chosen, min(devices, LEAST_SCORERS))
     scorers += sum(math.ceil(share * devices) for share in job.release.stages)
     ahead = (
         rounds * chosen * (EXCHANGE_BYTES + _carried(update))
         + models * _carried(catch_up)
-        + (releases + (done > 0)) * (scorers * SCORE_BYTES + devices * INSTALL_BYTES)
+        + tried * (scorers * SCORE_BYTES + devices * INSTALL_BYTES)
         + (rounds - 1) * devices * _idle_between_rounds(job)
     )
     return dense / (outlook.spent + outlook.owed + ahead)
 
 
-def _taper(job: Job, rounds_done: int) -> float:
+def _taper(job: Job, outlook: Outlook, rounds_done: int) -> float:
     """A round's payloads against the run's mean. They shrink as the learning rate does."""
     rounds = job.train.rounds
-    if rounds < 2 or job.optimiser.schedule == "constant":
+    if rounds < 2 or job.optimiser.schedule == "constant" or outlook.differences:
         return 1.0
     return 1 + _TAPER * (1 - 2 * min(rounds_done / (rounds - 1), 1))
 
@@ -120,7 +146,7 @@ def _payloads(job: Job, outlook: Outlook, step: float) -> tuple[int, int]:
     updates are few and steps go to all, so a byte of update is cheaper.
     """
     settings, most = job.compression, outlook.model_bytes
-    update = step * min(0.5 * outlook.devices / outlook.chosen, 2)
+    update = step if outlook.differences else step * min(0.5 * outlook.devices / outlook.chosen, 2)
     return (
         min(settings.update_bytes or max(int(update), MIN_PAYLOAD), most),
         min(settings.step_bytes or max(int(step), MIN_PAYLOAD), most),
@@ -130,7 +156,7 @@ def _payloads(job: Job, outlook: Outlook, step: float) -> tuple[int, int]:
 def _sized(job: Job, outlook: Outlook, step: float, least: float = 0) -> Allowance:
     """The next round's allowance, in a run whose steps have this mean size."""
     now, last = (
-        _payloads(job, outlook, max(step * _taper(job, done), least))
+        _payloads(job, outlook, max(step * _taper(job, outlook, done), least))
         for done in (outlook.rounds_done, job.train.rounds)
     )
     mean_update, mean_step = ((a + b) / 2 for a, b in zip(now, last, strict=True))
@@ -146,6 +172,8 @@ def allowance(job: Job, outlook: Outlook, first: Allowance | None = None) -> All
     goal, lossless = job.compression.ratio, math.ceil(2 * outlook.model_bytes / (1 - _TAPER))
     if goal == 1:
         return _sized(job, outlook, lossless)
+    if goal is None and outlook.differences:
+        return _sized(job, outlook, outlook.model_bytes / 32 * _DIFFERENCE_BITS, _LEAST_DIFFERENCE)
     if goal is None:
         rounds = min(job.train.rounds or _DEFAULT_MOST_ROUNDS, _DEFAULT_MOST_ROUNDS)
         step = outlook.model_bytes / 32 * _DEFAULT_BITS / rounds
@@ -153,7 +181,9 @@ def allowance(job: Job, outlook: Outlook, first: Allowance | None = None) -> All
     too_large = bisect.bisect(
         range(lossless + 1), -goal * _MARGIN, key=lambda step: -_sized(job, outlook, step).ratio
     )
-    return _sized(job, outlook, too_large - 1, first.step // 10 if first else 0)
+    # A difference holds all that has been learned, so a smaller one would undo some of it.
+    least = first.step * (_KEPT_OF_DIFFERENCE if outlook.differences else 0.1) if first else 0
+    return _sized(job, outlook, too_large - 1, int(least))
 
 
 def out_of_reach(job: Job, outlook: Outlook) -> str:
