@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from aggregator.audit import Changes, audit_own, audit_settings, in_words, job_changes
-from aggregator.controls import Apply, JobControl, Override, Reply, Request, Retire
-from aggregator.fleet.fleet import Fleet, FleetEffect
+from aggregator.controls import Apply, JobControl, Override, Reply, Retire
+from aggregator.fleet.fleet import Fleet, FleetEffect, FleetEvent
 from aggregator.fleet.job_list import job_records, read_jobs
 from aggregator.jobs.editing import EditableJob
 from aggregator.jobs.releases import job_hash
@@ -16,7 +16,7 @@ from aggregator.jobs.settings import refusal
 from aggregator.jobs.uploads import UploadsArrived
 from aggregator.overrides import OVERRIDES
 from covey.errors import InputError
-from covey.events import Clock, LinkEvent, Tick
+from covey.events import Clock
 from covey.job import Job
 from covey.job.traffic import LinkSettings
 from covey.memo import NO_MEMO, Memo
@@ -45,7 +45,7 @@ class PrivacyUnread:
     name: str
 
 
-Event = LinkEvent | Tick | Request | Compiled | NotCompiled | Edited | PrivacyUnread
+Event = FleetEvent | Compiled | NotCompiled | Edited | PrivacyUnread
 Effect = FleetEffect | Compile | UploadsArrived
 
 

@@ -1,7 +1,8 @@
 """What an aggregator's shell and a gateway's share: a broker, a console and the main loop."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from aggregator.audit import audit_settings, changes_between
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
 from aggregator.console.process import ConsoleProcess
 from aggregator.controls import AnyControl, Request
-from aggregator.fleet.fleet import Fleet, Rekeyed
+from aggregator.fleet.fleet import Batch, Fleet, Rekeyed
 from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.transport import LoginsChanged
 from aggregator.monitoring.tensorboard import EventLog
@@ -42,6 +43,12 @@ def second_copy(folder: Path) -> InputError:
         f"another copy of {folder} runs this fleet, so this one has given way",
         "Use that one. Or stop it for good, and start this one with --take-over.",
     )
+
+
+def _batched(events: list[Any]) -> Iterator[object]:
+    for received, run in itertools.groupby(events, lambda each: isinstance(each, Received)):
+        alike = [*run]
+        yield from [Batch(alike)] if received else alike
 
 
 class FleetCore(Protocol):
@@ -206,9 +213,10 @@ class FleetShell:
     def _feed(self, events: list[object]) -> None:
         """One commit for all the events, and nothing said until it is on disk."""
         core = self._core
-        core.fleet.look_ahead(events)
         effects = self._database.commit_saves(
-            effect for event in events for effect in core.handle(event, self._reactor.now())
+            effect
+            for event in _batched(events)
+            for effect in core.handle(event, self._reactor.now())
         )
         if self._logins_changed or LoginsChanged() in effects:
             self._logins_changed = False

@@ -59,7 +59,7 @@ def stored(fleet):
 def run(fleet, devices, processes):
     (fleet.folder / "job.toml").write_text(HAPT_JOB)
     sizes = f"train.min_devices={devices}", f"train.devices_per_round={devices}"
-    flags = "--broker", "mosquitto", *settings(*sizes, f"release.every={ROUNDS}")
+    flags = "--broker", "mosquitto", *settings(*sizes, f"release.every={ROUNDS}", "release.soak=0")
     token = fleet.serve(fleet.folder / "job.toml", *flags)
     server = fleet.running["aggregator"].pid
     (broker,) = (each.pid for each in children_of(server) if each.name() == "mosquitto")

@@ -7,8 +7,7 @@ records in one store, so what leaves the site's poll enters the agent's outbox i
 import random
 from dataclasses import dataclass
 
-from aggregator.controls import Request
-from aggregator.fleet.fleet import Fleet, FleetEffect
+from aggregator.fleet.fleet import Fleet, FleetEffect, FleetEvent
 from aggregator.fleet.job_list import job_records
 from covey.events import Clock, Connected, Disconnected, LinkEvent, Notice, Publish, Save, Tick
 from covey.job import Job
@@ -83,7 +82,7 @@ class Gateway:
         return min(self.fleet.wake_at, self.uplink.wake_at)
 
     def handle(
-        self, event: LinkEvent | Tick | Request | FromUplink, now: float
+        self, event: FleetEvent | FromUplink, now: float
     ) -> list[FleetEffect | ToUplink | Trusted]:
         self._clock.now = now
         if isinstance(event, FromUplink):

@@ -7,8 +7,9 @@ All that an event changed is saved in one `Save`, ahead of any message.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -60,7 +61,16 @@ class Rekeyed:
     """An effect: the online key has been replaced, so the core must start again."""
 
 
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """An event: these messages came together, so the jobs advance and save once for them all."""
+
+    messages: Sequence[Received]
+
+
+FleetEvent = LinkEvent | Batch | Tick | Request
 FleetEffect = Save | Publish | Notice | LoginsChanged | Rekeyed
+_DEADLINE = attrgetter("deadline")
 
 
 class Fleet:
@@ -135,7 +145,7 @@ class Fleet:
     def _timing(self) -> Timing:
         """No job's short deadline may make a device seem silent to the others."""
         timings = [each.job.timing for each in self._jobs.values()]
-        return max(timings, key=lambda each: each.deadline, default=Timing())
+        return max(timings, key=_DEADLINE) if timings else Timing()
 
     def links(self) -> set[tuple[str, str]]:
         """The addresses of each device that sends to another, and of that other."""
@@ -152,23 +162,15 @@ class Fleet:
         jobs = [each.wake_at for each in self._jobs.values()]
         return min(self._enrolment.wake_at, self._presence.wake_at, *jobs)
 
-    def look_ahead(self, events: Iterable[object]) -> None:
-        """A shell may show a batch before it hands over each event, which makes them cheaper."""
-        received = (each for each in events if isinstance(each, Received))
-        for address, report in self._transport.open_batch(received):
-            if report.answer and (dispatch := self._jobs.get(report.job)):
-                dispatch.job.preview(address, report.answer)
-
-    def take(self, event: LinkEvent | Tick | Request) -> None:
+    def take(self, event: FleetEvent) -> None:
         match event:
-            case Received() if self.keys.moved_to:
-                self._intake.offer_chain(event)
+            case Batch():
+                for message in event.messages:
+                    self._receive(message)
+            case Received():
+                self._receive(event)
             case Connected() if self.keys.moved_to:
                 self._send_devices_on()
-            case Received():
-                if self._intake.receive(event) and self.state.key != self.keys.key:
-                    self.state.key = self.keys.key
-                    self._log.note("key", "")
             case Tick():
                 self._presence.tick()
             case Connected():
@@ -187,6 +189,13 @@ class Fleet:
                 self.connected = False  # No device is to blame for this, so the clocks stop.
             case Request():
                 self._on_request(event)
+
+    def _receive(self, message: Received) -> None:
+        if self.keys.moved_to:
+            self._intake.offer_chain(message)
+        elif self._intake.receive(message) and self.state.key != self.keys.key:
+            self.state.key = self.keys.key
+            self._log.note("key", "")
 
     def _check_key(self) -> None:
         """It may have been replaced by hand, which can't be told from its file being lost."""

@@ -141,9 +141,6 @@ class HostedJob:
     def on_answer(self, address: str, answer: Answer) -> Verdict:
         return Verdict.RETURNED
 
-    def preview(self, address: str, answer: Answer) -> None:
-        """The answer will come shortly, so a check of it may be made now. It changes no state."""
-
     def blame(self, address: str, fault: str) -> None: ...
 
     def on_ordered(self, address: str, pending: Pending) -> None: ...

@@ -1,7 +1,5 @@
 """Seals and sends the fleet's messages, opens what arrives, and counts each device's bytes."""
 
-import contextlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from aggregator.fleet import outdated
@@ -35,7 +33,6 @@ class Transport:
         self.use_keys(keys)
         self.packet_limit = 0
         self._effects: list[Publish | LoginsChanged] = []
-        self._opened: dict[Received, Message] = {}
         self._channels: dict[str, Channel] = {}
         self._offer = key_offer(signer, roster.id)
         self._request: JoinRequest | None = None
@@ -80,6 +77,8 @@ class Transport:
 
     def _bytes_of(self, message: Publish | Received) -> tuple[int, int]:
         """Those of its packets, and of their PUBACKs."""
+        if not self.packet_limit:
+            return cost.publish_bytes(message.topic, len(message.payload)), cost.PUBACK_BYTES
         sizes = payload_sizes(message.topic, len(message.payload), self.packet_limit)
         sent = sum(cost.publish_bytes(message.topic, size) for size in sizes)
         return sent, cost.PUBACK_BYTES * len(sizes)
@@ -91,10 +90,9 @@ class Transport:
 
     def open(self, event: Received, device: Device) -> Message:
         """Raises `GarbageError` unless that device sealed it."""
-        if (opened := self._opened.pop(event, None) if self._opened else None) is None:
-            if (channel := self._channel(device)) is None:
-                raise GarbageError("not from a device that has given its exchange key")
-            opened = channel.open(event.topic, event.payload)
+        if (channel := self._channel(device)) is None:
+            raise GarbageError("not from a device that has given its exchange key")
+        opened = channel.open(event.topic, event.payload)
         device.keys = self._version
         return opened
 
@@ -110,22 +108,6 @@ class Transport:
         assert self._request is not None and self._request.join.key == device.key
         device.exchange_key = self._request.exchange_key
         self._channels[device.address] = self._request.channel
-
-    def open_batch(self, events: Iterable[Received]) -> list[tuple[str, Report]]:
-        """Open a batch ahead of `open`. Returns the reports with answers, and their addresses.
-
-        The updates can then be checked in a row, while that code is in the processor's cache.
-        """
-        self._opened, answers = {}, []
-        for event in events:
-            address = topics.parse(event.topic)[0]
-            device = self._roster.devices.get(address)
-            if device and event.topic == topic(self._roster.id, address, Lane.UP):
-                with contextlib.suppress(GarbageError):
-                    message = self._opened[event] = self.open(event, device)
-                    if isinstance(message, Report) and message.answer:
-                        answers.append((address, message))
-        return answers
 
     def count_received(self, device: Device, event: Received, kind: str, job: int) -> None:
         self._roster.count(device, kind, *self._bytes_of(event), job)

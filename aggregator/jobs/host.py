@@ -41,7 +41,6 @@ from covey.privacy.budget import Entropy
 from covey.privacy.scores import fault_in_scores
 from covey.reporting import read_fault
 from covey.revision import RevisionStore
-from covey.stages.merge import fault_in_update
 from covey.state.records import Records
 from covey.wire.answers import (
     Answer,
@@ -330,15 +329,6 @@ class JobHost(HostedJob):
     def _read(self, fault: FaultCode) -> Fault:
         return read_fault(fault, self.settings.job, self.revisions)
 
-    def preview(self, address: str, answer: Answer) -> None:
-        inline = isinstance(answer, Update) and isinstance(answer.payload, bytes)
-        if (
-            inline
-            and (poll := self.polls.awaiting(address, answer.id))
-            and not poll.exchange.has_steps
-        ):
-            self._fault_in(self.participants[address], answer, poll)
-
     def on_answer(self, address: str, answer: Answer) -> Verdict:
         participants, verdict = self.participants, Verdict.ACCEPTED
         if (poll := self.polls.awaiting(address, answer.id)) is None:
@@ -386,7 +376,7 @@ class JobHost(HostedJob):
             case Decline(), _:
                 return ""
             case Update(), Train() if fits:
-                return fault_in_update(answer, self.revisions.codec)
+                return self.polls.stages.take_update(subject, participant, answer)
             case Findings(payload=bytes() as content), Query() if fits:
                 try:
                     kind_of(subject).read(content, subject, revision)

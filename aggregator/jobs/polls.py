@@ -47,7 +47,8 @@ class Poll:
         self.answered = {
             key.removeprefix(self._prefix) for key in self._records.names(self._prefix)
         }
-        self.useful = sum(1 for _ in self.answers())
+        self._declined = {x for x in self.answered if isinstance(self._read(x), Decline)}
+        self.useful = len(self.answered) - len(self._declined)
         self.unanswered = set(chosen) - self.answered
         self.waiting: set[str] = set()
         """Those that have not answered, and still might."""
@@ -82,11 +83,14 @@ class Poll:
         self.answered.add(address)
         self.unanswered.discard(address)
         self.waiting.discard(address)
-        self.useful += not isinstance(answer, Decline)
+        if isinstance(answer, Decline):
+            self._declined.add(address)
+        else:
+            self.useful += 1
 
     def strike(self, address: str) -> bool:
         """Void a device's answer; true if it had given a useful one."""
-        if self._useful(address) is None:
+        if not self._is_useful(address):
             return False
         self.useful -= 1
         self.record(address, Decline(self.id))
@@ -120,23 +124,22 @@ class Poll:
         self._ask(remaining)
         self.save()
 
-    def _useful(self, address: str) -> Answer | None:
-        if address not in self.answered:
-            return None
-        answer = self._records.need(self._prefix + address, _Stored).answer
-        return None if isinstance(answer, Decline) else answer
+    def _is_useful(self, address: str) -> bool:
+        return address in self.answered and address not in self._declined
+
+    def _read(self, address: str) -> Answer:
+        return self._records.need(self._prefix + address, _Stored).answer
 
     def answers(self) -> Iterator[tuple[Participant, Answer]]:
         """The useful answers, read one at a time, in an order that arrival does not change."""
-        for address in self.chosen:
-            if answer := self._useful(address):
-                yield self._participants[address], answer
+        for address in filter(self._is_useful, self.chosen):
+            yield self._participants[address], self._read(address)
 
     def contributors(self) -> list[Participant]:
         """Those whose data is in the result."""
-        if (addresses := self.exchange.contributors()) is not None:
-            return [self._participants[address] for address in addresses]
-        return [participant for participant, _ in self.answers()]
+        if (addresses := self.exchange.contributors()) is None:
+            addresses = [*filter(self._is_useful, self.chosen)]
+        return [self._participants[address] for address in addresses]
 
     def dismiss(self, addresses: Iterable[str]) -> None:
         """Be done with some devices, and forget their answers. With none left, it is closed."""
@@ -159,7 +162,7 @@ class Poll:
         self.answered -= gone
         self.unanswered -= gone
         self.waiting -= gone
-        self.useful = sum(1 for _ in self.answers())
+        self.useful = len(self.answered - self._declined)
 
 
 def skip_ids(records: Records) -> None:

@@ -79,10 +79,10 @@ class Reader:
     An update is small, so the time goes on calls to numpy, and these are as few as can be.
     """
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data + bytes(8)
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = b"".join((data, bytes(8)))
         self._at, self._end = 0, 8 * len(data)
-        self._bytes = np.frombuffer(self._data, np.uint8)
+        self._bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
         # The 64 bits that begin at each byte hold any field that starts in that byte.
         self._words: Integers = np.ndarray(len(data) + 1, "<i8", self._data, strides=(1,))
 
@@ -93,22 +93,19 @@ class Reader:
         self._at += count
         return self._at - count
 
-    def _peek(self, start: int, count: int) -> Bits:
-        skip = start & 7
-        return np.unpackbits(self._bytes[start >> 3 :], None, skip + count, "little")[skip:]
-
     def bits(self, count: int) -> Bits:
-        return self._peek(self._take(count), count)
+        return self._bits[self._take(count) : self._at]
 
     def number(self, width: int) -> int:
         byte, skip = divmod(self._take(width), 8)
         return (int.from_bytes(self._data[byte : byte + 8], "little") >> skip) & ((1 << width) - 1)
 
     def _fields(self, widths: Integers) -> Integers:
-        starts = widths.cumsum()
-        starts += self._take(int(starts[-1]))
+        starts = np.add.accumulate(widths)
+        byte, skip = divmod(self._take(starts.item(-1)), 8)
         starts -= widths
-        fields = self._words[starts >> 3]
+        starts += skip
+        fields = self._words[byte : (self._at >> 3) + 1].copy().take(starts >> 3)
         starts &= 7
         fields >>= starts
         fields &= _MASKS.take(widths)
@@ -123,16 +120,15 @@ class Reader:
         widths = blocks.repeat(BLOCK)[:count] if np.count_nonzero(blocks) else None
         low = None if widths is None else self._fields(widths)
         # `write` keeps a block's high parts under 2 on average, so the run ends within this.
-        run = self._peek(self._at, min(3 * count, self._end - self._at))
-        ends = run.view(bool).nonzero()[0][:count]
+        ends = self._bits[self._at : self._at + 3 * count].view(bool).nonzero()[0][:count]
         if len(ends) < count:
             raise GarbageError("a payload is cut short")
-        self._at += int(ends[-1]) + 1
+        self._at += ends.item(-1) + 1
         values = gaps(ends)
         if widths is not None and low is not None:
             values <<= widths
             values |= low
-        if values[values.argmax()] >= below:
+        if values.item(values.argmax()) >= below:
             raise GarbageError("a payload holds a number that is out of range")
         return values
 
@@ -140,8 +136,8 @@ class Reader:
         """Rising positions, which were written as the gaps between them."""
         steps = self.numbers(count, size)
         steps[1:] += 1
-        positions = steps.cumsum()
-        if count and positions[-1] >= size:
+        positions = np.add.accumulate(steps)
+        if count and positions.item(-1) >= size:
             raise GarbageError("a payload holds a position that is out of range")
         return positions
 

@@ -164,7 +164,7 @@ def decode(payload: bytes, size: int) -> Quantised:
     if len(payload) < _HEADER.size:
         raise GarbageError("a payload is cut short")
     unit, first = _HEADER.unpack_from(payload)
-    reader = rice.Reader(payload[_HEADER.size :])
+    reader = rice.Reader(memoryview(payload)[_HEADER.size :])
     count, raised_count = reader.number(size.bit_length()), reader.number(size.bit_length())
     if not raised_count <= count <= size:
         raise GarbageError("a payload claims more values than the model has")

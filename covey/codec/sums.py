@@ -1,6 +1,7 @@
 """Measures and adds up payloads as they were coded, at a cost that follows their bytes.
 
-The kernels' transform is linear and keeps lengths, so it is undone once, for the whole sum.
+The kernels' transform is linear and keeps lengths, so it is undone once, for the whole sum. Each
+term is rounded to a fixed grid, so a sum under two million is exact, and the same in any order.
 """
 
 import math
@@ -14,6 +15,7 @@ from covey.codec.sparse import Quantised
 from covey.codec.vectors import Codec
 
 Values = NDArray[np.float64]
+_GRID = 2.0**32
 _NONE = np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -29,7 +31,8 @@ class Terms:
 
     @property
     def length(self) -> float:
-        return math.sqrt(self.values @ self.values + self.statistics[1] @ self.statistics[1])
+        measured = self.statistics[1]
+        return math.sqrt(self.values.dot(self.values) + measured.dot(measured))
 
 
 def _values(sent: Quantised) -> Values:
@@ -56,14 +59,15 @@ class Sum:
         self._statistics = np.zeros(len(codec.statistics))
 
     def add(self, terms: Terms, factor: float) -> None:
+        values = np.rint(terms.values * (factor * _GRID))
         if terms.positions is None:
-            self._plain += terms.values * factor
+            self._plain += values
         else:
-            self._coded[terms.positions] += terms.values * factor
+            np.add.at(self._coded, terms.positions, values)
         if len(self._statistics):
-            self._statistics[terms.statistics[0]] += terms.statistics[1] * factor
+            self._statistics[terms.statistics[0]] += np.rint(terms.statistics[1] * (factor * _GRID))
 
     def total(self) -> Values:
         total = self._plain + from_coefficients(self._coded, self._codec.kernels)
         total[self._codec.statistics] = self._statistics
-        return total
+        return total / _GRID

@@ -8,7 +8,7 @@ from covey.job import Job
 from covey.job.traits import Trait
 from covey.sampling import Member
 from covey.stages.allowance import Outlook, allowance, out_of_reach, private_allowance
-from covey.stages.merge import merge
+from covey.stages.merge import RunningSum, merge
 from covey.stages.rules import Agreement
 from covey.stages.stage import (
     Answered,
@@ -37,6 +37,14 @@ class CompressDevice(DeviceHalf):
 class CompressServer(ServerHalf):
     """Sizes each round's payloads, and merges the updates by the job's rule."""
 
+    _running: tuple[int, RunningSum] | None = None
+    """Of the round of that id. After a restart, or if rounds overlap, it lacks some updates."""
+
+    def take_update(self, round: Train, member: Member, update: Update) -> str:
+        if self._running is None or self._running[0] != round.id:
+            self._running = round.id, RunningSum(self._setup.revisions.codec)
+        return self._running[1].take(member.address, update)
+
     def allowance(self, outlook: Outlook, first: Allowance | None) -> Allowance:
         job = self._job
         if Trait.EACH_ANSWER in self.hides:
@@ -56,6 +64,10 @@ class CompressServer(ServerHalf):
             assert isinstance(round, Train)
             members += contributors
             ages += [freshness(rounds_done + 1 - round.round)] * len(contributors)
+        (id, running), self._running = self._running or (0, None), None
+        whole = id == polls[0].exchange.subject.id and len(polls) == 1 and set(ages) == {1}
+        if not (running and whole and running.is_of([each.address for each in members])):
+            running = None
         remembers = settings.rule == "consensus"
         agreements = [Agreement(*each.agreement) for each in members if remembers]
         merged = merge(
@@ -68,6 +80,7 @@ class CompressServer(ServerHalf):
             seed=rounds_done,
             device_counts=[each.device_count for each in members],
             agreements=agreements,
+            running=running,
         )
         doubts = [
             Doubt(member.address, capped, outsized, agreement)

@@ -1,24 +1,22 @@
 """Checks a round's updates and merges them: outliers are capped, then the job's rule is applied."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from covey.codec import LARGEST_CHANGE, Codec, Vector
-from covey.codec.sums import Sum, terms_of
+from covey.codec.sums import Sum, Terms, terms_of
 from covey.errors import GarbageError
 from covey.job.aggregate import Aggregate
 from covey.profile import OUTLIER_FACTOR, cap_for, credible
 from covey.stages.rules import Agreement, Batch, find_rule
 from covey.wire.answers import Update
-from covey.wire.chunks import INLINE_BYTES, size_of
+from covey.wire.chunks import size_of
 
 _PLAIN = Aggregate()
-_SCREENED_AT_ONCE = 1024
 _ORDINARY_LENGTH = 1.0
 
 
@@ -40,26 +38,39 @@ def _payload(update: Update) -> bytes:
     return update.payload
 
 
-def _flaw_in(payload: bytes, codec: Codec) -> str:
-    try:
-        terms = terms_of(codec, payload)
-    except GarbageError as error:
-        return str(error)
+class RunningSum:
+    """Checks updates and adds them up as they come, so that each is decoded only once."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self.total = codec, Sum(codec)
+        self.claims: dict[Hashable, tuple[int, float, float]] = {}
+        """Each one's examples, length and loss."""
+
+    def take(self, sender: Hashable, update: Update, freshness: float = 1.0) -> str:
+        """Adds the update, or says why it must not be merged."""
+        if not update.examples or not abs(update.loss) < math.inf:
+            return "it claims no examples, or a loss that is not a number"
+        try:
+            terms = terms_of(self._codec, _payload(update))
+        except GarbageError as error:
+            return str(error)
+        if (length := terms.length) > LARGEST_CHANGE and _is_absurd(terms):
+            return "it is far too large to be sound"
+        self.total.add(terms, update.examples * freshness)
+        self.claims[sender] = update.examples, length, update.loss
+        return ""
+
+    def is_of(self, senders: Sequence[Hashable]) -> bool:
+        """Whether it has just their updates. If so, the claims are put in their order."""
+        if same := self.claims.keys() == set(senders):
+            self.claims = {sender: self.claims[sender] for sender in senders}
+        return same
+
+
+def _is_absurd(terms: Terms) -> bool:
     # A variance is a square.
     limits = (terms.values, LARGEST_CHANGE), (terms.statistics[1], LARGEST_CHANGE**2)
-    absurd = any(len(values) and np.abs(values).max() > most for values, most in limits)
-    return "it is far too large to be sound" if absurd else ""
-
-
-_recent_flaw_in = functools.lru_cache(_SCREENED_AT_ONCE)(_flaw_in)
-
-
-def fault_in_update(update: Update, codec: Codec) -> str:
-    """Why an update must not be merged, if it must not."""
-    if not update.examples or not abs(update.loss) < math.inf:
-        return "it claims no examples, or a loss that is not a number"
-    payload = _payload(update)
-    return (_recent_flaw_in if len(payload) <= INLINE_BYTES else _flaw_in)(payload, codec)
+    return any(len(values) and np.abs(values).max() > most for values, most in limits)
 
 
 def _outsized(norms: np.ndarray, examples: np.ndarray, losses: np.ndarray) -> list[bool]:
@@ -81,15 +92,17 @@ def merge(
     seed: int = 0,
     device_counts: Sequence[int] | int = 1,
     agreements: Sequence[Agreement] = (),
+    running: RunningSum | None = None,
 ) -> Merged:
-    """The mean holds one update in memory at a time, and reads them twice only if one is cut."""
-    total, claims = Sum(codec), []
-    ages = freshness if isinstance(freshness, Sequence) else itertools.repeat(freshness)
-    for update, fresh in zip(updates(), ages, strict=False):
-        terms = terms_of(codec, _payload(update))
-        claims.append((update.examples, terms.length, update.loss))
-        if settings.rule == "mean":
-            total.add(terms, update.examples * fresh)
+    """The mean holds one update in memory at a time. Given their `running` sum, it reads them only
+    if one is cut."""
+    if running is None:
+        running = RunningSum(codec)
+        ages = freshness if isinstance(freshness, Sequence) else itertools.repeat(freshness)
+        for index, (update, fresh) in enumerate(zip(updates(), ages, strict=False)):
+            fault = running.take(index, update, fresh)
+            assert not fault, fault
+    total, claims = running.total, running.claims.values()
     examples, norms, losses = (np.array(part, float) for part in zip(*claims, strict=True))
     weights, absurd = credible(examples.tolist(), device_counts), cap_for(norms.tolist())
     longest = absurd * settings.cap / OUTLIER_FACTOR

@@ -21,7 +21,7 @@ from covey.sampling import Member
 from covey.stages.allowance import LEAST_SCORERS, Outlook
 from covey.stages.rules import Agreement
 from covey.state.records import Records
-from covey.wire.answers import Answer, DeviceScore, Findings, Scores
+from covey.wire.answers import Answer, DeviceScore, Findings, Scores, Update
 from covey.wire.cost import Allowance
 from covey.wire.envelope import Ed25519, Signer
 from covey.wire.instructions import DataInstruction, Instruction, Query, Train
@@ -221,6 +221,10 @@ class ServerHalf(abc.ABC):
 
     def prepare(self, round: Train) -> Train:
         return round
+
+    def take_update(self, round: Train, member: Member, update: Update) -> str:
+        """It has just come. Returns why it must not be merged, if it must not."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def merge(self, polls: Sequence[Answered], rounds_done: int) -> MergedRound:

@@ -274,15 +274,16 @@ class Database:
         with self._explained():
             self._begin()
             self.changed, self._final = True, self._final or save.final
-            for key, value in save.writes.items():
-                if value is None:
-                    self._db.execute("DELETE FROM records WHERE key = ?", (key,))
-                else:
-                    self._db.execute(
-                        "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) "
-                        "DO UPDATE SET crc = excluded.crc, value = excluded.value",
-                        (key, zlib.crc32(value), value),
-                    )
+            writes = save.writes.items()
+            self._db.executemany(
+                "DELETE FROM records WHERE key = ?",
+                [(key,) for key, value in writes if value is None],
+            )
+            self._db.executemany(
+                "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) "
+                "DO UPDATE SET crc = excluded.crc, value = excluded.value",
+                [(key, zlib.crc32(value), value) for key, value in writes if value is not None],
+            )
 
     def commit(self) -> None:
         final, self._final = self._final, False

@@ -23,6 +23,9 @@ IN_FLIGHT = 100
 DIAL_ERRORS = CoveyError, OSError, http.client.HTTPException, mqtt.WebsocketConnectionError
 REFUSED_ID = "it refused the client id"
 _TCP_SECONDS = 20.0
+_BATCH_BYTES = 1 << 14
+_JOINED = mqtt.PUBLISH, mqtt.PUBACK
+"""paho has nothing more to do once it has written one of these."""
 _BAD_DATES = (9, 10)  # OpenSSL: a certificate is not yet valid, or has expired.
 
 
@@ -117,6 +120,32 @@ class Client(mqtt.Client):
             return dial_trouble(self._read_error, self._endpoint)
         fix = "Check its log, and the URL's scheme and port."
         return Trouble("it closed the connection", fix + _certificate_advice(self._endpoint))
+
+
+class BatchingClient(Client):
+    """For one thread that publishes at QoS 1. It reads and writes many packets in one call."""
+
+    _read, _read_at = b"", 0
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether bytes wait here, or in TLS, where `select` can't see them."""
+        return self._read_at < len(self._read) or bool(getattr(self.socket(), "pending", int)())
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        if self._read_at >= len(self._read):
+            self._read, self._read_at = super()._sock_recv(max(bufsize, _BATCH_BYTES)), 0
+        start, self._read_at = self._read_at, self._read_at + bufsize
+        return self._read[start : self._read_at]
+
+    def _packet_queue(self, command: int, packet: Any, mid: int, qos: int, info: Any = None) -> Any:
+        last = self._out_packet[-1] if self._out_packet else None
+        joins = last and last["command"] & 0xF0 in _JOINED and command & 0xF0 in _JOINED
+        if last and joins and len(last["packet"]) + len(packet) <= _BATCH_BYTES:
+            last["packet"] += packet
+            last["to_process"] += len(packet)
+            return mqtt.MQTT_ERR_SUCCESS
+        return super()._packet_queue(command, packet, mid, qos, info)
 
 
 def has_bad_dates(error: BaseException) -> bool:

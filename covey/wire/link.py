@@ -10,7 +10,6 @@ import errno
 import math
 import random
 import selectors
-import socket
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -36,7 +35,7 @@ from covey.reactor import Reactor
 from covey.wire import client as clients
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
-from covey.wire.client import IN_FLIGHT, NOT_MQTT, Client, Trouble
+from covey.wire.client import IN_FLIGHT, NOT_MQTT, BatchingClient, Trouble
 from covey.wire.endpoint import Endpoint, chains_in, key_pin
 from covey.wire.fragments import Fragments, LimitProbe
 from covey.wire.keepalive import Keepalive
@@ -48,9 +47,6 @@ _STABLE_SECONDS = 10.0
 _MAX_QUEUED = 50_000
 _MAX_QUEUED_CHUNKS = 4000
 _READS_A_TURN = 500
-# paho writes each packet by itself. Corked, a batch of them leaves in a few segments.
-_CORK: int | None = getattr(socket, "TCP_CORK", None)
-_MANY_PACKETS = 16
 _LARGE_PACKET = 1024
 _NO_NETWORK = (errno.ENETUNREACH, errno.ENETDOWN)
 
@@ -71,7 +67,7 @@ class _Connection:
     """One try at a connection, from the dial on."""
 
     dial: Dial
-    client: Client
+    client: BatchingClient
     dialling: "Future[None] | None"
     dialled_at: float
     heard_at: float
@@ -116,6 +112,8 @@ class Link:
             return 0.0
         if current is None:
             return self._retry_at if self._dial else math.inf
+        if current.socket is not None and current.client.has_unread:
+            return 0.0
         if self._queue and current.unacknowledged < IN_FLIGHT:
             return self._send_at
         return self._reactor.now() + 0.5  # paho pings only when polled.
@@ -144,6 +142,8 @@ class Link:
             self._connect(self._dial)
         if self._current and self._current.dialling and self._current.dialling.done():
             self._on_dialled(self._current, self._current.dialling.exception())
+        if self._current and self._current.socket is not None and self._current.client.has_unread:
+            self._read()
         if self._current and not self._current.dialling:
             self._keep_alive(self._current)
             self._send(self._current)
@@ -176,7 +176,7 @@ class Link:
     # Connecting.
 
     def _connect(self, dial: Dial) -> None:
-        client = Client(dial.endpoint, mqtt.MQTTv311, check_dates=self.check_dates)
+        client = BatchingClient(dial.endpoint, mqtt.MQTTv311, check_dates=self.check_dates)
         dialling, offered = Future[None](), self._keepalive(dial).offered
         dialling.add_done_callback(lambda _: self._reactor.wake())
 
@@ -288,7 +288,7 @@ class Link:
         current.largest *= bool(current.unacknowledged)
 
     def _read(self) -> None:
-        """paho reads about one packet a call, and TLS may hold more that `select` can't see."""
+        """paho reads about one packet a call."""
         if (current := self._current) is None:
             return
         while current.socket is not None:
@@ -300,9 +300,8 @@ class Link:
             if not is_mqtt:
                 self._fail(current.trouble or NOT_MQTT)
                 return
-            buffered = getattr(current.socket, "pending", int)()
             drained = (len(self._events), current.unacknowledged) == before
-            if not buffered and (drained or len(self._events) >= _READS_A_TURN):
+            if len(self._events) >= _READS_A_TURN or (drained and not current.client.has_unread):
                 break
         if current.socket is not None and current.client.was_heard():
             now = self._reactor.now()
@@ -336,10 +335,7 @@ class Link:
             if self.publish_rate:
                 self._send_at = now + 1 / self.publish_rate
         if current.socket is not None and client.want_write():
-            many = max(len(self._events), current.unacknowledged) >= _MANY_PACKETS
-            _cork(current.socket if many else None, 1)
             client.loop_write()
-            _cork(current.socket if many else None, 0)
         if current.trouble or current.socket is None:
             self._on_ended(current)
         else:
@@ -406,10 +402,3 @@ class Link:
         if self.connected:
             self._events.append(Disconnected())
         self.connected = False
-
-
-def _cork(opened: Any, value: int) -> None:
-    if _CORK is not None and opened is not None:
-        # A WebSocket's wrapper has a descriptor, but no `setsockopt`.
-        with socket.fromfd(opened.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
-            twin.setsockopt(socket.IPPROTO_TCP, _CORK, value)

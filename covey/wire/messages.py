@@ -113,8 +113,8 @@ class Release(Record, frozen=True):
 NO_RELEASE = Release(0, b"", b"")
 
 
-class Flag(enum.IntFlag):
-    """The bits of a report's `flags`."""
+class Flag(enum.IntEnum):
+    """The bits of a report's `flags`. To test an `IntFlag` would take ten times as long."""
 
     HELLO = 1
     """Just connected, or lost track: answer at once."""

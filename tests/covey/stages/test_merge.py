@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from covey.codec import Codec, to_bytes
-from covey.stages.merge import fault_in_update, merge
+from covey.stages.merge import RunningSum, merge
 from covey.wire.answers import Update
 
 
@@ -53,5 +53,28 @@ def test_a_long_update_is_outsized_only_without_a_cause(usual, own, outsized):
     ],
 )
 def test_an_unsound_update_has_a_fault(bad):
-    assert fault_in_update(bad, Codec(2))
-    assert not fault_in_update(update([1, 0]), Codec(2))
+    running = RunningSum(Codec(2))
+    assert running.take("bad", bad)
+    assert not running.take("sound", update([1, 0], examples=3))
+    assert running.is_of(["sound"]) and running.total.total().tolist() == [3, 0]
+
+
+def test_a_running_sum_gives_the_same_bits_in_any_order_as_reading_the_updates_again():
+    random, codec = np.random.default_rng(0), Codec(500, np.arange(490, 500))
+    changes = random.normal(0, 0.01, (40, 500)).astype(np.float32)
+    sizes = random.choice([100, 400, 2000], 40)
+    updates = [
+        Update(0, int(random.integers(20, 99)), random.random(), codec.encode(change, size))
+        for change, size in zip(changes, sizes, strict=True)
+    ]
+    again = merge(lambda: updates, codec)
+    totals = set()
+    for _ in range(5):
+        running = RunningSum(codec)
+        for index in random.permutation(40).tolist():
+            running.take(index, updates[index])
+        assert running.is_of(range(40)) and not running.is_of(range(39))
+        merged = merge(lambda: pytest.fail("it read them"), codec, running=running)
+        assert (merged.mean.tobytes(), merged.loss) == (again.mean.tobytes(), again.loss)
+        totals.add(running.total.total().tobytes())
+    assert len(totals) == 1

@@ -4,10 +4,10 @@ from support.fleet import Fleet
 from support.logs import make_job
 from support.wiretap import forge
 
+from aggregator.fleet.fleet import Batch
 from covey.codec import to_bytes
-from covey.events import Received
+from covey.events import Received, Save
 from covey.wire.answers import Update
-from covey.wire.envelope import Channel
 from covey.wire.messages import Report
 
 
@@ -15,7 +15,7 @@ def is_update(message):
     return isinstance(message, Report) and isinstance(message.answer, Update)
 
 
-def test_a_batch_that_was_shown_ahead_is_checked_once_and_as_strictly(pump_logs, monkeypatch):
+def test_a_batch_is_saved_once_and_checked_as_strictly(pump_logs):
     fleet = Fleet(make_job(), pump_logs)
     fleet.world.lose = lambda address, message: is_update(message)
     fleet.until(lambda: sum(map(is_update, fleet.sent(Report))) == 3)
@@ -35,12 +35,11 @@ def test_a_batch_that_was_shown_ahead_is_checked_once_and_as_strictly(pump_logs,
         Received(forged.topic, forge(forged.topic, fleet.world.read(forged))),
     ]
 
-    fleet.core.fleet.look_ahead(batch)
-    checked, opens = [], Channel.open
-    monkeypatch.setattr(Channel, "open", lambda *m: checked.append(m[1]) or opens(*m))
-    for event in batch:
-        fleet.aggregator.feed(event)
+    effects = fleet.core.handle(Batch([*batch, sound]), fleet.aggregator.now)
+    for effect in effects:
+        fleet.aggregator.apply(effect)
 
-    assert [topic for topic in checked if topic.endswith("/u")] == [forged.topic]
+    assert sum(isinstance(each, Save) for each in effects) == 1
+    assert fleet.status.dropped["replayed"] == 1
     assert [poll.useful for poll in fleet.core.run.rounds.open] == [1]
     assert fleet.device("pump-1").updates["rejected"] == fleet.status.dropped["garbage"] == 1
