@@ -139,10 +139,11 @@ class Issue(Control, frozen=True, tag="token"):
     expires: int
     uses: int
     gateway: bool
+    worker: bool = False
 
     @property
     def ticket(self) -> Ticket:
-        return Ticket(bytes.fromhex(self.token), self.expires, self.uses, self.gateway)
+        return Ticket(bytes.fromhex(self.token), self.expires, self.uses, self.gateway, self.worker)
 
 
 ALL_TOKENS = "all"

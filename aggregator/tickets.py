@@ -41,7 +41,7 @@ class TicketRecord(msgspec.Struct):
 
 
 def limits_of(ticket: Ticket) -> str:
-    kind = "gateway" if ticket.gateway else "device"
+    kind = "worker" if ticket.worker else "gateway" if ticket.gateway else "device"
     many = f"{ticket.uses or 'any number of'} {kind}{'s' * (ticket.uses != 1)}"
     return f"{many}, {f'until {moment(ticket.expires)}' if ticket.expires else 'with no expiry'}"
 

@@ -21,11 +21,10 @@ from covey.wire.messages import Ticket
 from covey.wire.token import Token, ticket_secret
 
 
-def new_issue(lifetime: float, uses: int, gateway: bool = False) -> Issue:
+def new_issue(lifetime: float, uses: int, gateway: bool = False, worker: bool = False) -> Issue:
     """The request that puts a token on record. A lifetime or a number of uses of 0 is no limit."""
-    return Issue(
-        os.urandom(6).hex(), round(time.time() + lifetime) if lifetime else 0, uses, gateway
-    )
+    expires = round(time.time() + lifetime) if lifetime else 0
+    return Issue(os.urandom(6).hex(), expires, uses, gateway or worker, worker)
 
 
 def mint(folder: Path, records: Records, issue: Issue) -> Token:
@@ -39,14 +38,13 @@ def mint(folder: Path, records: Records, issue: Issue) -> Token:
         jobs = (x.records(records).need("job", Job) for x in read_jobs(records) if not x.retired)
         if (objections := [*map(objection_to_gateways, jobs)]) and all(objections):
             raise InputError(objections[0])
+    return with_broker(token_for(fleet, keys, signer, secret, issue.ticket), location, keys, secret)
+
+
+def with_broker(token: Token, location: BrokerLocation, keys: FleetKeys, secret: bytes) -> Token:
     pin = location.pin and (keys.pin or location.pin)  # The broker may not have restarted yet.
     password = keys.password(secret) if location.port else ""
-    return replace(
-        token_for(fleet, keys, signer, secret, issue.ticket),
-        broker=location.url,
-        pin=pin,
-        password=password,
-    )
+    return replace(token, broker=location.url, pin=pin, password=password)
 
 
 def token_for(

@@ -7,12 +7,15 @@ records in one store, so what leaves the site's poll enters the agent's outbox i
 import random
 from dataclasses import dataclass
 
+from aggregator.brokers.choice import BrokerLocation
 from aggregator.fleet.fleet import Fleet, FleetEffect, FleetEvent
 from aggregator.fleet.job_list import job_records
+from aggregator.tokens import token_for, with_broker
 from covey.events import Clock, Connected, Disconnected, LinkEvent, Notice, Publish, Save, Tick
 from covey.job import Job
 from covey.operator_log import OperatorLog
 from covey.state.records import Records, Store
+from covey.wire.token import REFERRED
 from edge_agent import core as agent
 from edge_agent.core import Leave
 from edge_agent.jobs.models import FollowedPath
@@ -72,10 +75,17 @@ class Gateway:
         self.uplink = agent.Agent(identity, self._uplink_store, chance, now, _SURVEY_SECONDS)
         self.sites: dict[int, SiteJob] = {}
         self._following: dict[int, Job] = {}
-        self._tags = identity.tags
+        self._tags, self._secret = identity.tags, secret
         self._broker_up = self._was_told = False
         self._to_uplink: list[ToUplink | Trusted] = []
         self._follow_uplink()
+
+    def offer(self, location: BrokerLocation) -> None:
+        """An intake worker tells its aggregator how devices can join it."""
+        fleet, secret = self.fleet, self._secret
+        if self.uplink.trust.token.ticket.worker:
+            token = token_for(fleet.state, fleet.keys, fleet.signer, secret, REFERRED)
+            self.uplink.session.referral = with_broker(token, location, fleet.keys, secret).encode()
 
     @property
     def wake_at(self) -> float:
@@ -138,11 +148,8 @@ class Gateway:
 
     def _follow_uplink(self) -> None:
         trust, state = self.uplink.trust.trust, self.fleet.state
-        token = trust.token
         state.authority, state.authority_root, state.authority_version = (
-            (token.authority, token.authority_root, token.authority_version)
-            if token.authority
-            else (token.key, token.root, token.version)
+            trust.token.signer_of_releases
         )
         for number, run in self.uplink.jobs.runs.items():
             if (job := run.models.job) is None:

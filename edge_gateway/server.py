@@ -42,6 +42,7 @@ class GatewayServer(FleetShell):
         secret = load_key(database.path.parent, Records(database))
         self.core = Gateway(identity, secret, database, random.Random(), reactor.now())
         super().__init__(self.core, secret, flags, database, reactor, console)
+        self.core.offer(self.broker.location)
 
     def _hear(self) -> list[object]:
         steer_link(self._uplink, self.core.uplink, self._upstream, self._identity)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from aggregator.fleet.roster import FleetView
 from aggregator.jobs.contributions import is_kept
@@ -24,7 +24,7 @@ from aggregator.jobs.records import Progress
 from aggregator.jobs.releases import ReleaseRecord, job_hash
 from covey.algorithms import algorithm_of, kind_of
 from covey.algorithms.algorithm import Change, SumAlgorithm
-from covey.codec import apply_steps, weights_id
+from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
 from covey.data.changes import sketch_of_version
 from covey.events import Clock
 from covey.faults import Code, Fault
@@ -39,7 +39,7 @@ from covey.revision import RevisionStore
 from covey.sketch import merged
 from covey.state.records import Records
 from covey.wire.answers import MOST_NAMES, Scores, Tally
-from covey.wire.instructions import DataInstruction, Query, Score, Train, revisions_of
+from covey.wire.instructions import DataInstruction, Query, Score, Train, TrainShare, revisions_of
 from edge_agent.jobs.models import FollowedPath, ModelStore
 from edge_agent.jobs.work import (
     Failed,
@@ -58,6 +58,7 @@ from edge_agent.jobs.work import (
 DEADLINE_SHARE = 0.8  # So that the site's answer is upstream before the poll closes there.
 _LOOK_SECONDS = 0.25
 _LEAST_SCORERS = 30  # The gate takes their sum to speak for the whole site.
+_LATE = "late mean"
 _NOBODY = Fault(Code.EMPTY_SITE)
 
 
@@ -116,6 +117,7 @@ class SiteJob(JobHost):
         if stricter_keys(job, self.settings.job):
             self.stats.abandon()
             self.contributions.forget()
+            self._records.delete(_LATE)
             if self._poll:
                 self._abandon(self._poll)
         super().apply_settings(job, notice)
@@ -190,8 +192,28 @@ class SiteJob(JobHost):
             return None
         self._instruction = work.instruction
         if self._poll and self._poll.id != work.instruction.id:
-            self._abandon(self._poll)
+            self._carry_over(self._poll)
         return None
+
+    def _carry_over(self, poll: Poll) -> None:
+        """Its round has closed without it, so its updates go with the next, as a residual does."""
+        self.screening.screen([poll])
+        if isinstance(round := poll.subject, Train) and poll.useful:
+            late = self._merge(poll, round).delta
+            self._records.put(_LATE, (self.revisions.graph, round.restart, to_bytes(late)))
+        poll.close()
+        self._poll = None
+
+    def _late(self, round: Train) -> Vector | float:
+        graph, restart, late = self._records.get(_LATE, tuple[bytes | None, int, bytes]) or (
+            b"",
+            -1,
+            b"",
+        )
+        self._records.delete(_LATE)
+        return (
+            from_bytes(late) if (graph, restart) == (self.revisions.graph, round.restart) else 0.0
+        )
 
     def _abandon(self, poll: Poll) -> None:
         if isinstance(poll.subject, Train):
@@ -281,6 +303,8 @@ class SiteJob(JobHost):
         participants = self.participants
         most = self.settings.job.train.devices_per_round
         seconds = None
+        if isinstance(instruction, TrainShare):
+            most, instruction = instruction.devices, Train(*astuple(instruction)[:-1])
         if isinstance(instruction, Train):
             chosen = participants.choose(participants.trainers(), most, f"relay {instruction.id}")
         elif isinstance(instruction, Score):
@@ -319,14 +343,15 @@ class SiteJob(JobHost):
             assert isinstance(kind, Sums)  # A gateway never offers to upload windows.
             total = np.asarray(sum(stages.sums(poll)))
             return QueryAnswer(kind.pack(total, subject, self.revisions[subject.revision]))
-        merged = stages.merge([poll], subject.round - 1)
+        return self._merge(poll, subject)
+
+    def _merge(self, poll: Poll, round: Train) -> Change:
+        merged = self.polls.stages.merge([poll], round.round - 1)
         mean = merged.mean
         self.participants.count_doubts(merged.doubts)
-        self.journal.count(
-            self._progress, subject.round, mean.loss, poll.contributors(), poll.asked
-        )
-        self._progress = replace(self._progress, round=subject.round, loss=mean.loss)
-        return Change(mean.delta, mean.examples, mean.loss or 0.0)
+        self.journal.count(self._progress, round.round, mean.loss, poll.contributors(), poll.asked)
+        self._progress = replace(self._progress, round=round.round, loss=mean.loss)
+        return Change(mean.delta + self._late(round), mean.examples, mean.loss or 0.0)
 
     def _begin_install(self, work: Install) -> None:
         release, now = work.release, self._clock.now

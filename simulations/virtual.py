@@ -187,9 +187,14 @@ class AggregatorHost(Host):
         return Records(self.store)
 
     def token(
-        self, serial: bytes = b"fleet", expires: int = 0, uses: int = 0, gateway: bool = False
+        self,
+        serial: bytes = b"fleet",
+        expires: int = 0,
+        uses: int = 0,
+        gateway: bool = False,
+        worker: bool = False,
     ) -> Token:
-        ticket, fleet = Ticket(serial, expires, uses, gateway), self.core.fleet
+        ticket, fleet = Ticket(serial, expires, uses, gateway or worker, worker), self.core.fleet
         return replace(
             token_for(fleet.state, fleet.keys, fleet.signer, self.secret, ticket), broker="virtual"
         )

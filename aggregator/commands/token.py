@@ -58,6 +58,11 @@ def _parse_uses(text: str) -> int:
     help="How many devices it lets join, or any.",
 )
 @click.option("--gateway", is_flag=True, help="For `covey gateway`, which speaks for a whole site.")
+@click.option(
+    "--worker",
+    is_flag=True,
+    help="For a `covey gateway` that is an intake worker: new devices are shared among those.",
+)
 @click.option("--list", "listing", is_flag=True, help="List the tokens, and who joined with each.")
 @click.option(
     "--cancel",
@@ -76,6 +81,7 @@ def token(
     expires: str,
     uses: str,
     gateway: bool,
+    worker: bool,
     listing: bool,
     cancel: str | None,
     console: bool,
@@ -88,7 +94,8 @@ def token(
     after its token expires.
     """
     source = click.get_current_context().get_parameter_source
-    making = any(source(name) != ParameterSource.DEFAULT for name in ("expires", "uses", "gateway"))
+    terms = "expires", "uses", "gateway", "worker"
+    making = any(source(name) != ParameterSource.DEFAULT for name in terms)
     if making + listing + (cancel is not None) + (console or viewer) > 1:
         raise InputError(
             "--list, --cancel, --console and --viewer make no join token",
@@ -103,14 +110,16 @@ def token(
     elif viewer:
         _viewer(state, as_json)
     else:
-        _issue(state, parse_lifetime(expires), _parse_uses(uses), gateway, as_json)
+        _issue(state, parse_lifetime(expires), _parse_uses(uses), gateway, worker, as_json)
 
 
-def _issue(state: Path, lifetime: float, uses: int, gateway: bool, as_json: bool) -> None:
+def _issue(
+    state: Path, lifetime: float, uses: int, gateway: bool, worker: bool, as_json: bool
+) -> None:
     from aggregator.remote import snapshot
     from aggregator.tokens import mint, new_issue
 
-    issue = new_issue(lifetime, uses, gateway)
+    issue = new_issue(lifetime, uses, gateway, worker)
     with snapshot(state) as records:
         minted = mint(state, records, issue).encode()
     result = request(state, issue).text
@@ -133,7 +142,7 @@ def _list(state: Path, as_json: bool) -> None:
         (
             each.id,
             each.state,
-            "gateways" if each.gateway else "devices",
+            "workers" if each.worker else "gateways" if each.gateway else "devices",
             f"{each.used} of {'?' if each.limits_unknown else each.uses or 'any'}",
             "?" if each.limits_unknown else each.expires or "never",
             ", ".join(each.devices[:_MOST_NAMES]) + ", …" * (len(each.devices) > _MOST_NAMES),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from aggregator.fleet import outdated
 from aggregator.fleet.hosted import HostedJob
+from aggregator.fleet.referrals import Referrals
 from aggregator.fleet.roster import REVOKED, Device, Roster
 from aggregator.fleet.transport import Transport
 from aggregator.tickets import Tickets
@@ -14,8 +15,8 @@ from covey.errors import GarbageError, InputError, did_you_mean
 from covey.events import Clock, Received
 from covey.operator_log import OperatorLog
 from covey.state.records import Records
-from covey.wire.messages import Join, Welcome
-from covey.wire.token import join_proof, ticket_secret
+from covey.wire.messages import Join, Report, Welcome
+from covey.wire.token import REFERRED, join_proof, referred_secret, ticket_secret
 
 _MAX_REFUSALS = 100
 _ANSWER_EVERY = 1.0
@@ -38,6 +39,7 @@ class Enrolment:
 
     def __post_init__(self) -> None:
         self.tickets = Tickets(self._secret, self._records)
+        self.referrals = Referrals(self._roster, self._records)
         self._refusals = self._records.get("refusals", dict[str, str]) or {}
         self._refused_at = self._records.get("refused at", dict[str, float]) or {}
         self._answered: dict[str, float] = {}
@@ -63,8 +65,10 @@ class Enrolment:
         join = self._transport.open_join(event)
         if address in self._roster.devices and not outdated.is_outdated(event):
             return join  # Its token may be from before a rotation.
-        proof = join_proof(ticket_secret(self._secret, join.ticket), join.key, join.name)
-        if not hmac.compare_digest(proof, join.proof):
+        secret = ticket_secret(self._secret, join.ticket)
+        if join.ticket == REFERRED:
+            secret = referred_secret(secret, join.key, join.name)
+        if not hmac.compare_digest(join_proof(secret, join.key, join.name), join.proof):
             raise GarbageError("not this fleet's token")
         return join
 
@@ -80,7 +84,7 @@ class Enrolment:
     def on_join(self, address: str, join: Join, jobs: Sequence[HostedJob]) -> Device | None:
         """The device, if it is in the fleet."""
         device = self._roster.devices.get(address)
-        refusal = self._objection(join, device, jobs)
+        refusal = self._objection(address, join, device, jobs)
         if join.trial:
             welcome = Welcome(refusal, jobs[0].device_settings if jobs and not refusal else b"")
             self._transport.send(address, welcome, "enrol")
@@ -94,6 +98,9 @@ class Enrolment:
             return None
         if refusal and not (device and device.revoked):  # Status shows that one already.
             self.remember(join.name, refusal)
+        elif device is None and self.referrals.workers and not join.ticket.gateway:
+            self._refer(address, join)
+            return None
         elif device is None and not refusal:
             device = self._admit(address, join)
             for job in jobs:
@@ -104,11 +111,28 @@ class Enrolment:
             self._transport.send(address, Welcome(refusal), "enrol")
         return None if refusal else device
 
-    def on_report(self, device: Device) -> None:
+    def _was_referred(self, address: str, join: Join) -> bool:
+        """And it asks again, as its welcome was lost."""
+        found = self.referrals.find(join.name)
+        return found is not None and found.address == address
+
+    def _refer(self, address: str, join: Join) -> None:
+        again = self._was_referred(address, join)
+        if token := self.referrals.refer(address, join, self._clock.now):
+            if not again:
+                self.tickets.use(join.ticket)
+            self._pardon(join.name)
+            self._transport.send(address, Welcome(referral=token), "enrol")
+
+    def on_report(self, device: Device, report: Report) -> None:
+        if report.referral:
+            self.referrals.on_hello(device, report.referral)
         if self._clock.now > device.conflict_at + _CONFLICT_SECONDS:
             device.conflict = ""
 
-    def _objection(self, join: Join, known: Device | None, jobs: Sequence[HostedJob]) -> str:
+    def _objection(
+        self, address: str, join: Join, known: Device | None, jobs: Sequence[HostedJob]
+    ) -> str:
         if known is not None and (known.revoked or known.name == join.name):
             return REVOKED * known.revoked  # Its welcome was lost, or it has a new token.
         if known is not None:
@@ -116,7 +140,8 @@ class Enrolment:
                 f'its key is that of "{known.name}". Use that --id, or if this is a copy of that '
                 "device's SD card, empty its state folder."
             )
-        if spent := self.tickets.objection(join.ticket, self._clock.now):
+        checked = join.ticket == REFERRED or self._was_referred(address, join)
+        if not checked and (spent := self.tickets.objection(join.ticket, self._clock.now)):
             return spent
         if join.ticket.gateway and jobs and all(job.gateway_objection for job in jobs):
             return jobs[0].gateway_objection
@@ -137,9 +162,12 @@ class Enrolment:
         return ""
 
     def _admit(self, address: str, join: Join) -> Device:
-        self.tickets.use(join.ticket)
-        device = Device(address, join.name, join.key, join.ticket.serial, join.ticket.gateway)
+        ticket = join.ticket
+        if ticket != REFERRED:
+            self.tickets.use(ticket)
+        device = Device(address, join.name, join.key, ticket.serial, ticket.gateway, ticket.worker)
         self._roster.add(device)
+        self.referrals.on_joined(device)
         self._log.notice(f"{join.name} joined")
         self._pardon(join.name)
         return device
@@ -166,15 +194,25 @@ class Enrolment:
     def revoke(self, name: str) -> Device:
         """The device still has its token, so that is cancelled too."""
         if name not in self._roster.by_name:
+            self._check_not_referred(name)
             raise InputError(
                 f'no device is enrolled as "{name}"',
                 f"`covey status` lists them.{did_you_mean(name, self._roster.by_name)}",
             )
         device = self._roster.free_name(name)
         device.revoked, device.conflict = True, ""
-        self.tickets.cancel(device.ticket.hex())
+        if device.ticket != REFERRED.serial:
+            self.tickets.cancel(device.ticket.hex())
         self._transport.reload_logins()
         return device
+
+    def _check_not_referred(self, name: str) -> None:
+        if found := self.referrals.find(name):
+            raise InputError(
+                f"{name} is at the intake worker {self._roster.devices[found.worker].name}",
+                "Run this command on that worker's state folder, and here, "
+                f"`covey token --cancel {found.ticket.hex()}`.",
+            )
 
     def forget(self, name: str) -> list[Device]:
         """Those that were revoked under that name, which come before one that has replaced them."""
@@ -186,6 +224,7 @@ class Enrolment:
             )
         earlier = [x for x in everyone if x.name == name and x.revoked and not x.erased]
         if not (enrolled or earlier) and any(x.gateway for x in everyone):
+            self._check_not_referred(name)
             raise InputError(
                 f'no device is enrolled as "{name}"',
                 "If it is behind a gateway, run `covey forget` there.",

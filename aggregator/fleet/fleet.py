@@ -53,6 +53,7 @@ from covey.operator_log import OperatorLog
 from covey.state.records import Records
 from covey.wire.cost import packet_advice
 from covey.wire.envelope import ED25519, Ed25519, Signer
+from covey.wire.token import REFERRED
 from covey.wire.topics import Lane, fleet_of
 
 
@@ -304,6 +305,8 @@ class Fleet:
             dispatch.job.on_revoked(device.address)
         self._changed(device)
         self._presence.ping(device)
+        if device.ticket == REFERRED.serial:
+            return f"{name} is revoked. `covey revoke` on the aggregator names its token, to cancel"
         return f"{name} is revoked, and the token that it joined with is cancelled"
 
     def _forget(self, name: str) -> Reply:

@@ -194,6 +194,10 @@ class HostedJob:
         """The instruction of that id, if the device's answer to it is still wanted."""
         return None
 
+    def room(self, address: str, instruction: Instruction) -> int:
+        """The most bytes that the payload of the device's answer may have."""
+        return 0
+
     def is_open(self, address: str, id: int) -> bool:
         """Whether the device is in an open poll with that id, answered or not."""
         return False

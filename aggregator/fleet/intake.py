@@ -16,7 +16,7 @@ from covey.wire.answers import Answer, Findings, Keys, PayloadAnswer, Scores, Sh
 from covey.wire.chunks import chunks_for
 from covey.wire.fields import Ref
 from covey.wire.handshake import KEY_REQUEST
-from covey.wire.instructions import Train, room_for
+from covey.wire.instructions import Train
 from covey.wire.messages import Chunk, Flag, Message, Order, Receipt, Report, Want
 from covey.wire.topics import Lane
 
@@ -160,7 +160,7 @@ class Intake:
         presence, hello = self._presence, bool(report.flags & Flag.HELLO)
         self._transport.count_link(device, report, presence.keepalives_since(device))
         presence.on_report(device, report)
-        self._enrolment.on_report(device)
+        self._enrolment.on_report(device, report)
         device.outdated, device.keepalive = False, report.keepalive
         device.may_upload = bool(report.flags & Flag.MAY_UPLOAD)
         if hello:
@@ -208,7 +208,7 @@ class Intake:
         """None while its payload is being fetched. An unwanted or oversized one is not."""
         if isinstance(answer, PayloadAnswer) and isinstance(ref := answer.payload, Ref):
             instruction = dispatch.job.awaited(device.address, answer.id)
-            if instruction and ref.size <= room_for(instruction):
+            if instruction and ref.size <= dispatch.job.room(device.address, instruction):
                 return dispatch.fetcher.begin(device, answer, ref, reconnected=reconnected)
         return answer
 

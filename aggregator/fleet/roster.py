@@ -70,6 +70,7 @@ class Device(msgspec.Struct, omit_defaults=True):
     key: bytes
     ticket: bytes = b""
     gateway: bool = False
+    worker: bool = False
 
     # enrolment.py
     login: bytes = b""
@@ -79,6 +80,12 @@ class Device(msgspec.Struct, omit_defaults=True):
     erased: bool = False
     conflict: str = ""
     conflict_at: float = 0.0
+
+    # referrals.py
+    referral: str = ""
+    """An intake worker's token."""
+    referred: int = 0
+    """How many devices have been sent to it."""
 
     # presence.py
     boots: list[bytes] = []
@@ -131,6 +138,9 @@ class DeviceView(Enrolled, Protocol):
 
     @property
     def gateway(self) -> bool: ...
+
+    @property
+    def worker(self) -> bool: ...
 
     @property
     def exchange_key(self) -> bytes: ...

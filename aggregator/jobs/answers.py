@@ -1,7 +1,7 @@
 """A round's answers, as its algorithm reads them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -31,7 +31,7 @@ class PolledAnswers:
     def mean(self) -> MeanUpdate:
         merged = self._stages.merge(self._polls, self._rounds_done)
         self._participants.count_doubts(merged.doubts)
-        return merged.mean
+        return replace(merged.mean, delta=merged.mean.delta.astype(np.float32))
 
     def sums(self) -> Iterator[np.ndarray]:
         return (each for poll in self._polls for each in self._stages.sums(poll))

@@ -32,13 +32,21 @@ class Forecasting:
     _history: History
     _releases: ReleaseStore
 
+    @property
+    def _behind_workers(self) -> int:
+        """Beyond one for each. It is their links that are metered, and not their worker's."""
+        workers = (
+            x for x in self._participants.gateways if x.device.worker and not x.device.revoked
+        )
+        return sum(each.device_count - 1 for each in workers)
+
     def base(self, progress: Progress) -> Vector | None:
         """Weights that every device holds or can make, if steps are to be differences from them."""
         job, current = self._settings.job, self._revisions.current
         algorithm, live = algorithm_of(job), self._releases.live_for(progress.cohort)
         if current is None or algorithm.talks or Trait.UPDATES not in algorithm.gives:
             return None
-        if not suits_differences(job, len(self._participants)):
+        if not suits_differences(job, len(self._participants) + self._behind_workers):
             return None
         if live and self._revisions[live.revision].graph == current.graph:
             return self._history.weights(live.weights)
@@ -55,13 +63,22 @@ class Forecasting:
             behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
             lacks_revision = not current or current.id not in setup
             owed += count * (behind + revisions.packed_bytes * lacks_revision)
+        devices = holders.total()
+        spent, dense = (
+            participants.spent - before.spent_before,
+            participants.dense - before.dense_before,
+        )
+        if workers := participants.workers():  # Only they know what their devices have spent.
+            chosen += sum(min(participants.share_of(x), x.device_count) - 1 for x in workers)
+            chosen = min(chosen, self._settings.job.train.devices_per_round)
+            devices, spent, dense, owed = devices + self._behind_workers, 0, 0, 0
         return Outlook(
             model_bytes,
             progress.round - before.rounds_before,
             chosen,
-            max(holders.total(), chosen),
-            participants.spent - before.spent_before,
-            participants.dense - before.dense_before,
+            max(devices, chosen),
+            spent,
+            dense,
             owed,
             base is not None,
             self._releases_due(progress),

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from aggregator.controls import JobControl, Label, Reply, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
@@ -53,7 +53,15 @@ from covey.wire.answers import (
     Update,
 )
 from covey.wire.envelope import ED25519, Ed25519
-from covey.wire.instructions import Instruction, Query, Score, Train, room_for, weights_of
+from covey.wire.instructions import (
+    Instruction,
+    Query,
+    Score,
+    Train,
+    TrainShare,
+    room_for,
+    weights_of,
+)
 from covey.wire.messages import NO_RELEASE, Flag, Order, Release, Report, Verdict, split_ids
 
 
@@ -371,7 +379,9 @@ class JobHost(HostedJob):
             return poll.exchange.fault_in(participant, answer)
         subject, revision = poll.subject, self.revisions[poll.subject.revision]
         payload = answer.payload if isinstance(answer, PayloadAnswer) else None
-        fits = isinstance(payload, bytes) and len(payload) <= room_for(subject)
+        fits = isinstance(payload, bytes) and len(payload) <= self.room(
+            participant.address, subject
+        )
         match answer, subject:
             case Decline(), _:
                 return ""
@@ -395,6 +405,8 @@ class JobHost(HostedJob):
         participant, instruction = self.participants[address], None
         if polls := self.polls.of(address):
             asked = [p.exchange.instruction_for(address) for p in polls if address in p.waiting]
+            if participant.device.worker:
+                asked = [self._share(participant, each, begun) for each in asked]
             instruction = begun if begun in asked else min(asked, key=_urgency, default=None)
         said, release = participant.reported, self.release_for(participant)
         settings = None if said.setup.startswith(self.settings.id) else self.settings.id
@@ -408,6 +420,15 @@ class JobHost(HostedJob):
             labels if labels and labels != said.labels else None,
             None if self.revisions.profiling else self.introductions.id_for(participant),
         )
+
+    def _share(
+        self, worker: Participant, instruction: Instruction, begun: Instruction | None
+    ) -> Instruction:
+        if not isinstance(instruction, Train):
+            return instruction
+        if begun and begun.id == instruction.id:
+            return begun
+        return TrainShare(**asdict(instruction), devices=self.participants.share_of(worker))
 
     def supply(self, address: str, pending: Pending, offer: Offer) -> Order:
         participant, keep = self.participants[address], self.candidate_weights
@@ -437,6 +458,11 @@ class JobHost(HostedJob):
     def awaited(self, address: str, id: int) -> Instruction | None:
         poll = self.polls.awaiting(address, id)
         return poll.exchange.instruction if poll else None
+
+    def room(self, address: str, instruction: Instruction) -> int:
+        if isinstance(instruction, Train) and self.participants[address].device.worker:
+            return self.revisions.codec.exact_bytes
+        return room_for(instruction)
 
     def is_open(self, address: str, id: int) -> bool:
         return any(poll.id == id for poll in self.polls.of(address))

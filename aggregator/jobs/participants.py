@@ -228,6 +228,17 @@ class Participants:
         """Those that have their site's progress to send."""
         return list(self.index.group(_has_site_progress))
 
+    def workers(self) -> list[Participant]:
+        """The intake workers that can train. Every round has them all."""
+        by = self._clock.now + self._settings.timing.patience
+        return [each for each in self.gateways if each.device.worker and each.can_train(by)]
+
+    def share_of(self, worker: Participant) -> int:
+        """Its part of `train.devices_per_round`."""
+        behind = max(sum(each.device_count for each in self.workers()), worker.device_count)
+        most = self._settings.job.train.devices_per_round
+        return math.ceil(most * worker.device_count / behind)
+
     def left_out(self) -> list[Participant]:
         return list(self.index.group(_is_left_out))
 

@@ -293,7 +293,9 @@ class Rounds:
         if chosen is None:
             purpose = f"{progress.round + 1} {progress.failures}"
             chosen = self._participants.choose(free, self._places, purpose)
-            chosen += sorted({x.address for x in self._participants.back_from_outage()} - {*chosen})
+            workers = (x for x in self._participants.workers() if not self._keeps_answers)
+            always = {x.address for x in (*workers, *self._participants.back_from_outage())}
+            chosen += sorted(always.difference(chosen, *(poll.chosen for poll in self.open)))
         instruction = self._instruction(buffer_size(job.aggregate, self._at_work + len(chosen)))
         progress.opens_at = self._clock.now + job.train.interval
         self.open.append(

@@ -23,6 +23,7 @@ class TokenStatus(msgspec.Struct):
     devices: list[str]
     limits_unknown: bool
     """It was last used before limits were kept, so a `live` one may have run out."""
+    worker: bool
 
 
 def read_tokens(records: Records, now: float) -> list[TokenStatus]:
@@ -43,6 +44,7 @@ def read_tokens(records: Records, now: float) -> list[TokenStatus]:
                 ticket.gateway,
                 sorted(joined[name]),
                 record.ticket is None,
+                ticket.worker,
             )
         )
     return sorted(tokens, key=lambda t: (t.state != "live", t.expires or ""))

@@ -28,6 +28,8 @@ class Terms:
     values: Values
     statistics: tuple[NDArray[np.int64], Values] = _NONE
     """Positions among the running statistics, and their changes."""
+    is_mean: bool = False
+    """An intake worker's, whose own terms were rounded already."""
 
     @property
     def length(self) -> float:
@@ -42,9 +44,11 @@ def _values(sent: Quantised) -> Values:
 def terms_of(codec: Codec, payload: bytes) -> Terms:
     """Raises `GarbageError` just when `codec.decode` does."""
     if len(payload) >= codec.lossless_bytes:
-        values = codec.decode(payload).astype(np.float64)
+        values = codec.plain(payload).astype(np.float64)
         measured, values[codec.statistics] = values[codec.statistics], 0
-        return Terms(None, values, (np.arange(len(measured)), measured))
+        return Terms(
+            None, values, (np.arange(len(measured)), measured), len(payload) == codec.exact_bytes
+        )
     head, rest = codec.parts(payload)
     statistics = (head.positions, _values(head)) if head else _NONE
     return Terms(rest.positions, _values(rest), statistics)
@@ -59,13 +63,14 @@ class Sum:
         self._statistics = np.zeros(len(codec.statistics))
 
     def add(self, terms: Terms, factor: float) -> None:
-        values = np.rint(terms.values * (factor * _GRID))
+        values, measured = terms.values * (factor * _GRID), terms.statistics[1]
+        values = values if terms.is_mean else np.rint(values)
         if terms.positions is None:
             self._plain += values
         else:
             np.add.at(self._coded, terms.positions, values)
-        if len(self._statistics):
-            self._statistics[terms.statistics[0]] += np.rint(terms.statistics[1] * (factor * _GRID))
+        if len(measured):
+            self._statistics[terms.statistics[0]] += np.rint(measured * (factor * _GRID))
 
     def total(self) -> Values:
         total = self._plain + from_coefficients(self._coded, self._codec.kernels)

@@ -78,6 +78,11 @@ class Codec:
     def lossless_bytes(self) -> int:
         return 4 * self.size
 
+    @property
+    def exact_bytes(self) -> int:
+        """Of float64, in which an intake worker's mean can be added to others with no trace."""
+        return 8 * self.size
+
     def encode(self, change: Vector, budget: int, values: str = "levels") -> bytes:
         """At most `budget` bytes. The change must be finite."""
         if budget >= self.lossless_bytes:
@@ -90,14 +95,18 @@ class Codec:
         to_coefficients(change, self.kernels)
         return head + sparse.encode(change, budget - len(head), _STYLES[values])
 
-    def decode(self, payload: bytes) -> Vector:
-        if len(payload) > self.lossless_bytes:
+    def plain(self, payload: bytes) -> np.ndarray:
+        """What a payload that is not sparse holds."""
+        if len(payload) not in (self.lossless_bytes, self.exact_bytes):
             raise GarbageError("a payload is larger than the model")
-        if len(payload) == self.lossless_bytes:
-            change = from_bytes(payload).copy()
-            if not np.isfinite(change).all():
-                raise GarbageError("a payload holds numbers that are not finite")
-            return change
+        change = np.frombuffer(payload, "<f4" if len(payload) == self.lossless_bytes else "<f8")
+        if not (np.abs(change) <= np.finfo(np.float32).max).all():
+            raise GarbageError("a payload holds numbers that are not finite")
+        return change
+
+    def decode(self, payload: bytes) -> Vector:
+        if len(payload) >= self.lossless_bytes:
+            return self.plain(payload).astype(np.float32)
         head, rest = self.parts(payload)
         change = to_weights(rest, self.size, self.kernels)
         if head:

@@ -6,7 +6,7 @@ the stages after it in the table. Rounds, gates and queries see only the combina
 
 from covey.job import Job
 from covey.stages.clip import Clip, ClipDevice
-from covey.stages.compress import Compress, CompressDevice
+from covey.stages.compress import Compress, CompressDevice, ExactDevice
 from covey.stages.mask import MaskDevice, SecureAggregation
 from covey.stages.noise import Noise
 from covey.stages.stage import ServerHalf, Stage, StageSetup
@@ -16,6 +16,10 @@ STAGES: tuple[Stage, ...] = (Noise(), SecureAggregation(), Clip(), Compress())
 
 class DeviceStages(MaskDevice, ClipDevice, CompressDevice):
     """The device halves. Each acts on the instructions that call for it."""
+
+
+class WorkerStages(ExactDevice, DeviceStages):
+    """Those of an intake worker, towards its aggregator."""
 
 
 def stages_of(job: Job) -> list[Stage]:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from covey.algorithms.algorithm import Change, MeanUpdate
 from covey.job import Job
 from covey.job.traits import Trait
@@ -29,9 +31,23 @@ class CompressDevice(DeviceHalf):
 
     def encode(self, round: Train, change: Change, job: Job) -> EncodedUpdate:
         payload, residual = self._revisions.codec.encode_with_feedback(
-            change.delta, None, round.update_bytes, job.compression.values
+            change.delta.astype(np.float32, copy=False),
+            None,
+            round.update_bytes,
+            job.compression.values,
         )
         return EncodedUpdate(payload, residual, change.examples, change.loss)
+
+
+class ExactDevice(DeviceHalf):
+    """An intake worker's link is not metered, so it sends its mean whole."""
+
+    def encode(self, round: Train, change: Change, job: Job) -> EncodedUpdate:
+        payload, nothing = (
+            change.delta.astype("<f8").tobytes(),
+            np.zeros(len(change.delta), np.float32),
+        )
+        return EncodedUpdate(payload, nothing, change.examples, change.loss)
 
 
 class CompressServer(ServerHalf):

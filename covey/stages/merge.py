@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.codec import LARGEST_CHANGE, Codec, Vector
+from covey.codec import LARGEST_CHANGE, Codec
 from covey.codec.sums import Sum, Terms, terms_of
 from covey.errors import GarbageError
 from covey.job.aggregate import Aggregate
@@ -24,7 +24,8 @@ _ORDINARY_LENGTH = 1.0
 class Merged:
     """The result of merging some updates."""
 
-    mean: Vector
+    mean: np.ndarray
+    """float64, if the rule is the mean."""
     loss: float
     examples: int
     capped: list[bool]
@@ -114,7 +115,7 @@ def merge(
             total = Sum(codec)
             for update, factor in zip(updates(), weights * scales, strict=True):
                 total.add(terms_of(codec, _payload(update)), factor)
-        mean = (total.total() / weights.sum()).astype(np.float32)
+        mean = total.total() / weights.sum()
         loss = float(weights / weights.sum() @ losses)
         return Merged(mean, loss, round(weights.sum()), capped, outsized)
     changes, sparse = np.empty((len(norms), codec.size), np.float32), False

@@ -47,6 +47,13 @@ class Train(Record, frozen=True, tag=1):
     """The id of the revision to train; empty for the job's first."""
 
 
+class TrainShare(Train, frozen=True, tag=9):
+    """A round, as an intake worker is told of it."""
+
+    devices: Number = 0
+    """How many of its own are to train."""
+
+
 class Score(Record, frozen=True, tag=2):
     """Score these weights, and any rival's, on the held-out windows."""
 
@@ -131,7 +138,7 @@ class Unmask(Record, frozen=True, tag=6):
     """Whether each neighbour's is."""
 
 
-DataInstruction = Train | Score | Query | TrainTurn | ScoreTurn
+DataInstruction = Train | TrainShare | Score | Query | TrainTurn | ScoreTurn
 MaskingStep = Advertise | Share | Unmask
 Instruction = DataInstruction | MaskingStep
 

@@ -27,6 +27,8 @@ from covey.wire.fields import (
 )
 from covey.wire.instructions import Instruction
 
+Referral = Annotated[str, Meta(max_length=4096)]
+
 
 class Ticket(Record, frozen=True):
     """The public part of a join token."""
@@ -38,6 +40,8 @@ class Ticket(Record, frozen=True):
     """0 is any number."""
     gateway: bool = False
     """Whoever joins with it may speak for many devices."""
+    worker: bool = False
+    """That gateway is an intake worker: new devices are referred to it."""
 
 
 class Join(Record, frozen=True, tag=1):
@@ -63,6 +67,8 @@ class Welcome(Record, frozen=True, tag=2):
     """The first job's, in answer to a trial."""
     erase: bool = False
     """The device has been forgotten, and is to erase all that it holds."""
+    referral: Referral = ""
+    """The device is to join an intake worker, with this token."""
 
 
 class Verdict(enum.IntEnum):
@@ -199,6 +205,8 @@ class Report(Record, frozen=True, tag=3):
     """Seconds between its pings, if its broker or its path allows fewer than `link.keepalive`."""
     contacts: Short = b""
     """The id of those that it holds."""
+    referral: Referral = ""
+    """With an intake worker's hello: the token from which those of its devices are made."""
 
 
 class Order(Record, frozen=True, tag=4):

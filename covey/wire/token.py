@@ -17,6 +17,8 @@ from covey.wire.fields import Record
 from covey.wire.messages import Ticket
 
 _PREFIX = "covey1_"
+REFERRED = Ticket(b"referred", 0, 0)
+"""Of each device that comes to an intake worker from its aggregator."""
 
 
 class Token(Record, frozen=True, omit_defaults=True):
@@ -47,6 +49,13 @@ class Token(Record, frozen=True, omit_defaults=True):
     def __repr__(self) -> str:
         return f"Token(fleet={self.fleet!r})"
 
+    @property
+    def signer_of_releases(self) -> tuple[bytes, bytes, int]:
+        """The aggregator's key, its root, and their version."""
+        if self.authority:
+            return self.authority, self.authority_root, self.authority_version
+        return self.key, self.root, self.version
+
     def encode(self) -> str:
         body = msgspec.msgpack.encode(self)
         text = base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4))
@@ -75,7 +84,13 @@ def decode_token(text: str) -> Token:
 
 def ticket_secret(aggregator_secret: bytes, ticket: Ticket) -> bytes:
     """Derived, so the aggregator stores no token, and a new key ends them all."""
-    return hmac.digest(aggregator_secret, b"ticket" + msgspec.msgpack.encode(ticket), "sha256")[:16]
+    terms = [ticket.serial, ticket.expires, ticket.uses, ticket.gateway, *[True] * ticket.worker]
+    return hmac.digest(aggregator_secret, b"ticket" + msgspec.msgpack.encode(terms), "sha256")[:16]
+
+
+def referred_secret(workers: bytes, key: bytes, name: str) -> bytes:
+    """From the secret of a worker's token, one that lets in only that key, under that name."""
+    return hmac.digest(workers, b"referred" + key + name.encode(), "sha256")[:16]
 
 
 def join_proof(secret: bytes, key: bytes, name: str) -> bytes:

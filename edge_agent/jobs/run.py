@@ -21,7 +21,7 @@ from covey.memo import Memo
 from covey.privacy.strictness import stricter_keys
 from covey.queries import QUERIES
 from covey.queries.kind import QueryAnswer
-from covey.stages import DeviceStages
+from covey.stages import DeviceStages, WorkerStages
 from covey.state.records import Records
 from covey.wire.answers import Answer, Decline, Scores
 from covey.wire.envelope import Signer
@@ -94,7 +94,7 @@ class DeviceJobRun:
         self.talk = Talk(directory, models, self.outbox, records, chance, shares=shares)
         self._personal = PersonalSchedule(models, self.release, self.talk.own_weights)
         self._readiness, self.live, self._now = Readiness(survey_every), LiveReporter(records), 0.0
-        self._stages = DeviceStages(
+        self._stages = (WorkerStages if token.ticket.worker else DeviceStages)(
             records, models.revisions, signer, token.fleet, identity.least_group
         )
         self._reporter = Reporter(

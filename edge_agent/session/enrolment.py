@@ -2,14 +2,14 @@
 
 import msgspec
 
-from covey.errors import GarbageError
+from covey.errors import GarbageError, InputError
 from covey.events import Publish
 from covey.state.records import Records
 from covey.wire.envelope import Signer
 from covey.wire.handshake import KEY_REQUEST, read_key_offer, seal_join
 from covey.wire.messages import Join, Message
 from covey.wire.roots import CHAIN
-from covey.wire.token import hash_password, join_proof, password_of
+from covey.wire.token import decode_token, hash_password, join_proof, password_of
 from covey.wire.topics import Lane, address_of, topic
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import DeviceTrust
@@ -34,10 +34,22 @@ class DeviceEnrolment:
         self.address = address_of(signer.public)
         self._stored = records.get("session", _Stored) or _Stored()
         token = trust.token
-        self._terms = token.ticket.serial + identity.name.encode()
         known = self._stored.exchange_key if self._stored.aggregator_key == token.key else b""
         self.welcomed = bool(known) and self._stored.enrolled_with == self._terms
         self._use(token.exchange_key or known)
+
+    @property
+    def _terms(self) -> bytes:
+        return self._trust.token.ticket.serial + self._identity.name.encode()
+
+    def take_referral(self, token: str) -> None:
+        """It is to ask an intake worker instead. Raises `GarbageError` if that is no token."""
+        try:
+            self._trust.take_referral(decode_token(token))
+        except InputError:
+            raise GarbageError("not a token") from None
+        self.welcomed = False
+        self._use(self._trust.token.exchange_key)
 
     def _use(self, exchange_key: bytes) -> None:
         self._exchange_key = exchange_key
@@ -52,7 +64,7 @@ class DeviceEnrolment:
         return newer
 
     def topic(self, lane: Lane) -> str:
-        return topic(self._identity.token.fleet, self.address, lane)
+        return topic(self._trust.token.fleet, self.address, lane)
 
     def request(self, *, trial: bool = False, erased: bool = False) -> Publish:
         """To join, or first for the aggregator's exchange key, if it lacks that."""

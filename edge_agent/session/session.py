@@ -67,6 +67,8 @@ class Session:
         self.enrolment = DeviceEnrolment(identity, trust, signer, records)
         self._trust = trust
         self.address = self.enrolment.address
+        self.referral = ""
+        """An intake worker's token, for its aggregator to pass on."""
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)
         self._boot = chance.randbytes(4)
@@ -154,6 +156,10 @@ class Session:
                 self.schedule.hang_up(0, now)
             case None:  # It has a new key to speak with.
                 self.schedule.call_now(now)
+            case Welcome() if message.referral:
+                self.enrolment.take_referral(message.referral)
+                self._retries.answered(now)
+                self.schedule.on_disconnected()  # The shell connects again, to the worker.
             case Welcome(refusal="", settings=b""):
                 self._on_welcome(now)
             case Welcome() if message.refusal:
@@ -367,6 +373,7 @@ class Session:
             job=job,
             others=tuple(each for each in jobs.runs if each != job),
             keepalive=self._meter.limits.keepalive,
+            referral=self.referral if hello else "",
         )
         self._say(report, now, None if idle or (hello and not report.answer) else job)
         self._pinged.discard(job)

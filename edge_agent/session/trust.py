@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from covey.errors import GarbageError
 from covey.wire.envelope import Ed25519
-from covey.wire.messages import Release
+from covey.wire.messages import Release, Ticket
 from covey.wire.roots import DIGEST_BYTES, follow
 from covey.wire.token import Token
 
@@ -25,6 +25,8 @@ class Trust(msgspec.Struct, frozen=True):
     """As it was before the last move, until the fleet has answered at its new address."""
     replaced: tuple[bytes, ...] = ()
     """The online keys that it has been rotated away from."""
+    referred_with: Ticket | None = None
+    """If `token` is an intake worker's: that with which the device asked the aggregator."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ def newer(stored: Trust | None, given: Token) -> Trust:
     """
     if stored is None:
         return Trust(given)
+    if stored.referred_with == given.ticket:
+        return stored
     known = given.key in (stored.token.key, *stored.replaced)
     if known and (stored.token.version > given.version or stored.token.ticket == given.ticket):
         return stored
@@ -88,6 +92,19 @@ class DeviceTrust:
                 trust if token.authority else replace(trust, released=root.released, chain=chain)
             )
         return self.token is not before
+
+    def take_referral(self, workers: Token) -> None:
+        """Releases are still those of the aggregator, whatever the worker's token says."""
+        own = self.token
+        key, root, version = own.signer_of_releases
+        token = replace(workers, authority=key, authority_root=root, authority_version=version)
+        self.trust = replace(
+            self.trust,
+            token=token,
+            left=self.trust.left + (own.broker,) * (own.broker != token.broker),
+            fallback=None,
+            referred_with=self.trust.referred_with or own.ticket,
+        )
 
     def follow_authority(self, chain: bytes) -> None:
         """That of the aggregator beyond its gateway."""

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+from aggregator.brokers.choice import BrokerLocation
 from covey.events import Connected, Disconnected, Received
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import Trusted
@@ -20,10 +21,10 @@ class _Uplink(Host):
 
 
 class GatewayHost(AggregatorHost):
-    def __init__(self, above, name, tags=None):
+    def __init__(self, above, name, tags=None, worker=False):
         super().__init__(above.world, None)
         self.secret = self.world.secret(f"site {name}")
-        token = above.token(gateway=True)
+        token = above.token(gateway=True, worker=worker)
         self.identity = Identity(name, self.world.secret(name), token, tags or {})
         self.uplink, self.cut = _Uplink(self), False
         self.notices = []
@@ -35,6 +36,7 @@ class GatewayHost(AggregatorHost):
 
     def start(self):
         self.core = Gateway(self.identity, self.secret, self.store, self._chance, self.now)
+        self.core.offer(BrokerLocation("virtual"))
         self.uplink.subscribe(None)
         self.subscribe("aggregator")
         self.feed(Connected())
