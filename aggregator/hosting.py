@@ -1,5 +1,6 @@
 """What an aggregator's shell and a gateway's share: a broker, a console and the main loop."""
 
+import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,9 @@ _SNAPSHOT_SECONDS, _JOIN_SNAPSHOT_SECONDS = 600.0, 1.0
 _SNAPSHOT_SHARE = 0.02
 _FIRST_CONTACT_TRIES = 4
 _KEEPALIVE = 30
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""More than a batch holds at once, or its records would outlive collections, and bring on full
+ones, which walk every device."""
 GAVE_WAY = "gave way"
 
 
@@ -125,6 +129,7 @@ class FleetShell:
         reactor = self._reactor
         link = self._link
         supervisor = self.broker.supervisor
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         link_log, chores_at, ready = LinkLog(link), 0.0, False
         try:
             core.records.put("console", self._console.url if self._console else "")

@@ -9,12 +9,12 @@ import argparse
 import sys
 import time
 
-from real_fleet import cpu_seconds, memory_mb, real_fleet, settings  # isort: skip
+from real_fleet import broker_of, cpu_seconds, memory_mb, real_fleet, settings  # isort: skip
 
 from broker_rate import broker_rate
 from hapt import HAPT_JOB
 from stand_ins import stand_ins
-from support.processes import children_of, covey, covey_json
+from support.processes import covey, covey_json
 
 from aggregator.key_file import KEY_FILE
 from aggregator.remote import snapshot
@@ -40,8 +40,8 @@ class Stopwatch:
     def lap(self, stage):
         before, self._last = self._last, self._read()
         spent = {name: self._last[name] - before[name] for name in before}
-        cpu = "".join(f"{spent[name]:16.1f}" for name in self._sides)
-        print(f"{stage:32}{spent['wall']:8.1f}{cpu}", flush=True)
+        cpu = "".join(f"{spent[name]:16.2f}" for name in self._sides)
+        print(f"{stage:32}{spent['wall']:8.2f}{cpu}", flush=True)
         return spent
 
 
@@ -62,7 +62,7 @@ def run(fleet, devices, processes):
     flags = "--broker", "mosquitto", *settings(*sizes, f"release.every={ROUNDS}", "release.soak=0")
     token = fleet.serve(fleet.folder / "job.toml", *flags)
     server = fleet.running["aggregator"].pid
-    (broker,) = (each.pid for each in children_of(server) if each.name() == "mosquitto")
+    broker = broker_of(server)
 
     def logged(text):
         give_up = time.monotonic() + 90 + devices / 5
@@ -89,7 +89,7 @@ def run(fleet, devices, processes):
         burst = watch.lap("round 3: take in")
         load.call("send", 0)
         logged("round 3: merged")
-        watch.lap("round 3: merge")
+        merge = watch.lap("round 3: merge")
         load.until(lambda counts: counts["serving"] == devices)
         watch.lap("gate, canaries and release")
         while fleet.status.serving != {1: devices}:
@@ -108,6 +108,9 @@ def run(fleet, devices, processes):
     print(f"\n{weights:,} weights; an update is a message of {size:,} bytes")
     print(f"taken in: {rate:,.0f} updates a second", end="; ")
     print(f"{per_second(devices - processes, burst['aggregator'])} for each CPU second")
+    both = {name: burst[name] + merge[name] for name in ("wall", "aggregator")}
+    print(f"stored and merged: {per_second(devices, both['wall'])} updates a second", end="; ")
+    print(f"{per_second(devices, both['aggregator'])} for each CPU second")
     print(f"the broker alone: {alone:,.0f} a second, so the aggregator has {rate / alone:.1%}")
     print(f"a whole round: {per_second(devices, whole['aggregator'])} updates for each CPU second")
     print(

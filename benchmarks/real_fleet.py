@@ -10,7 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.processes import Processes
+from support.processes import COVEY, Processes, children_of, covey
 
 
 @contextlib.contextmanager
@@ -21,6 +21,23 @@ def real_fleet():
             yield processes
         finally:
             processes.stop()
+
+
+def start_workers(fleet, count):
+    """Intake workers, each with a Mosquitto of its own. Returns their names."""
+    names = [f"worker-{each}" for each in range(count)]
+    for name in names:
+        token = covey("token", "--state", fleet.state, "--worker").stdout.strip()
+        flags = "--state", fleet.folder / name, "--id", name, "--broker", "mosquitto"
+        fleet.start(name, *COVEY, "gateway", *flags, "--console", "off", COVEY_TOKEN=token)
+    if names:
+        fleet.until(lambda: sum(bool(each.version) for each in fleet.status.devices) == count)
+    return names
+
+
+def broker_of(pid):
+    (broker,) = (each.pid for each in children_of(pid) if each.name() == "mosquitto")
+    return broker
 
 
 def settings(*pairs):

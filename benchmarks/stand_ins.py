@@ -1,7 +1,8 @@
 """Thousands of devices in one process, for the benchmarks of a large fleet.
 
 Each is the agent's real core, with its own key and its own TLS connection. Only its logs and its
-training are left out: it answers a round with a random change, coded by the real codec.
+training are left out: it answers a round with a random change, coded by the real codec. Or given
+some logs, it answers as one of their devices does, whose work is then done once for all its copies.
 """
 
 import collections
@@ -12,12 +13,15 @@ import os
 import random
 import resource
 import time
+import zlib
 from unittest import mock
 
 import numpy as np
+from msgspec.structs import replace
 
 from covey.algorithms.algorithm import Change
 from covey.codec import Codec
+from covey.datasets import open_dataset
 from covey.events import Connected, Publish, Save, Tick
 from covey.profile import Summary
 from covey.reactor import Reactor
@@ -25,15 +29,17 @@ from covey.revision import RevisionStore
 from covey.state.records import MemoryStore
 from covey.wire.answers import Scores, Tally, Update
 from covey.wire.chunks import as_blob
-from covey.wire.endpoint import parse_url
-from covey.wire.link import Dial, Link
+from covey.wire.link import Link
 from covey.wire.messages import Verdict
 from covey.wire.token import decode_token
 from edge_agent.core import Agent
+from edge_agent.daemon import steer_link
 from edge_agent.jobs.outbox import Outbox
-from edge_agent.jobs.work import Assess, Fit, Install, Installed, Survey, Surveyed
+from edge_agent.jobs.runtime import Runtime
+from edge_agent.jobs.work import Assess, Fit, Install, Installed, Measure, Survey, Surveyed, Work
+from edge_agent.jobs.worker import Worker
 from edge_agent.session.identity import Identity
-from edge_agent.settings import with_login
+from edge_agent.settings import BrokerRoute
 from simulations.engine.shortcuts import SharedMemo
 
 CLASSES = 18
@@ -41,6 +47,7 @@ CLASSES = 18
 _SUMMARY = Summary(180, 36, (0.0,) * 6, (1.0,) * 6, {f"c{each}": 10 for each in range(CLASSES)})
 _EACH = (2,) * CLASSES
 _VARIANTS = 16
+_IDLE_SECONDS = 20.0
 
 
 @functools.lru_cache(4 * _VARIANTS)
@@ -54,11 +61,13 @@ class _ReadyMade(Outbox):
 
     accepted = 0
     revisions: RevisionStore
+    name: str
 
     def put_update(self, round, change, *_):
-        payload = _payload(self.revisions.codec, round.update_bytes, random.randrange(_VARIANTS))
+        chance = random.Random(f"{self.name} {round.round}")
+        payload = _payload(self.revisions.codec, round.update_bytes, chance.randrange(_VARIANTS))
         # A scale of its own makes each update differ, so that no cache can spare its decoding.
-        scale = np.frombuffer(payload, "<f4", 1) * np.float32(random.uniform(0.5, 2))
+        scale = np.frombuffer(payload, "<f4", 1) * np.float32(chance.uniform(0.5, 2))
         payload = scale.tobytes() + payload[4:]
         self._records.put_bytes("payload", payload)
         self.put(Update(round.id, change.examples, change.loss, as_blob(payload)))
@@ -76,9 +85,10 @@ class StandIn:
         self.identity, self.store = Identity(name, os.urandom(32), token), MemoryStore()
         now = process.reactor.now()
         self.core = Agent(self.identity, self.store, random.Random(), now, memo=process.memo)
-        self.core.run.outbox.revisions = self.core.run.models.revisions
+        outbox = self.core.run.outbox
+        outbox.revisions, outbox.name = self.core.run.models.revisions, name
         self.link, self.process, self.due = Link(process.reactor), process, 0.0
-        self.endpoint = parse_url(token.broker)
+        self._steered = None
         self.in_training = self.unsent = None
         self.connections = 0
 
@@ -92,17 +102,20 @@ class StandIn:
                     self.store.apply(effect)
                 elif isinstance(effect, Publish):
                     (link.publish if self.unsent is None else self.unsent.append)(effect)
-                elif outcome := self._work(effect):
+                elif isinstance(effect, Work) and (outcome := self._work(effect)):
                     events.append(outcome)
-        address = core.session.address * core.session.enrolled
-        endpoint = with_login(self.endpoint, self.identity.token, self.identity.secret, address)
-        link.want(Dial(endpoint, (core.session.inbox,), core.jobs.link.keepalive))
+        if self._steered != (wanted := (core.session.inbox, core.session.schedule.awake)):
+            self._steered = wanted
+            steer_link(link, core, BrokerRoute(), self.identity)
         if link.wake_at <= now:
             return self.step()
-        self.due = min(core.wake_at, link.wake_at)
+        idle = link.connected and not link.queued
+        self.due = min(core.wake_at, now + _IDLE_SECONDS if idle else link.wake_at)
 
     def _work(self, work):
         match work:
+            case Survey() | Measure() | Assess() if self.process.sources:
+                return self.process.real_work(self.identity.name, work)
             case Survey():
                 return Surveyed(work.job, _SUMMARY)
             case Fit() if work.instruction.round == self.process.held_round:
@@ -119,11 +132,27 @@ class StandIn:
 class LoadProcess:
     """The devices of one process. Its public methods can be called through `LoadProcesses`."""
 
-    def __init__(self, names, token, held_round):
+    def __init__(self, names, token, held_round, logs):
+        self.sources, self._runtime = sorted(logs.iterdir()) if logs else [], Runtime()
+        self._workers, self._outcomes = {}, {}
         self.reactor, self.memo, self.held_round = Reactor(), SharedMemo(), held_round
         self._devices = [StandIn(name, token, self) for name in names]
         self._by_link = {device.link: device for device in self._devices}
         self._due, self._sweep_at = collections.deque(), 0.0
+
+    def real_work(self, name, work):
+        source = self.sources[zlib.crc32(name.encode()) % len(self.sources)]
+        if source not in self._workers:
+            logs = functools.partial(open_dataset, source)
+            self._workers[source] = Worker(source.name, logs, self._runtime, lambda model: None)
+        if isinstance(work, Survey):
+            key = source, work.profiling, bool(work.revision), bool(work.served)
+        else:
+            key = source, work.instruction
+        if key not in self._outcomes:
+            self._outcomes[key] = self._workers[source].run(work)
+        outcome = self._outcomes[key]
+        return replace(outcome, job=work.job) if isinstance(outcome, Surveyed) else outcome
 
     def turn(self):
         now = self.reactor.now()
@@ -165,9 +194,9 @@ class LoadProcess:
                 device.link.poll()
 
 
-def _serve(pipe, names, token, held_round):
+def _serve(pipe, names, token, held_round, logs):
     with mock.patch("edge_agent.jobs.run.Outbox", _ReadyMade):
-        process = LoadProcess(names, decode_token(token), held_round)
+        process = LoadProcess(names, decode_token(token), held_round, logs)
         while True:
             process.turn()
             if pipe.poll():
@@ -199,7 +228,7 @@ class LoadProcesses:
 
 
 @contextlib.contextmanager
-def stand_ins(token, devices, processes, held_round=0):
+def stand_ins(token, devices, processes, held_round=0, logs=None):
     """In `held_round`, devices train until they are told to `sign`, and then to `send`."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
@@ -207,7 +236,7 @@ def stand_ins(token, devices, processes, held_round=0):
     try:
         for index in range(processes):
             ours, theirs = multiprocessing.Pipe()
-            arguments = theirs, names[index::processes], token, held_round
+            arguments = theirs, names[index::processes], token, held_round, logs
             children.append(multiprocessing.Process(target=_serve, args=arguments, daemon=True))
             children[-1].start()
             theirs.close()

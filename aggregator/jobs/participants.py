@@ -280,19 +280,22 @@ class Participants:
     def on_report(self, address: str, reported: Reported, model_bytes: int) -> None:
         """A float32 system would send each model that the device needed, and now holds, once."""
         record, held = self._changed(address), split_ids(reported.weights)
-        arrived = [each for each in record.needed if each in held]
-        self._remember(record, {*reported.troubles} - {*record.reported.troubles})
+        if (troubles := reported.troubles) != record.reported.troubles:
+            self._remember(record, {*troubles} - {*record.reported.troubles})
         record.reported, record.stale = reported, record.stale or reported.new_data
-        record.needed = [each for each in record.needed if each not in held]
-        record.counted = [each for each in record.counted if each in held] + arrived
-        self.count_dense(address, len(arrived) * model_bytes)
+        record.counted = [each for each in record.counted if each in held]
+        if arrived := [each for each in record.needed if each in held]:
+            record.needed = [each for each in record.needed if each not in held]
+            record.counted += arrived
+            self.count_dense(address, len(arrived) * model_bytes)
 
     def _remember(self, record: Participation, faults: Iterable[str]) -> None:
         if new := [(self._clock.now, each) for each in sorted(faults) if each]:
             record.faults = [*record.faults, *new][-_FAULTS_KEPT:]
 
     def on_live(self, address: str, report: Report) -> None:
-        record = self._changed(address)
+        """After `on_report`."""
+        record = self.by_address[address].record
         if report.live is not None:
             record.live_report = LiveReport(report.release, self._clock.now, report.live)
         # A hello is to say it all again. One that comes before the logs are read says nothing.
@@ -320,9 +323,10 @@ class Participants:
 
     def blame(self, address: str, fault: str) -> None:
         """An empty fault clears the last."""
-        record = self._changed(address)
-        self._remember(record, {fault} - {record.fault})
-        record.fault = fault
+        if fault != self.by_address[address].record.fault:
+            record = self._changed(address)
+            self._remember(record, [fault])
+            record.fault = fault
 
     def count_returned(self, address: str) -> None:
         self._changed(address).returned += 1

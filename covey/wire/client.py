@@ -138,6 +138,11 @@ class BatchingClient(Client):
         start, self._read_at = self._read_at, self._read_at + bufsize
         return self._read[start : self._read_at]
 
+    def _handle_on_message(self, message: mqtt.MQTTMessage) -> None:
+        """paho's search for a callback by topic leaves a cycle for the garbage collector."""
+        if self.on_message:
+            self.on_message(self, None, message)
+
     def _packet_queue(self, command: int, packet: Any, mid: int, qos: int, info: Any = None) -> Any:
         last = self._out_packet[-1] if self._out_packet else None
         joins = last and last["command"] & 0xF0 in _JOINED and command & 0xF0 in _JOINED

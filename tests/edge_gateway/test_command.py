@@ -1,5 +1,6 @@
 """Two real brokers, with a real gateway between them."""
 
+import pytest
 from support.logs import job_text
 from support.processes import COVEY, covey, covey_json, need_mosquitto
 
@@ -41,3 +42,37 @@ def test_a_site_trains_through_a_gateway_that_is_killed(processes, pump_logs, tm
         (["serve", job, "--state", site, "--console", "off"], "a gateway's state folder"),
     ]:
         assert fix in covey(*wrong, expect=2, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own brokers", "one broker"])
+def test_one_token_brings_devices_to_two_workers_and_one_is_killed(
+    shared, processes, pump_logs, tmp_path
+):
+    need_mosquitto()
+    (job := tmp_path / "job.toml").write_text(job_text(rounds=8) + "interval = 0.3\n")
+    broker = f"mqtt://127.0.0.1:{processes.mosquitto()}" if shared else "mosquitto"
+    flags = "--broker", broker, "--console", "off"
+    token = processes.serve(job, *flags)
+    for_workers = covey("token", "--state", processes.state, "--worker").stdout.strip()
+    for name in "ab":
+        words = "gateway", "--state", tmp_path / name, "--id", name, *flags
+        processes.start(name, *COVEY, *words, COVEY_TOKEN=for_workers)
+    processes.until(lambda: sum(bool(each.version) for each in processes.status.devices) == 2)
+    for name in ("pump-0", "pump-1", "pump-2"):
+        processes.agent(name, pump_logs / name, token)
+
+    processes.says("a", "round 2: merged 2 of 2")
+    for name in ("a", "pump-0"):
+        processes.kill(name)
+        processes.start(name)
+    processes.until(lambda: processes.status.done)
+
+    covey("export", "--state", processes.state, "-o", tmp_path / "model.onnx")
+    for name in ("pump-0", "pump-1", "pump-2"):
+        served = tmp_path / name / "model.onnx"
+        processes.until(served.exists)
+        assert served.read_bytes() == (tmp_path / "model.onnx").read_bytes()
+    at = [covey_json("status", "--state", tmp_path / name)["devices"] for name in "ab"]
+    assert [len(each) for each in at] == [2, 1]
+    listed = covey_json("token", "--list", "--state", processes.state)["tokens"]
+    assert {(each["worker"], each["used"]) for each in listed} >= {(True, 2), (False, 3)}
