@@ -11,7 +11,7 @@ from aggregator.audit import audit_settings, changes_between
 from aggregator.brokers.choice import BrokerFlags, BrokerLocation, choose
 from aggregator.console.process import ConsoleProcess
 from aggregator.controls import AnyControl, Request
-from aggregator.fleet.fleet import Batch, Fleet, Rekeyed
+from aggregator.fleet.fleet import Fleet, MessageBatch, Rekeyed
 from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.transport import LoginsChanged
 from aggregator.monitoring.tensorboard import EventLog
@@ -52,7 +52,7 @@ def second_copy(folder: Path) -> InputError:
 def _batched(events: list[Any]) -> Iterator[object]:
     for received, run in itertools.groupby(events, lambda each: isinstance(each, Received)):
         alike = [*run]
-        yield from [Batch(alike)] if received else alike
+        yield from [MessageBatch(alike)] if received else alike
 
 
 class FleetCore(Protocol):

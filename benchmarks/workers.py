@@ -61,9 +61,8 @@ def run(fleet, devices, count):
         merged += sum(each["updates"]["merged"] for each in own)
         for part in (name, f"{name}'s broker"):
             each = 1e3 * (after[part][0] - before[part][0]) / (rounds * len(own))
-            print(
-                f"{part}: {len(own):,} devices, {each:.3f} CPU ms an update, {after[part][1]:.0f} MB"
-            )
+            peak = after[part][1]
+            print(f"{part}: {len(own):,} devices, {each:.3f} CPU ms an update, {peak:.0f} MB")
     each = 1e3 * (after["aggregator"][0] - before["aggregator"][0]) / (rounds * count)
     with snapshot(fleet.state) as records:
         weights = records.need("progress", Progress).head.hex()

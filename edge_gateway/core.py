@@ -85,7 +85,9 @@ class Gateway:
         fleet, secret = self.fleet, self._secret
         if self.uplink.trust.token.ticket.worker:
             token = token_for(fleet.state, fleet.keys, fleet.signer, secret, REFERRED)
-            self.uplink.session.referral = with_broker(token, location, fleet.keys, secret).encode()
+            self.uplink.session.own_token = with_broker(
+                token, location, fleet.keys, secret
+            ).encode()
 
     @property
     def wake_at(self) -> float:

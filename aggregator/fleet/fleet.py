@@ -63,13 +63,13 @@ class Rekeyed:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class MessageBatch:
     """An event: these messages came together, so the jobs advance and save once for them all."""
 
     messages: Sequence[Received]
 
 
-FleetEvent = LinkEvent | Batch | Tick | Request
+FleetEvent = LinkEvent | MessageBatch | Tick | Request
 FleetEffect = Save | Publish | Notice | LoginsChanged | Rekeyed
 _DEADLINE = attrgetter("deadline")
 
@@ -165,7 +165,7 @@ class Fleet:
 
     def take(self, event: FleetEvent) -> None:
         match event:
-            case Batch():
+            case MessageBatch():
                 for message in event.messages:
                     self._receive(message)
             case Received():

@@ -8,7 +8,7 @@ from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.records import Progress, Term
 from aggregator.jobs.releases import ReleaseStore
 from aggregator.jobs.settings import JobSettings
-from covey.algorithms import algorithm_of
+from covey.algorithms import algorithm_of, first_algorithm
 from covey.codec import Vector, weights_id
 from covey.job.traits import Trait
 from covey.plan import seeded_weights
@@ -50,7 +50,8 @@ class Forecasting:
             return None
         if live and self._revisions[live.revision].graph == current.graph:
             return self._history.weights(live.weights)
-        seeded = seeded_weights(current.plan)
+        # A head that was solved before the first round may not fit in a difference.
+        seeded = seeded_weights(current.plan) if first_algorithm(job) is algorithm else None
         return seeded if seeded is not None and self._history.is_seeded(seeded) else None
 
     def outlook(self, progress: Progress, before: Term, chosen: int) -> Outlook:

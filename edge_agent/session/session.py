@@ -67,7 +67,7 @@ class Session:
         self.enrolment = DeviceEnrolment(identity, trust, signer, records)
         self._trust = trust
         self.address = self.enrolment.address
-        self.referral = ""
+        self.own_token = ""
         """An intake worker's token, for its aggregator to pass on."""
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)
@@ -373,7 +373,7 @@ class Session:
             job=job,
             others=tuple(each for each in jobs.runs if each != job),
             keepalive=self._meter.limits.keepalive,
-            referral=self.referral if hello else "",
+            referral=self.own_token if hello else "",
         )
         self._say(report, now, None if idle or (hello and not report.answer) else job)
         self._pinged.discard(job)

@@ -153,7 +153,7 @@ def test_a_referral_lets_in_no_other_key_and_outlives_a_restart(logs):
 def test_a_plain_gateway_is_sent_no_devices(logs):
     fleet = Fleet(make_job(devices=1))
     depot = GatewayHost(fleet.aggregator, "depot")
-    depot.core.uplink.session.referral = replace(depot.token(), broker="virtual").encode()
+    depot.core.uplink.session.own_token = replace(depot.token(), broker="virtual").encode()
     fleet.wait(2)
     fleet.add("pump-0", logs / "pump-0")
     fleet.finish()

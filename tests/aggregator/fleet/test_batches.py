@@ -4,7 +4,7 @@ from support.fleet import Fleet
 from support.logs import make_job
 from support.wiretap import forge
 
-from aggregator.fleet.fleet import Batch
+from aggregator.fleet.fleet import MessageBatch
 from covey.codec import to_bytes
 from covey.events import Received, Save
 from covey.wire.answers import Update
@@ -35,7 +35,7 @@ def test_a_batch_is_saved_once_and_checked_as_strictly(pump_logs):
         Received(forged.topic, forge(forged.topic, fleet.world.read(forged))),
     ]
 
-    effects = fleet.core.handle(Batch([*batch, sound]), fleet.aggregator.now)
+    effects = fleet.core.handle(MessageBatch([*batch, sound]), fleet.aggregator.now)
     for effect in effects:
         fleet.aggregator.apply(effect)
 

@@ -52,3 +52,16 @@ def test_the_default_settles_when_devices_train_to_convergence(step_bytes, round
     copies, _ = broadcast(make_job(), Codec(300), lambda now: best - now, rounds, step_bytes)
 
     assert np.linalg.norm(copies[-1] - best) < 0.05 * np.linalg.norm(best)
+
+
+def test_differences_lose_nothing_of_any_update_though_each_is_coded_from_the_base():
+    random, job, codec = np.random.default_rng(0), make_job("aggregate.momentum=0"), Codec(300)
+    base, means = random.normal(size=300).astype(np.float32), random.normal(size=(9, 300))
+    weights, memory = base, {}
+    for mean in means:
+        state = ServerState(job, None, codec, weights, 40, memory, base=base)
+        step = FedAvg().apply(state, Answers(mean))
+        weights, memory = base + codec.decode(step.payload), step.memory
+
+    assert 0 < np.count_nonzero(weights - base) < 60
+    np.testing.assert_allclose(weights + memory["residual"], base + means.sum(0), atol=1e-4)
