@@ -13,7 +13,8 @@ from support.proxy import CountingProxy
 from training_speed import STEPS, pytorch_run, race
 
 from aggregator.build import build
-from aggregator.jobs.profiling import Compile, checked_profile
+from aggregator.jobs.profiling import checked_profile
+from aggregator.jobs.revising import Compile
 from covey.datasets import open_dataset
 from covey.plan import learning_rate
 from covey.predictor import Predictor
@@ -53,7 +54,7 @@ class FlowerRun:
             x, y = self._arrays(dataset.train)
             np.savez(fleet.folder / f"{folder.name}.npz", x=x, y=y)
 
-        self._model, compiled = Cnn(), build(Compile(job, self._profile))
+        self._model, compiled = Cnn(), build(Compile(0, job, self._profile))
         revision = unpack_revision(compiled.revision)
         load(self._model, revision.plan, compiled.weights)
         ours = Predictor(revision.render(compiled.weights, 0, {}))
