@@ -6,7 +6,6 @@ docs/flower.md has the method. Exits 1 if Covey's default misses a target agains
 """
 
 import argparse
-import contextlib
 import re
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from real_fleet import cpu_seconds, disk_mb, memory_mb, real_fleet, settings  # isort: skip
+from real_fleet import ProcessMeter, disk_mb, real_fleet, settings  # isort: skip
 
 from flower_runs import APP, FlowerRun
 from hapt import HAPT_JOB
@@ -25,7 +24,7 @@ from support.proxy import CountingProxy
 from covey.job_file import parse_job
 
 SETUPS = "flower-grpc", "covey", "covey-lossless", "covey-tls", "flower-superlink"
-TARGETS = {"round_ms": 2, "cpu": 3, "client_mb": 4, "disk_mb": 5, "wire_mb": 100}
+TARGETS = {"client_ms": 3, "cpu": 3, "client_mb": 4, "disk_mb": 5, "wire_mb": 100}
 ROWS = {
     "Devices × rounds": "{0.devices} × {0.rounds}",
     "Accuracy": "{0.accuracy:.1%}",
@@ -89,29 +88,6 @@ class CoveyRun:
         model = self._fleet.folder / "model.onnx"
         covey("export", "--state", self._fleet.state, "-o", model)
         return covey_json("evaluate", model, test)["metrics"]["accuracy"]
-
-
-def family(pid):
-    found = [pid]
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        found += [each for child in path.read_text().split() for each in family(int(child))]
-    return found
-
-
-class ProcessMeter:
-    """The CPU time and peak memory of a process, with all that it starts."""
-
-    def __init__(self, pid):
-        self._pid, self.cpu, self.peak_mb = pid, 0.0, 0.0
-
-    def read(self):
-        with contextlib.suppress(OSError):  # One of them has just ended.
-            pids = family(self._pid)
-            self.cpu = max(self.cpu, sum(map(cpu_seconds, pids)))
-            # Between its fork and its exec, a child seems to hold all its parent's memory.
-            own = {Path(f"/proc/{each}/cmdline").read_bytes(): each for each in pids[::-1]}.values()
-            self.peak_mb = max(self.peak_mb, sum(memory_mb(each, "VmHWM") for each in own))
-        return self.cpu
 
 
 def watch(fleet, run, start, rounds):

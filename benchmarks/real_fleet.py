@@ -45,3 +45,26 @@ def disk_mb(folder):
         with contextlib.suppress(FileNotFoundError):
             total += path.stat().st_size
     return total / 1e6
+
+
+def family(pid):
+    found = [pid]
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        found += [each for child in path.read_text().split() for each in family(int(child))]
+    return found
+
+
+class ProcessMeter:
+    """The CPU time and peak memory of a process, with all that it starts."""
+
+    def __init__(self, pid):
+        self._pid, self.cpu, self.peak_mb = pid, 0.0, 0.0
+
+    def read(self):
+        with contextlib.suppress(OSError):  # One of them has just ended.
+            pids = family(self._pid)
+            self.cpu = max(self.cpu, sum(map(cpu_seconds, pids)))
+            # Between its fork and its exec, a child seems to hold all its parent's memory.
+            own = {Path(f"/proc/{each}/cmdline").read_bytes(): each for each in pids[::-1]}.values()
+            self.peak_mb = max(self.peak_mb, sum(memory_mb(each, "VmHWM") for each in own))
+        return self.cpu
