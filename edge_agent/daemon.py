@@ -29,7 +29,7 @@ from edge_agent import memory
 from edge_agent.core import Agent, Effect, Event, Leave
 from edge_agent.erasure import mark_forgotten
 from edge_agent.jobs.runtime import Runtime
-from edge_agent.jobs.work import Dropped, ForJob, Hold, ServingNews, Work
+from edge_agent.jobs.work import Dropped, Fit, ForJob, Hold, ServingNews, Work
 from edge_agent.jobs.worker import Worker, needs_logs
 from edge_agent.model_files import ModelFiles
 from edge_agent.policy import Policy
@@ -89,7 +89,6 @@ class _WorkThread:
                 self._results.put(error)
             del job  # It holds weights.
             self._reactor.wake()
-            memory.give_back()
 
     def finish(self, seconds: float | None) -> None:
         self._jobs.put(None)
@@ -143,7 +142,10 @@ def steer_link(link: Link, core: Agent, route: BrokerRoute, identity: Identity) 
 
 
 def _do(worker: Worker, work: Work) -> ForJob:
-    return ForJob(work.owner, worker.run(work))
+    outcome = worker.run(work)
+    if not isinstance(work, Fit):  # The next round would only fault the same pages in again.
+        memory.give_back()
+    return ForJob(work.owner, outcome)
 
 
 def _close(worker: Worker) -> Tick:
@@ -206,7 +208,6 @@ class _Daemon:
             self._feed([self._ask_policy()])
             while not (reactor.stopping or reactor.clock_was_set):
                 watchdog.beat()
-                self._steer_link()
                 self._feed([*link.poll(), *map(FromSite, site.poll()), *self._outcomes()])
                 for notice in (each for log in logs for each in log.news()):
                     log_notice(notice)
