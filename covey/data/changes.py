@@ -8,7 +8,7 @@ from covey.data.view import Windows
 
 _KEPT = 128
 _LEAST_SHARE = 0.05
-_VALUES_AT_ONCE = 1 << 17
+_VALUES_AT_ONCE = 1 << 14
 
 _Sketch = dict[int, tuple[int, list[int]]]
 """For each class, its count and its smallest hashes: a bottom-k sketch."""

@@ -19,6 +19,7 @@ from covey.sensors import outline
 
 _MOST_EXAMPLES, _MOST_VALUES = 400, 1 << 15
 _LEAST_EXAMPLES = 20
+_SLICES = 16  # All the distances at once would add megabytes to an agent's peak.
 _USUAL, _FARTHER = 0.98, 2.0
 
 
@@ -53,9 +54,10 @@ def familiar_in(windows: Windows, profile: Profile) -> Familiar | None:
     outlines = outputs_for(partial(outline, profile), windows, at)
     scale = np.maximum(outlines.std(0), 0.02)
     known = (outlines / scale).astype(np.float32)
-    distances, starts = _distances(known, known), windows.starts[at]
-    distances[np.abs(starts[:, None] - starts) < windows.window] = np.inf  # They share rows.
-    nearest = distances.min(1)
+    starts, nearest = windows.starts[at], np.empty(len(at), np.float32)
+    for some in np.array_split(np.arange(len(at)), _SLICES):
+        apart = np.abs(starts[some, None] - starts) >= windows.window  # The others share rows.
+        nearest[some] = _distances(known[some], known).min(1, initial=np.inf, where=apart)
     if not len(nearest := nearest[np.isfinite(nearest)]):
         return None
     radius = max(1.0, _FARTHER * float(np.quantile(nearest, _USUAL)))

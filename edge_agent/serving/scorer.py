@@ -4,6 +4,8 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from covey.data import WindowBatch
 from covey.evaluation import describe, job_of
 from covey.faults import Fault
@@ -18,6 +20,7 @@ from covey.wire.answers import MOST_NAMES
 from edge_agent.serving.drift import DriftWatch, Usual
 
 _RECENT = 100
+_VALUES_AT_ONCE = 1 << 14  # So that a backlog takes the model no more memory than training does.
 _VERDICTS = "normal", "anomaly"
 _UNFAMILIAR = {"unfamiliar": True}
 
@@ -92,10 +95,13 @@ class RecentPredictions:
         common: dict[str, object] = {"job": job, "release": int(model.release)}
         common |= {"sensor_fault": str(fault)} if fault else {}
         common |= {"personal": True} if PERSONAL in model.predictor.metadata else {}
-        described = describe(model.predictor, model.job, batch.windows)
-        odd, readings = [False] * len(described), batch.windows[:, :, : len(model.profile.mean)]
-        if usual and usual.familiar and usual.release == model.release:
-            odd = usual.familiar.misses(model.profile, readings).tolist()
+        familiar = usual.familiar if usual and usual.release == model.release else None
+        described, odd = list[Prediction](), list[bool]()
+        size = max(1, _VALUES_AT_ONCE // batch.windows[0].size)
+        for some in np.split(batch.windows, range(size, len(batch.windows), size)):
+            described += describe(model.predictor, model.job, some)
+            own = some[:, :, : len(model.profile.mean)]
+            odd += familiar.misses(model.profile, own).tolist() if familiar else [False] * len(own)
         self._count(model, described, odd, now)
         for fields in described:
             if fields.get("probability", 0) is None:  # It has no class.
