@@ -3,6 +3,7 @@
 They are apart from the records so that a device whose records are damaged can rejoin by itself.
 """
 
+import functools
 import re
 import socket
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from edge_agent.spares import write_with_spare
 _MAX_TOKEN_BYTES = 8192
 _SHORTEST_TOKEN = 100
 _TRUST_FILE = "keys"
+_endpoint_at = functools.lru_cache(maxsize=2)(parse_url)  # The link is steered after each event.
 
 
 def read_token(text: str) -> Token:
@@ -166,7 +168,7 @@ class BrokerRoute:
 
     def to(self, trust: Trust) -> Endpoint:
         """If the owner named a broker that the fleet has left, its login goes to the new one."""
-        found, given = parse_url(trust.token.broker), self.broker
+        found, given = _endpoint_at(trust.token.broker), self.broker
         if given and given.url in trust.left:
             found = replace(found, username=given.username, password=given.password)
             found = replace(found, query=given.query)

@@ -33,6 +33,7 @@ class Runtime:
     def __init__(self, provider: str | None = None, threads: int = 1, memo: Memo = NO_MEMO) -> None:
         self._provider, self._threads, self.memo = provider, threads, memo
         self._loaded: tuple[bytes, bytes, Trainer] | None = None
+        self._scored: dict[bytes, Predictor] = {}
 
     def trainer(self, plan: Plan) -> Trainer:
         """Revisions that differ only in their data settings share one."""
@@ -42,5 +43,10 @@ class Runtime:
         return self._loaded[2]
 
     def predictor(self, revision: Revision, weights: Vector) -> Predictor:
+        """The last two small ones are kept: a candidate comes back on canaries, and as a rival."""
         check_memory(revision)
-        return self.memo(_load, self.memo(Revision.render_head, revision, weights))
+        model = self.memo(Revision.render_head, revision, weights)
+        predictor = self._scored.pop(model, None) or self.memo(_load, model)
+        if len(model) <= _WORTH_OPTIMISING:
+            self._scored = dict([*self._scored.items(), (model, predictor)][-2:])
+        return predictor
