@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from real_fleet import ProcessMeter, real_fleet, settings  # isort: skip
+from real_fleet import ProcessMeter, memory_mb, real_fleet, settings  # isort: skip
 
 from hapt import HAPT_JOB
 from support.processes import covey
@@ -41,7 +41,7 @@ def floor_mb(model):
 
 
 def measure(kind, subjects, rounds):
-    """Returns the largest peak of any agent, and the floor with the job's release."""
+    """Returns the largest peak of any agent, the most anonymous memory seen, and the floor."""
     with real_fleet() as fleet:
         job, pairs = fleet.folder / "job.toml", [f"train.min_devices={len(subjects)}"]
         if kind == "solved":
@@ -51,15 +51,22 @@ def measure(kind, subjects, rounds):
             pairs += [f"train.rounds={rounds}", "train.steps=10"]
         broker = f"mqtt://127.0.0.1:{fleet.mosquitto()}"
         token = fleet.serve(job, "--broker", broker, *settings(*pairs))
-        homes, meters = [fleet.folder / f"{each.name}-files" for each in subjects], []
+        homes = [fleet.folder / f"{each.name}-files" for each in subjects]
+        meters, anonymous = [], []
         for subject, home in zip(subjects, homes, strict=True):
             logs = shutil.copytree(subject, home / "logs")
             logs.chmod(0o755)
             agent = fleet.agent(subject.name, logs, token, "--predictions", home / "out.jsonl")
             meters.append(ProcessMeter(agent.pid))
 
+        def sample():
+            for subject, meter in zip(subjects, meters, strict=True):
+                if (agent := fleet.running[subject.name]).poll() is None:
+                    meter.read()
+                    anonymous.append(memory_mb(agent.pid, "RssAnon"))
+
         def until(condition):
-            fleet.until(lambda: [each.read() for each in meters] and condition(), 600)
+            fleet.until(lambda: sample() or condition(), 600)
 
         def lines(path):
             return path.read_text().count("\n") if path.exists() else 0
@@ -77,7 +84,7 @@ def measure(kind, subjects, rounds):
             fleet.running[each.name].terminate()
         until(lambda: all(fleet.running[each.name].poll() is not None for each in subjects))
         model = fleet.folder / subjects[0].name / "model.onnx"
-        return max(each.peak_mb for each in meters), floor_mb(model)
+        return max(each.peak_mb for each in meters), max(anonymous), floor_mb(model)
 
 
 def main():
@@ -89,8 +96,11 @@ def main():
     options = parser.parse_args()
     subjects, missed = sorted((options.hapt / "train").iterdir())[: options.devices], False
     for kind in options.only:
-        peak, floor = measure(kind, subjects, options.rounds)
-        print(f"{kind}: {peak:.1f} MB; the floor is {floor:.1f}, and the target {TARGETS_MB[kind]}")
+        peak, anonymous, floor = measure(kind, subjects, options.rounds)
+        print(
+            f"{kind}: a peak of {peak:.1f} MB, with up to {anonymous:.1f} anonymous; "
+            f"the floor is {floor:.1f}, and the target {TARGETS_MB[kind]}"
+        )
         missed |= peak > TARGETS_MB[kind]
     sys.exit(missed)
 
