@@ -124,8 +124,8 @@ class Outbox:
         if answer is None or answer.id != receipt.id:
             return
         if isinstance(answer, Update) and not isinstance(answer, SiteUpdate):
-            late, residual = receipt.verdict is Verdict.RETURNED, self.residual()
-            if late and residual is not None:
+            late = receipt.verdict is Verdict.RETURNED
+            if late and (residual := self.residual()) is not None:
                 residual = codec.owed(residual + self._sent(codec))
                 # A device that is late in every round must not pile them all up.
                 residual *= 0.5 if self._held.was_late else 1.0
