@@ -42,7 +42,7 @@ from covey.tasks.task import ModelParts
 def compile_plan(job: Job, profile: Profile, seed: int) -> tuple[Plan, np.ndarray]:
     """The plan and the first flat weights. The same arguments give the same bytes."""
     network = load_network(job)
-    compiled = assemble(job, profile, build_objective(job, profile, network), seed)
+    compiled = assemble(job, profile, build_objective(job, profile, network), seed, labelled=False)
     zeros, targets = (0.0,) * len(profile.mean), len(profile.target_mean)
     plain = replace(profile, mean=zeros, scale=(1.0,) * len(zeros))
     plain = replace(plain, target_mean=(0.0,) * targets, target_scale=(1.0,) * targets)
@@ -51,8 +51,9 @@ def compile_plan(job: Job, profile: Profile, seed: int) -> tuple[Plan, np.ndarra
 
 
 def assemble(
-    job: Job, profile: Profile, objective: Objective, seed: int
+    job: Job, profile: Profile, objective: Objective, seed: int, labelled: bool = True
 ) -> tuple[Plan, np.ndarray]:
+    """If `labelled`, the step's nodes are named by layer, as the release's always are."""
     chosen = _choose(job, objective)
     flat = [*chosen.trained, *chosen.statistics]
     values = _first_values([*flat, *chosen.frozen], seed)
@@ -70,7 +71,7 @@ def assemble(
             inputs.append(given := placeholder(FEATURES, features.shape))
             [loss] = rewrite([loss], lambda node, _: given if node.outputs == (features,) else None)
     graph = build_step(loss, chosen.trained, chosen.statistics, job.optimiser)
-    step = export_graph("step", [*inputs, *graph.inputs], graph.outputs)
+    step = export_graph("step", [*inputs, *graph.inputs], graph.outputs, labelled)
     released = dict(zip(outputs, for_inference(list(outputs.values())), strict=True))
     release = export_graph("model", inputs[: objective.released_inputs], released)
     del release.output[len(objective.outputs) :]  # The features keep their name inside.

@@ -83,14 +83,20 @@ def export_header(roots: Sequence[Tensor]) -> tuple[onnx.ModelProto, str]:
 
 
 def export_graph(
-    name: str, inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]
+    name: str, inputs: Sequence[Tensor], outputs: Mapping[str, Tensor], labelled: bool = True
 ) -> onnx.GraphProto:
-    """The graph, without its weights: nodes refer to those by name, and the caller adds them."""
-    return _Writer().write(name, inputs, outputs)
+    """The graph, without its weights: nodes refer to those by name, and the caller adds them.
+
+    If `labelled`, each node is named after its layer. That is for people, and costs traffic.
+    """
+    return _Writer(labelled).write(name, inputs, outputs)
 
 
 class _Writer:
-    def __init__(self, prefix: str = "", captured: Mapping[Tensor, str] | None = None) -> None:
+    def __init__(
+        self, labelled: bool, prefix: str = "", captured: Mapping[Tensor, str] | None = None
+    ) -> None:
+        self._labelled = labelled
         self._prefix = prefix
         self._captured = captured or {}
         self._graph = onnx.GraphProto()
@@ -157,17 +163,21 @@ class _Writer:
         key = (proto.SerializeToString(), len(node.outputs))
         if key not in self._written:
             self._written[key] = [self._fresh() for _ in node.outputs]
-            label = f"{node.scope}/{node.op}" if node.scope else node.op
-            self._labels[label] += 1
-            proto.name = label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
+            if self._labelled:
+                proto.name = self._label(node)
             proto.output.extend(self._written[key])
             self._graph.node.append(proto)
         return self._written[key]
 
+    def _label(self, node: Node) -> str:
+        label = f"{node.scope}/{node.op}" if node.scope else node.op
+        self._labels[label] += 1
+        return label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
+
     def _body(self, body: Body, outer: Sequence[str]) -> onnx.GraphProto:
         prefix = self._fresh()
         outputs = {f"{prefix}.{index}": y for index, y in enumerate(body.outputs)}
-        writer = _Writer(prefix, dict(zip(body.captured, outer, strict=True)))
+        writer = _Writer(self._labelled, prefix, dict(zip(body.captured, outer, strict=True)))
         return writer.write("cell", body.inputs, outputs)
 
 

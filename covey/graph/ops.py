@@ -45,6 +45,15 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, perm)
 
 
+def swap(x: Tensor) -> Tensor:
+    """Each matrix of a stack, transposed. onnxruntime folds that into a MatMul that reads it."""
+    return move_axis(x, -1, -2)
+
+
+def is_swap(x: Tensor) -> bool:
+    return shared_perm([x]) == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
 def zeros(shape: Sequence[int]) -> Tensor:
     return expand(constant(0), shape)
 

@@ -181,4 +181,7 @@ def _gemm(node: Node, upstream: Tensor) -> Gradients:
 @gradient("MatMul")
 def _matmul(node: Node, upstream: Tensor) -> Gradients:
     a, b = node.inputs
-    return upstream @ ops.move_axis(b, -1, -2), ops.move_axis(a, -1, -2) @ upstream
+    # An operand that is a transpose gets a gradient that is one too, so the two cancel.
+    da = ops.swap(b @ ops.swap(upstream)) if ops.is_swap(a) else upstream @ ops.swap(b)
+    db = ops.swap(ops.swap(upstream) @ a) if ops.is_swap(b) else ops.swap(a) @ upstream
+    return da, db

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from covey.graph.autodiff import path
 from covey.graph.convolution import expand_convolve
-from covey.graph.lowering import normalisation, products, recurrent, sliding
-from covey.graph.lowering.fast_paths import squeeze_transpose, widen
+from covey.graph.lowering import fast_paths, normalisation, products, recurrent, sliding
 from covey.graph.lowering.table import LOWERINGS, Lowering
 from covey.graph.standardise import expand_standardise
 from covey.graph.tensor import Node, Tensor, rewrite
@@ -22,8 +21,13 @@ __all__ = [
 ]
 
 _FAST_PATHS: dict[str, Lowering] = {
-    "Transpose": squeeze_transpose,
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), widen),
+    "Transpose": lambda *given: (
+        fast_paths.write_heads(*given) or fast_paths.squeeze_transpose(*given)
+    ),
+    "MatMul": fast_paths.read_heads,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), fast_paths.widen),
+    **dict.fromkeys(("ReduceSum", "ReduceMean"), fast_paths.sum_by_product),
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), fast_paths.reduce_halves),
 }
 _OWN: dict[str, Lowering] = {"Convolve": expand_convolve, "Standardise": expand_standardise}
 

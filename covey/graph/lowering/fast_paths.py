@@ -1,12 +1,21 @@
-"""Reshapes that put an operator on onnxruntime's fast path."""
+"""Rewrites that put an operator on onnxruntime's fast path."""
 
 import math
 
 from covey.graph import ops
-from covey.graph.tensor import BATCH, Node, Tensor, apply
+from covey.graph.tensor import BATCH, Node, Tensor, apply, constant, shared_perm
 
 _LONG = 128
 _LONGEST = 2048
+_FEW_ROWS = 16
+"""onnxruntime reduces so few rows of a matrix value by value."""
+_HEADS_FIRST, _HEADS_AS_COLUMNS = (0, 2, 1, 3), (0, 2, 3, 1)
+"""From [batch, rows, heads, width]."""
+
+
+def _own(size: int) -> int:
+    """For one window."""
+    return size if size % BATCH else size // BATCH
 
 
 def widen(node: Node, a: Tensor, b: Tensor) -> Tensor | None:
@@ -22,10 +31,9 @@ def widen(node: Node, a: Tensor, b: Tensor) -> Tensor | None:
     # The axes are: any before, one that `small` is repeated along, then a row that both have.
     axis = max((i for i, size in enumerate(sizes) if size != shape[i]), default=len(shape) - 1)
     row, length = math.prod(shape[axis + 1 :]), shape[axis]
-    own = length // BATCH if length % BATCH == 0 else length
     if not 1 < row < _LONG:
         return None
-    copies = max(n for n in range(1, _LONGEST // row + 1) if own % n == 0)
+    copies = max(n for n in range(1, _LONGEST // row + 1) if _own(length) % n == 0)
     if copies < 4:
         return None
     repeated = ops.expand(ops.reshape(small, [*sizes[:axis], 1, row]), [copies, 1])
@@ -40,8 +48,65 @@ def widen(node: Node, a: Tensor, b: Tensor) -> Tensor | None:
 def squeeze_transpose(node: Node, x: Tensor) -> Tensor | None:
     """Axes of size 1 would hide that only one axis moves."""
     real = [axis for axis, size in enumerate(x.shape) if size != 1]
-    if len(real) == x.rank:
+    if len(real) == x.rank or ops.is_swap(node.outputs[0]):
         return None
     perm = [real.index(axis) for axis in node["perm"] if axis in real]
     y = ops.transpose(ops.reshape(x, [x.shape[axis] for axis in real]), perm)
     return ops.reshape(y, node.outputs[0].shape)
+
+
+def _around(node: Node) -> tuple[int, int, int]:
+    """The sizes before, along and after a reduction's axes; all after, if those lie apart."""
+    shape = node.inputs[0].shape
+    axes = [axis for axis in node["axes"] if shape[axis] != 1]
+    along = math.prod(shape[axis] for axis in axes)
+    if not axes or along != math.prod(shape[axes[0] : axes[-1] + 1]):
+        return 1, 1, math.prod(shape)
+    return math.prod(shape[: axes[0]]), along, math.prod(shape[axes[-1] + 1 :])
+
+
+def sum_by_product(node: Node, x: Tensor) -> Tensor | None:
+    """A product with a row of ones sums a large matrix at least twice as fast."""
+    before, along, after = _around(node)
+    if x.dtype != "float32" or along == 1 or (before == 1) == (after == 1):
+        return None
+    if _own(x.size) < (_LONG if x.size % BATCH == 0 else _LONGEST):
+        return None
+    share = 1 / ops.count(along) if node.op == "ReduceMean" else constant(1)
+    matrix = ops.reshape(x, [along, after] if before == 1 else [before, along])
+    y = ops.gemm(ops.expand(share, [1, along]), matrix, transB=int(after == 1))
+    return ops.reshape(y, node.outputs[0].shape)
+
+
+def reduce_halves(node: Node, x: Tensor) -> Tensor | None:
+    """The extreme of a few long rows, as that of two stacks of them."""
+    before, along, after = _around(node)
+    if before > 1 or along % 2 or along > _FEW_ROWS or after < BATCH:
+        return None
+    halves = ops.split(ops.reduce(node.op, ops.reshape(x, [2, -1, after]), [1]), 0, 2)
+    y = ops.elementwise(node.op.removeprefix("Reduce"), *halves)
+    return ops.reshape(y, node.outputs[0].shape)
+
+
+def read_heads(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """Attention's heads by one transposition of whole matrices, and not by moving short rows."""
+    return _from_columns(a) @ _from_columns(b)
+
+
+def _from_columns(x: Tensor) -> Tensor:
+    if (perm := shared_perm([x])) not in (_HEADS_FIRST, _HEADS_AS_COLUMNS):
+        return x
+    source = x.node.inputs[0]
+    batch, rows, heads, width = source.shape
+    columns = ops.swap(ops.reshape(source, [batch, rows, heads * width]))
+    columns = ops.reshape(columns, [batch, heads, width, rows])
+    return columns if perm == _HEADS_AS_COLUMNS else ops.swap(columns)
+
+
+def write_heads(node: Node, x: Tensor) -> Tensor | None:
+    """The way back from `read_heads`. A product gives its own transpose at no cost."""
+    if x.node.op != "MatMul" or node["perm"] != _HEADS_FIRST:
+        return None
+    (a, b), (batch, heads, rows, width) = x.node.inputs, x.shape
+    columns = ops.reshape(ops.swap(b) @ ops.swap(a), [batch, heads * width, rows])
+    return ops.reshape(ops.swap(columns), node.outputs[0].shape)

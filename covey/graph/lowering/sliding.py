@@ -8,7 +8,8 @@ import numpy as np
 from covey.graph import ops
 from covey.graph.convolution import Axis, convolve, convolve_transposed
 from covey.graph.lowering.table import lowering
-from covey.graph.tensor import Node, Tensor, constant
+from covey.graph.tensor import Node, Tensor, constant, inverse, shared_perm
+from covey.graph.winograd import convolve_short, saves_work
 
 
 def _axes(node: Node, taps: tuple[int, ...], wide: Tensor, narrow: Tensor) -> list[Axis]:
@@ -39,7 +40,10 @@ def _first(x: Tensor) -> Tensor:
 @lowering("Conv")
 def _conv(node: Node, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     axes = _axes(node, kernel.shape[2:], x, node.outputs[0])
-    return _first(convolve(_last(x), _last(kernel), bias, axes, node.attributes.get("group", 1)))
+    x, kernel, groups = _last(x), _last(kernel), node.attributes.get("group", 1)
+    if len(axes) == groups == 1 and saves_work(axes[0], x.shape[1], x.shape[2], kernel.shape[0]):
+        return _first(convolve_short(x, kernel, bias, axes[0]))
+    return _first(convolve(x, kernel, bias, axes, groups))
 
 
 @lowering("ConvTranspose")
@@ -56,7 +60,7 @@ def _taps(x: Tensor, index: int, axis: Axis, positions: int, fill: float) -> lis
     x = ops.pad(x, {index: (axis.before, covered - axis.before - x.shape[index])}, fill)
     if axis.taps == axis.stride == axis.reach:
         before, after = x.shape[:index], x.shape[index + 1 :]
-        parts = ops.split(ops.reshape(x, [*before, positions, -1]), -1, axis.taps)
+        parts = ops.split(ops.reshape(x, [*before, positions, -1, *after]), index + 1, axis.taps)
         return [ops.reshape(part, [*before, positions, *after]) for part in parts]
     starts = range(0, axis.reach, axis.dilation)
     return [ops.take(x, index, s, s + covered - axis.reach + 1, axis.stride) for s in starts]
@@ -67,6 +71,19 @@ def _before_relu(x: Tensor) -> Tensor | None:
     if x.node.op == "Transpose" and (inner := _before_relu(x.node.inputs[0])):
         return ops.transpose(inner, x.node["perm"])
     return x.node.inputs[0] if x.node.op == "Relu" else None
+
+
+@lowering("Reshape")
+def _add_unit_axes(node: Node, x: Tensor, *_: Tensor) -> Tensor | None:
+    """Exporters pool a sequence as an image of one row. The Transpose sinks below that too."""
+    perm, shape = shared_perm([x]), node["shape"]
+    real = [axis for axis, size in enumerate(shape) if size != 1]
+    if not perm or tuple(shape[axis] for axis in real) != x.shape:
+        return None
+    added = iter(range(x.rank, len(shape)))
+    order = [perm[real.index(axis)] if axis in real else next(added) for axis in range(len(shape))]
+    source = x.node.inputs[0]
+    return ops.transpose(ops.reshape(source, source.shape + (1,) * (len(shape) - x.rank)), order)
 
 
 @lowering("ReduceMax")
@@ -81,11 +98,12 @@ def _max_pool(node: Node, x: Tensor) -> Tensor:
         return ops.elementwise("Relu", _max_pool(node, inner))
     result = node.outputs[0]
     axes = _axes(node, tuple(node["kernel_shape"]), x, result)
-    y = _last(x)
-    for index, axis in reversed(list(enumerate(axes, start=1))):
-        taps = _taps(y, index, axis, result.shape[index + 1], float(np.finfo(np.float32).min))
+    perm = shared_perm([x]) or (0, x.rank - 1, *range(1, x.rank - 1))
+    y = ops.transpose(x, inverse(perm))
+    for index, axis in reversed(list(enumerate(axes, start=2))):
+        taps = _taps(y, perm[index], axis, result.shape[index], float(np.finfo(np.float32).min))
         y = functools.reduce(functools.partial(ops.elementwise, "Max"), taps)
-    return _first(y)
+    return ops.transpose(y, perm)
 
 
 @lowering("AveragePool")

@@ -12,6 +12,7 @@ from plans import PLAIN_SGD, compiled, make_job, named, predict, random_batches
 from torch.nn import functional as F
 
 from covey.compiler.plan import check_architecture, compile_plan
+from covey.compiler.report import examine_job
 from covey.errors import InputError
 from covey.plan import Plan, Trainer, render_model, render_step
 from covey.profile import Profile
@@ -122,14 +123,14 @@ def test_a_plan_is_small_repeatable_and_readable():
     encoded = msgspec.msgpack.encode(plan)
     assert encoded == msgspec.msgpack.encode(compiled(rows=128, channels=6, seed=3)[0])
     assert msgspec.msgpack.decode(encoded, type=Plan) == plan
-    assert len(lzma.compress(encoded)) < 5500
+    assert len(lzma.compress(encoded)) < 5100
     assert plan.size <= 50_000
 
     step = onnx.load_from_string(render_step(plan))
     onnx.checker.check_model(step, full_check=True)
-    assert {"conv1/Gemm", "head/grad/Gemm", "optimiser/Sub"} <= {
-        node.name for node in step.graph.node
-    }
+    assert {node.name for node in step.graph.node} == {""}
+    shown = onnx.load_from_string(render_step(examine_job(make_job(rows=128, channels=6))[1]))
+    assert {"conv1/Gemm", "head/grad/Gemm", "optimiser/Sub"} <= {n.name for n in shown.graph.node}
     release = onnx.load_from_string(render_model(plan, first, {"covey.release": "7"}))
     assert [n.name for n in release.graph.node if n.op_type == "Conv"] == [
         f"conv{i}/Conv" for i in (1, 2, 3)
