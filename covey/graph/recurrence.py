@@ -1,17 +1,18 @@
 """Loops over time, as ONNX Scans. A plan's size doesn't grow with the window.
 
 A cell is an ordinary function of tensors. Differentiating it once gives the body of the backward
-Scan. The forward Scan keeps what that body reads, and the gradients of the cell's weights are left
-out of the loop: each is one large matrix product over all steps.
+Scan. Only what depends on the step before stays in that loop. The slopes that it multiplies by, and
+the gradients of the cell's weights, are each computed for all steps at once.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from covey.graph import ops
 from covey.graph.autodiff import Gradients, differentiate, gradient
 from covey.graph.export import Body
-from covey.graph.tensor import Node, Tensor, placeholder, rewrite, walk
+from covey.graph.tensor import ELEMENTWISE, Node, Tensor, placeholder, rewrite, walk
 
 Cell = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 """From (states, this step's inputs, weights) to the next states, the first of which is the output.
@@ -26,6 +27,8 @@ class _Backward:
     states: int
     kept: list[Tensor]
     """Tensors of the forward body that its Scan stacks, after the output."""
+    read: list[Tensor]
+    """What the backward body takes at each step: kept tensors, and slopes that follow from them."""
     emitted: dict[Tensor, int]
     """For tensors of the forward body, which of the backward Scan's stacks has their gradient."""
     products: list[Node]
@@ -83,19 +86,60 @@ def _differentiate_cell(
     wanted = [*steps, *(node.outputs[0] for node in products)]
     found = differentiate(upstream, [*held, *wanted])
     stacked = list(dict.fromkeys(found[len(held) :]))
-    outputs = [*found[: len(held)], *stacked]
+    outputs = _join_slopes([*found[: len(held)], *stacked], forward)
 
-    read = [x for n in walk(outputs) if n not in forward for x in n.inputs if x.node in forward]
-    read += [node.inputs[0] for node in products]
-    kept = [x for x in dict.fromkeys(read) if x not in shared and x.node.op != "Constant"]
-    recalled = dict(zip(kept, _placeholders("kept", [x.shape for x in kept]), strict=True))
+    known = _known_ahead(outputs, forward)
+    read = _crossing(outputs, known, shared)
+    left = [node.inputs[0] for node in products]
+    kept = [*dict.fromkeys([*_crossing(outputs, forward, shared), *left])]
+    recalled = dict(zip(read, _placeholders("kept", [x.shape for x in read]), strict=True))
     outputs = rewrite(
         outputs,
-        lambda node, _: [recalled.get(y, y) for y in node.outputs] if node in forward else None,
+        lambda node, _: [recalled.get(y, y) for y in node.outputs] if node in known else None,
     )
     emitted = {x: stacked.index(dx) for x, dx in zip(wanted, found[len(held) :], strict=True)}
     body = Body([*carried, above, *recalled.values()], outputs, shared)
-    return _Backward(body, len(held), kept, emitted, products)
+    return _Backward(body, len(held), kept, read, emitted, products)
+
+
+def _known_ahead(gradients: Sequence[Tensor], forward: set[Node]) -> set[Node]:
+    """The forward nodes, and the elementwise arithmetic on those alone."""
+    known = set(forward)
+    for node in walk(gradients):
+        from_known = node.op in ELEMENTWISE and all(x.node in known for x in node.inputs)
+        if from_known or node.op == "Constant":
+            known.add(node)
+    return known
+
+
+def _crossing(roots: Sequence[Tensor], inside: set[Node], shared: list[Tensor]) -> list[Tensor]:
+    """The tensors of these nodes that other nodes read, and that change from step to step."""
+    read = [x for n in walk(roots) if n not in inside for x in n.inputs if x.node in inside]
+    return [x for x in dict.fromkeys(read) if x not in shared and x.node.op != "Constant"]
+
+
+def _join_slopes(gradients: Sequence[Tensor], forward: set[Node]) -> list[Tensor]:
+    """(gradient × a) × b as gradient × (a × b), so that one product leaves the loop."""
+    known = _known_ahead(gradients, forward)
+    uses = Counter([*gradients, *(x for node in walk(gradients) for x in node.inputs)])
+
+    def scales(node: Node) -> bool:
+        return node.op == "Mul" and node not in known and node.inputs[1].node in known
+
+    def join(node: Node, inputs: list[Tensor]) -> Tensor | None:
+        if not (scales(node) and scales(node.inputs[0].node) and uses[node.inputs[0]] == 1):
+            return None
+        upstream, slope = inputs[0].node.inputs
+        return upstream * (slope * inputs[1])
+
+    return rewrite(gradients, join)
+
+
+def _for_all_steps(x: Tensor, stacks: dict[Tensor, Tensor]) -> Tensor:
+    if x in stacks or x.node.op == "Constant":
+        return stacks.get(x, x)
+    inputs = (_for_all_steps(each, stacks) for each in x.node.inputs)
+    return ops.elementwise(x.node.op, *inputs, **x.node.attributes)
 
 
 @gradient("Scan")
@@ -105,7 +149,7 @@ def _scan_gradient(node: Node, *upstream: Tensor) -> Gradients:
     weights = dict(zip(shared, node.inputs[-len(shared) :], strict=True))
     kept = dict(zip(backward.kept, node.outputs[n + 1 :], strict=True))
     reverse = not node["scan_input_directions"][0]
-    sequences = [upstream[n], *kept.values()]
+    sequences = [upstream[n], *(_for_all_steps(x, kept) for x in backward.read)]
     results = _scan(backward.body, upstream[:n], sequences, [*weights.values()], reverse).outputs
 
     def stack_of(x: Tensor) -> Tensor:

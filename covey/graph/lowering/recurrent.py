@@ -49,16 +49,16 @@ def _step(
     h = states[0]
     if node.op == "RNN":
         return [f[0](ops.gemm(h, r[0], x[0]))]
-    gates = f[0](ops.gemm(h, r[0], x[0]))
+    gates = [f[0](ops.gemm(h, r[gate], x[gate])) for gate in range(len(x) - 1)]
     if node.op == "LSTM":
-        enter, leave, forget = ops.split(gates, 1, 3)
-        c = forget * states[1] + enter * f[1](ops.gemm(h, r[1], x[1]))
+        enter, leave, forget = gates
+        c = forget * states[1] + enter * f[1](ops.gemm(h, r[3], x[3]))
         return [leave * f[2](c), c]
-    update, reset = ops.split(gates, 1, 2)
+    update, reset = gates
     if node.attributes.get("linear_before_reset"):
-        fresh = f[1](x[1] + reset * ops.gemm(h, r[1], r[2]))
+        fresh = f[1](x[2] + reset * ops.gemm(h, r[2], r[3]))
     else:
-        fresh = f[1](ops.gemm(reset * h, r[1], x[1]))
+        fresh = f[1](ops.gemm(reset * h, r[2], x[2]))
     return [fresh + update * (h - fresh)]
 
 
@@ -72,14 +72,14 @@ def _direction(
 ) -> tuple[Tensor, _Tensors]:
     w, r, b = weights
     steps, batch, width = x.shape
-    # The gates share one activation, so they go together; the new content is the last part.
-    parts = [size for size in (r.shape[0] - r.shape[1], r.shape[1]) if size]
+    # Each gate has its own products: splitting and joining them would copy at every step.
+    parts = r.shape[0] // r.shape[1]
     inner, outer = (ops.split(half, 0, parts) for half in ops.split(b, 0, 2))
     biases = [left + right for left, right in zip(inner, outer, strict=True)]
     shared = [ops.move_axis(part, 0, 1) for part in ops.split(r, 0, parts)]
     if node.attributes.get("linear_before_reset"):
-        biases[1] = inner[1]
-        shared.append(outer[1])
+        biases[2] = inner[2]
+        shared.append(outer[2])
     rows = ops.reshape(x, [-1, width])
     sequences = [
         ops.reshape(ops.gemm(rows, part, bias, transB=1), [steps, batch, -1])
