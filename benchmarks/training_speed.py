@@ -4,7 +4,7 @@
 
 Both sides take turns, so a noisy machine slows them alike, and each figure is a median. One thread
 is timed in CPU time, more in wall time. PyTorch gets the fastest of its optimiser implementations,
-with oneDNN on or off. Exits 1 if one thread misses the target: 2× on average and none under 1×.
+with oneDNN on or off. Exits 1 if one thread misses the target: 3× on average and none under 2×.
 """
 
 import argparse
@@ -137,7 +137,7 @@ def main() -> None:
         print(row + (f" {ms['compiled']:.2f} |" if arguments.compile else ""), flush=True)
     mean = statistics.geometric_mean(ratios)
     print(f"\nGeometric mean: {mean:.2f}×")
-    sys.exit(arguments.threads == 1 and (mean < 2 or min(ratios) < 1))
+    sys.exit(arguments.threads == 1 and (mean < 3 or min(ratios) < 2))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class _Backward:
     body: Body
     states: int
     kept: list[Tensor]
-    """Tensors of the forward body that its Scan stacks, after the output."""
+    """Tensors of the forward body that its Scan stacks. The first is the output."""
     read: list[Tensor]
     """What the backward body takes at each step: kept tensors, and slopes that follow from them."""
     emitted: dict[Tensor, int]
@@ -47,7 +47,7 @@ def recur(
     shared = _placeholders("shared", [x.shape for x in weights])
     following = cell(held, steps, shared)
     backward = _differentiate_cell(held, steps, shared, following)
-    body = Body([*held, *steps], [*following, following[0], *backward.kept], shared)
+    body = Body([*held, *steps], [*following, *backward.kept], shared)
     node = _scan(body, states, sequences, weights, reverse)
     node.attributes["_backward"] = backward
     return node.outputs[len(states)], node.outputs[: len(states)]
@@ -91,7 +91,7 @@ def _differentiate_cell(
     known = _known_ahead(outputs, forward)
     read = _crossing(outputs, known, shared)
     left = [node.inputs[0] for node in products]
-    kept = [*dict.fromkeys([*_crossing(outputs, forward, shared), *left])]
+    kept = [*dict.fromkeys([following[0], *_crossing(outputs, forward, shared), *left])]
     recalled = dict(zip(read, _placeholders("kept", [x.shape for x in read]), strict=True))
     outputs = rewrite(
         outputs,
@@ -147,7 +147,7 @@ def _scan_gradient(node: Node, *upstream: Tensor) -> Gradients:
     backward: _Backward = node["_backward"]
     n, shared = backward.states, node["body"].captured
     weights = dict(zip(shared, node.inputs[-len(shared) :], strict=True))
-    kept = dict(zip(backward.kept, node.outputs[n + 1 :], strict=True))
+    kept = dict(zip(backward.kept, node.outputs[n:], strict=True))
     reverse = not node["scan_input_directions"][0]
     sequences = [upstream[n], *(_for_all_steps(x, kept) for x in backward.read)]
     results = _scan(backward.body, upstream[:n], sequences, [*weights.values()], reverse).outputs

@@ -15,8 +15,6 @@ from covey.graph.convolution import Axis
 from covey.graph.tensor import Tensor, constant
 
 _TILE = 4
-_BLOCK = 4
-"""The most tiles that are mapped back by one matrix."""
 _POINTS = (0, 1), (1, 0), (1, 1), (-1, 1), (2, 1), (-2, 1), (1, 2), (-1, 2)
 """Fractions, with infinity as 1/0. Further points would magnify float32's rounding."""
 _TAPS = 4, 5
@@ -26,17 +24,18 @@ _LONGEST = 64
 
 
 def saves_work(axis: Axis, length: int, inputs: int, outputs: int) -> bool:
-    """Whether a step takes fewer multiplications this way, forward and back."""
-    if axis.taps not in _TAPS or axis.stride > 2 or axis.dilation > 1 or length > _LONGEST:
+    """Whether a step takes clearly fewer multiplications this way, forward and back."""
+    if axis.taps not in _TAPS or axis.stride > 1 or axis.dilation > 1 or length > _LONGEST:
         return False
     blocks, tiles = _tiling(axis.positions(length))
-    products = blocks * tiles * (axis.taps + axis.stride * (_TILE - 1))
+    products = blocks * tiles * (_TILE + axis.taps - 1)
     work = products * (2 * length * inputs + 3 * inputs * outputs + 2 * outputs * tiles * _TILE)
-    return work < 3 * axis.positions(length) * axis.taps * inputs * outputs
+    plain = 3 * axis.positions(length) * axis.taps * inputs * outputs
+    return work < 0.85 * plain
 
 
 def convolve_short(x: Tensor, kernel: Tensor, bias: Tensor | None, axis: Axis) -> Tensor:
-    """As `convolve`, along one axis and in one group."""
+    """As `convolve`, along one axis, in one group and with a stride of 1."""
     (batch, length, inputs), outputs = x.shape, kernel.shape[0]
     of_rows, of_taps, back = _maps(axis, length)
     blocks, points = of_rows.shape[0] // back.shape[1], of_taps.shape[0]
@@ -53,33 +52,26 @@ def convolve_short(x: Tensor, kernel: Tensor, bias: Tensor | None, axis: Axis) -
 
 
 def _tiling(positions: int) -> tuple[int, int]:
-    """The blocks, and the tiles in each."""
-    blocks = math.ceil(positions / (_TILE * _BLOCK))
-    return blocks, math.ceil(positions / (_TILE * blocks))
+    """The blocks, and the tiles in each. One small matrix maps every block back."""
+    tiles = math.ceil(positions / _TILE)
+    each = next((n for n in range(4, tiles) if tiles % n == 0), tiles)
+    return tiles // each, each
 
 
 def _maps(axis: Axis, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """[blocks × points × tiles, rows], [points, taps] and [a block's outputs, points × tiles].
-
-    A stride splits the taps into phases. Each is a convolution of stride 1, with its own points.
-    """
+    """[blocks × points × tiles, rows], [points, taps] and [a block's outputs, points × tiles]."""
     blocks, tiles = _tiling(axis.positions(length))
-    starts = np.arange(blocks * tiles).reshape(blocks, tiles) * _TILE
+    points = _POINTS[: _TILE + axis.taps - 1]
+    starts = np.arange(blocks * tiles).reshape(blocks, tiles) * _TILE - axis.before
+    read = np.equal.outer(np.add.outer(starts, range(len(points))), range(length))
     of_rows, of_taps, back = [], [], []
-    for phase in range(axis.stride):
-        taps = np.arange(phase, axis.taps, axis.stride)
-        points = _POINTS[: _TILE + len(taps) - 1]
-        read = np.add.outer(starts, range(len(points))) * axis.stride + phase - axis.before
-        for point in points:
-            # Lagrange's polynomial for this point, unscaled, so that its terms are small integers.
-            factors = ([-a, b] for a, b in points if (a, b) != point)
-            terms = functools.reduce(np.convolve, factors, np.ones(1))
-            scale = terms @ _powers(point, len(points))
-            of_rows.append(terms @ np.equal.outer(read, range(length)))
-            of_taps.append(
-                _powers(point, len(taps)) @ np.equal.outer(taps, range(axis.taps)) / scale
-            )
-            back.append(np.kron(np.eye(tiles), _powers(point, _TILE)))
+    for point in points:
+        # Lagrange's polynomial for this point, unscaled, so that its terms are small integers.
+        factors = ([-a, b] for a, b in points if (a, b) != point)
+        terms = functools.reduce(np.convolve, factors, np.ones(1))
+        of_rows.append(terms @ read)
+        of_taps.append(_powers(point, axis.taps) / (terms @ _powers(point, len(points))))
+        back.append(np.kron(np.eye(tiles), _powers(point, _TILE)))
     rows = np.stack(of_rows, 1).reshape(-1, length)
     return _integers(rows), constant(of_taps), _integers(np.vstack(back).T)
 

@@ -28,6 +28,7 @@ class Trainer:
         self._state = {name: shape for name, shape in shapes.items() if f"next_{name}" in outputs}
         self._noise = {name: shape[1] for name, shape in shapes.items() if name.startswith("noise")}
         self._trained, self._feeder = shapes.get("weights", [0])[0], Feeder(self._session)
+        self._on_cpu = self._session.get_providers() == [_CPU]
         self._fixed: FeatureCache | None = None
         # The first step runs with no memory plan, in blocks that no later step uses: free them.
         self._options: onnxruntime.RunOptions | None = onnxruntime.RunOptions()
@@ -66,7 +67,8 @@ class Trainer:
         _bind_output(binding, "loss", loss)
         for name in self._state:
             _bind_output(binding, f"next_{name}", state[name])
-        feed = {"rate": np.array(rate, np.float32), **{name: state[name] for name in self._state}}
+        carried = {"rate": np.array(rate, np.float32), **{k: state[k] for k in self._state}}
+        feed = dict(carried)
         random = np.random.default_rng(seed % 2**64)
         total, seen = 0.0, 0
         for windows, targets in batches:
@@ -81,6 +83,8 @@ class Trainer:
                 _bind_output(binding, "gradient", gradients[-1])
             extra = nudge(state["weights"]) if nudge else None
             self._step(binding, feed)
+            # The CPU reads bound arrays where they lie. Other providers copy them on binding.
+            feed = {} if self._on_cpu else dict(carried)
             if extra is not None:
                 state["weights"] += extra
             if kept is not None:
@@ -121,7 +125,7 @@ class Trainer:
 
     def _step(self, binding: onnxruntime.IOBinding, feed: dict[str, np.ndarray]) -> None:
         try:
-            for name, value in feed.items():  # Other providers take their copy at this point.
+            for name, value in feed.items():
                 binding.bind_cpu_input(name, value)
             self._session.run_with_iobinding(binding, self._options)
             self._options = None

@@ -7,8 +7,6 @@ from covey.graph.tensor import BATCH, Node, Tensor, apply, constant, shared_perm
 
 _LONG = 128
 _LONGEST = 2048
-_FEW_ROWS = 16
-"""onnxruntime reduces so few rows of a matrix value by value."""
 _HEADS_FIRST, _HEADS_AS_COLUMNS = (0, 2, 1, 3), (0, 2, 3, 1)
 """From [batch, rows, heads, width]."""
 
@@ -79,12 +77,14 @@ def sum_by_product(node: Node, x: Tensor) -> Tensor | None:
 
 
 def reduce_halves(node: Node, x: Tensor) -> Tensor | None:
-    """The extreme of a few long rows, as that of two stacks of them."""
+    """The extreme of long rows, as that of two stacks of them: only stacks are vectorised."""
     before, along, after = _around(node)
-    if before > 1 or along % 2 or along > _FEW_ROWS or after < BATCH:
+    if before > 1 or along < 2 or after < BATCH:
         return None
-    halves = ops.split(ops.reduce(node.op, ops.reshape(x, [2, -1, after]), [1]), 0, 2)
-    y = ops.elementwise(node.op.removeprefix("Reduce"), *halves)
+    sizes = [along - 1, 1] if along % 2 else 1
+    even, *odd = ops.split(ops.reshape(x, [1, along, after]), 1, sizes)
+    halves = ops.split(ops.reduce(node.op, ops.reshape(even, [2, -1, after]), [1]), 0, 2)
+    y = ops.elementwise(node.op.removeprefix("Reduce"), *halves, *odd)
     return ops.reshape(y, node.outputs[0].shape)
 
 

@@ -80,10 +80,9 @@ def _add_unit_axes(node: Node, x: Tensor, *_: Tensor) -> Tensor | None:
     real = [axis for axis, size in enumerate(shape) if size != 1]
     if not perm or tuple(shape[axis] for axis in real) != x.shape:
         return None
-    added = iter(range(x.rank, len(shape)))
-    order = [perm[real.index(axis)] if axis in real else next(added) for axis in range(len(shape))]
-    source = x.node.inputs[0]
-    return ops.transpose(ops.reshape(source, source.shape + (1,) * (len(shape) - x.rank)), order)
+    source, added = x.node.inputs[0], [axis for axis in range(len(shape)) if axis not in real]
+    held = [*added, *(real[axis] for axis in inverse(perm))]
+    return ops.transpose(ops.reshape(source, [shape[axis] for axis in held]), inverse(held))
 
 
 @lowering("ReduceMax")

@@ -29,19 +29,19 @@ def operators(y):
 
 
 @pytest.mark.parametrize(
-    ("taps", "stride", "length", "padding"),
-    list(itertools.product([4, 5], [1, 2], [5, 16, 19, 64], [(0, 0), (1, 2), (4, 0)])),
+    ("taps", "length", "padding"),
+    list(itertools.product([4, 5], [5, 16, 19, 41, 64], [(0, 0), (1, 2), (4, 0)])),
 )
-def test_minimal_filtering_is_a_convolution_to_rounding(taps, stride, length, padding):
+def test_minimal_filtering_is_a_convolution_to_rounding(taps, length, padding):
     random = np.random.default_rng(length)
     arrays = [random.standard_normal(s, np.float32) for s in [(3, length, 7), (6, taps, 7), (6,)]]
     exact = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
     padded = torch.nn.functional.pad(exact[0].mT, padding)
-    expected = torch.conv1d(padded, exact[1].mT, exact[2], stride).mT
+    expected = torch.conv1d(padded, exact[1].mT, exact[2]).mT
     (expected.square().sum() / 2).backward()
 
     inputs = [placeholder("windows", [BATCH, length, 7]), *map(constant, arrays[1:])]
-    y = convolve_short(*inputs, Axis(taps, stride, 1, *padding))
+    y = convolve_short(*inputs, Axis(taps, 1, 1, *padding))
     found = evaluate([y, *differentiate({y: y}, inputs)], inputs[0], arrays[0])
 
     for ours, theirs in zip(found, [expected.detach(), *(x.grad for x in exact)], strict=True):
@@ -53,10 +53,11 @@ def test_minimal_filtering_is_kept_for_short_sequences_of_many_channels():
     assert not saves_work(Axis(5, before=2, after=2), 16, 6, 64)
     assert not saves_work(Axis(5, before=2, after=2), 1024, 512, 512)
     assert not saves_work(Axis(5, dilation=2), 16, 56, 64)
+    assert not saves_work(Axis(5, stride=2), 16, 56, 64)
     assert not saves_work(Axis(7), 16, 56, 64)
 
 
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("batch", "rows"), [(1, 6), (3, 6), (3, 7)])
 @pytest.mark.parametrize(
     ("op", "oracle", "axes", "becomes"),
     [
@@ -69,11 +70,23 @@ def test_minimal_filtering_is_kept_for_short_sequences_of_many_channels():
         ("ReduceMin", np.min, (0,), "Min"),
     ],
 )
-def test_reductions(op, oracle, axes, becomes, batch):
-    windows = np.random.default_rng(0).standard_normal((batch, 6, 40), np.float32)
-    x = placeholder("windows", [BATCH, 6, 40])
+def test_reductions(op, oracle, axes, becomes, batch, rows):
+    windows = np.random.default_rng(0).standard_normal((batch, rows, 40), np.float32)
+    x = placeholder("windows", [BATCH, rows, 40])
     y = ops.reduce(op, ops.softmax(ops.move_axis(x, 1, 0)), axes)
 
     expected = oracle(torch.tensor(windows).softmax(2).numpy().swapaxes(0, 1), axes, keepdims=True)
     assert becomes in operators(y)
     np.testing.assert_allclose(evaluate([y], x, windows)[0], expected, rtol=1e-5)
+
+
+def test_attention_heads():
+    windows = np.random.default_rng(0).standard_normal((3, 5, 2, 4), np.float32)
+    x = placeholder("windows", [BATCH, 5, 2, 4])
+    heads = ops.move_axis(x, 2, 1)
+    y = ops.move_axis(heads @ ops.swap(heads) @ heads, 1, 2)
+
+    expected = np.einsum("bqhi,bkhi,bkhj->bqhj", windows, windows, windows)
+    moves = [node for node in walk(expand([y])) if node.op == "Transpose"]
+    assert all(ops.is_swap(node.outputs[0]) for node in moves)
+    np.testing.assert_allclose(evaluate([y], x, windows)[0], expected, atol=1e-4)

@@ -104,6 +104,13 @@ DRAWN = {
 }
 PADS = [0, 1, 2, 0, 2, 1]
 FIXED = {
+    "pools after minimal filtering": case(
+        [1, 32, 12],
+        "wide = Conv<pads=[2, 2]>(a, k) pooled = MaxPool<kernel_shape=[2], strides=[2]>(wide) "
+        "image = Unsqueeze(pooled, at) b = GlobalAveragePool(image)",
+        k=np.random.default_rng(0).normal(0, 0.05, (32, 32, 5)),
+        at=[2],
+    ),
     **{
         f"Pad {mode}": case([1, 3, 4], f'b = Pad<mode="{mode}">(a, p)', 19, p=PADS)
         for mode in ("constant", "reflect", "edge", "wrap")
