@@ -31,7 +31,9 @@ def build_step(
 ) -> StepGraph:
     """With a `cut`, which is one of its inputs, the step also gives the `gradient` there."""
     training, sources = for_training(loss, statistics), [*trained, *filter(None, [cut])]
-    loss, *moved = lower([training.loss, *training.statistics], sources)
+    # Adam divides a gradient by its own size, which would make a step of a rounding error.
+    keep_zeros = settings.name != "sgd"
+    loss, *moved = lower([training.loss, *training.statistics], sources, keep_zeros)
     rate, (flats, parts) = placeholder("rate", []), _flat(trained, statistics)
     gradients = differentiate({loss: rate}, sources)
     with scope("optimiser"):

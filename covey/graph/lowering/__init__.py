@@ -32,10 +32,16 @@ _FAST_PATHS: dict[str, Lowering] = {
 _OWN: dict[str, Lowering] = {"Convolve": expand_convolve, "Standardise": expand_standardise}
 
 
-def lower(roots: Sequence[Tensor], trained: Sequence[Tensor]) -> list[Tensor]:
-    """Before differentiation. Frozen layers stay whole: onnxruntime is at its best on those."""
+def lower(roots: Sequence[Tensor], trained: Sequence[Tensor], keep_zeros: bool) -> list[Tensor]:
+    """Before differentiation. Frozen layers stay whole: onnxruntime is at its best on those.
+
+    Minimal filtering leaves a rounding error in a gradient of zero, so `keep_zeros` rules it out.
+    """
+    short = {"Conv": lambda *given: sliding.short_conv(*given) or LOWERINGS["Conv"](*given)}
     learning = set(path(roots, trained)[0])
-    return _by_table(roots, LOWERINGS, lambda node: node in learning)
+    return _by_table(
+        roots, LOWERINGS if keep_zeros else LOWERINGS | short, lambda node: node in learning
+    )
 
 
 def expand_own(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -40,10 +40,16 @@ def _first(x: Tensor) -> Tensor:
 @lowering("Conv")
 def _conv(node: Node, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     axes = _axes(node, kernel.shape[2:], x, node.outputs[0])
-    x, kernel, groups = _last(x), _last(kernel), node.attributes.get("group", 1)
-    if len(axes) == groups == 1 and saves_work(axes[0], x.shape[1], x.shape[2], kernel.shape[0]):
-        return _first(convolve_short(x, kernel, bias, axes[0]))
-    return _first(convolve(x, kernel, bias, axes, groups))
+    return _first(convolve(_last(x), _last(kernel), bias, axes, node.attributes.get("group", 1)))
+
+
+def short_conv(node: Node, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """By minimal filtering, where that saves work."""
+    axes = _axes(node, kernel.shape[2:], x, node.outputs[0])
+    simple = len(axes) == node.attributes.get("group", 1) == 1
+    if not (simple and saves_work(axes[0], x.shape[2], x.shape[1], kernel.shape[0])):
+        return None
+    return _first(convolve_short(_last(x), _last(kernel), bias, axes[0]))
 
 
 @lowering("ConvTranspose")

@@ -61,6 +61,20 @@ def test_optimisers(settings, kind, arguments, before_step):
     )
 
 
+def test_adam_leaves_the_taps_that_met_only_padding():
+    plan, first = compiled("cnn", rows=8, optimiser={"name": "adam"})
+    tensors = named(plan, first)
+    tensors["conv2.weight"][:], tensors["conv2.bias"][:] = 0, 1
+    tensors["conv3.weight"][:] = np.float32([-1, -1, 1, 1, 1])[:, None] / 56
+
+    weights, _ = Trainer(plan).train(first, random_batches([8], rows=8), 0.01)
+
+    # The maximum is at the first row, whose first two taps lie over padding.
+    moved = named(plan, weights - first)["conv3.weight"]
+    assert not moved[:, :2].any()
+    assert np.abs(moved[:, 2:]).mean() == pytest.approx(0.01, rel=0.05)
+
+
 def plain(parameters):
     return torch.optim.SGD(parameters, 0.05)
 
