@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from covey.graph.autodiff import path
 from covey.graph.convolution import expand_convolve
-from covey.graph.lowering import normalisation, products, recurrent, sliding
-from covey.graph.lowering.fast_paths import squeeze_transpose, widen
+from covey.graph.lowering import fast_paths, normalisation, products, recurrent, sliding
 from covey.graph.lowering.table import LOWERINGS, Lowering
 from covey.graph.standardise import expand_standardise
 from covey.graph.tensor import Node, Tensor, rewrite
@@ -22,16 +21,27 @@ __all__ = [
 ]
 
 _FAST_PATHS: dict[str, Lowering] = {
-    "Transpose": squeeze_transpose,
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), widen),
+    "Transpose": lambda *given: (
+        fast_paths.write_heads(*given) or fast_paths.squeeze_transpose(*given)
+    ),
+    "MatMul": fast_paths.read_heads,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), fast_paths.widen),
+    **dict.fromkeys(("ReduceSum", "ReduceMean"), fast_paths.sum_by_product),
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), fast_paths.reduce_halves),
 }
 _OWN: dict[str, Lowering] = {"Convolve": expand_convolve, "Standardise": expand_standardise}
 
 
-def lower(roots: Sequence[Tensor], trained: Sequence[Tensor]) -> list[Tensor]:
-    """Before differentiation. Frozen layers stay whole: onnxruntime is at its best on those."""
+def lower(roots: Sequence[Tensor], trained: Sequence[Tensor], keep_zeros: bool) -> list[Tensor]:
+    """Before differentiation. Frozen layers stay whole: onnxruntime is at its best on those.
+
+    Minimal filtering leaves a rounding error in a gradient of zero, so `keep_zeros` rules it out.
+    """
+    short = {"Conv": lambda *given: sliding.short_conv(*given) or LOWERINGS["Conv"](*given)}
     learning = set(path(roots, trained)[0])
-    return _by_table(roots, LOWERINGS, lambda node: node in learning)
+    return _by_table(
+        roots, LOWERINGS if keep_zeros else LOWERINGS | short, lambda node: node in learning
+    )
 
 
 def expand_own(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from plans import PLAIN_SGD, compiled, make_job, named, predict, random_batches
 from torch.nn import functional as F
 
 from covey.compiler.plan import check_architecture, compile_plan
+from covey.compiler.report import examine_job
 from covey.errors import InputError
 from covey.plan import Plan, Trainer, render_model, render_step
 from covey.profile import Profile
@@ -58,6 +59,20 @@ def test_optimisers(settings, kind, arguments, before_step):
     race(
         BATCHES, 0.02, F.cross_entropy, make, before_step or len, optimiser={"clip": 0, **settings}
     )
+
+
+def test_adam_leaves_the_taps_that_met_only_padding():
+    plan, first = compiled("cnn", rows=8, optimiser={"name": "adam"})
+    tensors = named(plan, first)
+    tensors["conv2.weight"][:], tensors["conv2.bias"][:] = 0, 1
+    tensors["conv3.weight"][:] = np.float32([-1, -1, 1, 1, 1])[:, None] / 56
+
+    weights, _ = Trainer(plan).train(first, random_batches([8], rows=8), 0.01)
+
+    # The maximum is at the first row, whose first two taps lie over padding.
+    moved = named(plan, weights - first)["conv3.weight"]
+    assert not moved[:, :2].any()
+    assert np.abs(moved[:, 2:]).mean() == pytest.approx(0.01, rel=0.05)
 
 
 def plain(parameters):
@@ -122,14 +137,14 @@ def test_a_plan_is_small_repeatable_and_readable():
     encoded = msgspec.msgpack.encode(plan)
     assert encoded == msgspec.msgpack.encode(compiled(rows=128, channels=6, seed=3)[0])
     assert msgspec.msgpack.decode(encoded, type=Plan) == plan
-    assert len(lzma.compress(encoded)) < 5500
+    assert len(lzma.compress(encoded)) < 5100
     assert plan.size <= 50_000
 
     step = onnx.load_from_string(render_step(plan))
     onnx.checker.check_model(step, full_check=True)
-    assert {"conv1/Gemm", "head/grad/Gemm", "optimiser/Sub"} <= {
-        node.name for node in step.graph.node
-    }
+    assert {node.name for node in step.graph.node} == {""}
+    shown = onnx.load_from_string(render_step(examine_job(make_job(rows=128, channels=6))[1]))
+    assert {"conv1/Gemm", "head/grad/Gemm", "optimiser/Sub"} <= {n.name for n in shown.graph.node}
     release = onnx.load_from_string(render_model(plan, first, {"covey.release": "7"}))
     assert [n.name for n in release.graph.node if n.op_type == "Conv"] == [
         f"conv{i}/Conv" for i in (1, 2, 3)
