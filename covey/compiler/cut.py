@@ -212,7 +212,8 @@ def _choose(job: Job, model: _Model) -> _Place:
 
 
 def _graph(name: str, inputs: Sequence[Tensor], graph: StepGraph) -> bytes:
-    return export_graph(name, [*inputs, *graph.inputs], graph.outputs).SerializeToString()
+    exported = export_graph(name, [*inputs, *graph.inputs], graph.outputs, labelled=False)
+    return exported.SerializeToString()
 
 
 def cut_plan(job: Job, objective: Objective, chosen: Selection, plan: Plan) -> tuple[Plan, Plan]:
