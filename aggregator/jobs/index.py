@@ -17,6 +17,8 @@ L = TypeVar("L", bound=Hashable)
 
 _Place = tuple[int, str, str]
 """Rank, name, address: an order that depends on neither keys nor arrival."""
+_MOST_MOVES = 1000
+"""To shift a sorted list so many times costs about as much as to sort it again."""
 
 
 class Indexed(Enrolled, Protocol):
@@ -32,11 +34,49 @@ Test = Callable[[D, float], bool]
 Rank = Callable[[D], int]
 
 
+class _Places:
+    """A set of places, sorted only when their order is asked for. Most questions need a count."""
+
+    def __init__(self) -> None:
+        self._sorted: list[_Place] = []
+        self._added: dict[_Place, None] = {}
+        self._removed: set[_Place] = set()
+
+    def __len__(self) -> int:
+        return len(self._sorted) + len(self._added) - len(self._removed)
+
+    def add(self, place: _Place) -> None:
+        if place in self._removed:
+            self._removed.remove(place)
+        else:
+            self._added[place] = None
+
+    def remove(self, place: _Place) -> None:
+        if place in self._added:
+            del self._added[place]
+        else:
+            self._removed.add(place)
+
+    def in_order(self) -> list[_Place]:
+        places, added, removed = self._sorted, self._added, self._removed
+        if not (added or removed):
+            return places
+        if len(added) + len(removed) > _MOST_MOVES:
+            places[:] = sorted([*(each for each in places if each not in removed), *added])
+        else:
+            for place in removed:
+                del places[bisect.bisect_left(places, place)]
+            for place in added:
+                bisect.insort(places, place)
+        self._added, self._removed = {}, set()
+        return places
+
+
 class DeviceGroup(Sequence[D]):
     """The devices that pass a test, by rank and then name. Use it before any device changes."""
 
-    def __init__(self, index: "_Index[D]", places: list[_Place], gaps: Sequence[int] = ()) -> None:
-        self._index, self._places = index, places
+    def __init__(self, index: "_Index[D]", cohort: str, gaps: Sequence[int] = ()) -> None:
+        self._index, self._cohort, self._places = index, cohort, index.places[cohort]
         self._gaps = gaps
         """For each device that is left out, how many of those kept come before it."""
 
@@ -51,30 +91,27 @@ class DeviceGroup(Sequence[D]):
         if isinstance(at, slice):
             return [self[each] for each in range(len(self))[at]]
         at = range(len(self))[at]
-        return self._index.devices[self._places[at + bisect.bisect(self._gaps, at)][2]]
+        return self._index.devices[self._places.in_order()[at + bisect.bisect(self._gaps, at)][2]]
 
     def __contains__(self, device: object) -> bool:
-        assert not self._gaps
-        return self._find(cast(Indexed, device).address) is not None
+        return self._place_of(cast(Indexed, device).address) is not None
 
-    def _find(self, address: str) -> int | None:
-        if filed := self._index.filed.get(address):
-            at = bisect.bisect_left(self._places, filed[0])
-            if self._places[at : at + 1] == [filed[0]]:
-                return at
-        return None
+    def _place_of(self, address: str) -> _Place | None:
+        assert not self._gaps
+        filed = self._index.filed.get(address)
+        return filed[0] if filed and self._cohort in ("", filed[1]) else None
 
     def without(self, addresses: Iterable[str]) -> "DeviceGroup[D]":
-        assert not self._gaps
-        gone = sorted(at for at in map(self._find, set(addresses)) if at is not None)
-        return DeviceGroup(self._index, self._places, [at - count for count, at in enumerate(gone)])
+        places = filter(None, map(self._place_of, set(addresses)))
+        gone = sorted(bisect.bisect_left(self._places.in_order(), each) for each in places)
+        return DeviceGroup(self._index, self._cohort, [at - count for count, at in enumerate(gone)])
 
 
 class _Index(Generic[D]):
     def __init__(self, devices: dict[str, D], test: Test[D], rank: Rank[D] | None) -> None:
         self.devices, self._test, self._rank = devices, test, rank
         self.filed: dict[str, tuple[_Place, str]] = {}
-        self.places: dict[str, list[_Place]] = defaultdict(list)
+        self.places: dict[str, _Places] = defaultdict(_Places)
         """By cohort. The whole fleet's is under the empty name."""
 
     def file(self, device: D, by: float, cohort: str) -> None:
@@ -86,11 +123,11 @@ class _Index(Generic[D]):
         if before:
             del self.filed[address]
             for name in {"", before[1]}:
-                del self.places[name][bisect.bisect_left(self.places[name], before[0])]
+                self.places[name].remove(before[0])
         if after:
             self.filed[address] = after
             for name in {"", cohort}:
-                bisect.insort(self.places[name], after[0])
+                self.places[name].add(after[0])
 
 
 class _Tally(Generic[D, L]):
@@ -140,9 +177,9 @@ class DeviceIndex(Generic[D]):
         by = self._catch_up()
         if (index := self._indexes.get((test, rank))) is None:
             index = self._indexes[test, rank] = _Index(self._devices, test, rank)
-            for device in sorted(self._devices.values(), key=lambda each: each.name):
+            for device in self._devices.values():
                 index.file(device, by, self._cohort_of(device))
-        return DeviceGroup(index, index.places.get(cohort, []))
+        return DeviceGroup(index, cohort)
 
     def tally(self, label: Callable[[D], L | None]) -> Counter[L]:
         """How many devices have each label, of those that have one."""

@@ -30,8 +30,12 @@ def release_of(participant):
     return participant.reported.release or None
 
 
+@pytest.mark.parametrize("most_moves", [1, 1000])
 @pytest.mark.parametrize("selection", ["random", "fair"])
-def test_the_index_agrees_with_a_walk_whatever_devices_and_the_clock_do(selection):
+def test_the_index_agrees_with_a_walk_whatever_devices_and_the_clock_do(
+    selection, most_moves, monkeypatch
+):
+    monkeypatch.setattr("aggregator.jobs.index._MOST_MOVES", most_moves)
     chance, clock = random.Random(0), Clock(0.0)
     job = make_job(f"train.selection={selection}", "cohorts.tag=city")
     fleet = fleet_of([f"d{each}" for each in chance.sample(range(1000), 30)], job, clock)
