@@ -1,5 +1,6 @@
 """One device as an operator sees it: its state, the reason for that, and what it has cost."""
 
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -97,8 +98,14 @@ def traffic_of(devices: Sequence[Device], dense: int) -> Traffic:
 
 def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
     up, down = sum(map(_UP, counts.values())), sum(map(_DOWN, counts.values()))
-    kinds = {kind: {"up": sent, "down": got} for kind, (sent, got) in counts.items()}
+    kinds = {kind: _both_ways(*pair) for kind, pair in counts.items()}
     return Traffic(up, down, dense, dense / (up + down) if dense else None, kinds)
+
+
+@functools.lru_cache(1024)
+def _both_ways(up: int, down: int) -> dict[str, int]:
+    """Most devices have the same counts, so in a large fleet they share these."""
+    return {"up": up, "down": down}
 
 
 def _state_of(device: Device, part: Participation, chosen: set[str], job: int) -> tuple[str, str]:
