@@ -6,7 +6,8 @@ one that changes or leaves is replaced or taken out, and the head is solved agai
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ _EXACT_FOR_CLASSES, _EXACT_FOR_VALUES = 4096, 65536
 """Matrices of up to so many bytes are sent as they are."""
 _STANDARDISED_BITS = 12
 _MOST_WINDOWS = 1e9
+_MOST_KEPT_BYTES = 128 << 20
 _LINEAR = Head("head.weight", "head.bias", scaled=False)
 """That of a plan in format 1 or 2, which is always the `linear` model's."""
 
@@ -176,8 +178,10 @@ class Ridge(SumAlgorithm):
         return numbers
 
     def screen(self, contributions: Contributions, revision: Revision, job: Job) -> dict[str, str]:
-        grams, classes = _grams(contributions), revision.profile.classes
-        found = screening.find_absurd(grams)
+        return self._screen(_grams(contributions), revision, job)
+
+    def _screen(self, grams: screening.Grams, revision: Revision, job: Job) -> dict[str, str]:
+        found, classes = screening.find_absurd(grams), revision.profile.classes
         if looks_for_swaps(job):
             means = {k: _class_means(x(), len(classes)) for k, x in grams.items() if k not in found}
             found |= find_swaps(means, [*means.values()], classes)
@@ -199,10 +203,10 @@ class Ridge(SumAlgorithm):
             raise no_solution() from None
 
     def _solve(self, state: ServerState, contributions: Contributions) -> Step:
-        revision = state.revision
-        left_out = self.screen(contributions, revision, state.job)
+        revision, offered = state.revision, _grams(contributions)
+        left_out = self._screen(offered, revision, state.job)
         targets, features = _shape(revision)
-        grams = [read for name, read in _grams(contributions).items() if name not in left_out]
+        grams = [read for name, read in offered.items() if name not in left_out]
         if not grams:
             raise CoveyError("no device's sums are left to solve from")
         side = 1 + targets + features
@@ -286,11 +290,17 @@ def _class_means(total: np.ndarray, classes: int) -> ClassMeans:
     return ClassMeans(labels, sums[labels] / counts[labels, None], _spread_within(total, classes))
 
 
-def _grams(contributions: Contributions) -> Mapping[str, Callable[[], np.ndarray]]:
-    def reader(read: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-        return lambda: gram.from_triangle(read()[1:])
+def _grams(contributions: Contributions) -> screening.Grams:
+    """A solve reads each six times or more, so as many as there is room for are decoded once."""
+    kept: dict[str, np.ndarray] = {}
 
-    return {name: reader(read) for name, read in contributions.items()}
+    def read(name: str) -> np.ndarray:
+        numbers = kept[name] if name in kept else contributions[name]()
+        if (len(kept) + 1) * numbers.nbytes <= _MOST_KEPT_BYTES:
+            kept[name] = numbers
+        return gram.from_triangle(numbers[1:])
+
+    return {name: partial(read, name) for name in contributions}
 
 
 def _apply_privately(state: ServerState, noisy: np.ndarray) -> Step:

@@ -27,15 +27,22 @@ def _upper(side: int) -> np.ndarray:
     return np.triu(np.ones((side, side), bool))
 
 
+@functools.lru_cache(maxsize=4)
+def _places_in_triangle(side: int) -> np.ndarray:
+    places = np.zeros((side, side), np.intp)
+    places[_upper(side)] = places.T[_upper(side)] = np.arange(side * (side + 1) // 2)
+    return places
+
+
 def to_triangle(gram: np.ndarray) -> np.ndarray:
     return np.asarray(gram[_upper(len(gram))])
 
 
 def from_triangle(numbers: np.ndarray) -> np.ndarray:
     side = int((2 * len(numbers)) ** 0.5)
-    gram = np.zeros((side, side))
-    gram[_upper(side)] = gram.T[_upper(side)] = numbers
-    return gram
+    if len(numbers) != side * (side + 1) // 2:
+        raise ValueError(f"{len(numbers)} numbers are no triangle")
+    return np.asarray(numbers, np.float64).take(_places_in_triangle(side))
 
 
 def moments(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
