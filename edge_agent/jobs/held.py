@@ -1,6 +1,5 @@
 """The jobs that a device holds: it takes on each that an order names, and drops it when told."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
@@ -45,20 +44,26 @@ class HeldJobs:
     @property
     def link(self) -> LinkSettings:
         """The aggregator gives every job the same."""
-        return next((run.models.job.link for run in self.runs.values() if run.models.job), _LINK)
+        for run in self.runs.values():
+            if run.models.job:
+                return run.models.job.link
+        return _LINK
 
     @property
     def sharing(self) -> int:
-        return max(1, sum(not run.refused for run in self.runs.values()))
+        return max(1, sum([not run.refused for run in self.runs.values()]))
 
     @property
     def wake_at(self) -> float:
-        runs = (run for number, run in self.runs.items() if number not in self._leaving)
-        return min((run.wake_at for run in runs), default=math.inf)
+        at = math.inf
+        for number, run in self.runs.items():
+            if number not in self._leaving:
+                at = min(at, run.wake_at)
+        return at
 
     @property
     def has_peers(self) -> bool:
-        return any(run.talk.has_peers for run in self.runs.values())
+        return any(run.models.has_peers for run in self.runs.values())
 
     def take_wish_to_call(self) -> bool:
         """Whether some job wants to know if the aggregator is still there."""
@@ -105,19 +110,22 @@ class HeldJobs:
         for number, run in [*self.runs.items()]:
             if number not in self._leaving:
                 run.advance(now, fetching=is_fetching(number))
-            self._effects += self._effects_of(number, run)
+            if effects := run.drain():
+                self._effects += self._owned(effects, number, run)
             if number in self._leaving and not run.at_work:
                 self._drop(number)
 
-    def _effects_of(self, number: int, run: DeviceJobRun) -> Iterator[JobEffect]:
-        for effect in run.drain():
+    def _owned(
+        self, effects: list[Work | FollowedPath | TalkEffect], number: int, run: DeviceJobRun
+    ) -> Iterator[JobEffect]:
+        for effect in effects:
             if isinstance(effect, Notice):
                 named = run.models.job and len(self.runs) > 1 and f"{run.models.job.name}: "
                 yield Notice(f"{named or ''}{effect.text}", effect.warning)
             elif isinstance(effect, Publish | ToSite):
                 yield effect
             elif isinstance(effect, FollowedPath):
-                yield dataclasses.replace(effect, owner=number)
+                yield FollowedPath(effect.graph, effect.start, effect.steps, number)
             else:
                 yield replace(effect, owner=number)
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import msgspec
 
+from covey.algorithms import algorithm_of, has_personal_models
 from covey.codec import Vector, apply_steps, from_bytes, to_bytes, weights_id
 from covey.device_settings import unpack_settings
 from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault, fault_of
 from covey.job import Job
+from covey.job.traits import Trait
 from covey.memo import Memo
 from covey.plan import seeded_weights
 from covey.revision import FIRST, ID_BYTES, RevisionStore, id_of
@@ -40,6 +42,8 @@ class ModelStore:
     def __init__(self, records: Records, memo: Memo) -> None:
         self._records, self._memo = records, memo
         self.job: Job | None = None
+        self.has_peers = self.sends_activations = self.has_personal_models = False
+        """What the job is like. These are asked after every event."""
         self.authority = b""
         self.revisions = RevisionStore(records, memo)
         self.ids = [bytes.fromhex(key.partition("/")[2]) for key in records.names("weights/")]
@@ -66,7 +70,7 @@ class ModelStore:
 
     @property
     def fault(self) -> Fault | None:
-        return next(iter(self._faults.values()), None)
+        return next(iter(self._faults.values())) if self._faults else None
 
     @contextmanager
     def _noting_fault(self, part: str) -> Iterator[None]:
@@ -89,7 +93,10 @@ class ModelStore:
         with self._noting_fault("settings"):
             settings = self._memo(unpack_settings, content)
             self.job, self.revisions.graph = settings.job, settings.graph
-            self.authority = settings.authority
+            self.authority, gives = settings.authority, algorithm_of(self.job).gives
+            self.has_peers = Trait.PEERS in gives
+            self.sends_activations = Trait.ACTIVATIONS in gives
+            self.has_personal_models = has_personal_models(self.job)
 
     def take_labels(self, content: bytes) -> None:
         self.labels, self.labels_id = unpack_labels(content), id_of(content)

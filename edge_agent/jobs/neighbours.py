@@ -20,6 +20,7 @@ from covey.wire.topics import Lane
 from edge_agent.jobs.directory import Directory
 
 _PAST = "neighbour/"
+NO_SERIES = TargetSeries()
 
 
 class NeighbourTalk:
@@ -34,7 +35,7 @@ class NeighbourTalk:
             with contextlib.suppress(GarbageError):  # The neighbour will send them again.
                 self._past[key.removeprefix(_PAST)] = TargetSeries.unpack(records.need_bytes(key))
         self._live: dict[str, TargetSeries] = {}
-        self.own = TargetSeries()
+        self.own = NO_SERIES
         self.effects: list[Publish] = []
         self.live: Neighbourhood = ()
         """Replaced whole, so that the serving thread may read it."""
@@ -68,9 +69,7 @@ class NeighbourTalk:
 
     def on_superstep(self, round: Train, offset: bytes, job: Job) -> None:
         for each in self._directory.contacts.neighbours:
-            since = (
-                self._past.get(each.address, TargetSeries()).newest if job.graph.readings else None
-            )
+            since = self._past.get(each.address, NO_SERIES).newest if job.graph.readings else None
             message = Superstep(self._directory.job, round.id, round.weights, offset, since)
             self._send(each.address, message)
 
@@ -106,7 +105,7 @@ class NeighbourTalk:
     def _on_readings(self, sender: str, message: Readings) -> None:
         held = self._live if message.live else self._past
         held[sender] = TargetSeries.of(
-            [TargetSeries.unpack(message.series), held.get(sender, TargetSeries())]
+            [TargetSeries.unpack(message.series), held.get(sender, NO_SERIES)]
         )
         if message.live:
             self.live = self._weighed(self._live)

@@ -66,11 +66,13 @@ class Readiness:
     @property
     def hold(self) -> Fault | None:
         """Why it is kept from all work, and not only from training."""
-        return next(filter(None, self._holds.values()), None)
+        return next(filter(None, self._holds.values()), None) if self._holds else None
 
     @property
     def survey_at(self) -> float:
-        return math.inf if self.surveying else max([self._survey_at, *self._kept.values()])
+        if self.surveying:
+            return math.inf
+        return max(self._survey_at, *self._kept.values()) if self._kept else self._survey_at
 
     def keep_windows(self, work: str, until: float) -> None:
         """Work that takes turns must find the same windows in each, so no survey comes between."""

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from covey.algorithms import has_personal_models
 from covey.codec import Vector
 from covey.events import Notice
 from covey.faults import Code, Fault
@@ -144,16 +143,19 @@ class PersonalSchedule:
     def next(self, summary: Summary | None, now: float) -> list[Personalise]:
         """`summary` is None while the device is not free to train."""
         job, installing, live = self._models.job, self._release.installing, self._release.live
-        self._may_be_personal |= bool(job and has_personal_models(job))
+        self._may_be_personal |= self._models.has_personal_models
         if installing or now >= self.wake_at:
             self._recipe, self.wake_at = None, self.wake_at if now < self.wake_at else math.inf
-        if self.under_way or installing or not (job and summary and [*self._models.revisions]):
+        if self.under_way or installing or not self._may_be_personal:
+            return []
+        if not (job and summary and [*self._models.revisions]):
             return []
         # When the job turns them off, one last turn puts the release back.
-        last, recipe = self._summary or summary, job.personal if has_personal_models(job) else None
+        last = self._summary or summary
+        recipe = job.personal if self._models.has_personal_models else None
         ripe = summary.train >= _GROWTH * last.train or abs(now - self._at) >= _APART_SECONDS
         unchanged = recipe == self._recipe and not (ripe and summary != last)
-        if unchanged if recipe else not self._may_be_personal:
+        if recipe and unchanged:
             return []
         self._may_be_personal = recipe is not None
         self._recipe, self._summary, self._at = recipe, summary, now

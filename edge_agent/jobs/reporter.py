@@ -1,10 +1,8 @@
 """What a device says of one job, and whether that has changed enough to be said at once."""
 
-from covey.algorithms import algorithm_of
 from covey.classes import ENOUGH_WINDOWS
 from covey.data.changes import has_changed
 from covey.faults import Code, Fault
-from covey.job.traits import Trait
 from covey.least_counts import LEAST_WINDOWS
 from covey.reporting import encode_fault
 from covey.stages import DeviceStages
@@ -50,10 +48,10 @@ class Reporter:
     def _barred(self) -> Fault | None:
         if self.refused:
             return Fault(Code.REFUSED_JOB)
-        job = self._models.job
-        if job and not self._may_upload and Trait.ACTIVATIONS in algorithm_of(job).gives:
+        models = self._models
+        if models.sends_activations and not self._may_upload:
             return Fault(Code.NO_ACTIVATIONS)
-        return self._models.fault or self._stages.unmet(job)
+        return models.fault or self._stages.unmet(models.job)
 
     @property
     def held(self) -> bool:
@@ -85,14 +83,14 @@ class Reporter:
         summary, answer, self._said = readiness.summary, self._outbox.answer, self._news()
         # If it said that it rests before its answer could follow, the round would not wait for it.
         reason = None if answer and not in_touch else self.reason
-        raised = {
-            Flag.WANTS_SNAPSHOT: wants_snapshot,
-            Flag.QUERIES_ONLY: reason and not self.held,
-            Flag.NEW_DATA: self._has_new_data,
-            Flag.REFUSES: self.refused,
-            Flag.NEW_CLASS: readiness.new_class,
-            Flag.SITE_PROGRESS: self._talk.has_progress,
-        }
+        flags = (
+            Flag.WANTS_SNAPSHOT * wants_snapshot
+            + Flag.QUERIES_ONLY * bool(reason and not self.held)
+            + Flag.NEW_DATA * self._has_new_data
+            + Flag.REFUSES * self.refused
+            + Flag.NEW_CLASS * readiness.new_class
+            + Flag.SITE_PROGRESS * self._talk.has_progress
+        )
         heartbeat, refused = models.job.link.heartbeat if models.job else 0, self._release.refused
         notices = {each.code: each for each in self._notices}
         report = Report(
@@ -103,7 +101,7 @@ class Reporter:
             release=live.number,
             windows=(summary.train, summary.held_out) if summary else None,
             answer=answer if in_touch else None,
-            flags=sum(flag for flag, up in raised.items() if up),
+            flags=flags,
             reason=self._encode_any(reason),
             summary=summary if models.revisions.profiling else None,
             refused=refused and (refused[0], self.encode(refused[1])),

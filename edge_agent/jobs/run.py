@@ -42,6 +42,7 @@ from covey.wire.messages import NO_RELEASE, Order, Receipt, Report, Verdict
 from edge_agent.jobs.directory import Directory
 from edge_agent.jobs.live_report import LiveReporter
 from edge_agent.jobs.models import FollowedPath, ModelStore
+from edge_agent.jobs.neighbours import NO_SERIES
 from edge_agent.jobs.outbox import Outbox
 from edge_agent.jobs.readiness import Readiness
 from edge_agent.jobs.releases import PersonalSchedule, ServedRelease
@@ -268,7 +269,7 @@ class DeviceJobRun:
                 if self.models.job and not self.refused:
                     self.talk.neighbours.share(event, self.models.job)
             case Surveyed():
-                self.talk.neighbours.own = event.series or TargetSeries()
+                self.talk.neighbours.own = event.series or NO_SERIES
                 self._effects += self._readiness.on_surveyed(event, self.models.job, now)
                 self.live.due = True
             case Watched():
@@ -300,9 +301,9 @@ class DeviceJobRun:
             self.talk.site.on_trained(round, outcome if isinstance(outcome, Change) else None, now)
 
     def advance(self, now: float, *, fetching: bool) -> None:
-        job, readiness = None if self.refused else self.models.job, self._readiness
-        self._now = now
-        if self.refused:
+        refused, readiness, self._now = self.refused, self._readiness, now
+        job = None if refused else self.models.job
+        if refused:
             self.release.want(NO_RELEASE)
         if now >= self.release.retry_at:
             self.release.forget_refusal()
@@ -320,18 +321,19 @@ class DeviceJobRun:
             self._watch(job)
         if job and self._instruction and not (fetching or self._working or self.answer):
             self._start(self._instruction, job)
-        self._advance_site(job, now)
-        free = not (self._working or self._reporter.reason)
-        self._effects += self._personal.next(readiness.summary if free else None, now)
+        summary = None if self._reporter.reason else readiness.summary
+        self._advance_site(job, now, fit=summary is not None)
+        self._effects += self._personal.next(None if self._working else summary, now)
 
-    def _advance_site(self, job: Job | None, now: float) -> None:
-        talk, fit = self.talk, bool(self._readiness.summary and not self._reporter.reason)
+    def _advance_site(self, job: Job | None, now: float, *, fit: bool) -> None:
+        talk = self.talk
         talk.advance(job, self.release.live, now, fit=fit)
         if talk.progress.state.rounds != self._site_rounds:
             self._site_rounds = talk.progress.state.rounds
             self._personal.on_own_changed(now)
         if (
             job
+            and talk.site
             and not (self._working or self._readiness.surveying)
             and (work := talk.site_work(job))
         ):

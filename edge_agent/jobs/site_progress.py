@@ -15,6 +15,7 @@ from covey.wire.peers import SETTLED_KEPT, SiteState
 from edge_agent.jobs.models import ModelStore
 
 _ANSWER_SECONDS = 30.0
+_EMPTY = from_bytes(b"")
 
 
 class _Stored(msgspec.Struct):
@@ -34,7 +35,9 @@ class SiteProgress:
         self._records, self._models = records, models
         self._stored = records.get("site", _Stored) or _Stored()
         self.state, self.revision = self._stored.state, b""
-        self.vector = from_bytes(records.need_bytes("site weights") if self.state.rounds else b"")
+        self.vector = (
+            from_bytes(records.need_bytes("site weights")) if self.state.rounds else _EMPTY
+        )
         """The weights that the site started from, those that it has reached, and its velocity."""
 
     @property
@@ -126,7 +129,7 @@ class SiteProgress:
         self.clear()
 
     def clear(self) -> None:
-        self.state, self.vector = SiteState(), from_bytes(b"")
+        self.state, self.vector = SiteState(), _EMPTY
         self._stored = _Stored(self._stored.last, settled=self.settled)
         self._records.put("site", self._stored)
         self._records.delete("site weights")

@@ -10,7 +10,6 @@ from covey.codec import Vector, from_bytes
 from covey.events import Connected, Disconnected, LinkEvent, Notice, Publish, Received, ToSite
 from covey.faults import Code, Fault
 from covey.job import Job
-from covey.job.traits import Trait
 from covey.state.records import Records
 from covey.wire.instructions import Train
 from covey.wire.messages import Order, Release, Verdict
@@ -48,7 +47,7 @@ class Talk:
 
     @property
     def has_peers(self) -> bool:
-        return bool((job := self._models.job) and Trait.PEERS in algorithm_of(job).gives)
+        return self._models.has_peers
 
     @property
     def notices(self) -> tuple[Fault, ...]:
@@ -133,6 +132,8 @@ class Talk:
         return Fit(round, job, ModelVersion(revision, self.progress.weights))
 
     def drain(self) -> list[TalkEffect]:
+        if not (self._effects or self.neighbours.effects or self.site):
+            return []
         effects = [
             *self._effects,
             *self.neighbours.effects,

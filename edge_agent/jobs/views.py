@@ -64,12 +64,15 @@ class Datasets:
         self._open_data = open_data
         self._opened: list[tuple[ExampleSpec, Dataset]] = []
         """The last used comes last."""
+        self._last_job: Job | None = None
         self.labels: tuple[LabelRange, ...] = ()
         """From the centre. A dataset takes them in at its next refresh."""
         self.neighbours: Neighbourhood = ()
 
     def of(self, job: Job) -> Dataset:
-        spec = example_spec(job)
+        if job is self._last_job and not self.labels:
+            return self._opened[-1][1]
+        spec, self._last_job = example_spec(job), None
         known = next((each for each in self._opened if each[0] == spec), None)
         new, known = known is None, known or (spec, self._open_data(job))
         self._opened = [*(each for each in self._opened if each is not known), known]
@@ -79,6 +82,7 @@ class Datasets:
             known[1].give_labels(self.labels)
         if new:
             known[1].refresh()
+        self._last_job = job
         return known[1]
 
     @property
@@ -86,6 +90,7 @@ class Datasets:
         return tuple(dict.fromkeys(x for _, dataset in self._opened for x in dataset.losses))
 
     def close(self) -> None:
+        self._last_job = None
         while self._opened:
             self._opened.pop()[1].close()
 

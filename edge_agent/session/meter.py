@@ -12,6 +12,7 @@ from covey.wire.fragments import payload_sizes
 from covey.wire.messages import Usage
 
 _HOUR = 3600
+_NO_LIMITS = LinkLimits()
 _CREDIBLE_SINCE = 1_735_689_600  # 2025. An earlier clock has not been set.
 
 
@@ -37,7 +38,7 @@ class Meter:
         self._records = records
         self.total = 0
         """Billed bytes since the agent started."""
-        self.limits = LinkLimits()
+        self.limits = _NO_LIMITS
         self._counts = records.get("meter", _Counts) or _Counts()
         # Time while the agent was down counts only between clocks that were believable.
         if min(now, (counts := self._counts).stamp) < _CREDIBLE_SINCE:
@@ -72,8 +73,9 @@ class Meter:
 
     def message(self, topic: str, payload: bytes, now: float, job: int | None) -> None:
         """With no job, it is of the idle link."""
-        sizes = payload_sizes(topic, len(payload), self.limits.packet)
-        billed = sum(cost.billed_publish(topic, size) for size in sizes)
+        billed = 0
+        for size in payload_sizes(topic, len(payload), self.limits.packet):
+            billed += cost.billed_publish(topic, size)
         self._add(0 if job is None else billed, billed if job is None else 0, now)
         if job:
             spent, hour = self._counts.jobs.setdefault(job, {}), int(self._counts.age // _HOUR)
@@ -113,8 +115,10 @@ class Meter:
         self._advance(now)
         counts = self._counts
         first = (counts.age - link.period_seconds) // _HOUR
-        recent = [spent for hour, spent in counts.hours.items() if hour >= first]
-        work, idle = sum(spent[0] for spent in recent), sum(spent[1] for spent in recent)
+        work = idle = 0
+        for hour, spent in counts.hours.items():
+            if hour >= first:
+                work, idle = work + spent[0], idle + spent[1]
         spare = None
         if link.budget_mb is not None:
             # The link goes on costing whether or not the device works, and a rollback is a call.
@@ -122,7 +126,7 @@ class Meter:
             ahead = at_rest * max(0.0, 1 - counts.age / link.period_seconds)
             owed = max(idle + ahead, at_rest) + cost.billed_call()
             by_job = {
-                number: sum(spent for hour, spent in hours.items() if hour >= first)
+                number: sum(billed for hour, billed in hours.items() if hour >= first)
                 for number, hours in counts.jobs.items()
             }
             own = by_job.get(job, 0) if job else work - sum(by_job.values())

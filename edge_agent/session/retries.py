@@ -167,11 +167,11 @@ class Retries:
         few don't wait while anything is spare, so that a short outage stays short.
         """
         state, total, spare = self._state, self._meter.total, self._spare(link, now)
-        billed = cost.billed_call() if self._paid is None else total - self._paid
-        self._paid, state.affordable_at = total, 0.0
+        paid, self._paid, state.affordable_at = self._paid, total, 0.0
         tries = state.calls + state.cuts + state.refusals + self._unreached + self._brief
         if spare is None or (spare and tries <= _UNPACED_TRIES):
             return 0.0
+        billed = cost.billed_call() if paid is None else total - paid
         share = min(1.0, billed / (1 + link.idle_bytes_a_period + spare / 2))
         # A budget that was lowered below what is spent must not keep a rollback away for weeks.
         wait = max(share * link.period_seconds, min(self._meter.room_in(link, now), _DAY))

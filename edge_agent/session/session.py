@@ -72,8 +72,10 @@ class Session:
         self.schedule, self._meter = CallSchedule(chance), Meter(records, now)
         self._retries = Retries(identity, self._meter, records, chance, now)
         self._boot = chance.randbytes(4)
-        self._orders: dict[int, Order] = {}
-        """The last for each job."""
+        self._last_order: dict[int, int] = {}
+        """The number of each job's."""
+        self._rests: dict[int, int] = {}
+        """For how long that lets it hang up."""
         self._unanswered: set[int] = set()
         """The jobs whose hello has brought no order yet."""
         self._seen = self._last_want = 0
@@ -114,8 +116,10 @@ class Session:
 
     @property
     def wake_at(self) -> float:
-        downloads = self._downloads.values() if self._deliveries and self.schedule.connected else ()
-        return min(self.schedule.wake_at, self._retries.wake_at, *(x.retry_at for x in downloads))
+        at = min(self.schedule.wake_at, self._retries.wake_at)
+        if self._deliveries and self.schedule.connected:
+            return min([at, *(each.retry_at for each in self._downloads.values())])
+        return at
 
     def drain(self) -> list[Publish | Notice | Forgotten]:
         effects, self._effects = self._effects, []
@@ -244,7 +248,7 @@ class Session:
         if order.dismissal:
             self._effects.append(Notice(f"the aggregator refuses: {order.dismissal}", True))
             return
-        self._orders[order.job] = order
+        self._last_order[order.job], self._rests[order.job] = order.seq, order.rest
         self._jobs.on_order(order)
         if order.drop:
             self._deliveries.pop(order.job, None)
@@ -265,13 +269,15 @@ class Session:
             complete = self._jobs.runs[job].on_delivery(delivery.order, delivery.content)
             if delivery.downloads:
                 discard_chunks(self._records, delivery.prefix)
-            if not complete or delivery.order is not self._orders[job]:
+            if not complete or delivery.order.seq != self._last_order[job]:
                 self.schedule.call_now(now)
 
     # Speaking.
 
     def pass_on(self, effects: list[T], now: float) -> list[T]:
         """Sends the jobs' messages to other devices, and returns their other effects."""
+        if not effects:
+            return effects
         for effect in effects:
             if isinstance(effect, Publish) and self.schedule.connected and self.enrolled:
                 self._publish(effect, now, None)
@@ -304,11 +310,11 @@ class Session:
         return run.has_fresh_answer or (not self._is_busy(job) and run.has_news)
 
     def _rest(self, job: int) -> int:
-        order, link = self._orders.get(job), self._jobs.link
-        if order is None or not (order.rest or self._meter.must_hang_up(link)):
+        rest, link = self._rests.get(job), self._jobs.link
+        if rest is None or not (rest or self._meter.must_hang_up(link)):
             return 0
         at_work = self._is_busy(job) or self._jobs.runs[job].answer
-        return 0 if at_work else order.rest or link.heartbeat
+        return 0 if at_work else rest or link.heartbeat
 
     def hang_up(self, seconds: int, now: float) -> None:
         """For so long, or if 0, until further notice."""
@@ -355,17 +361,13 @@ class Session:
         usage = self._meter.usage(jobs.link, now, job, jobs.sharing)
         counted, self._said_link = self._said_link, (usage.link_up, usage.link_down)
         with_usage = hello or idle or counted != self._said_link or usage.spare is not None
-        raised = {
-            Flag.HELLO: hello,
-            Flag.BUSY: self._is_busy(job),
-            Flag.MAY_UPLOAD: me.may_upload,
-        }
+        flags = Flag.HELLO * hello + Flag.BUSY * self._is_busy(job)
         report = replace(
             report,
             seq=self.enrolment.next_seq(),
             boot=self._boot,
             seen=max(self._seen, self._last_want),
-            flags=report.flags + sum(flag for flag, up in raised.items() if up),
+            flags=report.flags + flags + Flag.MAY_UPLOAD * me.may_upload,
             usage=usage if with_usage else None,
             tags=me.tags if hello and me.tags else None,
             away=away,
