@@ -1,7 +1,10 @@
 """How a core calls a pure function whose result many devices in one process could share."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
 
 T = TypeVar("T")
 
@@ -14,6 +17,12 @@ class Memo:
 
     def __call__(self, function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
+
+    def rows(
+        self, function: "Callable[..., np.ndarray]", keys: "np.ndarray", *arguments: object
+    ) -> "np.ndarray":
+        """For a function that gives a row for each key, whatever the other keys are."""
+        return function(keys, *arguments)
 
 
 NO_MEMO = Memo()

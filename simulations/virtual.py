@@ -1,6 +1,7 @@
 """A fleet in virtual time: the production cores and worker, on a simulated network and disk."""
 
 import dataclasses
+import functools
 import hashlib
 import heapq
 import itertools
@@ -22,6 +23,7 @@ from covey.events import (
     Disconnected,
     FromSite,
     Notice,
+    Overhead,
     Publish,
     Received,
     Save,
@@ -48,11 +50,17 @@ START = 1_800_000_000.0
 LATENCY = 0.05
 SITE_LATENCY = 0.005
 WORK_SECONDS = 0.5
+UPWARD = frozenset({topics.Lane.JOIN.value, topics.Lane.UP.value})
 _ROUNDING = 1e-6  # So that an alarm never rings a hair before the core's time.
 
 
 def _ignore(notice: Notice) -> None:
     pass
+
+
+@functools.cache
+def _connection(topic_length: int) -> Overhead:
+    return cost.connection(["c" * cost.CLIENT_ID_LENGTH], ("t" * topic_length,))
 
 
 class World:
@@ -83,7 +91,7 @@ class World:
             self.after(delay, partial(self._deliver, Received(message.topic, message.payload)))
 
     def _deliver(self, message: Received) -> None:
-        upward = topics.parse(message.topic)[1] in (topics.Lane.JOIN, topics.Lane.UP)
+        upward = topics.parse(message.topic)[1] in UPWARD
         for host in list(self.subscribers.get("aggregator" if upward else message.topic, ())):
             host.feed(message)
 
@@ -153,7 +161,10 @@ class Host:
 
     def subscribe(self, name: str | None) -> None:
         if self.subscribed:
-            self.world.subscribers[self.subscribed].remove(self)
+            hosts = self.world.subscribers[self.subscribed]
+            hosts.remove(self)
+            if not hosts:
+                del self.world.subscribers[self.subscribed]
         self.subscribed = name
         if name:
             self.world.subscribers.setdefault(name, []).append(self)
@@ -240,7 +251,7 @@ class AgentHost(Host):
             return
         self.subscribe(topic)
         if topic:
-            self.feed(cost.connection(["c" * cost.CLIENT_ID_LENGTH], (topic,)))
+            self.feed(_connection(len(topic)))
         self.feed(Connected() if topic else Disconnected())
 
 

@@ -14,10 +14,11 @@ import numpy as np
 
 from covey.data import Windows
 from covey.data.changes import sketch_examples
-from covey.data.view import thinned
+from covey.data.view import Table, thinned
 from covey.job import Job
 from covey.job.traits import Trait
 from covey.least_counts import LEAST_ROWS, LEAST_WINDOWS, rows_in
+from covey.memo import NO_MEMO, Memo
 from covey.predictor import outputs_for
 from covey.profile import Profile
 from covey.sensors import outline
@@ -57,24 +58,29 @@ def _features(profile: Profile) -> np.ndarray:
     return thinned(np.arange(3 * len(profile.mean)), max(room, 1))[:room]
 
 
-def pack_means(job: Job, profile: Profile, examples: Examples) -> PackedMeans:
+def pack_means(job: Job, profile: Profile, examples: Examples, memo: Memo = NO_MEMO) -> PackedMeans:
     if not (looks_for_swaps(job) and Trait.ROWS in source_of(job.data).gives):
         return PackedMeans()
     known = _recent.get(examples.windows)
     if known is None or known[0] != profile:
-        known = _recent[examples.windows] = profile, _measure(job, profile, examples)
+        known = _recent[examples.windows] = profile, _measure(job, profile, examples, memo)
     return known[1]
 
 
-def _measure(job: Job, profile: Profile, examples: Examples) -> PackedMeans:
+def _outlines(starts: np.ndarray, table: Table, window: int, profile: Profile) -> np.ndarray:
+    windows = Windows(table, starts, window, (), None)
+    return outputs_for(partial(outline, profile), windows, np.arange(len(starts)))
+
+
+def _measure(job: Job, profile: Profile, examples: Examples, memo: Memo) -> PackedMeans:
     windows, indices, targets = examples.windows, examples.indices, examples.targets
     assert targets is not None
-    features, apart = _features(profile), []
+    features, apart, among = _features(profile), [], (windows.table, windows.window, profile)
     rows = np.full((len(profile.classes) + 1, len(features)), np.nan)
     for label in np.unique(targets[indices]):
         own = thinned(indices[targets[indices] == label], _SAMPLED_WINDOWS)
         if len(own) >= LEAST_WINDOWS and rows_in(len(own), job.data) >= LEAST_ROWS:
-            outlines = outputs_for(partial(outline, profile), windows, own)[:, features]
+            outlines = memo.rows(_outlines, windows.starts[own], *among)[:, features]
             rows[label] = outlines.mean(0)
             apart.append(outlines - rows[label])
     rows[-1] = np.vstack(apart).std(0) if apart else 0

@@ -69,7 +69,7 @@ class LocalTraining:
 
     @property
     def class_means(self) -> PackedMeans:
-        return pack_means(self.job, self.profile, self.examples)
+        return pack_means(self.job, self.profile, self.examples, self.codec.memo)
 
     def epoch(self) -> np.ndarray:
         indices, targets = self.examples.indices, self.examples.targets

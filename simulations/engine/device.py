@@ -8,7 +8,7 @@ from collections import OrderedDict
 from functools import partial
 
 from aggregator import core as aggregator
-from covey.events import Overhead, Publish, Received, Tick, ToSite
+from covey.events import Overhead, Publish, Received, Save, Tick, ToSite
 from covey.wire import cost
 from covey.wire.peers import BEACON, DIRECT
 from edge_agent import core as agent
@@ -17,10 +17,10 @@ from edge_agent.jobs.work import Dropped, Fit, ForJob, Work
 from edge_agent.session.identity import Identity
 from edge_agent.session.session import Forgotten
 from simulations.engine.network import Network
-from simulations.engine.pickling import StatePickler
+from simulations.engine.pickling import ReplayedRandom, SwapPickler
 from simulations.engine.scheduler import WorkItem, WorkScheduler
 from simulations.engine.storage import BlobStore, DeviceDisk
-from simulations.engine.worker import ScenarioDataset, SimulatedWorker, WorkerResources
+from simulations.engine.worker import Age, ScenarioDataset, SimulatedWorker, WorkerResources
 from simulations.fleet.distortions import corrupted
 from simulations.fleet.scenario import Conditions
 from simulations.virtual import START, WORK_SECONDS, AgentHost
@@ -37,7 +37,9 @@ class DeviceEnvironment:
         self, world: Network, resources: WorkerResources, scheduler: WorkScheduler, blobs: BlobStore
     ) -> None:
         self.world, self.resources, self.scheduler, self.blobs = world, resources, scheduler, blobs
-        self.pickler = StatePickler(resources.runtime.memo, resources, resources.runtime, blobs)
+        self.pickler = SwapPickler(
+            world.memo, world.scheme, world.scheme.cipher, resources, resources.runtime, blobs
+        )
         self.resident: OrderedDict[SimulatedDevice, None] = OrderedDict()
 
     def touch(self, device: "SimulatedDevice") -> None:
@@ -47,8 +49,9 @@ class DeviceEnvironment:
             return
         device.swap_in()
         self.resident[device] = None
-        while len(self.resident) > RESIDENT_DEVICES:
-            self.resident.popitem(last=False)[0].swap_out()
+        if len(self.resident) > RESIDENT_DEVICES:
+            for _ in range(1 + RESIDENT_DEVICES // 16):  # Many in a row take less time each.
+                self.resident.popitem(last=False)[0].swap_out()
 
 
 class SimulatedDevice(AgentHost):
@@ -63,7 +66,7 @@ class SimulatedDevice(AgentHost):
         super().__init__(env.world, DeviceDisk(env.blobs))
         self.name, self.index, self.conditions, self._env = name, index, conditions, env
         self.worker = SimulatedWorker(name, self.dataset(honest=False), env.resources)
-        self.in_pool: WorkItem | None = None
+        self.pending: WorkItem | None = None
         self.billed = self.direct = 0
         """What a carrier bills, and the bytes that it has sent to other devices."""
         self.site = conditions.tags.get("site", "")
@@ -79,9 +82,8 @@ class SimulatedDevice(AgentHost):
     def dataset(self, *, honest: bool) -> ScenarioDataset:
         """Its windows as they are now. If `honest`, with true labels whatever its fault."""
         flips = self.conditions.fault == "flip_labels" and not honest
-        dataset = ScenarioDataset(self._env.resources, self.index, self.conditions.drift, flips)
-        dataset.days = self.days
-        return dataset
+        resources, drift = self._env.resources, self.conditions.drift
+        return ScenarioDataset(resources, self.index, Age(self.days), drift, flips)
 
     def start(self, identity: Identity) -> None:
         self._boot(identity)
@@ -94,15 +96,17 @@ class SimulatedDevice(AgentHost):
 
     def allow_uploads(self) -> None:
         """As its owner would: by starting the agent again, with the flag."""
-        if not (self.gone or self._identity.may_upload):
-            self._env.touch(self)
+        if self.gone:
+            return
+        self._env.touch(self)
+        if not self._identity.may_upload:
             trust = self.core.trust.trust
             self._boot(dataclasses.replace(self._identity, may_upload=True, trust=trust), "again")
             self.subscribe(None)
             self.feed(Tick())
 
     def _boot(self, identity: Identity, seed: str = "") -> None:
-        chance = random.Random(f"{self.world.seed} {self.name}{seed}")
+        chance = ReplayedRandom(f"{self.world.seed} {self.name}{seed}")
         scheme, memo, self._identity = self.world.scheme, self.world.memo, identity
         self.core = Agent(identity, self.store, chance, self.now, scheme=scheme, memo=memo)
 
@@ -117,6 +121,9 @@ class SimulatedDevice(AgentHost):
         super().feed(event)
 
     def apply(self, effect: aggregator.Effect | agent.Effect) -> None:
+        if isinstance(effect, Save):  # Most are.
+            self.store.apply(effect)
+            return
         if isinstance(effect, Work):
             self._begin(effect)
         elif isinstance(effect, Dropped):
@@ -145,8 +152,8 @@ class SimulatedDevice(AgentHost):
         self.feed(ForJob(job, corrupted(self._env.scheduler.collect(item), self.conditions.fault)))
 
     def _drop(self, job: int | None = None) -> None:
-        if self.in_pool:
-            self._env.scheduler.collect(self.in_pool)
+        if self.pending:
+            self._env.scheduler.collect(self.pending)
         self.worker.drop(job)
 
     def wanted_topic(self) -> str | None:
@@ -184,20 +191,21 @@ class SimulatedDevice(AgentHost):
         del self._env.resident[self], self.core, self.worker, self.store
 
     def swap_out(self) -> None:
-        if self.in_pool:
-            self._env.scheduler.collect(self.in_pool)
+        if self.pending:
+            self._env.scheduler.collect(self.pending)
         try:
-            packed = self._env.pickler.pack((self.core, self.worker, self.store), for_pool=False)
-        except (pickle.PicklingError, TypeError):
+            packed = self._env.pickler.pack((self.core, self.worker, self.store, self._identity))
+        except (pickle.PicklingError, TypeError, AttributeError):
             return  # It holds what can't be pickled, such as a key in OpenSSL, so it stays.
-        self._swapped = self._env.blobs.add_cold(packed)
-        del self.core, self.worker, self.store
+        self._swapped = self._env.blobs.file.write(packed)
+        del self.core, self.worker, self.store, self._identity
 
     def swap_in(self) -> None:
         if self._swapped is not None:
-            blobs = self._env.blobs
-            self.core, self.worker, self.store = self._env.pickler.unpack(blobs.get(self._swapped))
-            blobs.release(self._swapped)
+            file = self._env.blobs.file
+            state = self._env.pickler.unpack(file.read(self._swapped))
+            file.free(self._swapped)
+            self.core, self.worker, self.store, self._identity = state
             self._swapped = None
 
 

@@ -7,7 +7,7 @@ from covey.memo import NO_MEMO, Memo
 from covey.wire import cost, topics
 from covey.wire.envelope import ED25519, Ed25519
 from simulations.fleet.scenario import LinkProfile
-from simulations.virtual import LATENCY, World
+from simulations.virtual import LATENCY, UPWARD, World
 
 
 class _Channel:
@@ -38,7 +38,7 @@ class Network(World):
         address, lane = topics.parse(message.topic)
         if (channel := self._channels.get(address)) is None:
             return [LATENCY]
-        link, upward = channel.link, lane in (topics.Lane.JOIN, topics.Lane.UP)
+        link, upward = channel.link, lane in UPWARD
         bits = 8 * cost.billed_publish(message.topic, len(message.payload))
         sending = bits / (1000 * (link.up_kbps if upward else link.down_kbps))
         channel.free_at[upward] = max(channel.free_at[upward], self.now) + sending

@@ -1,5 +1,6 @@
 """One run of a job in virtual time, from enrolment to its last release."""
 
+import gc
 import math
 import time
 from collections import Counter
@@ -18,7 +19,6 @@ from covey.errors import CoveyError, InputError
 from covey.events import Notice, Save
 from covey.job import Job
 from covey.job.traits import Trait
-from covey.memo import NO_MEMO
 from covey.stages.rules import check_rule
 from covey.wire.envelope import ED25519
 from edge_agent import core as agent
@@ -29,7 +29,7 @@ from simulations.engine.device import DAY, DeviceEnvironment, SimulatedDevice
 from simulations.engine.network import Network
 from simulations.engine.pools import Pool
 from simulations.engine.scheduler import WorkScheduler
-from simulations.engine.shortcuts import Checksums, SharedMemo
+from simulations.engine.shortcuts import Checksums, SharedRuntime
 from simulations.engine.storage import BlobStore, DeviceDisk
 from simulations.engine.worker import WorkerResources, model_key
 from simulations.fleet.scenario import Conditions, Scenario
@@ -39,6 +39,7 @@ from simulations.virtual import START, WORK_SECONDS, AggregatorHost
 _HOPELESS_ROUNDS = 3
 _HOPELESS_IN_A_SCENARIO = 20
 _JOINS_A_SECOND = 1000
+_COLLECT_AFTER = 500_000, 100, 100
 _LAST_WORDS_SECONDS = 30.0
 """For devices to say what a release has changed for them."""
 
@@ -233,12 +234,23 @@ def running(
     scenario = scenario or Scenario()
     check_job(job, scenario)
     job = _with_classes(job, fleet.classes, on_notice)
-    runtime = runtime or Runtime(memo=SharedMemo() if shortcuts else NO_MEMO)
+    runtime = runtime or (SharedRuntime() if shortcuts else Runtime())
     network = Network(job.train.seed, Checksums() if shortcuts else ED25519, runtime.memo)
-    with closing(BlobStore()) as blobs:
+    with closing(BlobStore()) as blobs, _rare_collections():
         resources = WorkerResources(fleet, job, DeviceDisk(blobs), runtime)
         env = DeviceEnvironment(network, resources, WorkScheduler(resources, fleet, pool), blobs)
         yield Run(job, fleet, scenario, env, on_notice)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A fleet is many objects that live long, and Python would walk them all again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*_COLLECT_AFTER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _needs_uploads(job: Job) -> bool:

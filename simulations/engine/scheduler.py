@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from covey.job import Job
-from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.work import Outcome, Work
 from simulations.engine.pools import Pool
-from simulations.engine.shortcuts import SharedMemo
+from simulations.engine.shortcuts import SharedRuntime
 from simulations.engine.worker import NeedsDiskError, SimulatedWorker, WorkerResources
 from simulations.fleet.splits import FleetData
 
@@ -30,8 +29,8 @@ class WorkOwner(Protocol):
     """A device, as the scheduler sees it."""
 
     worker: SimulatedWorker
-    in_pool: "WorkItem | None"
-    """Its work in the pool, which has the newest copy of its worker."""
+    pending: "WorkItem | None"
+    """Its work that is not yet done. In the pool, that has the newest copy of its worker."""
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +82,8 @@ class WorkScheduler:
         self._needs_disk: set[type] = set()
         """Kinds of work that need the device's disk."""
         self._filling = _Batch()
+        self._here: list[WorkItem] = []
+        """It waits until one is due: the same code run many times in a row runs faster."""
         self._sent: dict[_Batch, None] = {}
         self.seconds = 0.0
         """CPU time of all the work so far."""
@@ -90,14 +91,15 @@ class WorkScheduler:
         """How much of the work came back from the pool."""
 
     def submit(self, owner: WorkOwner, work: Work, days: float) -> WorkItem:
-        if owner.in_pool:
-            self.collect(owner.in_pool)
-        item = WorkItem(owner, work, days)
+        if owner.pending:
+            self.collect(owner.pending)
+        item = owner.pending = WorkItem(owner, work, days)
         if self._pool is None or not self._worth_sending(self._pool, type(work)):
-            self._do_here(item)
+            self._here.append(item)
+            if self._pool:  # Each piece tells it more of what is worth sending.
+                self._work_here()
             return item
-        owner.in_pool, batch = item, self._filling
-        item.batch = batch
+        item.batch = batch = self._filling
         batch.items.append(item)
         batch.requests.append(_Request(owner.worker, work, days))
         batch.seconds += self._costs.get(type(work), _BATCH_SECONDS)
@@ -107,6 +109,8 @@ class WorkScheduler:
         return item
 
     def collect(self, item: WorkItem) -> Outcome:
+        if item.work is not None and not item.batch:
+            self._work_here()
         if item.batch and self._pool:
             if item.batch is self._filling or not item.batch.future.done():
                 self._send(self._pool)
@@ -118,6 +122,11 @@ class WorkScheduler:
         if kind in self._needs_disk or not pool.costly_start:
             return kind not in self._needs_disk
         return self.seconds >= WARM_UP_SECONDS and self._costs.get(kind, 0) >= _QUICK_SECONDS
+
+    def _work_here(self) -> None:
+        here, self._here = self._here, []
+        for each in here:
+            self._do_here(each)
 
     def _do_here(self, item: WorkItem) -> None:
         assert item.work is not None
@@ -131,14 +140,14 @@ class WorkScheduler:
         usual = self._costs.get(kind, min(seconds, _QUICK_SECONDS))
         self._costs[kind] = usual + 0.2 * (min(seconds, 5 * usual + 1e-4) - usual)
         self.seconds += seconds
-        item.outcome, item.work = outcome, None
+        item.outcome, item.work, item.owner.pending = outcome, None, None
 
     def _send(self, pool: Pool) -> None:
         batch = self._filling
         if batch.items:
             if self._shared is None:
                 self._shared = pool.share(_Shared(self._fleet, self._resources.job))
-            packed = self._resources.pickler.pack(batch.requests, for_pool=True)
+            packed = self._resources.pickler.pack(batch.requests)
             batch.future = pool.submit(do_batch, self._shared, packed)
             self._sent[batch], self._filling = None, _Batch()
 
@@ -146,7 +155,7 @@ class WorkScheduler:
         replies = self._resources.pickler.unpack(pool.result(batch.future))
         del self._sent[batch]
         for item, reply in zip(batch.items, replies, strict=True):
-            item.batch = item.owner.in_pool = None
+            item.batch = None
             if reply is None:
                 self._needs_disk.add(type(item.work))
                 self._do_here(item)
@@ -159,10 +168,10 @@ class WorkScheduler:
 def do_batch(shared: _Shared, packed: bytes) -> bytes:
     """Runs in a pool's process, whose resources last from one batch to the next."""
     if getattr(_thread, "shared", None) is not shared:
-        _thread.shared, runtime = shared, Runtime(memo=SharedMemo())
+        _thread.shared, runtime = shared, SharedRuntime()
         _thread.resources = WorkerResources(shared.fleet, shared.job, None, runtime)
     pickler = _thread.resources.pickler
-    return pickler.pack([_answer(each) for each in pickler.unpack(packed)], for_pool=True)
+    return pickler.pack([_answer(each) for each in pickler.unpack(packed)])
 
 
 def _answer(request: _Request) -> _Reply | None:

@@ -6,6 +6,7 @@ checksums of the same size stand in for signatures and seals, which would take m
 codec does.
 """
 
+import functools
 import hashlib
 import zlib
 from collections import OrderedDict
@@ -14,15 +15,21 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from covey.codec import Vector
 from covey.codec.vectors import bytes_behind
 from covey.errors import GarbageError
 from covey.memo import Memo
+from covey.predictor import Predictor
+from covey.revision import Revision
 from covey.wire.cipher import SEAL_BYTES, Cipher
 from covey.wire.envelope import Ed25519, Signer
+from edge_agent.jobs.runtime import Runtime
 
 T = TypeVar("T")
 _MAX_RESULTS = 256
 _MAX_BYTES = 48 << 20
+_MODELS_REMEMBERED = 2  # A candidate and its rival.
+_ENTRY_BYTES = 160
 _BY_VALUE = frozenset({bytes, str, int, float, bool, type(None)})
 
 
@@ -108,6 +115,18 @@ class SharedMemo(Memo):
         results.add(key, result, arguments)
         return cast(T, result)
 
+    def rows(
+        self, function: Callable[..., np.ndarray], keys: np.ndarray, *arguments: object
+    ) -> np.ndarray:
+        known, wanted = self(_known_rows, function, *arguments), keys.tolist()
+        if new := [key for key in wanted if key not in known]:
+            known.update(zip(new, function(np.array(new), *arguments), strict=True))
+        return np.array([known[key] for key in wanted])
+
+
+def _known_rows(*call: object) -> dict[int, np.ndarray]:
+    return {}
+
 
 class _MutableError(Exception):
     pass
@@ -124,3 +143,54 @@ def _key(argument: object) -> Hashable:
     if isinstance(argument, list):
         raise _MutableError
     return "id", id(argument)
+
+
+class RememberingPredictor:
+    """A model that scores a window once, however many devices drew it.
+
+    An output's last bit may depend on the window's place in its batch and on that batch's size, so
+    it is remembered under both.
+    """
+
+    def __init__(self, model: Predictor, window_ids: dict[bytes, int]) -> None:
+        self._model, self._ids = model, window_ids
+        self._outputs: dict[tuple[int, int, int], bytes] = {}
+        self._size = 0
+        self._like = np.zeros(0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, windows: np.ndarray) -> np.ndarray:
+        ids, count, content = self._ids, len(windows), windows.tobytes()
+        size = len(content) // max(count, 1)
+        if not size or (len(ids) + count) * size > _MAX_BYTES or self._size > _MAX_BYTES:
+            return self._model(windows)
+        keys = [
+            (ids.setdefault(content[at * size : (at + 1) * size], len(ids)), at, count)
+            for at in range(count)
+        ]
+        try:
+            rows = bytearray().join([self._outputs[key] for key in keys])
+        except KeyError:
+            self._like = outputs = self._model(windows)
+            if len(outputs) == count:
+                before = len(self._outputs)
+                self._outputs.update(
+                    zip(keys, map(np.ndarray.tobytes, outputs[:, None]), strict=True)
+                )
+                self._size += (len(self._outputs) - before) * (outputs[:1].nbytes + _ENTRY_BYTES)
+            return outputs
+        return np.frombuffer(rows, self._like.dtype).reshape(count, *self._like.shape[1:])
+
+
+class SharedRuntime(Runtime):
+    """The runtime of all the devices in one thread, which remembers what they have computed."""
+
+    def __init__(self) -> None:
+        super().__init__(memo=SharedMemo())
+        remembering = functools.partial(RememberingPredictor, window_ids={})
+        self._remembering = functools.lru_cache(_MODELS_REMEMBERED)(remembering)
+
+    def predictor(self, revision: Revision, weights: Vector) -> Predictor:
+        return cast(Predictor, self._remembering(super().predictor(revision, weights)))

@@ -1,30 +1,84 @@
 """The simulated devices' disks. Large records are kept once, and idle ones on the real disk."""
 
 import itertools
-import sqlite3
-from collections import OrderedDict
+import tempfile
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from covey.errors import CoveyError
 from covey.events import Save
 
 RESIDENT_BYTES = 96 << 20
 _LARGE = 2048
+_LONGEST = 1 << 32
+
+
+class SwapFile:
+    """Byte strings in a file with no name, so that even `kill -9` leaves nothing behind.
+
+    A *place* is an offset and a length in one number, and is all that one takes in memory.
+    """
+
+    def __init__(self) -> None:
+        with _explaining_failure():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._free: dict[int, list[int]] = defaultdict(list)
+        """Offsets, by the room there."""
+        self.size = 0
+
+    def write(self, content: bytes) -> int:
+        """Its place."""
+        if free := self._free[room := _room_for(len(content))]:
+            offset = free.pop()
+        else:
+            offset, self.size = self.size, self.size + room
+        with _explaining_failure():
+            self._file.seek(offset)
+            rest = memoryview(content)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        return offset * _LONGEST + len(content)
+
+    def read(self, place: int) -> bytes:
+        offset, length = divmod(place, _LONGEST)
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    def free(self, place: int) -> None:
+        offset, length = divmod(place, _LONGEST)
+        self._free[_room_for(length)].append(offset)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _room_for(length: int) -> int:
+    """Up to a quarter more, so that there are few sizes, and a freed place is soon used again."""
+    step = 1 << max(0, length.bit_length() - 3)
+    return -(-length // step) * step
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CoveyError(
+            f"can't keep idle devices' state on disk: {error.strerror}",
+            "Free some space, or set TMPDIR to a folder on a larger disk.",
+        ) from None
 
 
 class BlobStore:
     """Byte strings by handle, in bounded memory. Equal ones, such as weights, are kept once."""
 
     def __init__(self) -> None:
-        # SQLite unlinks a nameless database at once, so even `kill -9` leaves nothing behind.
-        self._db = sqlite3.connect("", isolation_level=None)
-        self._db.executescript(
-            "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA secure_delete = OFF;"
-            "CREATE TABLE contents (handle INTEGER PRIMARY KEY, content BLOB)"
-        )
+        self.file = SwapFile()
         self._resident: OrderedDict[int, bytes] = OrderedDict()
         self._handles: dict[bytes, int] = {}
         self._holders: dict[int, int] = {}
-        self._on_disk: set[int] = set()
+        self._places: dict[int, int] = {}
         self._next = itertools.count()
         self.resident_bytes = 0
 
@@ -39,21 +93,14 @@ class BlobStore:
         self._holders[handle] = self._holders.get(handle, 0) + 1
         return handle
 
-    def add_cold(self, content: bytes) -> int:
-        """As `add`, but straight to disk: for what will not be needed soon."""
-        handle = next(self._next)
-        self._holders[handle] = 1
-        self._write(handle, content)
-        return handle
-
     def get(self, handle: int) -> bytes:
         if handle in self._resident:
             self._resident.move_to_end(handle)
             return self._resident[handle]
-        row = self._run("SELECT content FROM contents WHERE handle = ?", handle).fetchone()
+        content = self.file.read(self._places[handle])
         if self._holders[handle] > 1:
-            self._admit(handle, row[0])
-        return bytes(row[0])
+            self._admit(handle, content)
+        return content
 
     def release(self, handle: int) -> None:
         self._holders[handle] -= 1
@@ -61,20 +108,19 @@ class BlobStore:
             del self._holders[handle]
             if handle in self._resident:
                 self._forget(handle)
-            if handle in self._on_disk:
-                self._on_disk.remove(handle)
-                self._run("DELETE FROM contents WHERE handle = ?", handle)
+            if handle in self._places:
+                self.file.free(self._places.pop(handle))
 
     def close(self) -> None:
-        self._db.close()
+        self.file.close()
 
     def _admit(self, handle: int, content: bytes) -> None:
         self._resident[handle], self._handles[content] = content, handle
         self.resident_bytes += len(content)
         while self.resident_bytes > RESIDENT_BYTES and len(self._resident) > 4:
             oldest = next(iter(self._resident))
-            if oldest not in self._on_disk:
-                self._write(oldest, self._resident[oldest])
+            if oldest not in self._places:
+                self._places[oldest] = self.file.write(self._resident[oldest])
             self._forget(oldest)
 
     def _forget(self, handle: int) -> None:
@@ -82,19 +128,6 @@ class BlobStore:
         self.resident_bytes -= len(content)
         if self._handles.get(content) == handle:
             del self._handles[content]
-
-    def _write(self, handle: int, content: bytes) -> None:
-        self._run("INSERT INTO contents VALUES (?, ?)", handle, content)
-        self._on_disk.add(handle)
-
-    def _run(self, statement: str, *values: object) -> sqlite3.Cursor:
-        try:
-            return self._db.execute(statement, values)
-        except sqlite3.Error as error:
-            raise CoveyError(
-                f"can't keep idle devices' state on disk: {error}",
-                "Free some space, or set TMPDIR to a folder on a larger disk.",
-            ) from None
 
 
 class DeviceDisk:

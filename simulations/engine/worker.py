@@ -1,9 +1,7 @@
 """The production worker on a simulated device, and what all those in one process share."""
 
-import copy
 import functools
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,11 +9,12 @@ import numpy as np
 from covey.data import Dataset, Windows
 from covey.events import Save
 from covey.job import Job
+from covey.profile import Summary
 from covey.wire.labels import LabelRange
 from edge_agent.jobs.runtime import Runtime
 from edge_agent.jobs.work import Outcome, Work
 from edge_agent.jobs.worker import Worker
-from simulations.engine.pickling import StatePickler
+from simulations.engine.pickling import PoolPickler
 from simulations.engine.storage import DeviceDisk
 from simulations.fleet.distortions import drifted, mislabelled
 from simulations.fleet.splits import FleetData
@@ -47,7 +46,8 @@ class WorkerResources:
     ) -> None:
         self.job, self.classes, self.runtime, self._models = job, fleet.classes, runtime, models
         self._fleet, self.dataset = fleet, functools.lru_cache(_OPEN_DATASETS)(self._open)
-        self.pickler = StatePickler(runtime.memo, self, runtime)
+        self.usual_view = self.view_of(job)
+        self.pickler = PoolPickler(runtime.memo, self, runtime)
 
     def view_of(self, job: Job) -> View:
         return View(self._fleet.view_of(job), job)
@@ -67,28 +67,41 @@ class WorkerResources:
         return self._models
 
 
+@dataclass
+class Age:
+    """How long a device's sensors have drifted. All its datasets share one."""
+
+    days: float
+
+
 class ScenarioDataset:
     """A device's dataset, with drift and wrong labels. It holds no windows, so it pickles small."""
 
     losses = ()
 
     def __init__(
-        self, resources: WorkerResources, index: int, drift: float, flips_labels: bool
+        self, resources: WorkerResources, index: int, age: Age, drift: float, flips_labels: bool
     ) -> None:
-        self._resources, self._index = resources, index
+        self._resources, self._index, self.age = resources, index, age
         self._drift, self._flips_labels = drift, flips_labels
-        self._view, self._changed = resources.view_of(resources.job), False
-        self.days = 0.0
+        self._view, self._changed = resources.usual_view, False
+        self._summary: Summary | None = None
 
     def open(self, job: Job) -> Dataset:
-        opened = copy.copy(self)
-        opened._view = self._resources.view_of(job)
-        self._resources.dataset(self._index, opened._view)
+        resources = self._resources
+        opened = ScenarioDataset(resources, self._index, self.age, self._drift, self._flips_labels)
+        opened._view = resources.runtime.memo(WorkerResources.view_of, resources, job)
+        resources.dataset(self._index, opened._view)
         return cast(Dataset, opened)
 
     def give_labels(self, labels: tuple[LabelRange, ...]) -> None:
         self._changed |= labels != self._view.labels
-        self._view = replace(self._view, labels=labels)
+        self._view, self._summary = replace(self._view, labels=labels), None
+
+    def summary(self) -> Summary:
+        """Kept here, as the windows may have been dropped and dealt again by the next survey."""
+        self._summary = self._summary or self._resources.dataset(self._index, self._view).summary()
+        return self._summary
 
     def refresh(self) -> bool:
         changed, self._changed = self._changed, False
@@ -108,7 +121,7 @@ class ScenarioDataset:
             spread = np.array(dataset.summary().std)
             random = np.random.default_rng([self._resources.job.train.seed, self._index, 1])
             value = drifted(
-                value, self._drift * self.days * spread * random.normal(size=len(spread))
+                value, self._drift * self.age.days * spread * random.normal(size=len(spread))
             )
         return value
 
@@ -117,36 +130,44 @@ def model_key(device: str, job: int) -> str:
     return f"{job}/{device}"
 
 
+class _ModelFile:
+    """The file that one device serves for one job."""
+
+    def __init__(self, resources: WorkerResources, key: str) -> None:
+        self._resources, self._key = resources, key
+
+    def read(self) -> bytes | None:
+        return self._resources.models.get(self._key)
+
+    def write(self, model: bytes | None) -> None:
+        self._resources.models.apply(Save({self._key: model}))
+
+
 class SimulatedWorker:
-    """One device's production workers, in a form that can be pickled and run in any process."""
+    """One device's production workers, in a form that can be pickled and run in any process.
+
+    Nothing in it refers back to it, so it is freed as soon as it is swapped out.
+    """
 
     def __init__(self, name: str, dataset: ScenarioDataset, resources: WorkerResources) -> None:
         self._name, self._dataset, self._resources = name, dataset, resources
         self._workers: dict[int, Worker] = {}
         """By job."""
-        self._opened: list[Any] = []
 
     def run(self, work: Work, days: float) -> Outcome:
-        for each in (self._dataset, *self._opened):
-            each.days = days
+        self._dataset.age.days = days
         if (job := work.owner) not in self._workers:
-            swap, installed = partial(self._swap, job), partial(self._installed, job)
-            runtime = self._resources.runtime
-            self._workers[job] = Worker(self._name, self._open, runtime, swap, installed)
+            file, runtime = self._file(job), self._resources.runtime
+            self._workers[job] = Worker(
+                self._name, self._dataset.open, runtime, file.write, file.read
+            )
         return self._workers[job].run(work)
 
     def drop(self, job: int | None = None) -> None:
         """Delete one job's model, or every job's."""
         for each in [*self._workers] if job is None else [job]:
-            self._swap(each, None)
+            self._file(each).write(None)
             self._workers.pop(each, None)
 
-    def _open(self, job: Job) -> Dataset:
-        self._opened.append(self._dataset.open(job))
-        return self._opened[-1]
-
-    def _swap(self, job: int, model: bytes | None) -> None:
-        self._resources.models.apply(Save({model_key(self._name, job): model}))
-
-    def _installed(self, job: int) -> bytes | None:
-        return self._resources.models.get(model_key(self._name, job))
+    def _file(self, job: int) -> _ModelFile:
+        return _ModelFile(self._resources, model_key(self._name, job))

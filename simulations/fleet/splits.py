@@ -120,7 +120,8 @@ class Partition:
             f"{self._shards[i % shards].name[:85]}-{i + 1:0{width}}" for i in range(count)
         ]
         self._cuts: dict[str, np.ndarray] = {}
-        if any(self._too_few(index) for index in range(shards)):
+        self._drawn = [self._too_few(index) for index in range(shards)]
+        if any(self._drawn):
             self.notes.append(
                 f"{count:,} devices drew their windows with replacement from the logs' "
                 f"{sum(len(each.sets['train']) for each in sound):,}, so many share data. A fleet "
@@ -137,7 +138,7 @@ class Partition:
         shard = self._shards[index % len(self._shards)]
         if self._whole:
             return shard
-        random = np.random.default_rng([self._seed, index])
+        random = np.random.default_rng(np.array([self._seed, index], np.uint32))
         deal = self._by_class if self._split.by == "dirichlet" else self._by_place
         dealt = deal(index, random)
         sets = {key: shard.sets[key].subset(np.sort(picks)) for key, picks in dealt.items()}
@@ -167,7 +168,7 @@ class Partition:
 
     def _by_place(self, index: int, random: np.random.Generator) -> dict[str, np.ndarray]:
         shard, rank, sharers = self._place(index)
-        drawn, in_time = self._too_few(index), self._split.by == "time"
+        drawn, in_time = self._drawn[index % len(self._shards)], self._split.by == "time"
         dealt: dict[str, np.ndarray] = {}
         for key in sorted(shard.sets, key="train".__ne__):
             windows, wanted = shard.sets[key], self._wanted(shard, key)
@@ -189,7 +190,7 @@ class Partition:
 
     def _by_class(self, index: int, random: np.random.Generator) -> dict[str, np.ndarray]:
         shard, count = self._shards[0], len(self.names)
-        drawn, dealt = self._too_few(index), {}
+        drawn, dealt = self._drawn[0], {}
         mix = self._mixes(random, 1)[0]
         for key, windows in shard.sets.items():
             if windows.targets is None:

@@ -4,7 +4,7 @@ import tracemalloc
 from covey.events import Save
 from covey.state.records import MemoryStore
 from simulations.engine import storage
-from simulations.engine.storage import BlobStore, DeviceDisk
+from simulations.engine.storage import BlobStore, DeviceDisk, SwapFile
 
 
 def test_stores_that_share_a_small_blob_store_behave_as_separate_dictionaries(monkeypatch):
@@ -37,3 +37,15 @@ def test_idle_residuals_leave_memory_and_shared_weights_are_kept_once(monkeypatc
     assert held < 2_000_000
     assert stores[1].get("residual")[0] == 1
     assert stores[0].get("weights") is stores[-1].get("weights")
+
+
+def test_the_swap_file_gives_back_each_string_and_uses_freed_room_again():
+    chance, file, held = random.Random(0), SwapFile(), {}
+    for _ in range(5000):
+        content = chance.randbytes(chance.randrange(1, 3000))
+        held[file.write(content)] = content
+        if len(held) > 20:
+            place = chance.choice([*held])
+            assert file.read(place) == held.pop(place)
+            file.free(place)
+    assert file.size < 200_000  # Of 7.5 MB that were written.
