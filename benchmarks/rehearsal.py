@@ -2,11 +2,14 @@
 
     python benchmarks/rehearsal.py DATA/hapt [--devices 10000] [--set release.every=100]
     python benchmarks/rehearsal.py DATA/hapt --round-cost 10000 100000
+    python benchmarks/rehearsal.py DATA/hapt --solved --devices 1000000 --processes 1
 
 Each device has 64 windows of one subject, and takes 10 steps of the default `cnn` at batch 32, with
 100 devices in each of 100 rounds. The first form times all of `covey simulate`, from reading the
 logs to writing the report, and exits 1 over 3 minutes or 2 GB, or under 70% in onnxruntime. The
 second times rounds 2 to 9 at two sizes of fleet, and exits 1 if they cost over twice as much.
+The third runs the job that `covey init` writes, which is solved by ridge regression, and exits 1
+unless every device ends up serving the release.
 """
 
 import os
@@ -15,20 +18,26 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import argparse
 import functools
+import subprocess
 import sys
 import tempfile
 import time
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 from hapt import HAPT_JOB
 
+from covey.events import Notice
 from covey.job import Job
 from covey.job_file import parse_job
 from covey.plan.trainer import onnxruntime
+from edge_agent.jobs.installer import Installer
+from edge_agent.jobs.work import Install, Installed
 from simulations.engine.pools import LocalPool
 from simulations.engine.run import running
 from simulations.fleet.corpus import read_sources
@@ -110,6 +119,45 @@ def whole_run(job: Job, hapt: Path, devices: int, pool: TimedPool) -> int:
     return int(wall > 180 or memory > 2000 or inside[0] < 0.7 * cpu)
 
 
+def initial_job(hapt: Path, settings: list[str]) -> Job:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "covey", "init", str((hapt / "train").resolve())]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return parse_job(tomllib.loads(Path(folder, "job.toml").read_text()), settings)
+
+
+def solved_run(job: Job, hapt: Path, devices: int, pool: TimedPool) -> int:
+    began, counts, install = time.perf_counter(), Counter[str](), Installer.install
+
+    def say(text: str) -> None:
+        spent = f"{time.perf_counter() - began:6.0f} s {cpu_seconds():6.0f} CPU s"
+        print(f"{spent} {peak_megabytes():6.0f} MB  {text}", flush=True)
+
+    def count(what: str) -> None:
+        counts[what] += 1
+        if counts[what] % max(1, devices // 20) == 0:
+            say(f"{counts[what]:,} devices have {what}")
+
+    def on_notice(notice: Notice) -> None:
+        count("joined") if notice.text.endswith(" joined") else say(notice.text)
+
+    def counted_install(installer: Installer, work: Install) -> Installed:
+        installed = install(installer, work)
+        count("installed the release")
+        return installed
+
+    counting = mock.patch.object(Installer, "install", counted_install)
+    with tempfile.TemporaryDirectory() as out, counting:
+        split, logs = Split(devices, windows=64), (hapt / "train", Path(out), hapt / "test")
+        report = simulate(job, *logs, on_notice, split=split, pool=pool)
+    serving = sum(each.release == report.release for each in report.devices if each.release)
+    traffic = (report.traffic.up + report.traffic.down) / devices
+    say(f"{serving:,} of {devices:,} devices serve release {report.release}")
+    print(f"accuracy {report.metrics['accuracy']:.1%}, {traffic:,.0f} bytes a device")
+    print(f"{report.seconds:,.0f} s of virtual time")
+    return int(serving < devices)
+
+
 def round_cost(job: Job, hapt: Path, devices: int, pool: TimedPool) -> float:
     fleet = Partition(read_sources(hapt / "train", job), Split(devices, windows=64), job.train.seed)
     marks = {0: (time.perf_counter(), cpu_seconds())}
@@ -132,12 +180,15 @@ def main() -> int:
     parser.add_argument("hapt", type=Path)
     parser.add_argument("--devices", type=int, default=10_000)
     parser.add_argument("--round-cost", type=int, nargs=2, metavar="DEVICES")
+    parser.add_argument("--solved", action="store_true")
     parser.add_argument("--processes", type=int, default=psutil.cpu_count())
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     args = parser.parse_args()
     job = parse_job(tomllib.loads(HAPT_JOB), SETTINGS + args.set)
     pool = TimedPool(args.processes)
     try:
+        if args.solved:
+            return solved_run(initial_job(args.hapt, args.set), args.hapt, args.devices, pool)
         if not args.round_cost:
             return whole_run(job, args.hapt, args.devices, pool)
         small, large = (round_cost(job, args.hapt, count, pool) for count in args.round_cost)
