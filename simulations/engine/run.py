@@ -177,6 +177,8 @@ class Run:
         return whole.render(core.run.halves.joined(progress.revision, progress.head), 0, {})
 
     def served(self, device: SimulatedDevice, job: int = 0) -> bytes | None:
+        if device.pending:  # Or the answer would depend on where and when its work is done.
+            self.env.scheduler.collect(device.pending)
         return self.env.resources.models.get(model_key(device.name, job))
 
     def _switch_on(self) -> None:
