@@ -162,6 +162,7 @@ class Gateway:
                 self.fleet.on_edited()
             self._following[number] = job
             site.copy_revisions(run.models.revisions)
+            site.keep = run.keep
             site.copy_labels(run.models)
             site.pass_on_keys(trust.chain)
 

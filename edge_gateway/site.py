@@ -18,6 +18,7 @@ from aggregator.fleet.roster import FleetView
 from aggregator.jobs.contributions import is_kept
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.live_quality import pooled, reports_on, unknown_classes
+from aggregator.jobs.participants import Participant
 from aggregator.jobs.polls import Poll
 from aggregator.jobs.profiling import conventions_of, forget_summaries, read_summary
 from aggregator.jobs.records import Progress
@@ -69,6 +70,10 @@ class _Installing:
     until: float
 
 
+def _is_amiss(member: Participant) -> bool:
+    return member.device.silent or member.back_at == math.inf or bool(member.reported.stopped)
+
+
 def for_site(job: Job) -> Job:
     """The limits of the uplink are not those of the site's own network."""
     train = replace(job.train, deadline=max(1.0, DEADLINE_SHARE * job.train.deadline), rounds=0)
@@ -97,7 +102,7 @@ class SiteJob(JobHost):
         # After a restart the poll goes on, and its result waits until the work is given again.
         self._poll = self.polls.resume("relayed")
         self._instruction: DataInstruction | None = None
-        self._void, self._labels_id = False, b""
+        self._void, self._labels_id, self.keep = False, b"", b""
         self._installing: _Installing | None = None
         self._look_at = math.inf
         self._sketch = records.get("sketch", bytes) or b""
@@ -107,6 +112,10 @@ class SiteJob(JobHost):
     def wake_at(self) -> float:
         relayed = self._poll.deadline if self._poll else self._clock.now
         return min(self._look_at, self.stats.wake_at, relayed if self._instruction else math.inf)
+
+    @property
+    def candidate_weights(self) -> bytes:
+        return self.keep
 
     def save(self) -> None:
         super().save()
@@ -252,10 +261,7 @@ class SiteJob(JobHost):
         ):
             self._sketch = sketch_of_version(round(1000 * self._clock.now))
         enrolled = self.participants.enrolled()
-        amiss = sum(
-            max(x.device.silent or bool(x.reported.stopped), x.reported.site_trouble)
-            for x in enrolled
-        )
+        amiss = sum(max(_is_amiss(x), x.reported.site_trouble) for x in enrolled)
         notices = (Fault(Code.SITE_TROUBLE, count=amiss),) if amiss else ()
         unknown = Counter(unknown_classes(each.record for each in enrolled)).most_common(MOST_NAMES)
         new_class = any(each.reported.new_class for each in enrolled)

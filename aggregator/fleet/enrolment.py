@@ -157,7 +157,7 @@ class Enrolment:
                 self._roster.changed(holder)
             return (
                 f'another device is enrolled as "{join.name}". Choose another --id, or run '
-                "`covey revoke` on the aggregator if this one replaces it."
+                "`covey revoke` where it is enrolled if this one replaces it."
             )
         return ""
 
@@ -209,7 +209,7 @@ class Enrolment:
     def _check_not_referred(self, name: str) -> None:
         if found := self.referrals.find(name):
             raise InputError(
-                f"{name} is at the intake worker {self._roster.devices[found.worker].name}",
+                f"{name} was sent to the intake worker {self._roster.devices[found.worker].name}",
                 "Run this command on that worker's state folder, and here, "
                 f"`covey token --cancel {found.ticket.hex()}`.",
             )

@@ -28,7 +28,7 @@ _QUEUE_SECONDS = 0.005
 _PINGS_IN_PATIENCE = 4
 _PINGS_AT_MOST = 10
 _TRIAL_PINGS = 6  # A connection's first pings are closer together.
-_CLONE_PING = 120.0
+_CLONE_PING, _WORKER_PING = 120.0, 30.0
 _BURST = 30.0
 _CREDIT_AN_ORDER = 3
 _ORDERS_OUT, _ORDER_SECONDS = 400, 0.5
@@ -198,6 +198,7 @@ class Presence:
         talk, now = self._conversations[device.address], self._clock.now
         if not talk.pings and talk.ping_at > now:
             beat = 1.25 * self._timing().link.heartbeat
+            beat = min(beat, _WORKER_PING) if device.worker else beat
             self._ping_in(device, min(beat, device.last_contact + beat - now))
 
     # Time.

@@ -1,7 +1,7 @@
 """Shares new devices among the fleet's intake workers.
 
 A worker is a gateway with topics of its own. A device that asks to join is checked here, and is
-then given a token for the worker that has the fewest. It stays there for good.
+then given a token for the worker that has been sent the fewest. Once let in, it stays there.
 """
 
 import hmac
@@ -49,16 +49,18 @@ class Referrals:
     def refer(self, address: str, join: Join, now: float) -> str:
         """The device's token; empty while no worker can take it.
 
-        A name always goes to the same worker, which refuses a second key under it.
+        A name always goes to the same worker, which refuses a second key under it. Only if the same
+        key asks again, and its worker is silent, is it sent elsewhere.
         """
-        if before := self.find(join.name):
-            worker: Device | None = self._roster.devices[before.worker]
-        else:
-            ready = (each for each in self.workers if each.referral and each.reachable(now))
-            worker = min(ready, key=lambda each: (each.referred, each.name), default=None)
+        ready = [each for each in self.workers if each.referral and each.reachable(now)]
+        worker = min(ready, key=lambda each: (each.referred, each.name), default=None)
+        before = self.find(join.name)
+        first = self._roster.devices[before.worker] if before else None
+        if before and (before.address != address or first in ready):
+            worker = first
         if worker is None or (token := _read(worker.referral)) is None:
             return ""
-        worker.referred += before is None
+        worker.referred += worker is not first
         self._roster.changed(worker)
         self._records.put(
             self._key(join.name), Referred(worker.address, address, join.ticket.serial)

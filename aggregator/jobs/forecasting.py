@@ -16,6 +16,9 @@ from covey.revision import ID_BYTES, RevisionStore
 from covey.stages.allowance import Outlook, suits_differences
 from covey.wire.messages import split_ids
 
+_JOINING_BYTES = 2000
+"""To enrol, get the settings, and describe its data."""
+
 
 def _holding(participant: Participant) -> tuple[bytes, bytes] | None:
     said, there = participant.reported, participant.device.reachable(math.inf)
@@ -64,22 +67,30 @@ class Forecasting:
             behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
             lacks_revision = not current or current.id not in setup
             owed += count * (behind + revisions.packed_bytes * lacks_revision)
-        devices = holders.total()
-        spent, dense = (
-            participants.spent - before.spent_before,
-            participants.dense - before.dense_before,
-        )
-        if workers := participants.workers():  # Only they know what their devices have spent.
+        done, workers = progress.round - before.rounds_before, participants.workers()
+        if workers:
             chosen += sum(min(participants.share_of(x), x.device_count) - 1 for x in workers)
-            chosen = min(chosen, self._settings.job.train.devices_per_round)
-            devices, spent, dense, owed = devices + self._behind_workers, 0, 0, 0
+            devices = holders.total() + self._behind_workers
+            owed = devices * (revisions.packed_bytes + _JOINING_BYTES)
+            return Outlook(
+                model_bytes,
+                done,
+                min(chosen, devices),
+                devices,
+                0,
+                0,
+                owed,
+                base is not None,
+                2,
+                False,
+            )
         return Outlook(
             model_bytes,
-            progress.round - before.rounds_before,
+            done,
             chosen,
-            max(devices, chosen),
-            spent,
-            dense,
+            max(holders.total(), chosen),
+            participants.spent - before.spent_before,
+            participants.dense - before.dense_before,
             owed,
             base is not None,
             self._releases_due(progress),

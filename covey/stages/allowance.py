@@ -7,6 +7,7 @@ alone: what has been spent depends on the data, and would carry that into the mo
 """
 
 import bisect
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -34,7 +35,8 @@ INSTALL_BYTES = 322
 """An order to install a release, and its report."""
 _TRANSFER_BYTES = 134
 _CHUNK_FRAMING = 104
-_MARGIN = 1.005
+_MARGIN, _BLIND_MARGIN = 1.005, 1.04
+"""The second is for a forecast that is never corrected by what was spent."""
 _TAPER = 0.7
 _ENDLESS_HORIZON = 100
 # With no goal, the steps of a whole run spend this many bits on each weight, and no step is so
@@ -51,7 +53,6 @@ _NEIGHBOUR_BYTES = 290
 """Its keys, a box each way, and a share."""
 _STEPS_BYTES = 3 * EXCHANGE_BYTES + 500
 _SURVEYS_BYTES = 25_000
-_PRIVATE_MARGIN = 1.04
 # With no goal: bits for each weight, and the fewest bytes. With one: the step's share of it.
 _MASKED, _CLIPPED = (3.5, 4000, 0.1), (1.0, 500, 0.5)
 
@@ -72,6 +73,8 @@ class Outlook:
     """Each step leads from the live release, so a device gets only those whose weights it needs."""
     releases_due: int = 1
     """The fewest that are still to reach the devices."""
+    measured: bool = True
+    """If not, others count the traffic, and these figures are for the run from its start."""
 
 
 def suits_differences(job: Job, devices: int) -> bool:
@@ -178,8 +181,10 @@ def allowance(job: Job, outlook: Outlook, first: Allowance | None = None) -> All
         rounds = min(job.train.rounds or _DEFAULT_MOST_ROUNDS, _DEFAULT_MOST_ROUNDS)
         step = outlook.model_bytes / 32 * _DEFAULT_BITS / rounds
         return _sized(job, outlook, step, _DEFAULT_LEAST_STEP)
+    basis = outlook if outlook.measured else dataclasses.replace(outlook, rounds_done=0)
+    margin = _MARGIN if outlook.measured else _BLIND_MARGIN
     too_large = bisect.bisect(
-        range(lossless + 1), -goal * _MARGIN, key=lambda step: -_sized(job, outlook, step).ratio
+        range(lossless + 1), -goal * margin, key=lambda step: -_sized(job, basis, step).ratio
     )
     # A difference holds all that has been learned, so a smaller one would undo some of it.
     least = first.step * (_KEPT_OF_DIFFERENCE if outlook.differences else 0.1) if first else 0
@@ -233,9 +238,9 @@ def private_allowance(
     elif settings.ratio == 1:
         update = step = whole
     else:
-        room = 2 * whole / (settings.ratio * _PRIVATE_MARGIN) - overhead
+        room = 2 * whole / (settings.ratio * _BLIND_MARGIN) - overhead
         update, step = room * (1 - share), room * share / audience
-        possible = 2 * whole / (overhead + MIN_PAYLOAD * (1 + audience)) / _PRIVATE_MARGIN
+        possible = 2 * whole / (overhead + MIN_PAYLOAD * (1 + audience)) / _BLIND_MARGIN
         if settings.ratio > possible:
             warning = (
                 f"compression.ratio = {settings.ratio:g} is out of reach: privacy's messages leave "

@@ -21,7 +21,7 @@ from covey.stages.stage import (
     ServerHalf,
     Stage,
 )
-from covey.wire.answers import Update
+from covey.wire.answers import SiteUpdate, Update
 from covey.wire.cost import Allowance
 from covey.wire.instructions import Train
 
@@ -57,6 +57,8 @@ class CompressServer(ServerHalf):
     """Of the round of that id. After a restart, or if rounds overlap, it lacks some updates."""
 
     def take_update(self, round: Train, member: Member, update: Update) -> str:
+        if isinstance(update, SiteUpdate):  # Only its part that is new will be merged.
+            return RunningSum(self._setup.revisions.codec).take(member.address, update)
         if self._running is None or self._running[0] != round.id:
             self._running = round.id, RunningSum(self._setup.revisions.codec)
         return self._running[1].take(member.address, update)

@@ -114,7 +114,8 @@ class DeviceJobRun:
             self.outbox.settle(Receipt(self.answer.id, Verdict.REJECTED), models.revisions.codec)
         self._instruction: Instruction | None = None
         self._working: DataInstruction | None = None
-        self._keep, self._site_rounds = b"", 0
+        self._site_rounds, self.keep = 0, b""
+        """Weights that may become a release."""
         self._reply = 0, b""
         """The id of a turn, and what came with it."""
         self._wants_snapshot = self._answer_is_due = False
@@ -154,7 +155,7 @@ class DeviceJobRun:
         self.talk.on_order(order)
         if order.receipt:
             self.outbox.settle(order.receipt, self.models.revisions.codec)
-        self._instruction, self._keep = order.instruction, order.keep
+        self._instruction, self.keep = order.instruction, order.keep
         self.release.want(order.release)
         held_back, self._in_touch = not self._in_touch, order.settings is None
         self._answer_is_due |= bool(self.answer and (order.instruction or held_back))
@@ -191,7 +192,7 @@ class DeviceJobRun:
         if order.paths:
             wanted = [
                 *(each.weights for each in in_use),
-                self._keep,
+                self.keep,
                 self.talk.progress.base,
                 *weights_of(self._instruction),
             ]

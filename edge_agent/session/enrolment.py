@@ -14,6 +14,8 @@ from covey.wire.topics import Lane, address_of, topic
 from edge_agent.session.identity import Identity
 from edge_agent.session.trust import DeviceTrust
 
+_REFERRED_TRIES = 5
+
 
 class _Stored(msgspec.Struct):
     enrolled_with: bytes = b""
@@ -31,7 +33,7 @@ class DeviceEnrolment:
         self, identity: Identity, trust: DeviceTrust, signer: Signer, records: Records
     ) -> None:
         self._identity, self._trust, self._signer, self._records = identity, trust, signer, records
-        self.address = address_of(signer.public)
+        self.address, self._referred_tries = address_of(signer.public), 0
         self._stored = records.get("session", _Stored) or _Stored()
         token = trust.token
         known = self._stored.exchange_key if self._stored.aggregator_key == token.key else b""
@@ -48,8 +50,16 @@ class DeviceEnrolment:
             self._trust.take_referral(decode_token(token))
         except InputError:
             raise GarbageError("not a token") from None
-        self.welcomed = False
+        self.welcomed, self._referred_tries = False, 0
         self._use(self._trust.token.exchange_key)
+
+    def gives_up_referral(self) -> bool:
+        """Counts a try. After a few it asks the aggregator again, which may know better."""
+        self._referred_tries += 1
+        if given_up := bool(self._trust.before_referral) and self._referred_tries > _REFERRED_TRIES:
+            self._trust.end_referral(welcomed=False)
+            self._use(self._trust.token.exchange_key)
+        return given_up
 
     def _use(self, exchange_key: bytes) -> None:
         self._exchange_key = exchange_key
@@ -96,6 +106,7 @@ class DeviceEnrolment:
     def on_welcome(self) -> bool:
         """Whether the device is new to the fleet under this token."""
         new, self.welcomed = self._stored.enrolled_with != self._terms, True
+        self._trust.end_referral(welcomed=True)
         key = self._trust.token.key
         self._stored = _Stored(self._terms, self._stored.seq, key, self._exchange_key)
         self._records.put("session", self._stored)

@@ -162,7 +162,6 @@ class Session:
                 self.schedule.call_now(now)
             case Welcome() if message.referral:
                 self.enrolment.take_referral(message.referral)
-                self._retries.answered(now)
                 self.schedule.on_disconnected()  # The shell connects again, to the worker.
             case Welcome(refusal="", settings=b""):
                 self._on_welcome(now)
@@ -344,6 +343,8 @@ class Session:
 
     def _change_lane_if_due(self) -> bool:
         enrolled = self.enrolled
+        if self.enrolment.gives_up_referral():
+            return True
         if self.enrolment.welcomed:
             self._retries.change_lane_if_due()
         return enrolled != self.enrolled

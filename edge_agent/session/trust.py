@@ -57,12 +57,16 @@ class DeviceTrust:
     def __init__(self, trust: Trust, scheme: Ed25519) -> None:
         self.trust = self._stored = trust
         self._scheme = scheme
+        self.before_referral: Trust | None = None
+        """Until the worker has let it in, a referral is not stored, and can be given up."""
 
     @property
     def token(self) -> Token:
         return self.trust.token
 
     def drain(self) -> list[Trusted]:
+        if self.before_referral:
+            return []
         changed, self._stored = self.trust is not self._stored, self.trust
         return [Trusted(self.trust)] if changed else []
 
@@ -95,7 +99,7 @@ class DeviceTrust:
 
     def take_referral(self, workers: Token) -> None:
         """Releases are still those of the aggregator, whatever the worker's token says."""
-        own = self.token
+        own, self.before_referral = self.token, self.before_referral or self.trust
         key, root, version = own.signer_of_releases
         token = replace(workers, authority=key, authority_root=root, authority_version=version)
         self.trust = replace(
@@ -105,6 +109,11 @@ class DeviceTrust:
             fallback=None,
             referred_with=self.trust.referred_with or own.ticket,
         )
+
+    def end_referral(self, *, welcomed: bool) -> None:
+        if self.before_referral and not welcomed:
+            self.trust = self.before_referral
+        self.before_referral = None
 
     def follow_authority(self, chain: bytes) -> None:
         """That of the aggregator beyond its gateway."""

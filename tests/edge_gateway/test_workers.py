@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support.fleet import Fleet
+from support.fleet import Fleet, rotate
 from support.gateways import GatewayHost
-from support.logs import make_job, write_log
+from support.logs import make_job, write_fleet, write_log
 
 from aggregator.controls import Reply, Request, Revoke
 from aggregator.monitoring.lineage import read_model
@@ -16,6 +16,7 @@ from covey.events import Save
 from covey.stages.compress import ExactDevice
 from covey.wire.envelope import Signer
 from covey.wire.messages import Welcome
+from edge_agent.core import Leave
 
 LOSSY = "compression.update_bytes=80", "compression.step_bytes=80"
 
@@ -163,7 +164,7 @@ def test_a_plain_gateway_is_sent_no_devices(logs):
 def test_revoking_says_where_a_device_is_and_spares_the_others(logs):
     fleet, (worker,) = with_workers(make_job(devices=6), logs, 1)
     reply = fleet.finish().control(Revoke("pump-0"))
-    assert reply.text == "pump-0 is at the intake worker w0" and b"fleet".hex() in reply.fix
+    assert reply.text == "pump-0 was sent to the intake worker w0" and b"fleet".hex() in reply.fix
 
     worker.feed(Request("x", Revoke("pump-0"), "test"))
     assert worker.records.need("reply/x", Reply).fix is None
@@ -180,3 +181,50 @@ def test_a_new_token_takes_a_device_from_a_worker_that_is_gone_for_good(logs):
     device.start()
     fleet.until(lambda: name in names_at(other) and device.core.session.schedule.acknowledged)
     assert device.model == read_model(fleet.aggregator.records)
+
+
+def test_a_dead_worker_shows_soon_and_its_newcomers_go_to_another(logs):
+    fleet, (dead, other) = with_workers(make_job(devices=6), logs, 2)
+    assert fleet.finish().status.health == "ok"
+    kill(dead)
+    for name in ("new-0", "new-1"):
+        fleet.add(name, logs / "pump-0")
+    fleet.wait(120)
+    assert fleet.alerts()["silent_devices"].devices == ["w0"]
+    fleet.until(lambda: {"new-0", "new-1"} <= {*names_at(other)}, 900)
+
+
+def test_a_device_that_was_refused_for_its_name_joins_under_another(logs):
+    fleet, (worker,) = with_workers(make_job(devices=6), logs, 1)
+    twin = fleet.finish().add("pump-0", logs / "pump-0", key="another")
+    fleet.wait(3600)
+    assert "Choose another --id" in twin.notices[0] and len(twin.notices) < 30
+    twin.identity = dataclasses.replace(twin.identity, name="fresh")
+    twin.start()
+    fleet.until(lambda: "fresh" in names_at(worker))
+
+
+def test_a_referral_that_a_rotation_has_voided_is_replaced(logs):
+    fleet, (worker,) = with_workers(make_job(devices=6), logs, 1)
+    late = fleet.finish().add("late", logs / "pump-0")
+    fleet.until(lambda: late.core.trust.before_referral)
+    fleet.cut_off("late")
+    assert rotate(worker).fix is None
+    fleet.wait(1)
+    fleet.cut_off()
+    fleet.until(lambda: "late" in names_at(worker), 900)
+
+
+def test_the_aggregator_names_a_worker_whose_devices_were_stopped(logs):
+    fleet, (worker, _) = with_workers(make_job(devices=6), logs, 2)
+    fleet.finish().devices[names_at(worker)[0]].feed(Leave())
+    fleet.wait(10)
+    assert fleet.alerts()["silent_devices"].devices == ["w0"]
+
+
+def test_the_workers_devices_reach_a_stated_ratio(tmp_path):
+    job = make_job("compression.ratio=25", devices=12, rounds=20, architecture="mlp")
+    fleet, workers = with_workers(job, write_fleet(tmp_path, 12, rows=100), 2)
+    fleet.finish()
+    for each in workers:
+        assert 25 <= read_status(each.records, running=True).traffic.ratio < 30
