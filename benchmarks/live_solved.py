@@ -36,6 +36,7 @@ def run(fleet, hapt, devices, count, processes):
         fleet.until(lambda: "round 1: merged" in fleet.log("aggregator"), patience)
         solved = watch.lap("send sums, and solve")
         load.until(lambda counts: counts["serving"] == devices, patience)
+        fleet.until(lambda: "the job is done" in fleet.log("aggregator"), patience)
         watch.lap("gate, canaries and release")
         online = load.count()["online"]
         peaks = [sum(memory_mb(pid, "VmHWM") for pid in side) for side in (servers, brokers)]

@@ -48,6 +48,7 @@ _SUMMARY = Summary(180, 36, (0.0,) * 6, (1.0,) * 6, {f"c{each}": 10 for each in 
 _EACH = (2,) * CLASSES
 _VARIANTS = 16
 _IDLE_SECONDS = 20.0
+_DIALS_AT_ONCE = 60
 
 
 @functools.lru_cache(4 * _VARIANTS)
@@ -139,6 +140,7 @@ class LoadProcess:
         self._devices = [StandIn(name, token, self) for name in names]
         self._by_link = {device.link: device for device in self._devices}
         self._due, self._sweep_at = collections.deque(), 0.0
+        self._started = 0
 
     def real_work(self, name, work):
         source = self.sources[zlib.crc32(name.encode()) % len(self.sources)]
@@ -157,7 +159,9 @@ class LoadProcess:
     def turn(self):
         now = self.reactor.now()
         if not self._due and now >= self._sweep_at:
-            self._due += (device for device in self._devices if device.due <= now)
+            started = self._devices[: self._started]
+            self._started += max(0, _DIALS_AT_ONCE - sum(not x.link.connected for x in started))
+            self._due += (x for x in self._devices[: self._started] if x.due <= now)
             self._sweep_at = now + 0.2
         for _ in range(min(len(self._due), 20)):
             self._due.popleft().step()
@@ -223,7 +227,7 @@ class LoadProcesses:
         start = time.monotonic()
         while not condition(counts := self.count()):
             assert time.monotonic() < start + seconds, f"timed out: {counts}"
-            time.sleep(0.5)
+            time.sleep(0.5 if seconds <= 900 else 3)
         return time.monotonic() - start
 
 
