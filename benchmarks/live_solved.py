@@ -1,17 +1,19 @@
-"""Many live TLS connections finish the solved job that `covey init` writes for hapt.
+"""Many live connections finish the solved job that `covey init` writes for hapt.
 
     python benchmarks/live_solved.py DATA/hapt --devices 50000 --workers 3
 
 Each device is the agent's real core, and answers with one subject's real sums and scores. With no
 workers, one aggregator and one Mosquitto take them all, and Mosquitto needs a descriptor for each.
+The brokers have no TLS and no logins, which `large_fleet.py` measures.
 Exits 1 unless every device ends up serving a release that was solved from them all.
 """
 
 import argparse
+import resource
 import sys
 from pathlib import Path
 
-from real_fleet import broker_of, memory_mb, real_fleet, settings, start_workers  # isort: skip
+from real_fleet import memory_mb, real_fleet, settings, start_workers  # isort: skip
 
 from large_fleet import Stopwatch
 from stand_ins import stand_ins
@@ -23,10 +25,18 @@ from aggregator.remote import snapshot
 def run(fleet, hapt, devices, count, processes):
     covey("init", hapt / "train", cwd=fleet.folder)
     flags = settings(f"train.min_devices={devices}", "train.deadline=1800", "release.soak=0")
-    token = fleet.serve(fleet.folder / "job.toml", "--broker", "mosquitto", *flags)
-    names, patience = start_workers(fleet, count) or ["aggregator"], 300 + devices / 10
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 17), most))
+
+    def broker_for(name):
+        lines = "allow_anonymous true", "max_queued_messages 100000", "max_inflight_messages 500"
+        port = fleet.mosquitto(*lines, "log_type warning", name=f"{name}-broker")
+        return f"mqtt://127.0.0.1:{port}"
+
+    token = fleet.serve(fleet.folder / "job.toml", "--broker", broker_for("aggregator"), *flags)
+    names, patience = start_workers(fleet, count, broker_for) or ["aggregator"], 300 + devices / 10
     servers = [fleet.running[name].pid for name in names]
-    brokers = [*map(broker_of, servers)]
+    brokers = [fleet.running[f"{name}-broker"].pid for name in names]
     idle = [sum(map(memory_mb, side)) for side in (servers, brokers)]
 
     with stand_ins(token, devices, processes, logs=hapt / "train") as load:

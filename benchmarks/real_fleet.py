@@ -23,12 +23,12 @@ def real_fleet():
             processes.stop()
 
 
-def start_workers(fleet, count):
-    """Intake workers, each with a Mosquitto of its own. Returns their names."""
+def start_workers(fleet, count, broker_for=lambda name: "mosquitto"):
+    """Intake workers, each with a broker of its own. Returns their names."""
     names = [f"worker-{each}" for each in range(count)]
     for name in names:
         token = covey("token", "--state", fleet.state, "--worker").stdout.strip()
-        flags = "--state", fleet.folder / name, "--id", name, "--broker", "mosquitto"
+        flags = "--state", fleet.folder / name, "--id", name, "--broker", broker_for(name)
         fleet.start(name, *COVEY, "gateway", *flags, "--console", "off", COVEY_TOKEN=token)
     if names:
         fleet.until(lambda: sum(bool(each.version) for each in fleet.status.devices) == count)
