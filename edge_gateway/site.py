@@ -58,6 +58,7 @@ from edge_agent.jobs.work import (
 
 DEADLINE_SHARE = 0.8  # So that the site's answer is upstream before the poll closes there.
 _LOOK_SECONDS = 0.25
+_SURVEY_SECONDS_A_DEVICE = 0.001
 _LEAST_SCORERS = 30  # The gate takes their sum to speak for the whole site.
 _LATE = "late mean"
 _NOBODY = Fault(Code.EMPTY_SITE)
@@ -105,6 +106,7 @@ class SiteJob(JobHost):
         self._void, self._labels_id, self.keep = False, b"", b""
         self._installing: _Installing | None = None
         self._look_at = math.inf
+        self._surveyed: tuple[object, float, Surveyed] | None = None
         self._sketch = records.get("sketch", bytes) or b""
         """It changes whenever the site has sums that the aggregator lacks."""
 
@@ -188,7 +190,7 @@ class SiteJob(JobHost):
     def take(self, work: Work) -> Outcome | None:
         """Its outcome, unless that must wait for the site."""
         if isinstance(work, Survey):
-            return self._survey(work)
+            return self._recent_survey(work)
         if isinstance(work, Watch):
             reports = reports_on(
                 (each.record for each in self.participants.enrolled()), {work.release}
@@ -239,6 +241,14 @@ class SiteJob(JobHost):
             self._answer(outcome)
         self.stats.advance()
         return any(outcomes)
+
+    def _recent_survey(self, work: Survey) -> Surveyed:
+        """A survey walks the whole site, so a large one repeats its last for a while."""
+        terms, now = (work.job, work.revision, self.revisions.profiling), self._clock.now
+        if self._surveyed is None or self._surveyed[0] != terms or now >= self._surveyed[1]:
+            rest = _SURVEY_SECONDS_A_DEVICE * len(self.participants.by_address)
+            self._surveyed = terms, now + rest * (rest > 1), self._survey(work)
+        return self._surveyed[2]
 
     def _survey(self, work: Survey) -> Surveyed:
         ready, summary = list(self.participants.trainers()), None
