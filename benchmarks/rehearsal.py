@@ -112,7 +112,7 @@ def whole_run(job: Job, hapt: Path, devices: int, pool: TimedPool) -> int:
     )
     merged = sum(each.updates["merged"] for each in report.devices)
     print(f"{devices:,} devices, {merged:,} updates, {report.release} releases")
-    print(f"accuracy {report.metrics['accuracy']:.1%}, traffic ratio {report.traffic.ratio:.0f}")
+    print(f"accuracy {report.metrics['accuracy']:.1%}, traffic ratio {report.traffic.ratio:.1f}")
     print(f"{wall:.0f} s on {pool.workers} cores, {memory:.0f} MB in all processes")
     print(f"{cpu:.0f} CPU s: {time.process_time():.0f} in the main process")
     print(f"{inside[0]:.0f} CPU s in onnxruntime: {inside[0] / cpu:.0%}")
