@@ -216,15 +216,12 @@ class SiteJob(JobHost):
         self._poll = None
 
     def _late(self, round: Train) -> Vector | float:
-        graph, restart, late = self._records.get(_LATE, tuple[bytes | None, int, bytes]) or (
-            b"",
-            -1,
-            b"",
-        )
+        if (stored := self._records.get(_LATE, tuple[bytes | None, int, bytes])) is None:
+            return 0.0
         self._records.delete(_LATE)
-        return (
-            from_bytes(late) if (graph, restart) == (self.revisions.graph, round.restart) else 0.0
-        )
+        graph, restart, late = stored
+        still_applies = graph == self.revisions.graph and restart == round.restart
+        return from_bytes(late) if still_applies else 0.0
 
     def _abandon(self, poll: Poll) -> None:
         if isinstance(poll.subject, Train):

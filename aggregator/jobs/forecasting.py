@@ -61,39 +61,38 @@ class Forecasting:
         """`before` is what had been done when these rounds began."""
         participants, revisions, base = self._participants, self._revisions, self.base(progress)
         model_bytes, holders = revisions.codec.lossless_bytes, participants.index.tally(_holding)
+        done, differences = progress.round - before.rounds_before, base is not None
+        if workers := participants.workers():
+            chosen += sum(min(participants.share_of(x), x.device_count) - 1 for x in workers)
+            devices = holders.total() + self._behind_workers
+            return Outlook(
+                model_bytes,
+                done,
+                min(chosen, devices),
+                devices,
+                spent=0,
+                dense=0,
+                owed=devices * (revisions.packed_bytes + _JOINING_BYTES),
+                differences=differences,
+                releases_due=2,
+                measured=False,
+            )
         start = progress.head if base is None else weights_id(base)
         distances, current, owed = self._history.distances(start, model_bytes), revisions.current, 0
         for (setup, held), count in holders.items():
             behind = min(distances.get(each, model_bytes) for each in (b"", *split_ids(held)))
             lacks_revision = not current or current.id not in setup
             owed += count * (behind + revisions.packed_bytes * lacks_revision)
-        done, workers = progress.round - before.rounds_before, participants.workers()
-        if workers:
-            chosen += sum(min(participants.share_of(x), x.device_count) - 1 for x in workers)
-            devices = holders.total() + self._behind_workers
-            owed = devices * (revisions.packed_bytes + _JOINING_BYTES)
-            return Outlook(
-                model_bytes,
-                done,
-                min(chosen, devices),
-                devices,
-                0,
-                0,
-                owed,
-                base is not None,
-                2,
-                False,
-            )
         return Outlook(
             model_bytes,
             done,
             chosen,
             max(holders.total(), chosen),
-            participants.spent - before.spent_before,
-            participants.dense - before.dense_before,
-            owed,
-            base is not None,
-            self._releases_due(progress),
+            spent=participants.spent - before.spent_before,
+            dense=participants.dense - before.dense_before,
+            owed=owed,
+            differences=differences,
+            releases_due=self._releases_due(progress),
         )
 
     def _releases_due(self, progress: Progress) -> int:

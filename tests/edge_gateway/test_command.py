@@ -5,6 +5,16 @@ from support.logs import job_text
 from support.processes import COVEY, covey, covey_json, need_mosquitto
 
 
+def finish_with_all_serving_the_export(processes, tmp_path):
+    processes.until(lambda: processes.status.done)
+
+    covey("export", "--state", processes.state, "-o", tmp_path / "model.onnx")
+    for name in ("pump-0", "pump-1", "pump-2"):
+        served = tmp_path / name / "model.onnx"
+        processes.until(served.exists)
+        assert served.read_bytes() == (tmp_path / "model.onnx").read_bytes()
+
+
 def test_a_site_trains_through_a_gateway_that_is_killed(processes, pump_logs, tmp_path):
     need_mosquitto()
     job, site = tmp_path / "job.toml", tmp_path / "site"
@@ -21,13 +31,7 @@ def test_a_site_trains_through_a_gateway_that_is_killed(processes, pump_logs, tm
     processes.says("gateway", "round 2: merged 2 of 2")
     processes.kill("gateway")
     processes.start("gateway", *start)
-    processes.until(lambda: processes.status.done)
-
-    covey("export", "--state", processes.state, "-o", tmp_path / "model.onnx")
-    for name in ("pump-0", "pump-1", "pump-2"):
-        served = tmp_path / name / "model.onnx"
-        processes.until(served.exists)
-        assert served.read_bytes() == (tmp_path / "model.onnx").read_bytes()
+    finish_with_all_serving_the_export(processes, tmp_path)
     assert [each.id for each in processes.status.devices] == ["depot", "pump-2"]
     status = covey_json("status", "--state", site)
     assert (status["release"], len(status["devices"])) == (1, 2)
@@ -65,13 +69,7 @@ def test_one_token_brings_devices_to_two_workers_and_one_is_killed(
     for name in ("a", "pump-0"):
         processes.kill(name)
         processes.start(name)
-    processes.until(lambda: processes.status.done)
-
-    covey("export", "--state", processes.state, "-o", tmp_path / "model.onnx")
-    for name in ("pump-0", "pump-1", "pump-2"):
-        served = tmp_path / name / "model.onnx"
-        processes.until(served.exists)
-        assert served.read_bytes() == (tmp_path / "model.onnx").read_bytes()
+    finish_with_all_serving_the_export(processes, tmp_path)
     at = [covey_json("status", "--state", tmp_path / name)["devices"] for name in "ab"]
     assert [len(each) for each in at] == [2, 1]
     listed = covey_json("token", "--list", "--state", processes.state)["tokens"]

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from support.fleet import Fleet
 from support.gateways import GatewayHost
-from support.logs import make_job, write_log
+from support.logs import make_job
 
 from aggregator.controls import Reply, Request, Rollback, Stats
 from aggregator.core import Edited
@@ -18,14 +18,6 @@ from edge_agent.core import Leave
 from edge_agent.jobs import installer
 
 LOSSLESS = "compression.ratio=1"
-
-
-@pytest.fixture(scope="module")
-def logs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sites")
-    for index in range(6):
-        write_log(folder / f"pump-{index}" / "log.csv", index, rows=60 + 25 * index)
-    return folder
 
 
 def with_sites(job, logs):

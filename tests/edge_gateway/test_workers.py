@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from support.fleet import Fleet, rotate
 from support.gateways import GatewayHost
-from support.logs import make_job, write_fleet, write_log
+from support.logs import make_job, write_fleet
 
 from aggregator.controls import Reply, Request, Revoke
 from aggregator.monitoring.lineage import read_model
@@ -19,14 +19,6 @@ from covey.wire.messages import Welcome
 from edge_agent.core import Leave
 
 LOSSY = "compression.update_bytes=80", "compression.step_bytes=80"
-
-
-@pytest.fixture(scope="module")
-def logs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shared")
-    for index in range(6):
-        write_log(folder / f"pump-{index}" / "log.csv", index, rows=60 + 25 * index)
-    return folder
 
 
 def with_workers(job, logs, count):
