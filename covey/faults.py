@@ -305,8 +305,8 @@ class Code(enum.IntEnum):
     EMPTY_SITE = 70, "no device at its site is ready. `covey status` on the gateway says why."
     SITE_TROUBLE = (
         72,
-        "{count} of its site's devices are silent, or make no predictions. `covey status` on the "
-        "gateway says which.",
+        "{count} of its site's devices are silent, make no predictions, or were refused. "
+        "`covey status` on the gateway says which.",
     )
     SITE_REFUSED = 71, "most of its site refused it. `covey releases` on the gateway says why."
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from aggregator.fleet.roster import FleetView
+from aggregator.fleet.roster import FleetView, refused_lately
 from aggregator.jobs.contributions import is_kept
 from aggregator.jobs.host import JobHost
 from aggregator.jobs.live_quality import pooled, reports_on, unknown_classes
@@ -95,7 +95,7 @@ class SiteJob(JobHost):
         answer: Callable[[Outcome], None],
     ) -> None:
         super().__init__(number, job, fleet, records, clock, log)
-        self._answer = answer
+        self._answer, self._fleet = answer, fleet
         if not self.polls.last_id:
             # Instructions keep the ids that they come with, so the site's own must lie far away.
             self.polls.new_id(at_least=(1 << 45) + (zlib.crc32(fleet.id.encode()) >> 8 << 20))
@@ -269,6 +269,7 @@ class SiteJob(JobHost):
             self._sketch = sketch_of_version(round(1000 * self._clock.now))
         enrolled = self.participants.enrolled()
         amiss = sum(max(_is_amiss(x), x.reported.site_trouble) for x in enrolled)
+        amiss += len(refused_lately(self._fleet.refused_at, self._clock.now))
         notices = (Fault(Code.SITE_TROUBLE, count=amiss),) if amiss else ()
         unknown = Counter(unknown_classes(each.record for each in enrolled)).most_common(MOST_NAMES)
         new_class = any(each.reported.new_class for each in enrolled)

@@ -41,7 +41,6 @@ class Enrolment:
         self.tickets = Tickets(self._secret, self._records)
         self.referrals = Referrals(self._roster, self._records)
         self._refusals = self._records.get("refusals", dict[str, str]) or {}
-        self._refused_at = self._records.get("refused at", dict[str, float]) or {}
         self._answered: dict[str, float] = {}
         self._awaiting_login: dict[str, None] = {}
         """Devices that are welcomed once the broker has been told their logins."""
@@ -178,8 +177,8 @@ class Enrolment:
         if self._refusals.get(name) != refusal:
             self._log.notice(f"refused {name}: {refusal}", warning=True)
             self._refusals = dict([*self._refusals.items(), (name, refusal)][-_MAX_REFUSALS:])
-        if self._clock.now > self._refused_at.get(name, -math.inf) + _NOTE_EVERY:
-            self._refused_at[name] = self._clock.now
+        if self._clock.now > self._roster.refused_at.get(name, -math.inf) + _NOTE_EVERY:
+            self._roster.refused_at[name] = self._clock.now
         self._save_refusals()
 
     def _pardon(self, name: str) -> None:
@@ -187,9 +186,10 @@ class Enrolment:
             self._save_refusals()
 
     def _save_refusals(self) -> None:
-        self._refused_at = {k: at for k, at in self._refused_at.items() if k in self._refusals}
+        roster = self._roster
+        roster.refused_at = {k: at for k, at in roster.refused_at.items() if k in self._refusals}
         self._records.put_if_changed("refusals", self._refusals)
-        self._records.put_if_changed("refused at", self._refused_at)
+        self._records.put_if_changed("refused at", roster.refused_at)
 
     def revoke(self, name: str) -> Device:
         """The device still has its token, so that is cancelled too."""

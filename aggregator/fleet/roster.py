@@ -162,6 +162,11 @@ class DeviceView(Enrolled, Protocol):
     def reachable(self, by: float) -> bool: ...
 
 
+def refused_lately(refused_at: Mapping[str, float], now: float) -> list[str]:
+    """In the last day."""
+    return [name for name, at in refused_at.items() if now - at < 86400]
+
+
 class FleetView(Protocol):
     """What a job may know of its fleet."""
 
@@ -176,6 +181,10 @@ class FleetView(Protocol):
     def spent(self) -> Mapping[int, int]:
         """Each job's bytes so far, both ways."""
 
+    @property
+    def refused_at(self) -> Mapping[str, float]:
+        """When each of the last few names that could not join was refused."""
+
     def certify(self, address: str, job: int) -> Certificate:
         """By which other devices will know that this one trains the job."""
 
@@ -187,6 +196,7 @@ class Roster:
         self.id, self._records, self._signer = id, records, signer
         self.devices = {each.address: each for each in records.each("device/", Device)}
         self.by_name = {each.name: each for each in self.devices.values() if not each.revoked}
+        self.refused_at = records.get("refused at", dict[str, float]) or {}
         self.spent = Counter[int]()
         for device in self.devices.values():
             self.spent.update({job: each.spent for job, each in device.accounts.items()})

@@ -8,7 +8,7 @@ import msgspec
 
 from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.keys import stored_keys
-from aggregator.fleet.roster import Device
+from aggregator.fleet.roster import Device, refused_lately
 from aggregator.jobs.live_quality import disagreeing, is_falling, is_far_below, unknown_classes
 from aggregator.jobs.records import DISTRUSTED
 from aggregator.jobs.releases import ReleaseRecord
@@ -99,8 +99,7 @@ def _of_fleet(
     enrolled = [each for each in roster if not each.revoked]
     silent = [each.name for each in enrolled if each.silent or each.back_at == math.inf]
     yield from _about("silent_devices", silent, "are silent or stopped", len(enrolled))
-    refused = records.get("refused at", dict[str, float]) or {}
-    lately = [name for name, at in refused.items() if now - at < _DAY]
+    lately = refused_lately(records.get("refused at", dict[str, float]) or {}, now)
     yield from _about("refused_devices", lately, "were refused in the last day")
     amiss = [each.name for each in enrolled if each.outdated or each.cloned_until]
     yield from _about("troubled_devices", amiss, "are cloned, or need upgrading", len(enrolled))
@@ -168,7 +167,7 @@ def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
     count, odd = len(state.enrolled), disagreeing(state.reports, classifies=state.classifies)
     yield from _about("stopped_predictions", those(has_stopped), "make no predictions", count)
     sites = those(lambda each: each.part.reported.site_trouble)
-    yield from _about("silent_devices", sites, "are gateways with silent or stopped devices")
+    yield from _about("silent_devices", sites, "are gateways with silent, stopped or refused devices")
     apart = those(
         lambda x: x.device.address in odd or x.part.left_out or x.part.fault == DISTRUSTED
     )

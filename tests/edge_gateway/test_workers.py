@@ -191,6 +191,7 @@ def test_a_device_that_was_refused_for_its_name_joins_under_another(logs):
     twin = fleet.finish().add("pump-0", logs / "pump-0", key="another")
     fleet.wait(3600)
     assert "Choose another --id" in twin.notices[0] and len(twin.notices) < 30
+    assert fleet.alerts()["silent_devices"].devices == ["w0"]
     twin.identity = dataclasses.replace(twin.identity, name="fresh")
     twin.start()
     fleet.until(lambda: "fresh" in names_at(worker))
