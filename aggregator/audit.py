@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from aggregator.controls import Issue, Reply, Request, Stats
+from aggregator.controls import Inquiry, Issue, Reply, Request
 from aggregator.moments import moment
 from covey.job import Job
 from covey.job.section import in_full
@@ -43,7 +43,7 @@ def write_audit(records: Records, request: Request, reply: Reply, now: float) ->
         reply.text[:_LONGEST_TEXT],
         job and job[:_LONGEST_TEXT],
     )
-    changed = not (isinstance(request.control, Stats) or entry.refused)
+    changed = not (isinstance(request.control, Inquiry) or entry.refused)
     kind = "token" if isinstance(request.control, Issue) else "change" if changed else "other"
     _append(records, kind, entry)
 

@@ -171,11 +171,16 @@ class Resume(JobControl, frozen=True):
     """Open rounds again."""
 
 
-class Stats(JobControl, frozen=True):
-    """Ask the devices about one channel."""
+class Inquiry(JobControl, frozen=True):
+    """One that asks the devices, and changes nothing."""
 
     id: str
     """Its result is stored under `stats/ID`."""
+
+
+class Stats(Inquiry, frozen=True):
+    """Ask the devices about one channel."""
+
     channel: str
     cohort: str | None
     quantiles: tuple[float, ...]
@@ -184,9 +189,17 @@ class Stats(JobControl, frozen=True):
     seconds: float
 
 
+class Calibrate(Inquiry, frozen=True):
+    """Ask the devices how far some of a release's inner tensors reach."""
+
+    release: int
+    tensors: tuple[str, ...]
+    seconds: float
+
+
 Change = Rollback | Pin | Unpin | Approve | Revoke | Forget | Cancel | Pause | Resume | Retire
 """Each is also an operation of the API: its tag is the name, and its fields are the body."""
-AnyControl = Change | Issue | Stats | Apply | Propose | Label | Delegate
+AnyControl = Change | Issue | Stats | Calibrate | Apply | Propose | Label | Delegate
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from aggregator.commands.state import job_option, state_option, text
-from aggregator.commands.steer import request
+from aggregator.commands.steer import operator
 from covey.commands.options import json_option, print_json
 from covey.errors import CoveyError, InputError
 
@@ -68,46 +68,16 @@ def stats(
     Example:
       covey stats temperature --tag city=oslo --range -20 40 --bins 12
     """
-    import msgspec
-
-    from aggregator.controls import Stats
-    from aggregator.fleet.job_list import records_of
-    from aggregator.jobs.stats import StatsResult
-    from aggregator.remote import snapshot
+    from aggregator.inquiries import StatsQuestion, ask_stats
     from covey.commands.text import printable, table
-    from covey.state.lock import in_use
 
-    if (span and not -1e38 < span[0] < span[1] < 1e38) or math.isnan(sum(quantiles, wait)):
-        raise InputError("--range, --quantile or --wait can't be used", "Write --range 0 100.")
-    if tag is not None and not all(tag.partition("=")):
-        raise InputError(f'--tag "{tag}" is not KEY=VALUE', "Write it like --tag city=oslo.")
-    with snapshot(state):
-        if not in_use(state):
-            raise InputError("the aggregator is not running", "Start it with `covey serve`.")
-    question = Stats(
-        f"{time.time_ns()}-{os.getpid()}",
-        channel,
-        tag,
-        quantiles,
-        bins,
-        span,
-        wait,
-        job=job,
-    )
-    click.echo(printable(request(state, question).text), err=True)
-    give_up, result = time.monotonic() + wait + _GRACE_SECONDS, None
-    while result is None and time.monotonic() < give_up:
-        time.sleep(0.2)
-        with snapshot(state) as records:
-            result = records_of(records, job).get(f"stats/{question.id}", StatsResult)
-    if result is None or (spread := result.spread) is None:
-        raise CoveyError("no device answered", "Raise --wait; `covey status` may say why.")
+    question = StatsQuestion(channel, job, tag, quantiles, bins, span, wait)
+    spread = ask_stats(state, question, operator(), lambda x: click.echo(printable(x), err=True))
     if as_json:
-        whole = msgspec.structs.asdict(result) | msgspec.structs.asdict(spread)
-        print_json({key: value for key, value in whole.items() if key != "spread"})
+        print_json(spread)
         return
     rows = [
-        ("rows", f"{spread.rows:,} on {result.devices:,} of {result.asked:,} devices"),
+        ("rows", f"{spread.rows:,} on {spread.devices:,} of {spread.asked:,} devices"),
         ("mean", f"{spread.mean:.6g}"),
         ("std", f"{spread.std:.6g}"),
         *((f"quantile {share}", f"{value:.5g}") for share, value in spread.quantiles.items()),

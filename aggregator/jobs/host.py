@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import asdict, replace
 
-from aggregator.controls import JobControl, Label, Reply, Stats
+from aggregator.controls import Calibrate, JobControl, Label, Reply, Stats
 from aggregator.fleet.hosted import HostedJob, Offer, Pending, Timing
 from aggregator.fleet.roster import DeviceView, FleetView
 from aggregator.jobs.contributions import ContributionStore, is_kept
@@ -196,6 +196,8 @@ class JobHost(HostedJob):
     def steer(self, control: JobControl) -> Reply:
         if isinstance(control, Stats):
             return Reply(self.stats.ask(control))
+        if isinstance(control, Calibrate):
+            return Reply(self.stats.calibrate(control, self.releases.numbered(control.release)))
         return self._label(control) if isinstance(control, Label) else super().steer(control)
 
     def _label(self, control: Label) -> Reply:

@@ -1,4 +1,4 @@
-"""An operator's questions about a channel, put to the fleet or a cohort while training goes on."""
+"""An operator's questions about a channel or a release, put to the fleet or a cohort while training goes on."""
 
 import contextlib
 import math
@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from aggregator.controls import Stats
-from aggregator.jobs.participants import Participants
+from aggregator.controls import Calibrate, Stats
+from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
+from aggregator.jobs.releases import ReleaseRecord
 from aggregator.jobs.settings import JobSettings
 from covey.errors import CoveyError, InputError, did_you_mean
 from covey.events import Clock
 from covey.job.traits import Trait
-from covey.queries import histogram
+from covey.queries import histogram, ranges
 from covey.revision import RevisionStore
 from covey.state.records import Records
 from covey.wire.instructions import Query
@@ -34,9 +35,16 @@ class StatsResult(msgspec.Struct, frozen=True):
     spread: histogram.ChannelSummary | None
 
 
+class Calibration(msgspec.Struct, frozen=True):
+    """Each tensor's range, over the devices that answered."""
+
+    devices: int
+    ranges: dict[str, tuple[float, float]]
+
+
 @dataclass(eq=False)
 class StatsQueries:
-    """The open questions of `covey stats`."""
+    """The open questions of `covey stats` and `covey export`."""
 
     _settings: JobSettings
     _participants: Participants
@@ -53,7 +61,7 @@ class StatsQueries:
         return min((poll.deadline for poll in self._open), default=math.inf)
 
     def ask(self, stats: Stats) -> str:
-        data, stages = self._settings.job.data, self._polls.stages
+        data = self._settings.job.data
         if data.rate or data.size:
             raise InputError("sound and images have no readings to count", "Ask a job of tables.")
         if stats.channel not in data.channels:
@@ -62,6 +70,40 @@ class StatsQueries:
                 f"Its channels are: {', '.join(data.channels):.300}."
                 + did_you_mean(stats.channel, data.channels),
             )
+        chosen = [each.address for each in self._able(stats.cohort, stats.seconds)]
+        edges = np.linspace(*stats.range, stats.bins + 1).tolist() if stats.range else []
+        numbers = (float(data.channels.index(stats.channel)), *edges)
+        revision = self._revisions.name_for(data)
+        query = Query(
+            self._polls.new_id(), "histogram", 0, b"", numbers, None, stats.seconds, revision
+        )
+        self._put(stats, histogram.Histogram().with_room(query, self._revisions[revision]), chosen)
+        return f"asked {len(chosen):,} devices about {stats.channel}"
+
+    def calibrate(self, asked: Calibrate, release: ReleaseRecord) -> str:
+        able, names = self._able(release.cohort, asked.seconds), "\0".join(asked.tensors).encode()
+        count = self._polls.stages.scorer_count(len(able))
+        chosen = self._participants.sample(able, count, f"ranges {release.serial}")
+        query = Query(
+            self._polls.new_id(),
+            "ranges",
+            0,
+            release.weights,
+            seconds=asked.seconds,
+            revision=release.revision,
+            frame=names,
+        )
+        self._put(asked, ranges.Ranges().with_room(query, self._revisions[query.revision]), chosen)
+        return f"asked {len(chosen):,} devices for the ranges of release {release.number}"
+
+    def _put(self, asked: Stats | Calibrate, query: Query, chosen: list[str]) -> None:
+        self._records.put(f"asked/{query.id}", asked)
+        self._open.append(
+            self._polls.open(f"stats/{query.id}", query, sorted(chosen), asked.seconds)
+        )
+
+    def _able(self, cohort: str | None, seconds: float) -> list[Participant]:
+        stages = self._polls.stages
         if Trait.EXACT_SUMS in stages.hides:
             raise InputError(
                 "exact statistics would be outside the budget of privacy.epsilon",
@@ -73,12 +115,11 @@ class StatsQueries:
             raise InputError("the job has no model yet", "`covey status` says what it waits for.")
         if len(self._open) >= _MOST_AT_ONCE:
             raise InputError(f"{_MOST_AT_ONCE} questions are open already", "Wait for one to end.")
-        members = self._participants.members(stats.cohort or "")
-        by = self._clock.now + stats.seconds
-        chosen = sorted(each.address for each in members if each.can_answer(by))
+        members = self._participants.members(cohort or "")
+        chosen = [each for each in members if each.can_answer(self._clock.now + seconds)]
         if not chosen:
             raise InputError(
-                f"no device {'in reach can answer' if members else f'has the tag {stats.cohort}'}",
+                f"no device {'in reach can answer' if members else f'has the tag {cohort}'}",
                 "`covey status --json` shows each device's tags and state.",
             )
         if len(chosen) < stages.least_devices:
@@ -87,16 +128,7 @@ class StatsQueries:
                 f"{stages.least_devices}",
                 "Ask a larger cohort, or when more devices are in reach.",
             )
-        edges = np.linspace(*stats.range, stats.bins + 1).tolist() if stats.range else []
-        numbers = (float(data.channels.index(stats.channel)), *edges)
-        revision = self._revisions.name_for(data)
-        query = Query(
-            self._polls.new_id(), "histogram", 0, b"", numbers, None, stats.seconds, revision
-        )
-        query = histogram.Histogram().with_room(query, self._revisions[revision])
-        self._records.put(f"asked/{query.id}", stats)
-        self._open.append(self._polls.open(f"stats/{query.id}", query, chosen, stats.seconds))
-        return f"asked {len(chosen):,} devices about {stats.channel}"
+        return chosen
 
     def advance(self) -> None:
         for poll in [each for each in self._open if each.over()]:
@@ -114,16 +146,18 @@ class StatsQueries:
     def _conclude(self, poll: Poll, total: np.ndarray | int | None) -> None:
         records, query = self._records, poll.subject
         assert isinstance(query, Query)
-        stats = records.need(f"asked/{query.id}", Stats)
-        profile = self._revisions[query.revision].profile
-        spread = None
-        if isinstance(total, np.ndarray):
-            with contextlib.suppress(CoveyError):
-                spread = histogram.describe(total, query, profile, stats.quantiles, stats.bins)
+        asked: Stats | Calibrate = records.need(f"asked/{query.id}", Stats | Calibrate)  # type: ignore[arg-type]
+        sums = total if isinstance(total, np.ndarray) else None
         records.delete(f"asked/{query.id}")
-        records.put(
-            f"stats/{stats.id}",
-            StatsResult(stats.channel, stats.cohort, poll.asked, poll.useful, spread),
-        )
+        if isinstance(asked, Calibrate):
+            found = {} if sums is None else ranges.ranges_from(sums, asked.tensors)
+            records.put(f"stats/{asked.id}", Calibration(poll.useful, found))
+        else:
+            profile, spread = self._revisions[query.revision].profile, None
+            if sums is not None:
+                with contextlib.suppress(CoveyError):
+                    spread = histogram.describe(sums, query, profile, asked.quantiles, asked.bins)
+            result = StatsResult(asked.channel, asked.cohort, poll.asked, poll.useful, spread)
+            records.put(f"stats/{asked.id}", result)
         for key in records.names("stats/")[:-_RESULTS_KEPT]:
             records.delete(key)

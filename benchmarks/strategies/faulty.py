@@ -1,6 +1,6 @@
-"""A fifth of the devices, rounded up, are faulty from the start. Compression is at its default.
+"""A fifth of the devices, rounded up, are faulty from the start.
 
-A row that names a rule has `train.screen = false`, so that the rule alone is measured.
+Each row has every default, the cap and the screen among them, but for the rule that it names.
 """
 
 import dataclasses
@@ -20,13 +20,12 @@ from covey.algorithms.algorithm import Change
 from edge_agent.jobs.worker import Worker
 
 FAULTS = {
+    "": "No faulty device",
     "labels": "20% flip labels",
     "signs": "20% flip signs",
     "scale": "20% scale by 100",
 }
-UNGUARDED = "aggregate.cap=1e9"
-RECOMMENDED = "aggregate.rule=consensus"
-OTHERS = {"labels": ["aggregate.rule=median"]}
+RULES = (), ("aggregate.rule=consensus",)
 
 
 def _scale(worker: Worker, factor: float) -> None:
@@ -47,7 +46,6 @@ def with_fault(harness: Harness, seed: int, fault: str, *settings: str) -> float
         parts = devices[name].train, devices[name].held_out
         flipped = (dataclasses.replace(each, targets=5 - each.targets) for each in parts)
         devices[name] = with_windows(devices[name], *flipped)
-    settings = settings and ("train.screen=false", *settings)
     fleet = VirtualFleet(hapt_job(seed, len(devices), *settings), devices)
     for name in faulty if fault in ("signs", "scale") else ():
         _scale(fleet.hosts[name].worker, -1 if fault == "signs" else 100)
@@ -55,17 +53,7 @@ def with_fault(harness: Harness, seed: int, fault: str, *settings: str) -> float
 
 
 def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
-    yield ResultRow(
-        "No faulty device", shown([RECOMMENDED]), harness.each_seed(with_fault, "", RECOMMENDED)
-    )
-    yield ResultRow(
-        "", "`aggregate.rule=krum`", harness.each_seed(with_fault, "", "aggregate.rule=krum")
-    )
-    yield ResultRow(FAULTS["labels"], shown([]), harness.each_seed(with_fault, "labels"))
     for fault, title in FAULTS.items():
-        for rule in (UNGUARDED, RECOMMENDED, *OTHERS.get(fault, ())):
-            figures = harness.each_seed(with_fault, fault, rule)
-            plain = rule == UNGUARDED
-            yield ResultRow(
-                title * plain, "the mean, uncapped" if plain else shown([rule]), figures
-            )
+        for rule in RULES:
+            figures = harness.each_seed(with_fault, fault, *rule)
+            yield ResultRow(title * (not rule), shown(rule), figures)

@@ -31,13 +31,13 @@ GRID = [CHOSEN, (), ("train.steps=3",), ("train.steps=3", "augment.rotation=15")
 
 
 @functools.cache
-def _pretrained(logs: tuple[Path, ...], seed: int) -> bytes:
-    job = hapt_job(seed, len(logs), *PRETRAINING, "release.every=30")
+def _pretrained(logs: tuple[Path, ...], seed: int, model: str) -> bytes:
+    job = hapt_job(seed, len(logs), *PRETRAINING, model, "release.every=30")
     fleet = VirtualFleet(job, {each.name: open_dataset(each, job) for each in logs})
     return read_model(fleet.finish().aggregator.records)
 
 
-def few_labels(harness: Harness, seed: int, pretrained: bool, *settings: str) -> float:
+def few_labels(harness: Harness, seed: int, pretrained: bool, model: str, *settings: str) -> float:
     devices, random = harness.devices(seed), np.random.default_rng(seed)
     for name, dataset in devices.items():
         count = round(SHARE * (len(dataset.train) + len(dataset.held_out)))
@@ -46,15 +46,16 @@ def few_labels(harness: Harness, seed: int, pretrained: bool, *settings: str) ->
     with tempfile.TemporaryDirectory() as folder:
         if pretrained:
             start = Path(folder, "pretrained.onnx")
-            start.write_bytes(_pretrained(tuple(harness.logs(seed)[0]), seed))
+            start.write_bytes(_pretrained(tuple(harness.logs(seed)[0]), seed, model))
             settings += (f"model.start={start}",)
-        return harness.trained(seed, devices, *UNGATED, *settings)
+        return harness.trained(seed, devices, *UNGATED, model, *settings)
 
 
 def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
-    title = f"Labels on {SHARE:.0%} of windows"
-    for pretrained, name in ((False, "from scratch"), (True, "pre-trained")):
-        for settings in GRID if harness.validate else [CHOSEN]:
-            figures = harness.each_seed(few_labels, pretrained, *settings)
-            yield ResultRow(title, f"{name}, {shown(settings)}", figures)
-            title = ""
+    title, solved = f"Labels on {SHARE:.0%} of windows", "model.architecture=features"
+    yield ResultRow(title, "solved `features`", harness.each_seed(few_labels, False, solved))
+    for model in ("model.architecture=cnn", "model.architecture=hybrid"):
+        for pretrained, name in ((False, "from scratch"), (True, "pre-trained")):
+            for settings in GRID if harness.validate else [CHOSEN]:
+                figures = harness.each_seed(few_labels, pretrained, model, *settings)
+                yield ResultRow("", f"{name}, {shown([model, *settings])}", figures)

@@ -19,14 +19,9 @@ from covey.evaluation import evaluate
 from covey.job_file import parse_job
 from simulations.demo import smartwatch
 
-PLAIN = "aggregate.momentum=0"
-ON_HAPT = [(PLAIN,), ("train.method=scaffold",)]
-ON_DEMO = [
-    *ON_HAPT,
-    (),
-    ("aggregate.optimiser=adam",),
-    ("optimiser.proximal=1",),
-]
+NO_MOMENTUM, SCAFFOLD = "aggregate.momentum=0", "train.method=scaffold"
+ON_HAPT = [(), (SCAFFOLD,), (NO_MOMENTUM,), (NO_MOMENTUM, SCAFFOLD)]
+ON_DEMO = [*ON_HAPT, ("aggregate.optimiser=adam",), ("optimiser.proximal=1",)]
 
 
 def _keeping(dataset: Dataset, pair: np.ndarray) -> Dataset:

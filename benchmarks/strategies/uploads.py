@@ -25,6 +25,7 @@ from covey.queries.picks import record_type
 SHARE = 1 / 39
 ROUNDS_APART = 10
 DRAWS = 5
+MODEL = "model.architecture=hybrid"
 
 
 def _apart(windows: Windows) -> Windows:
@@ -77,6 +78,5 @@ def averaged(harness: Harness, seed: int, *settings: str) -> float:
 def EXPERIMENT(harness: Harness) -> Iterator[ResultRow]:
     for choice in ("random", "novel", "uncertain"):
         setting, title = f"upload.selection={choice}", "No labels; a 39th is uploaded"
-        yield ResultRow(
-            title * (choice == "random"), shown([setting]), harness.each_seed(averaged, setting)
-        )
+        figures = harness.each_seed(averaged, MODEL, setting)
+        yield ResultRow(title * (choice == "random"), shown([MODEL, setting]), figures)

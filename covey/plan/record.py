@@ -8,7 +8,7 @@ and no `onnx` package.
 import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -88,6 +88,7 @@ BAND = "covey.band"
 """In metadata, and as a tensor: each quantile's distance from the forecast, in spreads."""
 MODEL_GRAPH, _MODEL_METADATA = 7, 14
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
+_GRAPH_OUTPUT, _VALUE_NAME = 12, 1
 
 
 def render_model(plan: Plan, weights: np.ndarray, metadata: Mapping[str, str]) -> bytes:
@@ -104,6 +105,12 @@ def render_model(plan: Plan, weights: np.ndarray, metadata: Mapping[str, str]) -
         entry = bytes_field(_ENTRY_KEY, key.encode()) + bytes_field(_ENTRY_VALUE, value.encode())
         model.append(bytes_field(_MODEL_METADATA, entry))
     return b"".join(model)
+
+
+def with_outputs(model: bytes, tensors: Iterable[str]) -> bytes:
+    """The model, with those inner tensors as further outputs."""
+    outputs = (bytes_field(_GRAPH_OUTPUT, bytes_field(_VALUE_NAME, x.encode())) for x in tensors)
+    return model + bytes_field(MODEL_GRAPH, b"".join(outputs))
 
 
 def render_step(plan: Plan, graph: bytes = b"") -> bytes:

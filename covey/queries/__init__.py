@@ -3,5 +3,6 @@
 from covey.queries.histogram import Histogram
 from covey.queries.kind import QueryKind
 from covey.queries.picks import Picks
+from covey.queries.ranges import Ranges
 
-QUERIES: dict[str, QueryKind] = {"histogram": Histogram(), "picks": Picks()}
+QUERIES: dict[str, QueryKind] = {"histogram": Histogram(), "picks": Picks(), "ranges": Ranges()}

@@ -100,7 +100,7 @@ class Query(Record, frozen=True, tag=3):
     share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """Of the privacy budget. If it has one, an answer's numbers after the first have length ≤ 1."""
     frame: Annotated[bytes, Meta(max_length=1 << 16)] = b""
-    """The units to answer in: see `covey.solver.private`."""
+    """What else its kind needs: the units of `covey.solver.private`, or tensors' names."""
 
 
 class Advertise(Record, frozen=True, tag=4):

@@ -1,0 +1,1 @@
+"""What `covey export` makes of a model: the same in int8, or C for a microcontroller."""
