@@ -3,7 +3,9 @@
 import os
 import time
 from pathlib import Path
+from typing import Annotated
 
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from aggregator.brokers.choice import BrokerLocation
@@ -12,6 +14,8 @@ from aggregator.fleet.job_list import read_jobs
 from aggregator.fleet.keys import FleetKeys, moved_away, read_keys
 from aggregator.fleet.roster import FleetState
 from aggregator.key_file import load_key
+from aggregator.remote import send, snapshot
+from aggregator.token_terms import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
 from covey.combinations import objection_to_gateways
 from covey.errors import InputError
 from covey.job import Job
@@ -19,6 +23,33 @@ from covey.state.records import Records
 from covey.wire.envelope import Signer
 from covey.wire.messages import Ticket
 from covey.wire.token import Token, ticket_secret
+
+
+class TokenTerms(Struct, frozen=True, forbid_unknown_fields=True):
+    """Make a join token, as `covey token` does."""
+
+    expires: str = DEFAULT_LIFETIME
+    """Such as 30m, 12h, 7d or never."""
+    uses: Annotated[int, Meta(ge=0, lt=10**9)] = DEFAULT_USES
+    """How many devices it lets join; 0 is any number."""
+    gateway: bool = False
+    worker: bool = False
+
+
+class IssuedToken(Struct, frozen=True):
+    """A new join token."""
+
+    token: str
+    """The secret. It is given only this once."""
+    id: str
+    result: str
+
+
+def issue_token(folder: Path, terms: TokenTerms, by: str) -> IssuedToken:
+    issue = new_issue(parse_lifetime(terms.expires), terms.uses, terms.gateway, terms.worker)
+    with snapshot(folder) as records:
+        minted = mint(folder, records, issue).encode()
+    return IssuedToken(minted, issue.token, send(folder, issue, by).text)
 
 
 def new_issue(lifetime: float, uses: int, gateway: bool = False, worker: bool = False) -> Issue:

@@ -49,7 +49,7 @@ def measure(hapt, architecture, folder):
 
 def main():
     hapt, names = Path(sys.argv[1]), sys.argv[2:] or ["features", "cnn", "hybrid"]
-    print("| Model | ONNX, kB | int8's size | Points lost | C: flash, kB | RAM, kB | Operations | Agrees |")
+    print("| Model | kB | int8 | Points lost | C: flash, kB | RAM, kB | Operations | Agrees |")
     met = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

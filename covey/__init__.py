@@ -1,32 +1,34 @@
 """Covey: federated learning for fleets of sensor devices.
 
 The names in `__all__` are the whole Python API, and docs/python.md describes them. Each loads when
-it is first used, so a device, which uses none, needs none of the server's packages.
+it is first used, so a device needs none of the server's packages.
 """
 
-import importlib
 import os
+import pkgutil
 from typing import Any
 
 # onnxruntime reads this when it is imported. Covey talks to nothing but its broker.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__all__ = ["CoveyError", "InputError", "layers", "simulate", "sweep"]
+__all__ = ["Agent", "Client", "CoveyError", "InputError", "Model", "layers", "simulate", "sweep"]
 
 _HOMES = {
-    "CoveyError": "covey.errors",
-    "InputError": "covey.errors",
-    "simulate": "simulations.api",
-    "sweep": "simulations.api",
+    "Agent": "edge_agent.embedded:EmbeddedAgent",
+    "Client": "aggregator.client:Client",
+    "CoveyError": "covey.errors:CoveyError",
+    "InputError": "covey.errors:InputError",
+    "Model": "covey.model:Model",
+    "layers": "covey.layers",
+    "simulate": "simulations.api:simulate",
+    "sweep": "simulations.api:sweep",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    return importlib.import_module(f"covey.{name}")
+    return pkgutil.resolve_name(_HOMES[name])
 
 
 def __dir__() -> list[str]:

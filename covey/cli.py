@@ -13,6 +13,7 @@ _SERVER = "onnx", "amqtt", "rich", "loky", "dp_accounting", "markupsafe", "tenso
 _EXTRAS = dict.fromkeys(_SERVER, "server")
 _EXTRAS |= dict.fromkeys(("starlette", "uvicorn", "prometheus_client"), "server")
 _EXTRAS |= dict.fromkeys(("dask", "distributed"), "cluster")
+_EXTRAS |= dict.fromkeys(("mlflow", "pandas"), "mlflow")
 
 
 @functools.cache

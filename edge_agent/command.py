@@ -11,6 +11,9 @@ from edge_agent.options import link_options, policy_options, source_options, tag
 if TYPE_CHECKING:
     from covey.wire.endpoint import Access
 
+_SWITCH_SECONDS = 0.0005  # How long another thread may keep Python's lock from the one that serves.
+_POLICY = "hours", "max_load", "max_temperature", "min_battery", "only_if"
+
 
 @click.command()
 @source_options
@@ -27,6 +30,14 @@ if TYPE_CHECKING:
     show_envvar=True,
     metavar="FILE|URL",
     help="Send alarms, and the classes of events.classes, to this file, topic or HTTP webhook.",
+)
+@click.option(
+    "--home-assistant",
+    envvar="COVEY_HOME_ASSISTANT",
+    show_envvar=True,
+    metavar="URL",
+    help="Show predictions and events in Home Assistant, by discovery on its broker: "
+    "mqtt://[USER:PASSWORD@]HOST[/PREFIX].",
 )
 @click.option("--share-events", is_flag=True, help="Let the fleet's console show when events come.")
 @click.option(
@@ -91,22 +102,11 @@ def agent(
     events: str | None,
     share_events: bool,
     pcm: str,
-    join: str | None,
-    state: Path,
-    name: str | None,
-    tags: tuple[str, ...],
-    broker: str | None,
-    broker_access: "Access",
+    home_assistant: str | None,
     sensors_access: "Access",
-    provider: str | None,
-    threads: int,
-    allow_upload: bool,
-    share_readings: bool,
     site_broker: str | None,
     site_access: "Access",
-    require: str | None,
-    refused: tuple[str, ...],
-    **owner: Any,
+    **flags: Any,
 ) -> None:
     """Run on a device: train on its logs and keep its model current.
 
@@ -119,13 +119,11 @@ def agent(
       covey agent --join TOKEN --data /var/log/sensors
       covey agent --join TOKEN --sensors mqtt://localhost/sensors --predictions out.jsonl
     """
-    from contextlib import nullcontext
+    import sys
     from dataclasses import replace
-    from functools import partial
 
     from covey.commands.log import log, start_logging
-    from covey.commands.text import printable
-    from covey.errors import CoveyError, InputError
+    from covey.errors import InputError
     from covey.reactor import Reactor
     from edge_agent.memory import share_one_heap
 
@@ -134,66 +132,32 @@ def agent(
     reactor = Reactor()
     reactor.stop_on_signals()  # Before the slow imports, so that an early SIGTERM is clean too.
 
-    from covey.outputs import AGENT_STATE, check_state_folder
-    from covey.plan.trainer import find_provider
-    from covey.state.lock import FolderLock
+    from covey.systemd import Watchdog
     from covey.wire.endpoint import parse_url
-    from edge_agent import erasure, policy, settings, spares
-    from edge_agent.daemon import Setup, run_agent
-    from edge_agent.jobs.runtime import Runtime
-    from edge_agent.model_files import ModelFiles
-    from edge_agent.settings import parse_requirement, standing, standing_requirement
+    from edge_agent.policy import from_flags
+    from edge_agent.startup import AgentOptions, OpenAgent
 
-    token = settings.read_token(join) if join else None
-    if token and token.ticket.gateway:
-        raise InputError("that token is for a gateway", "Get a device's with `covey token`.")
     if data is None and not sensors:
         raise InputError("the agent has no data", "Give it --data PATH, --sensors URL, or both.")
-    if data is not None:
-        settings.check_data(data, state)
     places = None
-    if sensors or predictions or events or share_events or share_readings:
+    if (
+        sensors
+        or predictions
+        or events
+        or share_events
+        or home_assistant
+        or flags["share_readings"]
+    ):
         from edge_agent.serving.places import parse_places
-        from edge_agent.serving.service import Service
 
-        places = parse_places(data, sensors, predictions, events, pcm, share_events, sensors_access)
-    try:
-        find_provider(provider)
-    except CoveyError as error:
-        raise InputError(error.cause, error.fix) from None
-    rules = policy.from_flags(**owner)
-    parse_requirement(require)
-    settings.parse_tags(() if tags == ("none",) else tags)
-    elsewhere = parse_url(broker) if broker else None
+        places = parse_places(
+            data, sensors, predictions, events, pcm, share_events, sensors_access, home_assistant
+        )
+        sys.setswitchinterval(_SWITCH_SECONDS)
     if site_access and not site_broker:
         raise InputError("--site-ca and the flags like it are for --site-broker", "Give that too.")
     site = replace(parse_url(site_broker), access=site_access) if site_broker else None
-    check_state_folder(state, AGENT_STATE)
-    FolderLock(state)
-    forgotten = erasure.is_forgotten(state)
-    for news in spares.mend(state):
-        log.warning("%s", printable(news))
-    identity = settings.load_identity(state, token, name, {})
-    route = settings.BrokerRoute(elsewhere, broker_access)
-    endpoint = route.to(identity.trusted)
-    least_group = standing_requirement(state, require)
-    identity = replace(
-        identity,
-        tags=settings.parse_tags(standing(state / "tags", tags)),
-        may_upload=allow_upload,
-        shares_readings=share_readings,
-        least_group=least_group,
-        refused_jobs=frozenset(standing(state / "refuse-job", refused)),
-        route=endpoint.digest,
-    )
-    log.info("%s starts, with the broker at %s", printable(identity.name), endpoint.url)
-    if not forgotten:
-        models, runtime = ModelFiles(state), partial(Runtime, provider, threads)
-        places = places and places.beside(endpoint)
-        serving = Service(places, state, models, reactor, identity.name) if places else None
-        with serving or nullcontext():
-            setup = Setup(state, data, identity, route, rules, runtime, models, serving, site)
-            run_agent(setup, reactor)
-    if erasure.is_forgotten(state):
-        erasure.erase(state, replace(identity, trust=settings.load_trust(state)), route, reactor)
+    rules = from_flags(**{name: flags.pop(name) for name in _POLICY})
+    options = AgentOptions(data=data, policy=rules, site=site, places=places, **flags)
+    OpenAgent(options, reactor).run(Watchdog().beat)
     log.info("stopped")

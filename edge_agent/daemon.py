@@ -21,7 +21,6 @@ from covey.sources import source_of
 from covey.state.files import DAMAGED, DATABASE, set_database_aside
 from covey.state.folder import Database, StorageError
 from covey.state.records import DamagedStateError
-from covey.systemd import Watchdog
 from covey.wire.endpoint import Endpoint
 from covey.wire.link import Dial, Link
 from covey.wire.link_log import LinkLog
@@ -99,18 +98,18 @@ class _ForgottenError(Exception):
     pass
 
 
-def run_agent(setup: Setup, reactor: Reactor) -> None:
+def run_agent(setup: Setup, reactor: Reactor, beat: Callable[[], object]) -> None:
     """Until the reactor stops, or the device is forgotten. Damaged records cost it no model."""
-    watchdog, records = Watchdog(), setup.folder / DATABASE
+    records = setup.folder / DATABASE
     if setup.models.names and not (records.exists() and records.stat().st_size):
         _say_records_are_lost(f"{records} is missing or empty")
     while not reactor.stopping:
-        watchdog.beat()  # A restart would not mend a full disk, so waiting for one is alive too.
+        beat()  # A restart would not mend a full disk, so waiting for one is alive too.
         follow_clock(reactor)
         try:
             with Database(setup.folder, "agent", create=True) as database:
                 database.check()
-                _Daemon(setup, reactor, database).run(watchdog)
+                _Daemon(setup, reactor, database).run(beat)
         except _ForgottenError:
             return
         except StorageError as error:
@@ -201,13 +200,13 @@ class _Daemon:
     def _ask_policy(self) -> Hold:
         return Hold("policy", self._setup.policy.objection())
 
-    def run(self, watchdog: Watchdog) -> None:
+    def run(self, beat: Callable[[], object]) -> None:
         reactor, link, site = self._reactor, self._link, self._site_link
         logs = LinkLog(link), LinkLog(site)
         try:
             self._feed([self._ask_policy()])
             while not (reactor.stopping or reactor.clock_was_set):
-                watchdog.beat()
+                beat()
                 self._feed([*link.poll(), *map(FromSite, site.poll()), *self._outcomes()])
                 for notice in (each for log in logs for each in log.news()):
                     log_notice(notice)

@@ -21,7 +21,9 @@ source_options = together(
         "sound, a named pipe, or - for the standard input.",
     ),
     access_options(
-        "sensors", "the topics of --sensors, --predictions and --events", ("client-id", "header")
+        "sensors",
+        "the topics of --sensors, --predictions, --events and --home-assistant",
+        ("client-id", "header"),
     ),
 )
 

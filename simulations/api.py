@@ -2,17 +2,20 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from aggregator.job_file import JobFile
+from aggregator.notifying.tracking import Tracker
 from covey.errors import InputError
 from simulations import rehearsal
 from simulations.engine.pools import Pool, local_pool
 from simulations.fleet.scenario import Scenario, load_scenario, split_settings
 from simulations.fleet.splits import Split
+from simulations.fleet.tables import as_logs, settings_for
 from simulations.job_source import JobSource, as_settings
 from simulations.progress import Bars
 from simulations.report.records import SimulationReport
@@ -29,9 +32,9 @@ Table = Mapping[str, Any]
 
 def simulate(
     job: PathName | Table,
-    fleet: PathName,
+    fleet: PathName | Any,
     *,
-    test: PathName | None = None,
+    test: PathName | Any | None = None,
     out: PathName = "covey-simulation",
     settings: Table | Iterable[str] = (),
     devices: int | None = None,
@@ -44,9 +47,18 @@ def simulate(
     processes: int | None = None,
     cluster: str | None = None,
     progress: bool = False,
+    mlflow: str | None = None,
 ) -> SimulationReport:
-    """Rehearse a job on a folder of logs, as `covey simulate` does. See docs/python.md."""
+    """Rehearse a job, as `covey simulate` does. In a notebook, the result shows as its report.
+
+    `job` and `scenario` are paths, or dictionaries with the file's tables. `fleet` and `test` are
+    folders of logs; or a table; or a dictionary with a table for each device. A table is a data
+    frame, an array of rows or of windows, or a pair of such and its targets. `settings` are
+    `--set`, as `{"train.seed": 1}`. The result's attributes are the keys of `--json`.
+    """
     source, conditions = _load(job, scenario, settings)
+    source = JobSource(source.given, [*source.settings, *settings_for(source.load(), fleet, test)])
+    tracker = Tracker(mlflow) if mlflow else None
     loaded, dealing = source.load(), Split(devices, split, alpha, windows)
     steps, overrides = [*map(parse_step, [then] if isinstance(then, str) else then)], {}
     if steps and (dealing != Split() or cluster):
@@ -56,13 +68,17 @@ def simulate(
         )
     if steps and isinstance(source.given, Path):
         overrides = JobFile(source.given, tuple(source.settings)).start({}).overrides
-    with open_pool(processes, cluster) as pool, Bars(shown=progress) as bars:
+    with (
+        tempfile.TemporaryDirectory(prefix="covey-") as scratch,
+        open_pool(processes, cluster) as pool,
+        Bars(shown=progress) as bars,
+    ):
         bars.update("round", 0, loaded.train.rounds)
-        return rehearsal.simulate(
+        report = rehearsal.simulate(
             loaded,
-            Path(fleet),
+            as_logs(fleet, loaded, Path(scratch, "fleet")),
             Path(out),
-            None if test is None else Path(test),
+            None if test is None else as_logs(test, loaded, Path(scratch, "test")),
             bars.warn,
             lambda round: bars.update("round", round, loaded.train.rounds),
             split=dealing,
@@ -72,6 +88,12 @@ def simulate(
             steps=steps,
             overrides=overrides,
         )
+    if tracker:
+        curve = {f"curve/{report.curve.metric}": report.curve.points} if report.curve else {}
+        series = {name: [(x.round, x.value) for x in points] for name, points in curve.items()}
+        scores = {**report.metrics, "megabytes": (report.traffic.up + report.traffic.down) / 1e6}
+        tracker.log_rehearsal(loaded, scores, series, Path(report.model), Path(report.page or ""))
+    return report
 
 
 def sweep(
@@ -93,7 +115,11 @@ def sweep(
     cluster: str | None = None,
     progress: bool = False,
 ) -> Ranking:
-    """Search a job's settings, as `covey sweep` does. See docs/python.md."""
+    """Search a job's settings, as `covey sweep` does, on a folder of logs.
+
+    `space` is `--try`: each key's list of values, or a range as text, `"0.001..0.1"`. The result's
+    attributes are the keys of `--json`.
+    """
     source, conditions = _load(job, scenario, settings)
     tried = candidates(parse_space(space), random, source.load().train.seed)
     dealing = Split(devices, split, alpha, windows)

@@ -140,7 +140,8 @@ def simulate(
         failed = [each for each in report.comparison if each.note]
         report.notes += [f"{x.approach} on {x.devices:,}: {x.note}" for x in failed]
     report.page = str((out / PAGE).resolve())
-    outputs.write({PAGE: render_page(report, job, split, scenario)})
+    report.show_as(page := render_page(report, job, split, scenario))
+    outputs.write({PAGE: page})
     return report
 
 

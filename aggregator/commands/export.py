@@ -10,11 +10,12 @@ from click.core import ParameterSource
 from aggregator.commands.state import job_option, state_option
 from aggregator.commands.steer import operator
 from covey.commands.options import json_option, print_json
-from covey.commands.text import print_notes, printable, size, table
+from covey.commands.progress import working
+from covey.commands.text import metric_rows, print_notes, printable, size, table
 from covey.errors import CoveyError, InputError
 
 if TYPE_CHECKING:
-    from covey.formats.conversion import Ranges
+    from covey.formats.conversion import Converted, Ranges
 
 _SUFFIXES = {"int8": (".int8.onnx", ".onnx"), "onnx": (".onnx",), "c": (".h", ".c")}
 """Those of each format. The first chooses it, as does any that no other format has."""
@@ -97,7 +98,9 @@ def export(
     if data and form != "int8":
         raise InputError("--data is only for int8", "Leave it out, or add --format int8.")
     if model and (job or release or source("state") is ParameterSource.COMMANDLINE):
-        raise InputError("MODEL is a file, and no release", "Leave out --state, --job and --release.")
+        raise InputError(
+            "MODEL is a file, and no release", "Leave out --state, --job and --release."
+        )
     content, number, inputs, released = _read(model) if model else _render(state, job, release)
     name = str(model) if model else f"release {number}"
 
@@ -110,19 +113,38 @@ def export(
     def is_release(path: Path) -> bool:
         return hashlib.sha256(path.read_bytes()).digest() in released
 
-    made = {
+    convert = {
         "onnx": lambda: Converted(content),
         "int8": lambda: to_int8(content, name, data or from_the_fleet),
         "c": lambda: to_c(content, name, out.name.partition(".")[0]),
-    }[form]()
+    }[form]
+    with working("converting"):
+        made = convert()
     write_output(out, made.content, "export", "-o", inputs=inputs, is_ours=is_release)
     _say(f"wrote {name} to {out} ({size(len(made.content))})")
-    if made.footprint:
-        click.echo(table(made.rows(len(content))), err=not out.is_file() or as_json)
+    if rows := _rows(made, len(content) if form == "int8" else 0):
+        click.echo(table(rows), err=not out.is_file() or as_json)
     print_notes(made.notes)
     if as_json:
         facts: dict[str, Any] = {"model": out.resolve(), "release": number, "format": form}
         print_json(facts | made.facts())
+
+
+def _rows(made: "Converted", float_bytes: int) -> list[tuple[str, str]]:
+    if (cost := made.footprint) is None:
+        return []
+    flash = size(cost.flash_bytes)
+    share = f"{flash}, {cost.flash_bytes / (float_bytes or 1):.0%} of float32's"
+    rows = [
+        ("flash", f"{share}, and a runtime" if float_bytes else f"about {flash}"),
+        ("RAM", size(cost.ram_bytes)),
+        ("operations", f"{cost.operations:,} a window"),
+    ]
+    rows += [("ranges from", made.ranges_from)] if made.ranges_from else []
+    was, lost = dict(metric_rows(made.before)), made.accuracy_lost
+    for name, now in metric_rows(made.after):
+        rows.append((name, now if now == was.get(name) else f"{now}; float32 has {was.get(name)}"))
+    return rows + ([] if lost is None else [("accuracy lost", f"{100 * lost:.2f} points")])
 
 
 def _say(text: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from aggregator.commands.token import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
+from aggregator.token_terms import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
 from covey.commands.options import Decorator, access_options, together
 
 if TYPE_CHECKING:

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import os
-import time
 from pathlib import Path
 
 import click
@@ -11,7 +9,6 @@ import click
 from aggregator.commands.state import job_option, state_option, text
 from aggregator.commands.steer import operator
 from covey.commands.options import json_option, print_json
-from covey.errors import CoveyError, InputError
 
 _BAR = 30
 _GRACE_SECONDS = 10

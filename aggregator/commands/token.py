@@ -12,25 +12,12 @@ import click
 from click.core import ParameterSource
 
 from aggregator.commands.state import state_option
-from aggregator.commands.steer import request, send_and_print
+from aggregator.commands.steer import operator, send_and_print
+from aggregator.token_terms import DEFAULT_LIFETIME, DEFAULT_USES
 from covey.commands.options import json_option, print_json
 from covey.errors import InputError
 
-DEFAULT_LIFETIME = "24h"
-DEFAULT_USES = 10
 _MOST_NAMES = 5
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def parse_lifetime(text: str) -> float:
-    if text == "never":
-        return 0
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd]?)", text.strip().lower())
-    if match is None or not float(match[1]):
-        raise InputError(
-            f'--expires "{text}" is not a duration', "Write 90s, 30m, 12h, 7d or never."
-        )
-    return float(match[1]) * _SECONDS[match[2]]
 
 
 def _parse_uses(text: str) -> int:
@@ -110,22 +97,18 @@ def token(
     elif viewer:
         _viewer(state, as_json)
     else:
-        _issue(state, parse_lifetime(expires), _parse_uses(uses), gateway, worker, as_json)
+        _issue(state, expires, _parse_uses(uses), gateway, worker, as_json)
 
 
 def _issue(
-    state: Path, lifetime: float, uses: int, gateway: bool, worker: bool, as_json: bool
+    state: Path, expires: str, uses: int, gateway: bool, worker: bool, as_json: bool
 ) -> None:
-    from aggregator.remote import snapshot
-    from aggregator.tokens import mint, new_issue
+    from aggregator.tokens import TokenTerms, issue_token
 
-    issue = new_issue(lifetime, uses, gateway, worker)
-    with snapshot(state) as records:
-        minted = mint(state, records, issue).encode()
-    result = request(state, issue).text
-    _print("token", minted, as_json, id=issue.token)
+    issued = issue_token(state, TokenTerms(expires, uses, gateway, worker), operator())
+    _print("token", issued.token, as_json, id=issued.id)
     if sys.stderr.isatty() and not as_json:  # A script may read both streams as one.
-        click.echo(result, err=True)
+        click.echo(issued.result, err=True)
 
 
 def _list(state: Path, as_json: bool) -> None:

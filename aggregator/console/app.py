@@ -5,7 +5,6 @@ A route that is not `async` runs on a worker thread, so none holds up another.
 
 import hashlib
 import time
-import typing
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,18 +24,20 @@ from aggregator.console import metrics, search, uploads
 from aggregator.console.guard import Guard, refusal
 from aggregator.console.process import read_heartbeat, read_token
 from aggregator.console.readings import Reading
-from aggregator.controls import Change, Reply
+from aggregator.console.routes import OPERATIONS, ROUTES, openapi
+from aggregator.controls import Reply
 from aggregator.fleet.job_list import records_of
+from aggregator.inquiries import StatsQuestion, ask_stats
 from aggregator.jobs.journal import RoundStatus, read_rounds
 from aggregator.monitoring.jobs import read_job_list
 from aggregator.monitoring.lineage import read_lineage, read_model
 from aggregator.monitoring.status import read_status
 from aggregator.monitoring.tokens import read_tokens
 from aggregator.remote import send, snapshot
+from aggregator.tokens import TokenTerms, issue_token
 from covey.errors import CoveyError, InputError
 from covey.state.records import Records
 
-OPERATIONS = {kind.__struct_config__.tag: kind for kind in typing.get_args(Change)}
 _LARGEST_BODY = 4096
 _JSON = "application/json"
 _STATIC = Path(__file__).with_name("static")
@@ -131,18 +132,32 @@ class _Api:
         name = f'attachment; filename="release-{int(number)}.onnx"'
         return Response(model, 200, {"Content-Disposition": name}, "application/octet-stream")
 
+    def openapi(self, request: Request) -> Response:
+        return _document(request, openapi())
+
     async def operate(self, request: Request) -> Response:
         kind = OPERATIONS[request.scope["path"].removeprefix("/api/")]
+        return await self._with_body(request, kind, send)
+
+    async def issue(self, request: Request) -> Response:
+        return await self._with_body(request, TokenTerms, issue_token)
+
+    async def stats(self, request: Request) -> Response:
+        return await self._with_body(request, StatsQuestion, ask_stats)
+
+    async def _with_body(
+        self, request: Request, kind: Any, ask: Callable[[Path, Any, str], object]
+    ) -> Response:
         if (body := await _body(request, _LARGEST_BODY)) is None:
             return _too_large(_LARGEST_BODY)
         try:
-            control = msgspec.json.decode(body or b"{}", type=kind)
+            asked = msgspec.json.decode(body or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             fields = ", ".join(kind.__struct_encode_fields__) or "no fields"
             raise InputError(
                 f"the request can't be used: {error}", f"Send a JSON object. It takes {fields}."
             ) from None
-        return await self._reply(partial(send, self._folder, control, _caller(request)))
+        return await self._reply(partial(ask, self._folder, asked, _caller(request)))
 
     async def upload(self, request: Request) -> Response:
         """The body is the operator's file."""
@@ -154,7 +169,7 @@ class _Api:
             partial(uploads.carry_out, name, self._folder, body, query, caller)
         )
 
-    async def _reply(self, ask: Callable[[], Reply]) -> Response:
+    async def _reply(self, ask: Callable[[], object]) -> Response:
         def run() -> Response:
             try:
                 reply = ask()
@@ -163,7 +178,7 @@ class _Api:
             finally:
                 for reading in [*self._readings.values()]:
                     reading.forget()
-            document = {"result": reply.text, **reply.facts}
+            document = {"result": reply.text, **reply.facts} if isinstance(reply, Reply) else reply
             return Response(msgspec.json.encode(document), media_type=_JSON)
 
         return await run_in_threadpool(run)
@@ -201,24 +216,6 @@ async def _explain(request: Request, error: Exception) -> Response:
     return answer
 
 
-def routes(api: _Api) -> list[Route]:
-    return [
-        Route("/api/status", api.status),
-        Route("/api/devices", api.devices),
-        Route("/api/rounds", api.rounds),
-        Route("/api/releases", api.releases),
-        Route("/api/releases/{number}/model.onnx", api.model),
-        Route("/api/jobs", api.jobs),
-        Route("/api/audit", api.audit),
-        Route("/api/tokens", api.tokens),
-        *(Route(f"/api/{name}", api.operate, methods=["POST"]) for name in OPERATIONS),
-        *(Route(f"/api/{name}", api.upload, methods=["POST"]) for name in uploads.OPERATIONS),
-        Route("/metrics", api.metrics),
-        Route("/healthz", api.health),
-        Route("/readyz", api.health),
-    ]
-
-
 def make_app(folder: Path, heartbeat: int, bound_to: str) -> ASGIApp:
     api, page = _Api(folder, heartbeat), (_STATIC / "index.html").read_bytes()
     files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
@@ -234,7 +231,7 @@ def make_app(folder: Path, heartbeat: int, bound_to: str) -> ASGIApp:
     pages = [
         Route("/", index),
         Route("/static/{name}", static),
-        *routes(api),
+        *(Route(x.path, getattr(api, x.handler), methods=[x.method]) for x in ROUTES),
     ]
     app = Starlette(
         routes=pages, exception_handlers={CoveyError: _explain, HTTPException: _explain}

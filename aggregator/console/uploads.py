@@ -14,6 +14,7 @@ from covey.wire.fields import MAX_PROPOSAL_BYTES
 class Operation(NamedTuple):
     """What one of them takes."""
 
+    about: str
     largest: int
     """Its body, in bytes."""
     query: tuple[str, ...] = ()
@@ -22,12 +23,25 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "apply": Operation(MAX_JOB_BYTES, ("name", "dry_run"), "job.toml"),
-    "propose": Operation(MAX_PROPOSAL_BYTES, ("name", "job"), "model.onnx"),
-    "label": Operation(
-        32 << 20, ("name", "job", "device", "start", "end", "label", "set"), "labels.csv"
+    "apply": Operation(
+        "Add or revise a job, which may name no new file. `dry_run=true` only tells.",
+        MAX_JOB_BYTES,
+        ("name", "dry_run"),
+        "job.toml",
     ),
-    "rotate": Operation(2),
+    "propose": Operation(
+        "Make a candidate of an ONNX file of up to 128 MiB.",
+        MAX_PROPOSAL_BYTES,
+        ("name", "job"),
+        "model.onnx",
+    ),
+    "label": Operation(
+        "Send labels from an export of up to 32 MiB. The query may name its columns.",
+        32 << 20,
+        ("name", "job", "device", "start", "end", "label", "set"),
+        "labels.csv",
+    ),
+    "rotate": Operation("Rotate the keys of a fleet that has no root key.", 2),
 }
 
 

@@ -1,4 +1,4 @@
-"""An operator's questions about a channel or a release, put to the fleet or a cohort while training goes on."""
+"""An operator's questions about a channel or a release, put to devices while training goes on."""
 
 import contextlib
 import math

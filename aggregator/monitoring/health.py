@@ -167,7 +167,9 @@ def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
     count, odd = len(state.enrolled), disagreeing(state.reports, classifies=state.classifies)
     yield from _about("stopped_predictions", those(has_stopped), "make no predictions", count)
     sites = those(lambda each: each.part.reported.site_trouble)
-    yield from _about("silent_devices", sites, "are gateways with silent, stopped or refused devices")
+    yield from _about(
+        "silent_devices", sites, "are gateways with silent, stopped or refused devices"
+    )
     apart = those(
         lambda x: x.device.address in odd or x.part.left_out or x.part.fault == DISTRUSTED
     )

@@ -17,28 +17,16 @@ def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) 
 
     DATA is a log or a folder of logs, and is read as the model's job read them.
     """
-    from covey import evaluation
-    from covey.commands.progress import reading_logs, working
+    from covey.commands.progress import working
     from covey.commands.text import metric_rows, print_notes, table
-    from covey.datasets import has_range, open_dataset
-    from covey.errors import InputError
     from covey.evaluation import job_of
+    from covey.model import scores_on
     from covey.predictor import Predictor
-    from covey.sensors import logs_out_of_range
 
     predictor = Predictor.from_file(model)
-    job = job_of(predictor, settings)
-    with reading_logs():
-        dataset = open_dataset(data, job, held_out=0)
-    unknown = evaluation.unknown_classes(predictor, dataset.train)
-    lacking = evaluation.unknown_classes_note(predictor, dataset.train)
-    if sum(unknown.values()) == len(dataset.train):
-        raise InputError(f"{data} has none of the model's classes", lacking[0])
-    with working("scoring"):
-        metrics = evaluation.evaluate(predictor, job, dataset.train)
-    outside = has_range(job) and logs_out_of_range(dataset.train, job.data, predictor.profile)
-    notes = [*dataset.notes, *lacking, *evaluation.caveats(job, metrics)]
-    print_notes(notes := notes + [f"{data}: {outside}"] * bool(outside))
+    with working("reading and scoring"):
+        metrics, unknown, notes = scores_on(data, predictor, job_of(predictor, settings))
+    print_notes(notes)
     if as_json:
         print_json({"metrics": metrics, "unknown_classes": unknown, "notes": notes})
     else:

@@ -41,48 +41,21 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     """
     from covey.commands.progress import reading_logs
     from covey.commands.text import print_notes
-    from covey.data import WindowBatch
-    from covey.data.ahead import LiveInputs
-    from covey.datasets import has_range
-    from covey.evaluation import describe, job_of
+    from covey.evaluation import job_of
+    from covey.model import predictions_in
     from covey.predictor import Predictor
-    from covey.sensors import out_of_range
-    from covey.sources import source_of
 
-    predictor = Predictor.from_file(model)
-    job = job_of(predictor, settings)
-    notes: list[str] = []
-    outside: dict[object, str] = {}
-
-    def batches() -> Iterator[WindowBatch]:
-        ahead, channels = LiveInputs(data, job.data, job.forecast), job.data.channels
-        for batch in source_of(job.data).scan(data, job.data, notes):
-            readings = batch.windows.reshape(-1, len(channels))
-            if has_range(job) and (fault := out_of_range(readings, channels, predictor.profile)):
-                outside.setdefault(fault, f"{batch.source}: {fault}")
-            if len((batch := ahead.extend(batch)).rows):
-                yield batch
-            if ahead.lacking:
-                lack = "its last windows give no prediction, as no log has their known values"
-                outside.setdefault(batch.source, f"{batch.source}: {lack} (forecast.known)")
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for batch in batches():
-            described = describe(predictor, job, batch.windows)
-            for place, fields in zip(batch.places(), described, strict=True):
-                if fault := fields.get("sensor_fault"):
-                    outside.setdefault(fault, f"{batch.source}, row {place['row']}: {fault}")
-                yield place | fields
-
+    predictor, notes = Predictor.from_file(model), list[str]()
+    rows = predictions_in(data, predictor, job_of(predictor, settings), notes)
     if as_json:
         with reading_logs():
-            predictions = list(rows())
+            predictions = list(rows)
         print_json({"predictions": predictions})
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         with nullcontext() if sys.stdout.isatty() else reading_logs():
-            for index, row in enumerate(line for each in rows() for line in _lines(each)):
+            for index, row in enumerate(line for each in rows for line in _lines(each)):
                 if not index:
                     writer.writerow(map(_cell, row))
                 writer.writerow(map(_cell, row.values()))
-    print_notes([*notes, *outside.values()])
+    print_notes(notes)

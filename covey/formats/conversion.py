@@ -7,8 +7,6 @@ from typing import Any
 
 import msgspec
 
-from covey.commands.progress import reading_logs, working
-from covey.commands.text import metric_rows, size
 from covey.datasets import open_dataset
 from covey.errors import CoveyError
 from covey.evaluation import evaluate, job_of
@@ -52,25 +50,9 @@ class Converted:
             "notes": self.notes,
         }
 
-    def rows(self, original_bytes: int) -> list[tuple[str, str]]:
-        assert (cost := self.footprint)
-        share = f"{cost.flash_bytes / original_bytes:.0%} of the model's file"
-        rows = [
-            ("flash", f"about {size(cost.flash_bytes)}, {share}"),
-            ("RAM", size(cost.ram_bytes)),
-            ("operations", f"{cost.operations:,} a window"),
-        ]
-        rows += [("ranges from", self.ranges_from)] if self.ranges_from else []
-        was = dict(metric_rows(self.before))
-        for name, now in metric_rows(self.after):
-            rows.append((name, now if name == "windows" else f"{now}; float32 has {was.get(name)}"))
-        lost = self.accuracy_lost
-        return rows + ([] if lost is None else [("accuracy lost", f"{100 * lost:.2f} points")])
-
 
 def to_c(model: bytes, name: str, stem: str) -> Converted:
-    with working("writing C"):
-        return Converted(*write_c(Trace(model, name), stem))
+    return Converted(*write_c(Trace(model, name), stem))
 
 
 def to_int8(model: bytes, name: str, source: Path | Callable[[list[str]], Ranges]) -> Converted:
@@ -79,10 +61,8 @@ def to_int8(model: bytes, name: str, source: Path | Callable[[list[str]], Ranges
     tensors, ranges = int8.activations(trace), {}
     if isinstance(source, Path):
         job = job_of(original := Predictor(model, name))
-        with reading_logs():
-            dataset = open_dataset(source, job, held_out=0)
-        with working("finding ranges"):
-            sums = peak_sums(model, tensors, task_of(job).inputs(dataset.train))
+        dataset = open_dataset(source, job, held_out=0)
+        sums = peak_sums(model, tensors, task_of(job).inputs(dataset.train))
         ranges, made.ranges_from = ranges_from(sums, tensors), str(source)
         made.notes += dataset.notes
     else:
@@ -94,7 +74,6 @@ def to_int8(model: bytes, name: str, source: Path | Callable[[list[str]], Ranges
     made.content = int8.quantise(trace, ranges)
     made.footprint = Trace(made.content, name).footprint()
     if isinstance(source, Path):
-        with working("scoring"):
-            made.before = evaluate(original, job, dataset.train)
-            made.after = evaluate(Predictor(made.content, name), job, dataset.train)
+        made.before = evaluate(original, job, dataset.train)
+        made.after = evaluate(Predictor(made.content, name), job, dataset.train)
     return made

@@ -81,7 +81,9 @@ class Trace:
                 f"{self.name} takes an input of no fixed size",
                 "Export it with only the batch left open.",
             )
-        return np.zeros([sizes[0] or 1, *sizes[1:]], helper.tensor_dtype_to_np_dtype(kind.elem_type))
+        return np.zeros(
+            [sizes[0] or 1, *sizes[1:]], helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        )
 
     def varying(self) -> Iterator[onnx.NodeProto]:
         """The nodes that run for each window, in order."""

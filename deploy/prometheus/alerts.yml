@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: The fleet needs a person. `covey status` lists its alerts.
 
+      - alert: CoveyWarning
+        expr: covey_alerts > 0 and ignoring (kind) covey_health == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The fleet has a warning, {{ $labels.kind }}. `covey status` says more.
+
       - alert: CoveyTrainingStalled
         expr: changes(covey_rounds_total[1h]) == 0 and covey_done == 0 and covey_paused == 0
         for: 1h

@@ -101,6 +101,10 @@ class EventWatch:
                         event.debouncer.raised = False
                         yield self._message(stream, kind, event, now)
 
+    def is_open(self, group: str | None) -> bool:
+        every = (event for events in self._open.values() for event in events.values())
+        return any(each.debouncer.raised and each.first.get("group") == group for each in every)
+
     def _stream_of(self, fields: Fields, data: Data) -> str:
         """Each log is a machine's own. Clips follow on from those that are named alike."""
         source = fields["source"] if self._from_files and not data.size else ""

@@ -1,11 +1,10 @@
 """Where live readings come from and where predictions and events go, as the agent's flags say."""
 
-import contextlib
 import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
 
 from covey.errors import InputError
 from covey.outputs import check_log
@@ -47,6 +46,7 @@ class Places:
     predictions: Topic | Path | None
     events: Topic | Path | SplitResult | None = None
     shares_events: bool = False
+    home_assistant: Topic | None = None
 
     def beside(self, fleet: Endpoint) -> "Places":
         """A topic on the fleet's own broker is reached as that is, unless flags say otherwise."""
@@ -69,19 +69,20 @@ def parse_places(
     pcm: str = USUAL_PCM,
     shares_events: bool = False,
     access: Access = _NO_FLAGS,
+    home_assistant: str | None = None,
 ) -> Places:
-    webhook = events and events.lower().startswith(("http://", "https://"))
     places: list[Any] = [
         parse_sensors(sensors, pcm) if sensors else None,
         _sink(predictions, "predictions", logs) if predictions else None,
-        (_webhook(events) if webhook else _sink(events, "events", logs)) if events else None,
+        _events(events, logs) if events else None,
+        _discovery(home_assistant) if home_assistant else None,
     ]
     topics = {i: each for i, each in enumerate(places) if isinstance(each, Topic)}
     mixed = any(each.endpoint.secure for each in topics.values())  # Then TLS files have a use.
     for i, each in topics.items():
         own = access.as_suits(each.endpoint) if mixed else access
         places[i] = Topic(replace(each.endpoint, access=own), each.name)
-    return Places(logs, places[0], places[1], places[2], shares_events)
+    return Places(logs, places[0], places[1], places[2], shares_events, places[3])
 
 
 def parse_sensors(sensors: str, pcm: str = USUAL_PCM) -> Topic | Pipe:
@@ -104,13 +105,21 @@ def _sink(place: str, what: str, logs: Path | None) -> Topic | Path:
     return sink
 
 
-def _webhook(text: str) -> SplitResult:
-    with contextlib.suppress(ValueError):
-        url = urlsplit(text)
-        if url.hostname and url.port != 0 and re.fullmatch(r"[!-~]+", text):
-            return url
-    fix = "Write it like https://HOST/PATH, with anything but ASCII percent-encoded."
-    raise InputError("--events is not a URL that can be posted to", fix)
+def _events(place: str, logs: Path | None) -> Topic | Path | SplitResult:
+    if not place.lower().startswith(("http://", "https://")):
+        return _sink(place, "events", logs)
+    from covey.webhook import parse_http_url  # Few agents need HTTP.
+
+    return parse_http_url(place, "--events")
+
+
+def _discovery(url: str) -> Topic:
+    """Its topic is Home Assistant's discovery prefix."""
+    bare = re.fullmatch(r"(mqtts?://[^/]*)/?", url.strip())
+    prefix = _topic(f"{bare[1]}/homeassistant" if bare else url, "--home-assistant", "")
+    if "+" in prefix.name or "#" in prefix.name:
+        raise InputError("--home-assistant has a + or a # in its prefix", "Leave that out.")
+    return prefix
 
 
 def _topic(url: str, flag: str, example: str) -> Topic:

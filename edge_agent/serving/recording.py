@@ -19,9 +19,13 @@ from covey.faults import Code
 from covey.job import Job
 from covey.job.data import Data
 from covey.sources import source_of
+from covey.state.files import make_folder
+from covey.wire.labels import LabelRange, pack_labels, unpack_labels
+from edge_agent.serving.kept_file import KeptFile
 
 SAVE_SECONDS = 5.0
 MAX_WAITING_BYTES = 8 << 20
+_LABEL_FILE, _MOST_LABELS = ".labels", 100_000
 
 
 class PayloadQueue:
@@ -74,6 +78,29 @@ class Recording:
         self._store: ReadingStore | None = None
         self._saving, self._closing = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="recording", daemon=True)
+        self._label_file = KeptFile(
+            folder / _LABEL_FILE, self.losses, "its program's labels are lost"
+        )
+        self._labels = unpack_labels(content) if (content := self._label_file.read()) else {}
+        self._labelling, self._saved = threading.Lock(), True
+
+    def add_label(self, job: str, added: LabelRange) -> None:
+        """For the job of that name, or with none for all. It replaces one with the same start."""
+        with self._labelling:
+            others = (each for each in self._labels.get(job, ()) if each.start != added.start)
+            self._labels = self._labels | {job: (*others, added)[-_MOST_LABELS:]}
+            make_folder(self.folder)
+            self._label_file.write(pack_labels(self._labels))
+            if self._label_file.unsaved:
+                raise CoveyError(f"can't store the label in {self.folder}", "Check the disk.")
+
+    @property
+    def is_behind(self) -> bool:
+        """It can store payloads, and many wait."""
+        return self.inbox.filling.is_set() and self._saved
+
+    def labels_for(self, job: str) -> tuple[LabelRange, ...]:
+        return (*self._labels.get("", ()), *self._labels.get(job, ()))
 
     def start(self) -> None:
         self._thread.start()
@@ -81,7 +108,7 @@ class Recording:
     def open(self, job: Job) -> Dataset:
         """A new dataset, which leaves the others open. It is empty until it is refreshed."""
         dataset = source_of(job.data).open(self.logs, example_spec(job), self.folder)
-        return cast(Dataset, _LiveDataset(self, dataset, job.data))
+        return cast(Dataset, _LiveDataset(self, dataset, job))
 
     def save(self) -> None:
         """Store the payloads that wait. If that fails, they wait on."""
@@ -114,12 +141,12 @@ class Recording:
         self._store = None
 
     def _run(self) -> None:
-        saved, last = True, False
+        last = False
         while not last:
             if not self._closing.is_set():
-                (self.inbox.filling if saved else self._closing).wait(SAVE_SECONDS)
+                (self.inbox.filling if self._saved else self._closing).wait(SAVE_SECONDS)
             last = self._closing.is_set()
-            saved = self._try_to_save()
+            self._saved = self._try_to_save()
 
     def _try_to_save(self) -> bool:
         try:
@@ -134,14 +161,19 @@ class Recording:
 class _LiveDataset:
     """A dataset whose `refresh` also takes in the payloads that have not been stored yet."""
 
-    def __init__(self, recording: Recording, dataset: Dataset, data: Data) -> None:
-        self._recording, self._dataset, self._data = recording, dataset, data
+    def __init__(self, recording: Recording, dataset: Dataset, job: Job) -> None:
+        self._recording, self._dataset, self._job = recording, dataset, job
+        self._central: tuple[LabelRange, ...] = ()
+
+    def give_labels(self, ranges: tuple[LabelRange, ...]) -> None:
+        self._central = ranges
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataset, name)
 
     def refresh(self) -> bool:
-        self._recording.before_refresh(self._data, self._dataset.train)
+        self._dataset.give_labels(self._recording.labels_for(self._job.name) + self._central)
+        self._recording.before_refresh(self._job.data, self._dataset.train)
         try:
             self._recording.save()
         except CoveyError:

@@ -1,7 +1,6 @@
 """The serving thread. It shares no lock, socket or database with training or the fleet's link."""
 
 import math
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -23,10 +22,13 @@ from covey.live_score import Predicted
 from covey.reactor import Reactor
 from covey.sources.clip_dataset import RECORDED
 from edge_agent.model_files import MODEL_FILE, ModelFiles
+from edge_agent.serving.connection import subscribe
 from edge_agent.serving.event_outbox import EventOutbox
 from edge_agent.serving.events import EventWatch
+from edge_agent.serving.home_assistant import HomeAssistant
 from edge_agent.serving.pipe import PcmPipe, PipeSource
 from edge_agent.serving.places import Pipe, Places, Topic
+from edge_agent.serving.program import Program
 from edge_agent.serving.recording import Recording
 from edge_agent.serving.scorer import Health, ServedModel
 from edge_agent.serving.served_job import ServedJob
@@ -34,27 +36,34 @@ from edge_agent.serving.sinks import FileSink, Sink, TopicSink
 from edge_agent.serving.sources import FileSource, LiveSource, Subscription, TopicSource
 
 _MARK_FILE = ".followed"
-_SWITCH_SECONDS = 0.0005  # How long another thread may keep Python's lock from this one.
 
 
 class Service:
     """Scores live windows with each job's installed release, for as long as it is entered."""
 
     def __init__(
-        self, places: Places, state: Path, files: ModelFiles, agent: Reactor, device: str = ""
+        self,
+        places: Places,
+        state: Path,
+        files: ModelFiles,
+        agent: Reactor,
+        device: str = "",
+        program: Program | None = None,
     ) -> None:
-        """`agent` is woken with news, and stopped by a bug."""
+        """`agent` is woken with news, and stopped by a bug. A `program` stands for the places."""
         self._device, self._shares_events = device, places.shares_events
         self._logs, self._files, self._agent, self._reactor = places.logs, files, agent, Reactor()
         self.recording = Recording(places.logs, state / "logs", self._learn_usual)
         self._losses = losses = self.recording.losses
         self._lost: dict[str, Fault] = {}
         """The `_losses`, as of the last turn."""
-        self._sink, self._topic = self._sink_for(places.predictions), self._sensors_for(places)
-        watches = places.events or places.shares_events
-        self._events = (
-            EventOutbox(state, self._sink_for(places.events, True), losses) if watches else None
-        )
+        prefix = places.home_assistant
+        self._home = HomeAssistant(prefix, self._reactor, device) if prefix else None
+        self._sink = program.predictions if program else self._sink_for(places.predictions)
+        self._topic = self._sensors_for(places, program)
+        events = program.events if program else self._sink_for(places.events, True)
+        watches = events or places.shares_events or self._home
+        self._events = EventOutbox(state, events, losses) if watches else None
         self._jobs: dict[int, ServedJob] = {}
         self._said: dict[str, str] = {}
         self._error: Exception | None = None
@@ -77,13 +86,24 @@ class Service:
             return WebhookSink(place, self._reactor.wake)
         return FileSink(place, durable=durable) if place else None
 
-    def _sensors_for(self, places: Places) -> Subscription | PcmPipe | None:
-        own = [each.name for each in (places.predictions, places.events) if isinstance(each, Topic)]
+    def _sensors_for(
+        self, places: Places, program: Program | None
+    ) -> Subscription | PcmPipe | None:
+        wake = self._reactor.wake
+        if program:
+            program.readings.wake = wake
+            return Subscription(program.readings, self.recording)
         if isinstance(places.sensors, Pipe):
-            folder = self.recording.folder / RECORDED
-            return PcmPipe(places.sensors, folder, self._reactor.wake, self._losses)
-        topic = places.sensors
-        return Subscription(topic, self._reactor, self.recording, own) if topic else None
+            return PcmPipe(places.sensors, self.recording.folder / RECORDED, wake, self._losses)
+        own = [each.name for each in (places.predictions, places.events) if isinstance(each, Topic)]
+        starts = self._home.topics if self._home else ()
+        if places.sensors is None:
+            return None
+        return Subscription(
+            subscribe(places.sensors, wake),
+            self.recording,
+            lambda topic: topic in own or topic.startswith(starts),
+        )
 
     def _source_in(self, folder: Path) -> LiveSource:
         if isinstance(self._topic, PcmPipe):
@@ -94,7 +114,6 @@ class Service:
         return FileSource(self._logs, folder / _MARK_FILE, self._reactor.now, self._losses)
 
     def __enter__(self) -> "Service":
-        sys.setswitchinterval(_SWITCH_SECONDS)
         self.recording.start()
         self._thread.start()
         return self
@@ -146,6 +165,15 @@ class Service:
         while (served := self._jobs.get(job)) and served.neighbours.unsent:
             yield served.neighbours.unsent.popleft()
 
+    @property
+    def running(self) -> bool:
+        """Or yet to be entered."""
+        return not self._reactor.stopping
+
+    def releases(self) -> dict[str, int]:
+        """By the name of each job that is served."""
+        return {each.name: int(each.model.release) for each in [*self._jobs.values()]}
+
     def health(self, job: int) -> Health:
         own = served.health if (served := self._jobs.get(job)) else Health()
         return replace(own, notices=(*own.notices, *self._lost.values()))
@@ -172,6 +200,8 @@ class Service:
                 reactor.wait(min([topic.wake_at if topic else math.inf, *sources]))
             if self._events:
                 self._events.close()
+            if self._home:
+                self._home.close()
             for served in jobs if (sink.close() if sink else self._events) else ():
                 if served.neighbours.wake_at == math.inf:
                     served.source.mark(math.inf)
@@ -191,11 +221,17 @@ class Service:
             self._say("live readings", topic.fault, "they can be read again")
         self._say_losses()
         behind = bool(sink and sink.behind)
-        scored = [each.score(now, wanted=bool(sink), hold_back=behind) for each in jobs]
+        scored = [
+            each.score(now, wanted=bool(sink or self._home), hold_back=behind) for each in jobs
+        ]
         if sink:
             sink.send([line for made, _ in scored for line in made], steady)
         trouble, notices = (sink.trouble(steady), sink.notices(steady)) if sink else (None, ())
         self._say("predictions", trouble, "they can be delivered again")
+        if home := self._home:
+            home.show([(x, made) for x, (made, _) in zip(jobs, scored, strict=True)], steady)
+            self._say("Home Assistant", unshown := home.trouble(steady), "it is reached again")
+            trouble = trouble or unshown
         if events := self._events:
             messages = [x for each in jobs for x in each.messages]
             for retired in events.open_outside([each.name for each in jobs]):

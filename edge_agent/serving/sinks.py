@@ -124,7 +124,7 @@ class TopicSink(Sink):
             # After a denial the oldest is tried alone, so that they arrive in order.
             while self.waiting and len(self._in_flight) < (1 if self._denial else up.room):
                 payload = self.waiting.popleft()
-                self._in_flight[up.client.publish(self._topic.name, payload, 1).mid] = payload
+                self._in_flight[self._publish(up.client, payload).mid] = payload
                 if up.client.protocol != mqtt.MQTTv5:
                     self._unheard_since = min(self._unheard_since, now)
         url, stalled = self._topic.endpoint.url, now > self._answered_at + _PATIENCE_SECONDS
@@ -139,6 +139,9 @@ class TopicSink(Sink):
                 f'the broker at {url} denies publishing to "{self._topic.name}" ({self._denial}), '
                 "so they are kept and tried again. Check its ACL."
             )
+
+    def _publish(self, client: mqtt.Client, payload: bytes) -> mqtt.MQTTMessageInfo:
+        return client.publish(self._topic.name, payload, 1)
 
     def _take_events(self, now: float) -> None:
         for event in self._connection.poll():

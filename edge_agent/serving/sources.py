@@ -1,7 +1,7 @@
 """Where live windows come from: a sensor topic, or the logs as they grow."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -11,12 +11,11 @@ from covey.errors import CoveyError
 from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data
 from covey.logs.limits import MAX_LINE_BYTES
-from covey.reactor import Reactor
 from covey.sources import source_of
 from covey.sources.source import Follower
-from edge_agent.serving.connection import Message, subscribe
+from edge_agent.serving.connection import Connection, Message
 from edge_agent.serving.kept_file import KeptFile
-from edge_agent.serving.places import Topic
+from edge_agent.serving.program import PushedReadings
 from edge_agent.serving.recording import Recording
 
 _GATHER_SECONDS = 0.02  # Reading many payloads at once costs little more than reading one.
@@ -59,11 +58,13 @@ class Subscription:
     """The sensor topic, which all jobs share. Its live payloads are also put in the `recording`."""
 
     def __init__(
-        self, topic: Topic, reactor: Reactor, recording: Recording, own_topics: Collection[str]
+        self,
+        connection: Connection | PushedReadings,
+        recording: Recording,
+        is_own: Callable[[str], bool] = lambda topic: False,
     ) -> None:
-        """`own_topics` carry predictions and events, which a wide subscription would bring back."""
-        self._connection = subscribe(topic, reactor.wake)
-        self.recording, self._own_topics = recording, own_topics
+        """Topics that `is_own` carry results, which a wide subscription would bring back."""
+        self._connection, self.recording, self._is_own = connection, recording, is_own
         self._gathered: list[Message] = []
         self._read_at = 0.0
         self._retained = self._live = False
@@ -105,7 +106,7 @@ class Subscription:
             losses.add("the sensor topic's pace", Code.FLOODED)
         if too_large := len(message.payload) > MAX_LINE_BYTES:
             losses.add("the sensor topic's payloads", Code.PAYLOADS_TOO_LARGE, count=1)
-        return not too_large and message.topic not in self._own_topics
+        return not too_large and not self._is_own(message.topic)
 
     def close(self, now: float, faulty: bool) -> None:
         self._read_at = now

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from aggregator.commands.notify import mlflow_option
 from aggregator.commands.one_device import traffic_line
 from covey.commands.options import print_json
 from simulations.commands.options import fleet_options, out_option, with_seed
@@ -27,6 +28,7 @@ from simulations.commands.options import fleet_options, out_option, with_seed
     metavar="STEP",
     help='A command to rehearse once the job is done, such as "apply v2.toml". May be repeated.',
 )
+@mlflow_option("Log the run, its model and its report")
 @fleet_options
 def simulate(seed: int | None, settings: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Rehearse a job on logs, in virtual time.

@@ -15,7 +15,7 @@ from covey.job import Job
 from covey.predictor import Predictor
 from simulations.engine.run import running
 from simulations.fleet.splits import OwnDatasets
-from simulations.studies.recipes import in_one_place
+from simulations.studies.recipes import held_out_loss, in_one_place, until_level
 
 
 def train_each(
@@ -30,7 +30,9 @@ def train_each(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
             begun = {
-                pool.submit(_train, in_one_place(job, devices), logs, abandoned): logs
+                pool.submit(
+                    until_level, in_one_place(job, devices), partial(_train, logs, abandoned)
+                ): logs
                 for logs, devices in sources.items()
             }
             for done in as_completed(begun):
@@ -39,7 +41,7 @@ def train_each(
             abandoned.set()
 
 
-def _train(job: Job, logs: Path, abandoned: threading.Event) -> bytes:
+def _train(logs: Path, abandoned: threading.Event, job: Job) -> tuple[bytes, float]:
     """The model after the job's own recipe, on one machine that has these logs."""
     if abandoned.is_set():
         raise CancelledError
@@ -48,4 +50,4 @@ def _train(job: Job, logs: Path, abandoned: threading.Event) -> bytes:
         for _ in run.rounds():
             if abandoned.is_set():
                 raise CancelledError
-        return read_model(run.aggregator.records)
+        return read_model(run.aggregator.records), held_out_loss(run.aggregator.records)

@@ -256,6 +256,8 @@ def _comparison(report: SimulationReport) -> list[Markup]:
         return []
     about = (
         "Each row ran in a process of its own, on the same data. Memory is that process's peak. "
+        "A ± is the standard deviation over three seeds. In the cloud and alone, training is "
+        "doubled until the held-out loss stops falling. "
         "Windows a second take the devices to work side by side, and leave out the network."
     )
     return [

@@ -1,5 +1,6 @@
 """A rehearsal's report, as `--json` prints it and the Python API returns it."""
 
+import html
 import math
 
 import msgspec
@@ -72,6 +73,9 @@ class Comparison(msgspec.Struct, frozen=True):
     windows_per_second: float = 0.0
     note: str = ""
     """Why it has no figures, if it has none."""
+    seeds: int = 1
+    spreads: Metrics = {}
+    """Each metric's standard deviation over the seeds. A solved job has one seed, and none."""
 
 
 class StepResult(msgspec.Struct, frozen=True):
@@ -92,7 +96,7 @@ class StepResult(msgspec.Struct, frozen=True):
     notes: list[str]
 
 
-class SimulationReport(msgspec.Struct):
+class SimulationReport(msgspec.Struct, dict=True):
     """What `covey simulate` and `covey demo` print."""
 
     rounds: int
@@ -115,6 +119,15 @@ class SimulationReport(msgspec.Struct):
     timelines: list[Timeline] = []
     comparison: list[Comparison] = []
     steps: list[StepResult] = []
+
+    def show_as(self, page: bytes) -> None:
+        """Kept, since a later run may replace the file."""
+        self.__dict__["_page"] = page.decode()
+
+    def _repr_html_(self) -> str | None:
+        """In a frame, so that its styles and the notebook's stay apart."""
+        style, page = "width:100%;height:48em;border:0", html.escape(self.__dict__.get("_page", ""))
+        return f'<iframe sandbox style="{style}" srcdoc="{page}"></iframe>' if page else None
 
 
 def headline(metrics: Metrics) -> str:

@@ -76,8 +76,9 @@ def comparison_rows(report: SimulationReport) -> list[list[str]]:
 def _figures(row: Comparison, metric: str) -> list[str]:
     if row.note:
         return ["-"] * 6
+    spread = f" ± {metric_value(metric, row.spreads[metric])}" if metric in row.spreads else ""
     return [
-        metric_value(metric, row.metrics.get(metric, math.nan)),
+        metric_value(metric, row.metrics.get(metric, math.nan)) + spread,
         f"{row.device_cpu_seconds:,.2f} s",
         f"{row.cloud_cpu_seconds:,.2f} s",
         f"{row.memory_bytes / 1e6:,.0f} MB",

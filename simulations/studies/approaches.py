@@ -11,12 +11,13 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from aggregator.jobs.profiling import checked_profile
 from aggregator.monitoring.status import read_status
@@ -28,6 +29,7 @@ from covey.plan import Plan, Trainer
 from covey.predictor import Predictor
 from covey.profile import pool
 from covey.queries.picks import choose, record_type
+from covey.tasks.task import Metrics
 from covey.wire import cost
 from covey.wire.chunks import CHUNK_BYTES
 from covey.wire.envelope import Signer, sealed_size
@@ -46,6 +48,7 @@ from simulations.studies import recipes
 
 _SELECTED_SHARE = 0.1
 _MOST_ALONE = 25
+_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class _Costs:
     cloud_seconds: float = 0.0
     network: int = 0
     windows_per_second: float = 0.0
+    held_out_loss: float = math.inf
 
     @property
     def seconds(self) -> float:
@@ -136,11 +140,18 @@ def _federate(job: Job, fleet: Partition, scenario: Scenario | None = None) -> _
         cloud,
         status.traffic.up + status.traffic.down,
         runtime.samples / (cloud + devices / min(count, job.train.devices_per_round)),
+        recipes.held_out_loss(run.aggregator.records),
     )
 
 
 def _in_one_place(job: Job, source: DataSource, devices: int) -> _Costs:
-    return _federate(recipes.in_one_place(job, devices), Partition([source], Split(), 0))
+    """The costs are those of the run that is kept."""
+
+    def train(recipe: Job) -> tuple[_Costs, float]:
+        costs = _federate(recipe, Partition([source], Split(), 0))
+        return costs, costs.held_out_loss
+
+    return recipes.until_level(recipes.in_one_place(job, devices), train)
 
 
 def _federated(mode: str, inputs: ApproachInputs) -> _Costs:
@@ -218,22 +229,37 @@ def _peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
+def _scores(costs: _Costs, inputs: ApproachInputs) -> Metrics:
+    scores = [evaluate(Predictor(each), inputs.job, *inputs.test) for each in costs.models]
+    return _across(scores, np.mean)
+
+
+def _across(scores: list[Metrics], statistic: Callable[[list[float]], Any]) -> Metrics:
+    return {key: float(statistic([x.get(key, math.nan) for x in scores])) for key in scores[0]}
+
+
 def measure(approach: str, inputs: ApproachInputs) -> Comparison:
-    devices = len(inputs.fleet.names)
+    """Scores are means over the seeds, and costs are the first seed's."""
+    job, devices = inputs.job, len(inputs.fleet.names)
+    seeds = range(job.train.seed, job.train.seed + (_SEEDS if recipes.takes_steps(job) else 1))
+    jobs = [structs.replace(job, train=structs.replace(job.train, seed=each)) for each in seeds[1:]]
     try:
         costs, memory = APPROACHES[approach](inputs), _peak_bytes()
-        scores = [evaluate(Predictor(each), inputs.job, *inputs.test) for each in costs.models]
+        others = (APPROACHES[approach](replace(inputs, job=each)) for each in jobs)
+        scores = [_scores(each, inputs) for each in (costs, *others)]
     except CoveyError as error:
         return Comparison(approach, devices, note=error.one_line)
     return Comparison(
         approach,
         devices,
-        {key: float(np.mean([each.get(key, math.nan) for each in scores])) for key in scores[0]},
+        _across(scores, np.mean),
         costs.device_seconds,
         costs.cloud_seconds,
         memory,
         costs.network,
         costs.windows_per_second,
+        seeds=len(seeds),
+        spreads=_across(scores, partial(np.std, ddof=1)) if jobs else {},
     )
 
 

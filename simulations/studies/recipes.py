@@ -1,19 +1,25 @@
-"""One job's recipe under another approach, with about as much training in all."""
+"""One job's recipe under another approach. In one place, it trains until it stops improving."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from aggregator.jobs.releases import ReleaseStore
 from aggregator.jobs.rounds import buffer_size
 from covey.algorithms import algorithm_of
+from covey.algorithms.algorithm import UpdateAlgorithm
 from covey.job import Job
 from covey.job_file import implied_defaults, parse_job
+from covey.state.records import Records
 
 _ONLY_FOR_FLEETS = "link", "compression", "release", "privacy", "cohorts", "upload"
 _MERGING = "rule", "mode", "buffer"
 _PACING = "min_devices", "interval", "quorum"
+_LENGTHS, _LEAST_GAIN = (2, 4, 8, 16), 0.02
+T = TypeVar("T")
 
 
 def _table(job: Job, *dropped: str) -> dict[str, Any]:
@@ -44,6 +50,31 @@ def in_one_place(job: Job, devices: int) -> Job:
     table["compression"] = {"ratio": 1}
     table["release"] = {"every": job.train.rounds, "rule": "always", "stages": []}
     return parse_job(table)
+
+
+def takes_steps(job: Job) -> bool:
+    """If not, it is solved: more rounds or another seed would change little."""
+    return isinstance(algorithm_of(job), UpdateAlgorithm)
+
+
+def held_out_loss(records: Records) -> float:
+    live = ReleaseStore(records).live
+    return live.metrics.get("loss", math.inf) if live else math.inf
+
+
+def until_level(job: Job, train: Callable[[Job], tuple[T, float]]) -> T:
+    """Trains afresh for twice as long, while that lowers the held-out loss, and keeps the best.
+
+    `job` is from `in_one_place`, and `train` gives a result with its `held_out_loss`.
+    """
+    best, least = train(job)
+    for rounds in (job.train.rounds * each for each in _LENGTHS if takes_steps(job)):
+        longer = replace(job.train, rounds=rounds), replace(job.release, every=rounds)
+        result, loss = train(replace(job, train=longer[0], release=longer[1]))
+        if not loss < (1 - _LEAST_GAIN) * least:
+            return result if loss < least else best
+        best, least = result, loss
+    return best
 
 
 def for_fleet_of(job: Job, devices: int) -> Job:

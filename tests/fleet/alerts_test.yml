@@ -43,6 +43,12 @@ tests:
       - {series: 'covey_privacy_epsilon_spent{instance="stalled"}', values: 7.5x40}
       - {series: 'covey_privacy_epsilon_budget{instance="stalled"}', values: 8x40}
       - {series: 'covey_health{instance="ailing"}', values: 2x40}
+      - {series: 'covey_health{instance="well"}', values: 0x40}
+      - {series: 'covey_alerts{instance="well",kind="stuck_round"}', values: 0x40}
+      - {series: 'covey_health{instance="stalled"}', values: 1x40}
+      - {series: 'covey_alerts{instance="stalled",kind="stuck_round"}', values: 1x40}
+      - {series: 'covey_alerts{instance="stalled",kind="no_release"}', values: 0x40}
+      - {series: 'covey_alerts{instance="ailing",kind="stuck_round"}', values: 1x40}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 3h
@@ -57,3 +63,4 @@ tests:
           - {labels: '{alertname="CoveyReleaseRolledBack",instance="ailing"}', value: 1}
           - {labels: '{alertname="CoveyReleaseHeld",instance="ailing"}', value: 1}
           - {labels: '{alertname="CoveyPrivacyBudgetLow",instance="stalled"}', value: 1}
+          - {labels: '{alertname="CoveyWarning",instance="stalled"}', value: 1}

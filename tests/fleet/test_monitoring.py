@@ -9,7 +9,7 @@ import socket
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 from urllib.request import urlopen
 
 import pytest
@@ -19,6 +19,7 @@ from support.processes import COVEY, children_of, covey, free_port, listening
 
 ROOT = Path(__file__).parents[2]
 PROMETHEUS = ROOT / "deploy" / "prometheus"
+BOARD = ROOT / "deploy" / "grafana" / "covey.json"
 
 
 @pytest.fixture
@@ -70,6 +71,7 @@ def test_prometheus_scrapes_a_fleet_that_a_stuck_console_never_held_up(
     assert b"pump" not in metrics
 
     def query(expression):
+        expression = quote(expression)
         try:
             with urlopen(f"http://127.0.0.1:{web}/api/v1/query?query={expression}") as answer:
                 return [float(each["value"][1]) for each in json.load(answer)["data"]["result"]]
@@ -85,15 +87,46 @@ def test_prometheus_scrapes_a_fleet_that_a_stuck_console_never_held_up(
     served |= {f"covey_privacy_epsilon_{each}" for each in ("spent", "budget", "total_spent")}
     served |= {"covey_live_score", "covey_live_timestamp_seconds", "covey_unfamiliar_ratio"}
     served |= {"covey_prediction_timestamp_seconds", "covey_commonest_prediction_ratio"}
-    used, listed = (
+    used, drawn, listed = (
         set(re.findall(r"covey_\w+", path.read_text()))
-        for path in (PROMETHEUS / "alerts.yml", ROOT / "docs" / "monitoring.md")
+        for path in (PROMETHEUS / "alerts.yml", BOARD, ROOT / "docs" / "metrics.md")
     )
-    assert used <= served == listed
+    assert used | drawn <= served == listed
+
+    def is_drawn(panel):
+        text = panel["targets"][0]["expr"].replace("$instance", urlsplit(console.url).netloc)
+        return query(text.replace("$__rate_interval", "1m"))
+
+    panels = json.loads(BOARD.read_text())["panels"]
+    empty = {"Alerts", "RMSE", "Unfamiliar windows"}
+    processes.until(lambda: {each["title"] for each in panels if not is_drawn(each)} == empty)
 
     processes.until(lambda: list((processes.state / "tensorboard").iterdir()))
     processes.kill("aggregator")
     processes.until(lambda: not listening(urlsplit(console.url).port), seconds=10)
+
+
+def test_the_board_fits_grafanas_schema(tmp_path):
+    """Grafana's own models, which are generated from its schemas, drop whatever those lack."""
+    from grafana_foundation_sdk.cog.encoder import JSONEncoder
+    from grafana_foundation_sdk.cog.plugins import register_default_plugins
+    from grafana_foundation_sdk.models.dashboard import Dashboard
+
+    def within(ours, theirs):
+        if isinstance(ours, dict):
+            return all(key in theirs and within(each, theirs[key]) for key, each in ours.items())
+        return all(map(within, ours, theirs)) if isinstance(ours, list) else ours == theirs
+
+    def kept(board):
+        return within(board, json.loads(JSONEncoder().encode(Dashboard.from_json(board))))
+
+    register_default_plugins()
+    board = json.loads(BOARD.read_text())
+    assert kept(board) and not kept(json.loads(BOARD.read_text().replace("legendFormat", "legend")))
+    texts = [each["expr"] for panel in board["panels"] for each in panel["targets"]]
+    rules = [{"record": f"r{n}", "expr": re.sub(r"\[\$\w+", "[1m", x)} for n, x in enumerate(texts)]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "a", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "rules.yml")
 
 
 def test_each_alert_fires_when_it_should():

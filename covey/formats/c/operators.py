@@ -139,8 +139,8 @@ def _grid(c: Writer, node: NodeProto, at: Position) -> tuple[str, str]:
 @rule("QuantizeLinear")
 def _quantise(c: Writer, node: NodeProto, output: str, at: Position) -> str:
     (scale, zero), ends = _grid(c, node, at), np.iinfo(c.trace.values[output].dtype)
-    x = c.variable(f"rintf({c.read(node.input[0], at)} / {scale}) + {zero}")
-    return f"({c.type_of(output)})({x} > {ends.max} ? {ends.max} : {x} > {ends.min} ? {x} : {ends.min})"
+    x = f"rintf({c.read(node.input[0], at)} / {scale}) + {zero}"
+    return f"({c.type_of(output)})fminf(fmaxf({x}, {ends.min}), {ends.max})"
 
 
 @rule("DequantizeLinear")
@@ -402,7 +402,8 @@ _CELLS = {
 
 @rule(*_CELLS, moves=True)
 def _recurrent(c: Writer, node: NodeProto, output: str, at: Position) -> str:
-    x, inputs, hidden, bias, *more = [*node.input, ""]
+    names: list[str] = [*node.input, ""]
+    x, inputs, hidden, bias, *more = names
     (steps, batch, _), (ways, gates, width) = c.shape(x), c.shape(hidden)
     usual = {"hidden_size", "direction", "linear_before_reset"}
     plain = usual.issuperset(each.name for each in node.attribute) and batch == 1 and not any(more)
@@ -434,7 +435,9 @@ def _recurrent(c: Writer, node: NodeProto, output: str, at: Position) -> str:
                         [f"{array}[{j + first}]" for first in range(0, gates, width)]
                         for array in (from_input, from_state)
                     )
-                    squashed = [f"(1 / (1 + expf(-{a} - {b})))" for a, b in zip(xs, rs, strict=True)]
+                    squashed = [
+                        f"(1 / (1 + expf(-{a} - {b})))" for a, b in zip(xs, rs, strict=True)
+                    ]
                     state = _CELLS[node.op_type].format(
                         x=xs, r=rs, s=squashed, h=f"{h}[{j}]", c=f"{cell}[{j}]"
                     )

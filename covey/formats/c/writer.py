@@ -73,7 +73,9 @@ def c_type(dtype: np.dtype) -> str:
 class Writer:
     """`limit` is the most values that a slice may have, and `budget` the most operations."""
 
-    def __init__(self, trace: Trace, rules: Mapping[str, Rule], limit: float, budget: float) -> None:
+    def __init__(
+        self, trace: Trace, rules: Mapping[str, Rule], limit: float, budget: float
+    ) -> None:
         self.trace, self._rules, self._limit, self._budget = trace, rules, limit, budget
         self.operations = self.statements = 0
         self.tables: dict[tuple[str, bytes], tuple[str, np.ndarray]] = {}

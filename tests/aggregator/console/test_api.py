@@ -54,7 +54,7 @@ def test_the_api_serves_the_documents_that_the_commands_print(served, console):
 
 
 def test_the_manual_names_every_field_and_operation(console):
-    from aggregator.console.app import OPERATIONS
+    from aggregator.console.routes import OPERATIONS
 
     console.operate("unpin")
     page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()

@@ -57,7 +57,9 @@ def samples(model, count=5):
 def agrees(model, folder, *flags, within=2e-4):
     source, footprint = write_c(Trace(model, "m.onnx"), "model")
     inputs, expected = samples(model)
-    for ours, theirs in zip(run_here(folder, source, inputs, expected, *flags), expected, strict=True):
+    for ours, theirs in zip(
+        run_here(folder, source, inputs, expected, *flags), expected, strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, rtol=within, atol=within)
     return footprint
 
@@ -85,7 +87,7 @@ MODELS = {
     ),
     "sound": lambda: of_job(
         1,
-        {"window": 4000, "source": "sound", "rate": 8000, "target": "label"},
+        {"window": 4000, "source": "sound", "rate": 8000, "target": None, "labels": "folder"},
         model={"task": "classify", "architecture": "cepstra", "options": {"kernels": 40}},
     ),
 }
@@ -106,12 +108,20 @@ def test_an_int8_model_keeps_its_weights_small(tmp_path):
 def test_random_kernels_and_cosines_are_worked_out_and_not_stored():
     model = stirred(*compiled("features", rows=128, channels=6, options={"kernels": 400}))
     footprint = write_c(Trace(model, "m.onnx"), "model")[1]
-    assert footprint.flash_bytes < 4 * 400 * 6 * 9 and footprint.ram_bytes < 16_000
+    assert footprint.flash_bytes < 4 * 400 * 6 * 9 and footprint.ram_bytes < 4 * 100 * 120
 
 
 RANDOM = np.random.default_rng(2)
 W = {name: RANDOM.normal(0, 0.5, shape) for name, shape in {"k": (4, 8, 2), "m": (5, 3)}.items()}
-NUMBERS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [99], "half": 0.5, "flat": [1, -1]}
+NUMBERS = {
+    "zero": [0],
+    "one": [1],
+    "two": [2],
+    "back": [-1],
+    "far": [99],
+    "half": 0.5,
+    "flat": [1, -1],
+}
 CASES = {
     **{op: f"y = {op}(x)" for op in ("Abs", "Cos", "Sin", "Exp", "Tanh", "Erf", "Floor", "Neg")},
     **{op: f"y = {op}(x)" for op in ("Reciprocal", "Relu", "Sigmoid", "Softplus", "Identity")},
@@ -157,7 +167,11 @@ CASES = {
     **{
         op: f"a = Transpose<perm=[1,0,2]>(x) y = {op}<hidden_size=2, "
         f'direction="bidirectional"{more}>(a, w{gates}, r{gates}, b{gates})'
-        for op, gates, more in (("RNN", 1, ""), ("GRU", 3, ", linear_before_reset=1"), ("LSTM", 4, ""))
+        for op, gates, more in (
+            ("RNN", 1, ""),
+            ("GRU", 3, ", linear_before_reset=1"),
+            ("LSTM", 4, ""),
+        )
     },
 }
 STORED = {

@@ -12,7 +12,7 @@ import tracemalloc
 import pytest
 
 from covey.faults import Code
-from covey.reactor import Reactor
+from edge_agent.serving.connection import subscribe
 from edge_agent.serving.inflow import FloodWatch, PacketLimit
 from edge_agent.serving.places import parse_sensors
 from edge_agent.serving.recording import Recording
@@ -31,7 +31,10 @@ class Listener:
         self.port = processes.mosquitto("allow_anonymous true", "log_type subscribe")
         self.recording, self.sizes = Recording(None, processes.folder, lambda *_: None), []
         topic = parse_sensors(f"mqtt://127.0.0.1:{self.port}/plant")
-        self.topic, self._processes = Subscription(topic, Reactor(), self.recording, ()), processes
+        self.topic, self._processes = (
+            Subscription(subscribe(topic, bool), self.recording),
+            processes,
+        )
         processes.says("mosquitto", " plant")
 
     def publish(self, sizes, qos=1):

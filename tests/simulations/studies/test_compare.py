@@ -22,7 +22,8 @@ def test_each_architecture_runs_at_each_size_and_sync_is_the_rehearsal_itself(pu
         assert row["metrics"]["accuracy"] > 0.6 and row["memory_bytes"] > 20e6
         assert row["device_cpu_seconds"] > 0 and row["windows_per_second"] > 0
     sync, traffic = rows[2, "federated, sync"], report["traffic"]
-    assert sync["metrics"] == report["metrics"]
+    apart = abs(sync["metrics"]["accuracy"] - report["metrics"]["accuracy"])
+    assert sync["seeds"] == 3 and apart <= 1.16 * sync["spreads"]["accuracy"] + 1e-9  # 2 / √3
     assert sync["network_bytes"] == traffic["up"] + traffic["down"]
     assert rows[2, "each device alone"]["network_bytes"] == 0
     assert "selected data to the cloud" in (tmp_path / "report.html").read_text()
@@ -56,6 +57,27 @@ def test_an_architecture_that_the_job_rules_out_says_why(sources):
     settings = "model.task=forecast", "data.target=flow", "model.architecture=linear"
     row = measure("federated, async", inputs(sources, *settings, "train.method=ridge"))
     assert "ridge regression is solved from plain sums" in row.note and not row.metrics
+
+
+@pytest.mark.parametrize(
+    ("losses", "kept"),
+    [((1, 0.5, 0.3, 0.4), 40), ((1, 0.99), 20), ((1, 1.2), 10), ((9, 8, 7, 6, 5), 160)],
+)
+def test_a_baseline_trains_until_it_stops_improving(losses, kept):
+    left = [*losses]
+
+    def train(job):
+        assert job.release.every == job.train.rounds
+        return job.train.rounds, left.pop(0)
+
+    assert recipes.until_level(recipes.in_one_place(make_job(rounds=10), 3), train) == kept
+    assert left == []
+
+
+def test_a_pooled_baseline_that_was_cut_short_is_trained_on(sources):
+    short = inputs(sources, "train.rounds=1", "train.steps=1", "optimiser.rate=0.01")
+    cloud, fleet = (APPROACHES[x](short) for x in ("all raw data to the cloud", "federated, sync"))
+    assert cloud.held_out_loss < 0.5 * min(fleet.held_out_loss, 2 / 3)
 
 
 def test_each_recipe_trains_about_as_much():

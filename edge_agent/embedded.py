@@ -1,0 +1,177 @@
+"""`covey.Agent`: the agent, on threads of the user's own program."""
+
+import atexit
+import contextlib
+import datetime as dt
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from covey.data.in_memory import timed
+from covey.errors import CoveyError, InputError
+from covey.reactor import Reactor
+from covey.wire.labels import LabelRange
+from edge_agent.serving.places import Places
+from edge_agent.serving.program import Program
+from edge_agent.serving.service import Service
+from edge_agent.startup import AgentOptions, OpenAgent
+
+Reading = Mapping[str, Any]
+_ROWS_A_PAYLOAD = 100
+_DISK_SECONDS = 2.0
+_DATES_FROM = 1e8
+
+
+class EmbeddedAgent:
+    """A device of the fleet, inside your own process. It stores what you push, trains on it, and
+    scores it with the live release. It starts at once, and logs to the logger "covey".
+
+    The arguments are the flags of `covey agent`, and `name` is its `--id`. `join` is needed only
+    the first time.
+    """
+
+    def __init__(
+        self,
+        join: str | None = None,
+        *,
+        state: str | os.PathLike[str] = "covey-agent",
+        name: str | None = None,
+        data: str | os.PathLike[str] | None = None,
+        tags: Mapping[str, str] | None = None,
+        broker: str | None = None,
+        require: str | None = None,
+    ) -> None:
+        logs = None if data is None else Path(data).absolute()
+        self._program, self._reactor = Program(), Reactor()
+        options = AgentOptions(
+            Path(state).absolute(),
+            join,
+            logs,
+            name,
+            () if tags is None else tuple(f"{k}={v}" for k, v in tags.items()) or ("none",),
+            broker,
+            require=require,
+            places=Places(logs, None, None),
+            program=self._program,
+        )
+        self._agent, self._error = OpenAgent(options, self._reactor), list[Exception]()
+        self._thread = threading.Thread(target=self._run, name="covey agent", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def push(self, readings: Reading | Iterable[Reading] | Any) -> None:
+        """Takes one reading, several, or a data frame. A reading has the job's channels, and may
+        have a `time`. If it has the job's target too, it is labelled. It waits while the agent is
+        behind."""
+        rows = _rows_of(readings)
+        for start in range(0, len(rows), _ROWS_A_PAYLOAD):
+            try:
+                payload = msgspec.json.encode(
+                    rows[start : start + _ROWS_A_PAYLOAD], enc_hook=_plain
+                )
+            except TypeError as error:
+                raise InputError(f"a reading can't be used: {error}", "Give numbers.") from None
+            self._put(payload)
+
+    def label(
+        self,
+        label: str,
+        start: dt.datetime | float,
+        end: dt.datetime | float,
+        *,
+        job: str | None = None,
+    ) -> None:
+        """Labels the readings from `start` to `end`, for one job or for all. Give the times as the
+        readings have them; for readings with none, as `time.time()`."""
+        (first, zoned, dated), (last, *kind) = _moment(start), _moment(end)
+        if not (first <= last and kind == [zoned, dated] and str(label).strip()):
+            raise InputError("a label needs a name, and a start that is not after its end")
+        added = LabelRange(first, last, str(label).strip(), zoned, dated)
+        self._serving().recording.add_label(job or "", added)
+
+    def predictions(self, wait: float = 0) -> list[dict[str, Any]]:
+        """Those since the last call, waiting so many seconds for the first. There is one for each
+        window from the first release on, and the newest 10,000 are kept."""
+        self._serving()
+        return [*map(msgspec.json.decode, self._program.predictions.take(wait))]
+
+    def events(self, wait: float = 0) -> list[dict[str, Any]]:
+        """As `predictions`. An event is kept on disk until it has been taken."""
+        self._serving()
+        return [*map(msgspec.json.decode, self._program.events.take(wait))]
+
+    @property
+    def releases(self) -> dict[str, int]:
+        """The release that it serves, by the name of each job that has one."""
+        return self._serving().releases()
+
+    def close(self) -> None:
+        """Stores what was pushed, and leaves in good order. The end of a `with` calls it."""
+        atexit.unregister(self.close)
+        self._reactor.stop()
+        self._thread.join()
+        if self._error:
+            raise self._error.pop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self) -> None:
+        try:
+            self._agent.run()
+        except Exception as error:
+            self._error.append(error)
+
+    def _serving(self) -> Service:
+        serving = self._agent.setup.serving
+        if self._error:
+            raise self._error.pop()
+        if self._reactor.stopping:
+            raise CoveyError("the agent is closed", "Make another.")
+        if serving is None or not serving.running:
+            raise CoveyError(
+                "this device was forgotten by its fleet", "Give it a new state folder."
+            )
+        return serving
+
+    def _put(self, payload: bytes) -> None:
+        give_up = time.monotonic() + _DISK_SECONDS
+        while self._serving().recording.is_behind and time.monotonic() < give_up:
+            time.sleep(0.01)
+        while self._serving():
+            with contextlib.suppress(queue.Full):
+                return self._program.readings.put(payload, 0.5)
+
+
+def _rows_of(readings: Any) -> list[Reading]:
+    if hasattr(readings, "columns"):
+        readings = timed(readings).to_dict("records")
+    with contextlib.suppress(TypeError):
+        rows = [readings] if isinstance(readings, Mapping) else [*readings]
+        if all(isinstance(each, Mapping) for each in rows):
+            return [dict(each) for each in rows]
+    raise InputError("a reading needs names for its values", 'Push one like {"x": 0.1, "y": 9.8}.')
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return str(value) if value.dtype.kind == "M" else value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _moment(when: dt.datetime | float) -> tuple[float, bool, bool]:
+    """Its seconds, whether they are UTC, and whether they count from 1970."""
+    if isinstance(when, dt.datetime):
+        return when.replace(tzinfo=when.tzinfo or dt.UTC).timestamp(), bool(when.tzinfo), True
+    return float(when), when >= _DATES_FROM, when >= _DATES_FROM
