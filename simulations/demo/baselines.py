@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
-from aggregator.monitoring.lineage import read_model
+from aggregator.monitoring.status import read_status
 from covey.data import Dataset
 from covey.datasets import open_dataset
 from covey.evaluation import evaluate
@@ -15,6 +15,7 @@ from covey.job import Job
 from covey.predictor import Predictor
 from simulations.engine.run import running
 from simulations.fleet.splits import OwnDatasets
+from simulations.report.measures import final_model
 from simulations.studies.recipes import held_out_loss, in_one_place, until_level
 
 
@@ -50,4 +51,5 @@ def _train(logs: Path, abandoned: threading.Event, job: Job) -> tuple[bytes, flo
         for _ in run.rounds():
             if abandoned.is_set():
                 raise CancelledError
-        return read_model(run.aggregator.records), held_out_loss(run.aggregator.records)
+        records = run.aggregator.records
+        return final_model(records, read_status(records, running=False)), held_out_loss(records)

@@ -38,7 +38,7 @@ def _table(job: Job, *dropped: str) -> dict[str, Any]:
 
 
 def in_one_place(job: Job, devices: int) -> Job:
-    """The job for one machine with the data of so many devices: lossless, and with no gate."""
+    """The job for one machine with the data of so many devices: lossless, with one candidate."""
     table = {k: v for k, v in _table(job, *_MERGING).items() if k not in _ONLY_FOR_FLEETS}
     train = {k: v for k, v in table.get("train", {}).items() if k not in _PACING}
     at_work = min(devices, job.train.devices_per_round)
@@ -48,7 +48,8 @@ def in_one_place(job: Job, devices: int) -> Job:
         train["epochs"] = job.train.epochs * at_work / devices
     table["train"] = train | {"min_devices": 1}
     table["compression"] = {"ratio": 1}
-    table["release"] = {"every": job.train.rounds, "rule": "always", "stages": []}
+    table["release"] = {"every": job.train.rounds, "stages": []}
+    table["release"] |= {} if job.data.held_out else {"rule": "always"}
     return parse_job(table)
 
 
@@ -58,8 +59,8 @@ def takes_steps(job: Job) -> bool:
 
 
 def held_out_loss(records: Records) -> float:
-    live = ReleaseStore(records).live
-    return live.metrics.get("loss", math.inf) if live else math.inf
+    """Of the last candidate, whether or not it was released."""
+    return [*ReleaseStore(records).entries.values()][-1].metrics.get("loss", math.inf)
 
 
 def until_level(job: Job, train: Callable[[Job], tuple[T, float]]) -> T:
@@ -68,7 +69,8 @@ def until_level(job: Job, train: Callable[[Job], tuple[T, float]]) -> T:
     `job` is from `in_one_place`, and `train` gives a result with its `held_out_loss`.
     """
     best, least = train(job)
-    for rounds in (job.train.rounds * each for each in _LENGTHS if takes_steps(job)):
+    lengths = _LENGTHS if takes_steps(job) and least < math.inf else ()
+    for rounds in (job.train.rounds * each for each in lengths):
         longer = replace(job.train, rounds=rounds), replace(job.release, every=rounds)
         result, loss = train(replace(job, train=longer[0], release=longer[1]))
         if not loss < (1 - _LEAST_GAIN) * least:

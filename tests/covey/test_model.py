@@ -94,7 +94,7 @@ def test_ready_windows_are_kept_whole_and_one_table_is_dealt_out(frames, tmp_pat
     labels = frame["state"].to_numpy()[::8][order]
 
     found = rehearse(
-        tmp_path, (windows, labels), devices=3, split="iid", test=(windows[:40], labels[:40])
+        tmp_path, (windows, labels), devices=3, split="time", test=(windows[:40], labels[:40])
     )
 
     assert found.metrics["windows"] == 40 and found.metrics["accuracy"] > 0.9

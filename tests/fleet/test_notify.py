@@ -116,7 +116,8 @@ def test_mlflow_gets_rounds_releases_and_rehearsals(processes, pump_logs, tmp_pa
 
     assert live().tags["covey.release"] == str(numbers[-1])
     run_covey("rollback", "--state", processes.state, numbers[0])
-    assert (version := live()).tags["covey.release"] == str(numbers[0])
+    version = live()
+    assert version.tags["covey.release"] == str(numbers[0])
     experiment = client.get_experiment_by_name("it's a/b").experiment_id
     runs = {each.info.run_name: each for each in client.search_runs([experiment])}
     assert len(client.search_runs([experiment])) == len(runs) == 1 + len(numbers)

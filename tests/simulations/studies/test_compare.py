@@ -77,7 +77,7 @@ def test_a_baseline_trains_until_it_stops_improving(losses, kept):
 def test_a_pooled_baseline_that_was_cut_short_is_trained_on(sources):
     short = inputs(sources, "train.rounds=1", "train.steps=1", "optimiser.rate=0.01")
     cloud, fleet = (APPROACHES[x](short) for x in ("all raw data to the cloud", "federated, sync"))
-    assert cloud.held_out_loss < 0.5 * min(fleet.held_out_loss, 2 / 3)
+    assert cloud.held_out_loss < 0.5 * fleet.held_out_loss < 0.5
 
 
 def test_each_recipe_trains_about_as_much():
