@@ -18,7 +18,9 @@ from covey.state.records import Records
 _ONLY_FOR_FLEETS = "link", "compression", "release", "privacy", "cohorts", "upload"
 _MERGING = "rule", "mode", "buffer"
 _PACING = "min_devices", "interval", "quorum"
-_LENGTHS, _LEAST_GAIN = (2, 4, 8, 16), 0.02
+_LENGTHS = 2, 4, 8, 16
+_LEAST_GAIN, _LEAST_DROP = 0.02, 0.005
+"""A share of the loss, and an amount: on easy data it goes on halving long after that matters."""
 T = TypeVar("T")
 
 
@@ -73,7 +75,7 @@ def until_level(job: Job, train: Callable[[Job], tuple[T, float]]) -> T:
     for rounds in (job.train.rounds * each for each in lengths):
         longer = replace(job.train, rounds=rounds), replace(job.release, every=rounds)
         result, loss = train(replace(job, train=longer[0], release=longer[1]))
-        if not loss < (1 - _LEAST_GAIN) * least:
+        if not least - loss > max(_LEAST_GAIN * least, _LEAST_DROP):
             return result if loss < least else best
         best, least = result, loss
     return best
