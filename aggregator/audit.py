@@ -24,6 +24,7 @@ class AuditEntry(msgspec.Struct, frozen=True):
 
     time: str
     by: str
+    """A command's user name, or a console caller's address."""
     operation: str
     arguments: dict[str, Any]
     refused: bool

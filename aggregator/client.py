@@ -36,7 +36,7 @@ class Client:
     """All that the console can do. Give its `url` and `token`, or nearby, its `state` folder.
 
     `job` is the one that a call is about; by default, the first. A result's attributes are
-    [the API's fields](api.md). Each change does what the command of its name does, and returns that
+    the JSON API's fields. Each change does what the command of its name does, and returns that
     command's `--json`. A refusal raises `InputError`.
     """
 

@@ -153,7 +153,7 @@ class Cancel(Control, frozen=True):
     """Let no more devices in with a join token."""
 
     token: str
-    """Its id, or `ALL_TOKENS`."""
+    """Its id, or `all`."""
     unlisted: bool = False
     """Cancel it even if it is not on record, as the id is known to be right."""
 

@@ -25,7 +25,9 @@ def row(title, text, fleet, test):
     job, cells = parse_job(tomllib.loads(text)), []
     devices = Partition(read_sources(fleet, job), Split(), 0)
     for name in SHOWN:
-        found = measure(name, ApproachInputs(job, devices, Scenario(), [open_test(test, job).train]))
+        found = measure(
+            name, ApproachInputs(job, devices, Scenario(), [open_test(test, job).train])
+        )
         spread = f" ± {100 * found.spreads['accuracy']:.1f}" if found.spreads else ""
         cells.append(f"{100 * found.metrics['accuracy']:.1f}{spread}")
     print(f"| {title} | `{job.model.architecture or 'hybrid'}` | {' | '.join(cells)} |", flush=True)

@@ -1,7 +1,7 @@
 """Covey: federated learning for fleets of sensor devices.
 
-The names in `__all__` are the whole Python API, and docs/python.md describes them. Each loads when
-it is first used, so a device needs none of the server's packages.
+The names in `__all__` are the whole Python API, as docs/python-reference.md lists it. Each loads
+when it is first used, so a device needs none of the server's packages.
 """
 
 import os

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class CoveyError(Exception):
-    """A failure that is shown without a traceback."""
+    """A failure that Covey can explain. Its `cause` and `fix` are text."""
 
     exit_status = 1
 
@@ -23,7 +23,7 @@ class CoveyError(Exception):
 
 
 class InputError(CoveyError):
-    """The user's file, flag or setting is at fault."""
+    """A `CoveyError` for which a file, a flag or a setting is at fault."""
 
     exit_status = 2
 

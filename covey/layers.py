@@ -1,4 +1,4 @@
-"""The layers that a `.py` architecture is built from. docs/models.md describes them."""
+"""The layers that a `.py` architecture is built from. docs/zoo.md lists them."""
 
 from covey.graph import front_ends, layers, sound
 from covey.graph.front_ends import *  # noqa: F403

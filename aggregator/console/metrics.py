@@ -1,9 +1,9 @@
 """Prometheus's metrics. The code fixes each label's values: none is a device's or a user's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -35,113 +35,129 @@ class FleetCollector(Collector):
         return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        for name, (about, value) in self._gauges().items():
-            if value is not None:
-                yield GaugeMetricFamily(f"covey_{name}", about, float(value))
-        status = self.status
-        yield CounterMetricFamily("covey_rounds", "Rounds merged.", status.round)
-        yield CounterMetricFamily(
-            "covey_dense_bytes", "What the same exchanges cost in float32.", status.traffic.dense
-        )
-        ways = {"up": status.traffic.up, "down": status.traffic.down}
-        updates = {name: sum(each.updates[name] for each in status.devices) for name in OUTCOMES}
-        counters = (
-            ("traffic_bytes", "MQTT bytes.", "direction", ways),
-            ("updates", "Updates, by what became of them.", "outcome", updates),
-            ("dropped_messages", "Messages that were ignored.", "reason", status.dropped),
-        )
-        for name, about, label, values in counters:
-            yield _filled(CounterMetricFamily(f"covey_{name}", about, labels=[label]), values)
-        devices = GaugeMetricFamily("covey_devices", "Devices, by state.", labels=["state"])
-        yield _filled(devices, status.states)
-        about = "What needs a person, in the whole fleet, by kind."
-        alerts = dict.fromkeys(KINDS, 0) | Counter(each.kind for each in status.alerts)
-        yield _filled(GaugeMetricFamily("covey_alerts", about, labels=["kind"]), alerts)
-        about = "The live release's scores on the newest windows that were labelled after it."
-        now = {"accuracy": status.live.accuracy, "rmse": status.live.rmse}
-        known = {name: value for name, value in now.items() if value is not None}
-        yield _filled(GaugeMetricFamily("covey_live_score", about, labels=["metric"]), known)
-        about = "The live release's scores on the devices' held-out windows."
-        live = next((e for e in self.lineage if e.release and e.release == status.release), None)
-        scores = {k: v for k, v in live.metrics.items() if k != "windows"} if live else {}
-        yield _filled(GaugeMetricFamily("covey_release_score", about, labels=["metric"]), scores)
+        for name, row in METRICS.items():
+            if (value := row.read(self)) is None:
+                continue
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"covey_{name}", row.about, labels=[row.label] if row.label else [])
+            for label, number in value.items() if row.label else [("", value)]:
+                if number is not None:
+                    family.add_metric([label] if row.label else [], float(number))
+            yield family
 
-    def _gauges(self) -> dict[str, tuple[str, float | None]]:
-        status, rollout, privacy = self.status, self.status.rollout, self.status.privacy
-        live = status.release or 0, *status.cohorts.values()
-        shipped = [each for each in self.lineage if each.release]
-        now = status.live
-        return {
-            "health": (
-                "0 is ok, 1 a warning, and 2 failing.",
-                get_args(Health).index(status.health),
-            ),
-            "revision": ("The job's revision.", status.revision),
-            "live_windows": ("How many windows the live score is of.", now.windows),
-            "live_timestamp_seconds": (
-                "When the last of those was labelled.",
-                _seconds(now.labelled_at),
-            ),
-            "release_score_timestamp_seconds": ("When the gate scored it.", _seconds(now.gate_at)),
-            "unknown_class_windows": (
-                "Windows with a label that the model lacks.",
-                sum(status.unknown_classes.values()),
-            ),
-            "unfamiliar_ratio": (
-                "The share of recent windows unlike any in training.",
-                now.unfamiliar,
-            ),
-            "commonest_prediction_ratio": (
-                "The commonest class's share of recent predictions.",
-                max(now.mix.values(), default=None),
-            ),
-            "devices_predicting": ("Devices whose predictions were coming.", now.predicting),
-            "prediction_timestamp_seconds": (
-                "When the last reported one was made.",
-                _seconds(now.predicted_at),
-            ),
-            "privacy_epsilon_total_spent": (
-                "The epsilon spent by all jobs.",
-                privacy.total_spent if privacy else None,
-            ),
-            "alive": ("Whether the aggregator's loop turns.", self.health.alive),
-            "broker_connected": ("Whether it is connected to its broker.", self.health.connected),
-            "rounds_planned": ("The job's rounds; 0 is no end.", status.rounds),
-            "last_round_timestamp_seconds": (
-                "When the last round was merged.",
-                self.rounds[-1].closed if self.rounds else None,
-            ),
-            "done": ("Whether the job is done.", status.done),
-            "paused": ("Whether an operator has paused training.", status.paused),
-            "train_loss": ("The last round's training loss.", status.train_loss),
-            "release": ("The live release's number; 0 is none.", status.release or 0),
-            "release_devices": (
-                "Devices that have the live release, or their cohort's.",
-                sum(status.serving.get(each, 0) for each in live),
-            ),
-            "release_held": (
-                "Whether a release waits for approval.",
-                rollout is not None and rollout.phase == "held",
-            ),
-            "release_pinned": (
-                "Whether a rollback or a pin holds new releases back.",
-                status.pinned,
-            ),
-            "release_rolled_back": (
-                "Whether the newest release was rolled back.",
-                bool(shipped) and shipped[-1].state == "rolled back",
-            ),
-            "privacy_epsilon_budget": ("The job's epsilon.", privacy.epsilon if privacy else None),
-            "privacy_epsilon_spent": ("The epsilon spent.", privacy.spent if privacy else None),
-            "devices_drifting": ("Devices whose live readings have drifted.", status.drifting),
-        }
+
+class MetricRow(NamedTuple):
+    """`read` gives a number, or with a label one for each of its values. None is left out."""
+
+    about: str
+    read: Callable[[FleetCollector], Any]
+    label: str = ""
 
 
 def _seconds(moment: str | None) -> float | None:
     return seconds_of(moment) if moment else None
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
-    for label, value in values.items():
-        family.add_metric([label], value)
-    return family
+def _gate_scores(of: FleetCollector) -> dict[str, float]:
+    live = (each for each in of.lineage if each.release and each.release == of.status.release)
+    return {k: v for each in live for k, v in each.metrics.items() if k != "windows"}
+
+
+def _rolled_back(of: FleetCollector) -> bool:
+    return [each.state for each in of.lineage if each.release][-1:] == ["rolled back"]
+
+
+def _of_status(about: str, read: Callable[[Status], Any], label: str = "") -> MetricRow:
+    return MetricRow(about, lambda of: read(of.status), label)
+
+
+METRICS = {
+    "alive": MetricRow("Whether the aggregator's loop turns.", lambda of: of.health.alive),
+    "broker_connected": MetricRow(
+        "Whether it is connected to its broker.", lambda of: of.health.connected
+    ),
+    "health": _of_status(
+        "0 is ok, 1 a warning, and 2 failing.", lambda s: get_args(Health).index(s.health)
+    ),
+    "alerts": _of_status(
+        "What needs a person, in the whole fleet, by kind.",
+        lambda s: dict.fromkeys(KINDS, 0) | Counter(each.kind for each in s.alerts),
+        "kind",
+    ),
+    "revision": _of_status("The job's revision.", lambda s: s.revision),
+    "rounds_total": _of_status("Rounds merged.", lambda s: s.round),
+    "rounds_planned": _of_status("The job's rounds; 0 is no end.", lambda s: s.rounds),
+    "last_round_timestamp_seconds": MetricRow(
+        "When the last round was merged.", lambda of: of.rounds[-1].closed if of.rounds else None
+    ),
+    "train_loss": _of_status("The last round's training loss.", lambda s: s.train_loss),
+    "done": _of_status("Whether the job is done.", lambda s: s.done),
+    "paused": _of_status("Whether an operator has paused training.", lambda s: s.paused),
+    "devices": _of_status("Devices, by state.", lambda s: s.states, "state"),
+    "devices_drifting": _of_status("Devices whose readings have drifted.", lambda s: s.drifting),
+    "updates_total": _of_status(
+        "Updates, by what became of them.",
+        lambda s: {name: sum(each.updates[name] for each in s.devices) for name in OUTCOMES},
+        "outcome",
+    ),
+    "release": _of_status("The live release's number; 0 is none.", lambda s: s.release or 0),
+    "release_devices": _of_status(
+        "Devices that have the live release, or their cohort's.",
+        lambda s: sum(s.serving.get(each, 0) for each in (s.release or 0, *s.cohorts.values())),
+    ),
+    "release_score": MetricRow("Its scores on held-out windows.", _gate_scores, "metric"),
+    "release_score_timestamp_seconds": _of_status(
+        "When the gate scored it.", lambda s: _seconds(s.live.gate_at)
+    ),
+    "release_held": _of_status(
+        "Whether a release waits for approval.",
+        lambda s: s.rollout is not None and s.rollout.phase == "held",
+    ),
+    "release_pinned": _of_status(
+        "Whether a rollback or a pin holds new releases back.", lambda s: s.pinned
+    ),
+    "release_rolled_back": MetricRow("Whether the newest release was rolled back.", _rolled_back),
+    "live_score": _of_status(
+        "The live release's scores on the newest windows that were labelled after it.",
+        lambda s: {"accuracy": s.live.accuracy, "rmse": s.live.rmse},
+        "metric",
+    ),
+    "live_windows": _of_status("How many windows the live score is of.", lambda s: s.live.windows),
+    "live_timestamp_seconds": _of_status(
+        "When the last of those was labelled.", lambda s: _seconds(s.live.labelled_at)
+    ),
+    "unknown_class_windows": _of_status(
+        "Windows with a label that the model lacks.", lambda s: sum(s.unknown_classes.values())
+    ),
+    "unfamiliar_ratio": _of_status(
+        "The share of recent windows unlike any in training.", lambda s: s.live.unfamiliar
+    ),
+    "commonest_prediction_ratio": _of_status(
+        "The commonest class's share of recent predictions.",
+        lambda s: max(s.live.mix.values(), default=None),
+    ),
+    "devices_predicting": _of_status(
+        "Devices whose predictions were coming.", lambda s: s.live.predicting
+    ),
+    "prediction_timestamp_seconds": _of_status(
+        "When the last reported one was made.", lambda s: _seconds(s.live.predicted_at)
+    ),
+    "traffic_bytes_total": _of_status(
+        "MQTT bytes.", lambda s: {"up": s.traffic.up, "down": s.traffic.down}, "direction"
+    ),
+    "dense_bytes_total": _of_status(
+        "What the same exchanges cost in float32.", lambda s: s.traffic.dense
+    ),
+    "dropped_messages_total": _of_status(
+        "Messages that were ignored.", lambda s: s.dropped, "reason"
+    ),
+    "privacy_epsilon_budget": _of_status(
+        "The job's epsilon.", lambda s: s.privacy and s.privacy.epsilon
+    ),
+    "privacy_epsilon_spent": _of_status(
+        "The epsilon spent.", lambda s: s.privacy and s.privacy.spent
+    ),
+    "privacy_epsilon_total_spent": _of_status(
+        "The epsilon spent by all jobs.", lambda s: s.privacy and s.privacy.total_spent
+    ),
+}

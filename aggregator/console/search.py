@@ -27,15 +27,22 @@ class DeviceSearch(msgspec.Struct, forbid_unknown_fields=True):
     """A request for some of the devices: filters, an order and a page."""
 
     search: Annotated[str, Meta(max_length=200)] = ""
+    """Words that must all be in its id, state, tags, reason or drift, in any case."""
     job: str | None = None
     id: str | None = None
     state: str | None = None
+    """A revoked device matches the filters below only with `state=revoked`."""
     release: int | None = None
+    """0 is none."""
     drifting: bool | None = None
     troubled: bool | None = None
+    """It has a reason, or drift."""
     sort: str = "attention"
+    """`attention`, `id`, `state`, `release`, `windows`, `updates`, `traffic` or `last_contact`. A
+    `-` in front reverses it."""
     offset: Annotated[int, Meta(ge=0)] = 0
     limit: Annotated[int, Meta(ge=1, le=MOST_ROWS)] = 50
+    """At most 1,000."""
 
 
 class Page(msgspec.Struct):

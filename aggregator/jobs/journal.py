@@ -36,10 +36,13 @@ class RoundStatus(msgspec.Struct):
 
     round: int
     closed: str
+    """When it was merged."""
     train_loss: float | None
     merged: int
+    """Updates, of the `chosen` devices."""
     chosen: int
     bytes: int
+    """The fleet's so far, beside what float32 would have sent."""
     dense: int
 
     @classmethod

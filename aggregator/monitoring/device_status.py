@@ -37,10 +37,17 @@ class Traffic(msgspec.Struct, gc=False):
     """Bytes on the wire, beside what float32 would have taken."""
 
     up: int
+    """With `down`: every MQTT packet, with its framing and acknowledgement."""
     down: int
     dense: int
+    """4 bytes a weight, for each accepted update, and for each model that a device needs and
+    lacks."""
     ratio: float | None
+    """`dense / (up + down)`"""
     by_kind: dict[str, dict[str, int]]
+    """`enrol`, `setup`, `trunk`, `update`, `query`, `weights` (orders to train, steps, snapshots),
+    `release` (scores, installs), `masks`, `control` (hellos, receipts, heartbeats) and `link`
+    (connects, subscriptions, pings)."""
 
 
 class DeviceLive(msgspec.Struct, gc=False):
@@ -67,15 +74,19 @@ class DeviceStatus(msgspec.Struct, gc=False):
     release: int | None
     last_contact: str
     windows: int | None
+    """How many it has to train on. Under secure aggregation, 1 means some."""
     held_out: int | None
     tags: dict[str, str]
     updates: dict[str, int]
+    """How many were `merged`, `returned` as late, `capped`, `rejected` or `discarded`."""
     traffic: Traffic
     billed: int
     """The device's estimate of its bytes in this budget period, when it last gave one."""
     drift: str | None
     gateway: bool
+    """A gateway stands for a whole site."""
     version: str | None
+    """Its Covey's."""
     last_prediction: str | None
     live: DeviceLive | None
     unknown_classes: dict[str, int]

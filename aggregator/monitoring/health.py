@@ -20,23 +20,25 @@ from covey.operator_log import read_notes
 from covey.state.records import Records
 
 Health = Literal["ok", "warning", "failing"]
-KINDS = (
-    "falling_accuracy",
-    "unknown_classes",
-    "stopped_predictions",
-    "silent_devices",
-    "refused_devices",
-    "stuck_round",
-    "disagreeing_device",
-    "unfamiliar_readings",
-    "troubled_devices",
-    "missing_sensor",
-    "job_not_applied",
-    "no_release",
-    "not_erased",
-    "damaged_state",
-    "not_running",
-)
+KINDS = {
+    "falling_accuracy": "The live release does far worse on new labels than it did, which is "
+    "failing; or it scored far worse at its gate than an earlier one of its revision.",
+    "unknown_classes": "Devices have labels that the model lacks.",
+    "stopped_predictions": "A device's readings give no window, or it has been idle for a day.",
+    "silent_devices": "A device does not answer, or was stopped.",
+    "refused_devices": "One was not let in, in the last day.",
+    "stuck_round": "A round is past its deadline. With no release live, that is failing.",
+    "disagreeing_device": "One scores far below the rest, or is left out for its labels or sums.",
+    "unfamiliar_readings": "Most of a device's windows are unlike its training, or it has drift.",
+    "troubled_devices": "A device can't train or install, is cloned or outdated, is in no job, or "
+    "lacks its site's broker.",
+    "missing_sensor": "A device keeps an older release, as it lacks a sensor.",
+    "job_not_applied": "An edit was refused, a model can't be built, or a graph names a stranger.",
+    "no_release": "A job ended with none, or with one too large for devices; or all are retired.",
+    "not_erased": "A forgotten device has yet to erase itself.",
+    "damaged_state": "The aggregator has recovered from damage. If its key is new, it is failing.",
+    "not_running": "The aggregator is not running, or the fleet has moved.",
+}
 _DAY = 86400.0
 _MOST_NAMED = 20
 _NORMAL = {
@@ -75,7 +77,7 @@ def read_alerts(
         for alert in (*_of_model(state), *_of_devices(state, now), *_of_training(state, now)):
             text = f"{state.name}: {alert.text}" if len(jobs) > 1 else alert.text
             alerts.append(msgspec.structs.replace(alert, text=text, job=state.name))
-    return sorted(alerts, key=lambda each: (each.severity != "failing", KINDS.index(each.kind)))
+    return sorted(alerts, key=lambda each: (each.severity != "failing", [*KINDS].index(each.kind)))
 
 
 def _about(kind: str, names: list[str], text: str, among: float = math.inf) -> Iterator[Alert]:

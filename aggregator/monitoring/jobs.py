@@ -34,9 +34,11 @@ class JobStatus(msgspec.Struct):
     release: int | None
     done: bool
     devices: int
+    """How many it is for."""
     epsilon_spent: float | None
     settings: dict[str, Any]
     history: list[HistoryEntry]
+    """Its last 200 changes."""
 
 
 class Jobs(msgspec.Struct):

@@ -12,19 +12,27 @@ class Lineage(msgspec.Struct):
     """One candidate or release, as `covey releases --json` gives it."""
 
     release: int | None
+    """Its number, once it has passed the gate."""
     round: int
     state: str
+    """`scoring`, `rejected`, `held`, `canary`, `live`, `superseded` or `rolled back`."""
     reason: str | None
     created: str
     metrics: dict[str, float]
+    """Its scores at the gate."""
     contributors: list[str]
+    """The devices merged since the candidate before; for a solved head, all that are in it."""
     job_hash: str
     file_hash: str | None
+    """SHA-256, as is `job_hash`."""
     cohort: str | None
     untried: bool
+    """It was held for approval, and no device has run it."""
     revision: int
     evidence: str | None
+    """How sure the gate was, in words."""
     proposed: str | None
+    """Its file's name, if it came from `covey propose`."""
 
 
 def read_lineage(records: Records) -> list[Lineage]:

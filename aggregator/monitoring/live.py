@@ -37,6 +37,7 @@ class LiveStatus(msgspec.Struct):
     """The newest that were labelled after the release came."""
     labelled_at: str | None
     gate: dict[str, float]
+    """The same release's scores at its gate."""
     gate_at: str | None
     mix: dict[str, float]
     """The share of each class in recent predictions."""

@@ -31,7 +31,9 @@ class PrivacyStatus(msgspec.Struct):
     """The chance of being chosen that the accounting takes credit for; 1 is no credit."""
     clip: float | None = None
     noise_to_signal: float | None = None
+    """The noise's length, over that of the longest mean update."""
     devices_needed: int | None = None
+    """To bring that to 1."""
 
 
 def total_spent(fleet: Records) -> float | None:

@@ -46,6 +46,7 @@ class OpenRound(msgspec.Struct):
     round: int
     chosen: int
     answered: int
+    """Under secure aggregation, in its current step."""
     cohort: str | None
 
 
@@ -56,6 +57,7 @@ class Shipping(msgspec.Struct):
     round: int
     cohort: str | None
     phase: str
+    """`gate`, `held`, `install`, `soak` or `check`."""
     stage: int
     """From 1; 0 until it has canaries."""
     stages: tuple[float, ...]
@@ -83,34 +85,48 @@ class Status(msgspec.Struct):
     revision: int
     running: bool
     console: str | None
+    """Its address."""
     round: int
+    """How many have been merged."""
     rounds: int
+    """How many are planned; 0 is no end."""
     open_rounds: list[OpenRound]
+    """In async mode there are several."""
     done: bool
     paused: bool
     waiting: str | None
+    """What the next round lacks."""
     train_loss: float | None
     release: int | None
+    """The live one."""
     live: LiveStatus
     unknown_classes: dict[str, int]
+    """The windows of each label that the model lacks."""
     cohorts: dict[str, int]
     """The live release of each cohort that has its own."""
     pinned: bool
     candidate: str | None
+    """A sentence on the newest, unless it is live."""
     rollout: Shipping | None
     serving: dict[int, int]
     """How many devices have each release."""
     notes: list[str]
+    """Standing warnings."""
     overrides: dict[str, str]
     """Each `--set` that stands, by key."""
     traffic: Traffic
     budget: Budget | None
     idle_mb_per_month: float
+    """What an idle link costs a device."""
     privacy: PrivacyStatus | None
     dropped: dict[str, int]
+    """Messages ignored as `garbage`, `replayed` or `throttled`."""
     refused: list[dict[str, str]]
+    """The last devices that were not let in, each with its `id` and `reason`."""
     states: dict[str, int]
+    """How many devices are in each."""
     drifting: int
+    """How many report drift."""
     devices: list[DeviceStatus]
 
 

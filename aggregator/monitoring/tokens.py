@@ -16,11 +16,13 @@ class TokenStatus(msgspec.Struct):
 
     id: str
     state: State
+    """`live`, `cancelled`, `expired` or `used up`."""
     used: int
     uses: int | None
     expires: str | None
     gateway: bool
     devices: list[str]
+    """Those that joined with it."""
     limits_unknown: bool
     """It was last used before limits were kept, so a `live` one may have run out."""
     worker: bool

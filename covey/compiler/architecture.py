@@ -21,7 +21,7 @@ from covey.tasks import task_of
 from covey.tasks.pretrain import Pretrain
 from covey.user_code import run_user_code
 
-_CHECK = "Check that file and model.options; docs/models.md lists the layers."
+_CHECK = "Check that file and model.options; docs/zoo.md lists the layers."
 _SIGNATURE = "Write `def build(x, outputs): ...`, as docs/models.md shows."
 
 

@@ -15,6 +15,10 @@ class Losses:
         self._found: dict[str, tuple[Fault, float]] = {}
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy for another process, as a rehearsal makes, starts with none."""
+        return Losses, ()
+
     def add(self, subject: str, code: Code, detail: str = "", count: int = 0) -> None:
         """The count adds to the subject's last."""
         with self._lock:

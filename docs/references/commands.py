@@ -10,8 +10,9 @@ OPENING = """\
 # Commands
 
 With `--json`, stdout is one JSON document and progress goes to stderr. The exit status is 0 for
-success, 2 for bad input, and 1 otherwise. `covey --version` prints the version. Shell completion
-is under [monitoring](monitoring.md).
+success, 2 for bad input, and 1 otherwise. `covey --version` prints the version. For completion,
+add `eval "$(_COVEY_COMPLETE=bash_source covey)"` to your shell's start-up file, or the same with
+`zsh_source`; in fish, `_COVEY_COMPLETE=fish_source covey | source`.
 
 This page is written by `make references`.
 """

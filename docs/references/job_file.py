@@ -2,10 +2,13 @@
 
 import json
 
-from msgspec import NODEFAULT, inspect
+from msgspec import NODEFAULT, inspect, structs
 
+from aggregator.console.routes import field_notes
 from covey.job import Job
 from covey.job_file import implied_defaults, row_names
+from docs.references.records import about, table
+from simulations.fleet.scenario import LINKS, Conditions
 
 OPENING = """\
 # The job file
@@ -13,7 +16,7 @@ OPENING = """\
 A job is one TOML file. It needs only `name`, `data.channels`, `model.task` and, for `classify` and
 `regress`, `data.target`. `covey init DIR` writes one from real logs, and `--set section.key=value`
 overrides a key wherever a job is taken. An unknown key is an error. Beside `name`, `devices` says
-[which devices get the job](jobs.md#several-jobs).
+[which devices get the job](releases.md#several-jobs).
 
 ```toml
 name = "activity"
@@ -41,15 +44,30 @@ def _choices(kind: inspect.Type) -> list[object]:
 
 def _row(section: str, field: inspect.Field) -> str:
     assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
-    about = field.type.extra_json_schema["description"]
+    said = field.type.extra_json_schema["description"]
     choices = row_names().get(f"{section}.{field.name}") or _choices(field.type)
-    unnamed = [each for each in choices if str(each) not in about]
+    unnamed = [each for each in choices if str(each) not in said]
     if len(unnamed) > 1:
-        about += f" One of {', '.join(f'`{each}`' for each in choices)}."
+        said += f" One of {', '.join(f'`{each}`' for each in choices)}."
     plain = field.default not in (None, NODEFAULT, ())
     default = "required" if field.required else f"`{json.dumps(field.default)}`" if plain else ""
-    about = about.replace("|", r"\|")
-    return f"| `{field.encode_name}` | {default} | {about} |"
+    said = said.replace("|", r"\|")
+    return f"| `{field.encode_name}` | {default} | {said} |"
+
+
+def _scenario() -> list[str]:
+    notes, usual = field_notes(Conditions), structs.asdict(Conditions()) | {"link": "ideal"}
+    keys = ((f"`{key}`", f"`{json.dumps(value)}`", notes[key]) for key, value in usual.items())
+    links = (
+        (f"`{name}`", *(f"{x:g}" for x in structs.astuple(link))) for name, link in LINKS.items()
+    )
+    return [
+        f"\n## A scenario file\n\n{about(Conditions)} Each `[[group]]`, of up to 100,",
+        "overrides them for a `share` of the fleet, or for `devices` by name.\n",
+        table(("Key", "Default", "Meaning"), keys),
+        "The named links are round figures, and not measurements.\n",
+        table(("Link", "`latency`, s", "`up_kbps`", "`down_kbps`", "`loss`"), links),
+    ]
 
 
 def reference() -> str:
@@ -66,4 +84,4 @@ def reference() -> str:
     lines.append(
         '\nWith `features`, a key that needs gradient rounds makes the default method `"local"`.'
     )
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, *_scenario()])

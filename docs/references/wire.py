@@ -32,7 +32,7 @@ do. Any message may be lost, repeated or late, as the next one says it all again
 key, in URL-safe base64.
 
 The protocol is not a promised interface: a fleet speaks one version of it at a time. A release that
-changes it gives the upgrade step in [the changelog](../CHANGELOG.md).
+changes it gives the upgrade step in `CHANGELOG.md`.
 
 A payload is the byte 2, a random 12-byte nonce, and a msgpack array sealed with ChaCha20-Poly1305.
 A record is an array: its tag if it has one, then its fields in order. Trailing defaults may be left
@@ -73,7 +73,7 @@ count. A device takes the limit from the last message that it was sent.
 An object over 8 KiB goes as a `Ref`. The receiver asks for it in chunks of 32 KiB, eight at a time,
 and stores them as they come, so a transfer resumes. The aggregator has under 500 chunks on their
 way to it at once. A message over 64 KiB, or an object over 512 MiB, is refused.
-[Traffic](traffic.md#the-codec) gives the format of updates and steps, and [privacy](privacy.md) the
+The files of `covey/codec/` give the format of updates and steps, and those of `covey/privacy/` the
 steps of a masked sum.
 
 This page is written by `make references`.

@@ -51,19 +51,33 @@ LINKS = {
 
 
 class Conditions(Section, frozen=True, kw_only=True):
-    """What a device meets: the keys of a scenario file. docs/simulating.md describes each."""
+    """What a device meets. At the top of a scenario file, these keys apply to every device."""
 
     link: LinkProfile = LinkProfile()
+    """A name, or `{ latency = 0.3, up_kbps = 64, down_kbps = 256, loss = 0.01 }`."""
     work_seconds: tuple[Seconds, Seconds] = (WORK_SECONDS, WORK_SECONDS)
+    """A round's training. With `[low, high]`, each device draws its own, evenly over the
+    logarithm."""
     hours_per_day: Annotated[float, Meta(ge=0.1, le=24)] = 24
+    """How long the link is up, from a time that each device draws."""
     outage_after: Annotated[int, Meta(ge=1)] = 1
+    """The round after which the outage starts."""
     outage_hours: Annotated[float, Meta(ge=0, le=10_000)] = 0.0
+    """The uplink is down for so long. A site's own broker stays up."""
     shares_readings: bool = True
+    """As `covey agent --share-readings`. Simulated owners allow any upload."""
     dropout: Share = 0.0
+    """The chance that a device loses its link for ten minutes as it begins a round."""
     churn: Share = 0.0
+    """The share that leaves for good each day. A new device enrols with the same data."""
     drift: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    """Each channel's offset grows at a rate drawn with this spread, in standard deviations a
+    day."""
     fault: Literal["none", "flip_labels", "flip_signs", "scale"] = "none"
+    """`flip_labels` makes each class the next, or mirrors a number. `flip_signs` negates updates,
+    and `scale` multiplies them by 100."""
     tags: Annotated[dict[Name, Name], Meta(max_length=16)] = {}
+    """As `covey agent --tag` gives."""
 
 
 class Group(Conditions, frozen=True, kw_only=True):
@@ -192,7 +206,7 @@ def _parsed(given: Mapping[str, Any], kind: Any, source: str) -> Any:
         )
     raise InputError(
         f"{source}: {place.rstrip('`')}: {cause.replace('`', '').lower()}",
-        "See docs/simulating.md for each key.",
+        "See docs/job-file.md for each key.",
     )
 
 

@@ -69,8 +69,11 @@ class Comparison(msgspec.Struct, frozen=True):
     device_cpu_seconds: float = 0.0
     cloud_cpu_seconds: float = 0.0
     memory_bytes: int = 0
+    """The peak of one process, which holds all the devices."""
     network_bytes: int = 0
+    """Both ways, so on small logs the model's download is much of it."""
     windows_per_second: float = 0.0
+    """Those trained on, over the cloud's CPU time plus the devices' side by side."""
     note: str = ""
     """Why it has no figures, if it has none."""
     seeds: int = 1
@@ -101,21 +104,26 @@ class SimulationReport(msgspec.Struct, dict=True):
 
     rounds: int
     model: str
+    """The path of the ONNX file."""
     release: int | None
     """None if no candidate passed the gate; `model` is then the last one."""
     metrics: Metrics
     scored_on: str
+    """Which windows `metrics` are of."""
     traffic: Traffic
     idle_mb_per_month: float
     notes: list[str]
     devices: list[DeviceStatus]
     privacy: PrivacyStatus | None = None
     page: str | None = None
+    """The path of the HTML report."""
     seconds: float | None = None
+    """Of virtual time."""
     mb_per_month: Bill | None = None
     curve: Curve | None = None
     confusion: Confusion | None = None
     spread: Spread | None = None
+    """The model that each device serves, on its own held-out windows."""
     timelines: list[Timeline] = []
     comparison: list[Comparison] = []
     steps: list[StepResult] = []

@@ -210,7 +210,9 @@ def _in_the_cloud(selective: bool, inputs: ApproachInputs) -> _Costs:
     device_seconds = (time.thread_time() - began) / len(sources)
     costs = _in_one_place(job, joined("cloud", sources), len(sources))
     network = uploaded + len(sources) * _on_the_wire(costs.models[0])
-    return replace(costs, device_seconds=device_seconds, cloud_seconds=costs.seconds, network=network)
+    return replace(
+        costs, device_seconds=device_seconds, cloud_seconds=costs.seconds, network=network
+    )
 
 
 APPROACHES: dict[str, Callable[[ApproachInputs], _Costs]] = {

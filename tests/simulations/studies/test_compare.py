@@ -61,7 +61,13 @@ def test_an_architecture_that_the_job_rules_out_says_why(sources):
 
 @pytest.mark.parametrize(
     ("losses", "kept"),
-    [((1, 0.5, 0.3, 0.4), 40), ((1, 0.99), 20), ((1, 1.2), 10), ((9, 8, 7, 6, 5), 160), ((0.004, 0.002), 20)],
+    [
+        ((1, 0.5, 0.3, 0.4), 40),
+        ((1, 0.99), 20),
+        ((1, 1.2), 10),
+        ((9, 8, 7, 6, 5), 160),
+        ((0.004, 0.002), 20),
+    ],
 )
 def test_a_baseline_trains_until_it_stops_improving(losses, kept):
     left = [*losses]
