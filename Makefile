@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest $(WORKERS)
 # The tests and the demo start many processes, which would each compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lowest arm check references
+.PHONY: demo test test-slow test-lowest arm check references site
 
 demo: .venv/demo.installed
 	$(BIN)/covey demo $(ARGS)
@@ -37,6 +37,10 @@ check: .venv/test.installed
 
 references: .venv/test.installed
 	$(BIN)/python -m docs.references
+
+# The manual, with its search. `.venv/bin/mkdocs serve` shows it.
+site: .venv/test.installed
+	$(BIN)/mkdocs build
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Covey needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -2,7 +2,19 @@
 
     python benchmarks/against_flower.py HAPT FLOWER_VENV [--only SETUP ...]
 
-docs/flower.md has the method. Exits 1 if Covey's default misses a target against Flower's gRPC.
+FLOWER_VENV has flwr==1.42.0 and the CPU build of torch==2.13.0. Both sides get the same windows,
+first weights, optimiser, clipping, schedule and server momentum. Flower's gRPC runtime is
+deprecated, but the cheaper of its two: SuperLink starts a process for each message.
+
+Where the two differ, Flower has the easier task. Its windows are already cut, it evaluates nothing,
+and its messages are unsigned and kept in memory. Covey reads raw logs, seals and stores each
+message, and gates and installs six candidates.
+
+CPU is of every process, with Covey's broker; a round's leaves out the first sixth of the rounds.
+Memory is the largest resident size, with children. Traffic is TCP payload, through a counting
+proxy. What is installed leaves out Python.
+
+Exits 1 if Covey's default misses a target against Flower's gRPC.
 """
 
 import argparse

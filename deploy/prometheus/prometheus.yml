@@ -1,4 +1,4 @@
-# Scrapes an aggregator on this machine. docs/monitoring.md says how to reach one on another.
+# Scrapes an aggregator on this machine. docs/integrations.md says how to reach one on another.
 global:
   scrape_interval: 30s
 

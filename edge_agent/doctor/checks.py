@@ -233,7 +233,7 @@ class _Examination:
 
         if self._job and Trait.ACTIVATIONS in algorithm_of(self._job).gives:
             detail = "the job is split, so the agent trains only if it is given --allow-upload"
-            yield Finding("requirement", "warning", detail, "docs/split.md says what that sends.")
+            yield Finding("requirement", "warning", detail, "docs/scaling.md says what that sends.")
         if self._job and (least := standing_requirement(self._flags.state, None)):
             if unmet := unmet_by(self._job, least):
                 raise CoveyError(

@@ -22,7 +22,7 @@ def example(job: str, lay_out: LayOut, *more_parts: str) -> click.Command:
     @click.command(help="Lay DATA out as a fleet with its job.toml, and run `covey simulate`.")
     @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
     @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
-    @click.option("--part", type=parts, default="test", help="What to score; see docs/tasks.md.")
+    @click.option("--part", type=parts, default="test", help="What to score.")
     @set_option
     @json_option
     def run(data: Path, out: Path, part: str, settings: tuple[str, ...], as_json: bool) -> None:

@@ -140,7 +140,7 @@ def test_an_operator_watches_and_steers_a_live_fleet(browser, processes, pump_lo
 
 
 def behind_tls(processes, url, folder):
-    """HAProxy, as docs/console.md says to set a proxy up."""
+    """HAProxy, as docs/operating.md says to set a proxy up."""
     port, key, certificate = free_port(), folder / "proxy.pem.key", folder / "proxy.pem"
     issue(key, certificate, "127.0.0.1", bytes(32), FleetKeys(0, b"", b""))
     lines = ["listen console", "mode http", "option forwardfor"]
