@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest $(WORKERS)
 # The tests and the demo start many processes, which would each compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lowest arm check references site
+.PHONY: demo test test-slow test-lowest arm home-assistant check references site
 
 demo: .venv/demo.installed
 	$(BIN)/covey demo $(ARGS)
@@ -28,6 +28,9 @@ test-lowest: .venv-lowest/installed
 
 # An emulated Raspberry Pi for tests/arm. It needs Debian, with qemu-user-static.
 arm: .arm/python
+
+# A real Home Assistant for tests/fleet/test_home_assistant.py. Its pins clash with Covey's.
+home-assistant: .venv-home-assistant/installed
 
 check: .venv/test.installed
 	$(BIN)/ruff check .
@@ -58,3 +61,10 @@ $(BIN)/pip:
 
 .arm/python: pyproject.toml tests/arm/install.sh | $(BIN)/pip
 	tests/arm/install.sh .arm $(BIN)/pip
+
+# The last release for Python 3.11, with what its MQTT integration would install by itself.
+.venv-home-assistant/installed:
+	$(PYTHON) -m venv --clear .venv-home-assistant
+	.venv-home-assistant/bin/pip install --quiet homeassistant==2024.3.3 paho-mqtt==1.6.1 janus==1.0.0 \
+		aiohttp_cors==0.7.0 aiohttp-fast-url-dispatcher==0.3.0 aiohttp-zlib-ng==0.3.1
+	touch $@

@@ -9,7 +9,7 @@ from docs.references.records import WRITTEN, link, section, table
 OPENING = """\
 # The JSON API
 
-[The console](operating.md#the-console) serves it, and [`covey.Client`](python.md#predict-and-steer-a-fleet)
+[The console](operating.md#the-console) serves it, and [`covey.Client`](python.md#predict-and-steer)
 calls it. Send a token as `Authorization: Bearer`. The header `Covey-Role` of an answer says
 `operator`, or `viewer`, which can't POST. A document is about a second old at most, and has an
 `ETag`. Times are ISO 8601 in UTC, sizes are bytes, and what is unknown is `null`. Later versions

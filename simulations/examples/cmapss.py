@@ -1,7 +1,8 @@
 """Remaining engine life on NASA's C-MAPSS FD001, as 20 devices of 5 engines each.
 
 The data is by Saxena, Goebel, Simon and Eklund (PHM08). Life is capped at 125 cycles, in training
-and in the test, where each engine is scored on its last window.
+and in the test, where each engine is scored on its last window. DATA has train_FD001.txt,
+test_FD001.txt and RUL_FD001.txt. For a real fleet, the task `life` needs no such script.
 """
 
 from pathlib import Path

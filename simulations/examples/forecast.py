@@ -1,6 +1,7 @@
 """Forecasts a pump's motor current on SKAB v0.9 (Katser and Kozitsin), beside persistence.
 
-Each file's first 400 rows train, and the rest, faults and all, are the test.
+Each file's first 400 rows train, and the rest, faults and all, are the test. DATA has the 34
+CSV files.
 """
 
 from pathlib import Path

@@ -29,7 +29,9 @@ def example(job: str, lay_out: LayOut, *more_parts: str) -> click.Command:
         try:
             files = {**_laid_out(lay_out, data, part), "job.toml": job.encode()}
         except (OSError, ValueError) as error:
-            raise click.BadParameter(f"{error}. See docs/tasks.md.", param_hint="DATA") from None
+            raise click.BadParameter(
+                f"{error}. The script opens with what DATA holds.", param_hint="DATA"
+            ) from None
         try:
             outputs = Outputs(
                 out,

@@ -1,7 +1,8 @@
 """Pump anomalies on SKAB v0.9, a device for each experiment.
 
 The data was recorded and labelled by Katser and Kozitsin. Each file's first 400 rows train, with
-their labels removed, and each later row is scored by the window that ends on it.
+their labels removed, and each later row is scored by the window that ends on it. DATA has the
+34 CSV files. The settings were chosen on every third one, which is `--part validation`.
 """
 
 from collections.abc import Iterator

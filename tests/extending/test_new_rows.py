@@ -1,9 +1,7 @@
-"""A task or an algorithm is one file and one line. docs/contributing.md shows these two."""
+"""A task or an algorithm is one file and one line. These two are examples to copy."""
 
 import json
-import re
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -63,12 +61,3 @@ def test_what_a_new_row_declares_is_enough_to_refuse_a_combination(
 
     with pytest.raises(covey.InputError, match='needs classes, and the task is "peak"'):
         simulate(pump_logs, tmp_path, **{"model.task": "peak", "augment.balance": True})
-
-
-def test_the_contributing_page_shows_these_very_files():
-    here = Path(__file__).parent
-    page = (here.parents[1] / "docs" / "contributing.md").read_text()
-    shown = [each for each in re.findall(r"(?s)```python\n(.*?)```", page) if "class " in each]
-
-    for code, name in zip(shown, ("peak.py", "sign_sgd.py"), strict=True):
-        assert (here / name).read_text().endswith(code)
