@@ -17,7 +17,7 @@ DEPLOY = Path(__file__).parents[1] / "deploy"
 SCRIPTS = Path(sys.executable).parent
 
 
-@pytest.mark.parametrize("name", ["covey-agent.service", "covey-serve.service"])
+@pytest.mark.parametrize("name", [each.name for each in sorted(DEPLOY.glob("systemd/*"))])
 def test_systemd_accepts_the_unit_and_rates_it_as_confined(name, tmp_path):
     analyze, text = (
         need_program("systemd-analyze", "systemd"),
@@ -33,7 +33,7 @@ def test_systemd_accepts_the_unit_and_rates_it_as_confined(name, tmp_path):
 
     line = re.search("ExecStart=(.*)", text)[1]
     _, command, *words = shlex.split(
-        line.replace("$COVEY_FLAGS", re.search('FLAGS=(.*)"', text)[1])
+        line.replace("$COVEY_FLAGS", re.search('FLAGS=(.*)[",]', text)[1])
     )
     context = root.get_command(None, command).make_context(command, words)
     assert context.params["state"] == Path("/var/lib", re.search("StateDirectory=(.*)", text)[1])

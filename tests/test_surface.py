@@ -137,15 +137,28 @@ def test_the_zoo():
     hold(found, "architecture", all_public=True)
 
 
+def arguments(name, thing):
+    given = inspect.signature(thing).parameters.values() if inspect.isfunction(thing) else ()
+    for at, each in enumerate(x for x in given if x.name != "self"):
+        yield f"python {name}({each.name})" + (
+            "" if each.kind is each.KEYWORD_ONLY else f" at {at}"
+        )
+
+
 def test_the_python_api():
     found = []
     for prefix, module in (("covey", covey), ("covey.layers", covey.layers)):
         for name in module.__all__:
             found.append(f"python {prefix}.{name}")
-            if inspect.isfunction(thing := getattr(module, name)):
-                for at, each in enumerate(inspect.signature(thing).parameters.values()):
-                    place = "" if each.kind is each.KEYWORD_ONLY else f" at {at}"
-                    found.append(f"python {prefix}.{name}({each.name}){place}")
+            found += arguments(f"{prefix}.{name}", getattr(module, name))
+    for name in ("Agent", "Client", "Model"):
+        found += arguments(f"covey.{name}", getattr(covey, name).__init__)
+        for member, thing in vars(getattr(covey, name)).items():
+            if not member.startswith("_"):
+                found += [
+                    f"python covey.{name}.{member}",
+                    *arguments(f"covey.{name}.{member}", thing),
+                ]
     hold(found, "python", all_public=True)
     assert issubclass(covey.InputError, covey.CoveyError)
 

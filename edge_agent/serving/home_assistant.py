@@ -6,6 +6,7 @@ has an event entity, and a binary sensor that is on while an event is open.
 
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,10 +17,13 @@ from covey.reactor import Reactor
 from covey.version import VERSION
 from edge_agent.serving.places import Topic
 from edge_agent.serving.served_job import ServedJob
-from edge_agent.serving.sinks import TopicSink
+from edge_agent.serving.sinks import MAX_WAITING, TopicSink
 
 _REPEAT_SECONDS = 60.0
 """Home Assistant records every state, so one that has not changed is sent this seldom."""
+_SETTLING_SECONDS = 3.0
+"""Events wait so long after an announcement. One that comes before its entity is made is missed,
+and Home Assistant ignores a retained one."""
 _STALE_SECONDS, _STALE_WINDOWS = 600, 10
 _COMPONENTS = "sensor", "event", "binary_sensor"
 _Stream = tuple[str, str | None]
@@ -54,6 +58,8 @@ class HomeAssistant(TopicSink):
         super().__init__(Topic(prefix.endpoint, f"{self.topics[0]}#"), reactor)
         self._announced: dict[_Stream, object] = {}
         self._shown: dict[_Stream, tuple[object, float]] = {}
+        self._events: deque[bytes] = deque(maxlen=MAX_WAITING)
+        self._settled_at = 0.0
 
     def show(self, jobs: Sequence[tuple[ServedJob, list[bytes]]], now: float) -> None:
         """Call it often, with each job's new predictions."""
@@ -61,13 +67,16 @@ class HomeAssistant(TopicSink):
         for stream in [x for x in self._announced if all(x[0] != job.name for job, _ in jobs)]:
             del self._announced[stream]
             messages += (_message(self._config(x, stream), b"", retain=True) for x in _COMPONENTS)
+        if self._up and now >= self._settled_at:
+            messages += self._events
+            self._events.clear()
         self.send(messages, now)
 
     def _messages(self, served: ServedJob, made: list[bytes], now: float) -> Iterator[bytes]:
         newest = {each.get("group"): each for each in map(msgspec.json.decode, made)}
         for group, fields in newest.items() if self._up else ():
             stream, state = (served.name, group), _state_of(fields)
-            yield from self._announce(served, stream, state)
+            yield from self._announce(served, stream, state, now)
             alarm = "ON" if served.events and served.events.is_open(group) else "OFF"
             last, at = self._shown.get(stream, (None, 0.0))
             if last != (state, alarm) or now >= at + _REPEAT_SECONDS:
@@ -77,9 +86,11 @@ class HomeAssistant(TopicSink):
                 yield _message(self._base(stream), shown, retain=True)
         for event in map(msgspec.json.decode, served.messages):
             topic = f"{self._base((served.name, event.get('group')))}/event"
-            yield _message(topic, event | {"event_type": event["state"]})
+            self._events.append(_message(topic, event | {"event_type": event["state"]}))
 
-    def _announce(self, served: ServedJob, stream: _Stream, state: object) -> Iterator[bytes]:
+    def _announce(
+        self, served: ServedJob, stream: _Stream, state: object, now: float
+    ) -> Iterator[bytes]:
         """Again after each connection, as the broker may have lost what it retained."""
         job, base, title = served.model.job, self._base(stream), " ".join(filter(None, stream))
         alarms = bool(served.model.predictor.threshold or (served.settings or job.events).classes)
@@ -87,6 +98,7 @@ class HomeAssistant(TopicSink):
             return
         self._announced[stream] = self._up, alarms
         self._shown.pop(stream, None)
+        self._settled_at = now + _SETTLING_SECONDS
         stale = round(max(_STALE_SECONDS, _STALE_WINDOWS * job.data.step_seconds))
         unit = job.data.units.get(job.data.target or "") if isinstance(state, float) else None
         entities: dict[str, dict[str, object]] = {

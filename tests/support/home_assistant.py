@@ -38,4 +38,5 @@ async def main(folder, broker_port, http_port):
 
 
 logging.basicConfig(level=logging.WARNING)
+logging.getLogger("homeassistant.setup").disabled = True  # Cameras need more packages.
 asyncio.run(main(*sys.argv[1:]))

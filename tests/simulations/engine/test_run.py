@@ -4,12 +4,14 @@ import os
 import signal
 
 import pytest
+from support.clips import PITCHES, tone, write_sound
 from support.fleet import Fleet
 from support.logs import make_job
 
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError, GarbageError
+from covey.job_file import parse_job
 from covey.wire.envelope import Signer
 from covey.wire.messages import Welcome
 from simulations.engine import device, scheduler, storage
@@ -102,6 +104,22 @@ def test_processes_start_only_for_work_that_is_worth_them(sources, monkeypatch):
     assert not pooled()
     monkeypatch.setattr(scheduler, "WARM_UP_SECONDS", 0)
     assert pooled()
+
+
+def test_recordings_can_go_to_other_processes(tmp_path, monkeypatch):
+    for device in range(2):
+        for name, pitch in PITCHES.items():
+            write_sound(tmp_path / f"mic-{device}" / name / "take.wav", tone(pitch, 4))
+    data = {"source": "sound", "rate": 8000, "window": 2000, "labels": "folder"}
+    job = parse_job({"name": "-", "data": data, "model": {"task": "classify"}})
+    fleet = Partition(read_sources(tmp_path, job), Split(), 0)
+    monkeypatch.setattr(scheduler, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_QUICK_SECONDS", 0)
+
+    with local_pool(2) as pool, running(job, fleet, pool=pool) as run:
+        run.finish()
+
+    assert run.env.scheduler.pooled
 
 
 def test_a_process_that_dies_is_an_error_and_not_a_hang():
