@@ -107,9 +107,9 @@ def test_processes_start_only_for_work_that_is_worth_them(sources, monkeypatch):
 
 
 def test_recordings_can_go_to_other_processes(tmp_path, monkeypatch):
-    for device in range(2):
+    for mic in range(2):
         for name, pitch in PITCHES.items():
-            write_sound(tmp_path / f"mic-{device}" / name / "take.wav", tone(pitch, 4))
+            write_sound(tmp_path / f"mic-{mic}" / name / "take.wav", tone(pitch, 4))
     data = {"source": "sound", "rate": 8000, "window": 2000, "labels": "folder"}
     job = parse_job({"name": "-", "data": data, "model": {"task": "classify"}})
     fleet = Partition(read_sources(tmp_path, job), Split(), 0)
