@@ -93,7 +93,7 @@ def test_every_extra_installs_from_a_wheel_and_from_a_git_url(checkout, tmp_path
     run(scripts / "pip", "wheel", "--no-deps", "-w", tmp_path, checkout, folder=tmp_path)
     (wheel,) = tmp_path.glob("covey-*.whl")
     (work := tmp_path / "work").mkdir()
-    for source in (f"{wheel}[{extras}]", f"covey[{extras}] @ git+{checkout.as_uri()}"):
+    for source in (f"{wheel}[{extras}]", f"covey[{extras}] @ git+file://localhost{checkout}"):
         run(scripts / "pip", "install", "--no-compile", source, folder=work)
         modules = "covey_models.cnn, distributed, mlflow, openpyxl, PIL, soundfile, soxr"
         run(scripts / "python", "-c", f"import {modules}", folder=work)
