@@ -4,6 +4,10 @@
 
 Each job is written by `covey init` with at most three --sets, and run by `covey simulate`. The
 baselines train with scikit-learn on all the devices' data together. Exits 1 if a target is missed.
+
+DATA has digits/, bearings/, hands/ and homes/, each with train/ and test/; and skab/ and cmapss/ as
+published. The hands are from Mavi (arXiv:2011.08927), the homes from Nweye, Sankaranarayanan and
+Nagy, and the digits are the Free Spoken Digit Dataset.
 """
 
 import argparse

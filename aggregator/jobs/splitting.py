@@ -2,7 +2,8 @@
 
 Rounds and devices know only the front. The back is joined to it for a candidate, so a release is an
 ordinary whole model. Each turn's result is stored when the turn ends. After a restart, the answers
-that the open turn has stored are trained on again.
+that the open turn has stored are trained on again. The order in which devices answer changes the
+back a little, so a real fleet does not repeat a rehearsal bit for bit.
 """
 
 import zlib

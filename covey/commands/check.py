@@ -39,6 +39,9 @@ def check(
     MODEL is an ONNX file, or a job file (.toml), whose architecture is then checked against its
     windows. Lists the tensors, the memory of a training step, and each node that has no gradient.
     Exits 1 if the model can't be trained.
+
+    --json gives trainable, parameters, frozen, tensors, unsupported, must_freeze, memory_bytes,
+    min_onnxruntime and fault.
     """
     import json
 

@@ -15,7 +15,8 @@ from covey.commands.options import json_option, print_json, set_option
 def evaluate(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -> None:
     """Score a released model on labelled logs.
 
-    DATA is a log or a folder of logs, and is read as the model's job read them.
+    DATA is a log or a folder of logs, and is read as the model's job read them. --json gives
+    metrics, unknown_classes and notes.
     """
     from covey.commands.progress import working
     from covey.commands.text import metric_rows, print_notes, table

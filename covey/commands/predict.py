@@ -37,7 +37,7 @@ def predict(model: Path, data: Path, settings: tuple[str, ...], as_json: bool) -
     """Print a released model's prediction for each window of some logs, as CSV.
 
     DATA is a log, a sound or an image, or a folder of them, and needs no labels. A window is named
-    by its last row.
+    by its last row. --json gives predictions.
     """
     from covey.commands.progress import reading_logs
     from covey.commands.text import print_notes

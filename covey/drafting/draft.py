@@ -186,7 +186,9 @@ def _choose_task(
         if unused:
             reasons["data.target"] = "The model learns without it."
         elif Trait.CLASSES in suggested.gives and column.levels:
-            reasons["data.target"] = f"Its classes: {listed(sorted(column.levels))}."
+            reasons["data.target"] = (
+                f"The classes in the logs that were read: {listed(sorted(column.levels))}."
+            )
         elif suggested.has_threshold:
             reasons["data.target"] = "These marks only score the model; it learns without them."
         elif numeric and not given.target:

@@ -35,7 +35,7 @@ def _section(draft: Draft, section: str, kind: inspect.Type) -> Table:
         if key in draft.table[section]:
             _add_comment(table, f"{about} {reason}")
             table[key] = _item(key, value)
-        elif key in _SHOWN_UNSET.get(section, ()):
+        elif key in _SHOWN_UNSET.get(section, ()) and not (key == "stride" and draft.job.data.size):
             _add_comment(table, about)
             _add_comment(
                 table, tomlkit.dumps({key: draft.job.data.step if value is None else value})

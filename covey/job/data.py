@@ -83,7 +83,7 @@ class Data(Section, frozen=True, kw_only=True):
     ] = None
     gap: Annotated[
         Seconds | None,
-        Meta(description="Seconds of silence that end a recording. Five usual steps if omitted."),
+        Meta(description="Seconds of silence that end a recording. 5.5 usual steps if omitted."),
     ] = None
     columns: Annotated[
         tuple[str, ...], Meta(description="Names, in order, for the columns of headerless logs.")

@@ -19,7 +19,7 @@ from covey.sources.clips import Decoder, extra
 
 MOST_PIXELS, MOST_DECODED_PIXELS = 64_000_000, 16_000_000
 """A JPEG is decoded at as little as an eighth of its size, and a PNG whole."""
-HOW_TO_GET_A_TRUNK = "docs/images.md shows how to export a small one."
+HOW_TO_GET_A_TRUNK = "docs/images.md shows how to export one."
 _CHANNELS = "red", "green", "blue"
 _COPY = "Copy or save it again."
 

@@ -1,5 +1,8 @@
 # UNTESTED: this has never been built or run. See docs/deploy.md.
 #   docker build -f deploy/docker/Dockerfile --target agent -t covey-agent .
+# Without a lasting name and a volume, each container would be a new device:
+#   docker run -d --restart unless-stopped --hostname NAME -e COVEY_TOKEN \
+#       -v LOGS:/data:ro -v covey:/var/lib/covey covey-agent
 
 FROM python:3.11-slim-bookworm AS wheel
 COPY . /source

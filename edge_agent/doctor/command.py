@@ -44,7 +44,8 @@ def doctor(
     """Check that this device can take part, and say what to fix.
 
     Its flags are also `covey agent`'s. It enrols nothing and changes nothing, so it is safe before
-    the first start and beside a running agent. It exits with 1 if a check fails.
+    the first start and beside a running agent. It exits with 1 if a check fails. --json gives
+    healthy and checks, each with check, result (ok, warning, failed or skipped), detail and fix.
 
     \b
     Example:
