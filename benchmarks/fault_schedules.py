@@ -1,7 +1,7 @@
 """Runs seeded schedules of faults against the real cores, and counts the faults and failures.
 
-One in 500 trains for real, through five minutes of every fault. The rest are one round, with made-up
-updates and scores. tests/support/schedules.py has what each checks.
+One in 500 trains for real, through five minutes of every fault. The rest are one round, with
+made-up updates and scores. tests/support/schedules.py has what each checks.
 """
 
 import argparse
