@@ -32,7 +32,7 @@ Result = dict[str, Any]
 _TIMEOUT_SECONDS = 300.0
 
 
-class Client:
+class FleetClient:
     """All that the console can do. Give its `url` and `token`, or nearby, its `state` folder.
 
     `job` is the one that a call is about; by default, the first. A result's attributes are
@@ -171,7 +171,8 @@ class Client:
         return self._decode(self._call("GET", route, query), kind)
 
     def _post(self, route: str, kind: type[T], fields: Mapping[str, object], wait: float = 0) -> T:
-        body = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})
+        given = {key: x for key, x in fields.items() if x is not None}
+        body = msgspec.json.encode(given, enc_hook=lambda numpy: numpy.tolist())
         return self._decode(self._call("POST", route, {}, body, wait), kind)
 
     def _upload(self, route: str, file: PathName, query: dict[str, Any]) -> Result:

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from aggregator.controls import Calibrate, Stats
 from aggregator.fleet.job_list import records_of
-from aggregator.jobs.stats import Calibration, StatsResult
+from aggregator.jobs.findings import FleetRanges, StatsResult
 from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
 from covey.queries.histogram import ChannelSummary
@@ -71,9 +71,9 @@ def ask_ranges(
     tensors: Sequence[str],
     by: str,
     say: Callable[[str], Any],
-) -> Calibration:
+) -> FleetRanges:
     control = Calibrate(_new_id(), release, tuple(tensors), _RANGES_SECONDS, job=job)
-    result = _answer_to(folder, control, Calibration, by, say)
+    result = _answer_to(folder, control, FleetRanges, by, say)
     if result is None or not result.ranges:
         raise CoveyError("no device answered", "`covey status` may say why.")
     return result

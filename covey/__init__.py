@@ -15,7 +15,7 @@ __all__ = ["Agent", "Client", "CoveyError", "InputError", "Model", "layers", "si
 
 _HOMES = {
     "Agent": "edge_agent.embedded:EmbeddedAgent",
-    "Client": "aggregator.client:Client",
+    "Client": "aggregator.client:FleetClient",
     "CoveyError": "covey.errors:CoveyError",
     "InputError": "covey.errors:InputError",
     "Model": "covey.model:Model",

@@ -1,4 +1,4 @@
-from aggregator.client import Client
+from aggregator.client import FleetClient as Client
 from covey import layers
 from covey.errors import CoveyError, InputError
 from covey.model import Model

@@ -9,9 +9,10 @@ from covey.algorithms import ALGORITHMS, algorithm_of
 from covey.job import Job
 from covey.job.model import ModelSettings
 from covey.job.section import Section
+from covey.job.traits import Trait
 from covey.plan.schedule import personal_with_rate
 from covey.revision import FIRST, too_new
-from covey.sources import SOURCES
+from covey.sources import SOURCES, source_of
 from covey.tasks import TASKS
 
 S = TypeVar("S", bound=Section)
@@ -37,6 +38,7 @@ class DeviceSettings:
 def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"") -> bytes:
     votes_by_rule = job.privacy.epsilon is not None
     algorithm = algorithm_of(job)
+    has_clips = Trait.ROWS not in source_of(job.data).gives  # Only a listed class is a label.
 
     def own(section: str) -> list[str]:
         keys = (each.split(".") for each in algorithm.device_keys)
@@ -46,7 +48,7 @@ def pack_settings(job: Job, graph: bytes | None = FIRST, authority: bytes = b"")
         name=job.name,
         devices=job.devices,
         data=job.data,
-        model=ModelSettings(task=job.model.task),
+        model=ModelSettings(task=job.model.task, classes=job.model.classes if has_clips else ()),
         optimiser=_only(job.optimiser, "batch_size", "proximal", *own("optimiser")),
         train=_only(
             job.train, "method", "epochs", "steps", "seed", "screen", *_FOR_GATEWAYS, *own("train")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 from covey import evaluation
 from covey.data.ahead import LiveInputs
 from covey.data.in_memory import as_numbers, holds_windows, is_frame, shape_error, write_log
-from covey.datasets import has_range, open_dataset
+from covey.datasets import example_spec, has_range, open_dataset
 from covey.errors import InputError
 from covey.job import Job
 from covey.predictor import Predictor
@@ -22,6 +23,8 @@ from covey.sources import source_of
 from covey.tasks.task import Metrics, Prediction
 
 _VALUES_AT_ONCE = 1 << 18
+_TABLE = "the table"
+"""The name of the passing file that holds what was given in memory."""
 
 
 class Model:
@@ -57,6 +60,7 @@ class Model:
         if isinstance(data, str | os.PathLike) or is_frame(data):
             with self._as_logs(data) as path:
                 found = [*predictions_in(path, self._predictor, self._job, notes)]
+            found = [each | {"source": _as_given(each["source"])} for each in found]
         else:
             found = [*self._of_array(data, notes)]
         _warn(notes)
@@ -77,8 +81,11 @@ class Model:
             yield Path(data)
             return
         with tempfile.TemporaryDirectory(prefix="covey-") as folder:
-            write_log(data, self._job.data, path := Path(folder, "data.csv"))
-            yield path
+            write_log(data, example_spec(self._job), path := Path(folder, _TABLE))
+            try:
+                yield path
+            except InputError as error:
+                raise InputError(_as_given(error.cause), _as_given(error.fix)) from None
 
     def _of_array(self, given: Any, notes: list[str]) -> Iterator[Prediction]:
         job, values, width = self._job, as_numbers(given), len(self.channels)
@@ -86,6 +93,8 @@ class Model:
             raise InputError(
                 "this model also reads times", "Give a data frame or a file with them."
             )
+        if job.data.rate and np.asarray(given).dtype.kind != "f":
+            raise InputError("sound must be floats, in −1 to 1", "Scale it, or give its file.")
         if side := job.data.size:
             if values.shape[-3:] != (side, side, 3) or np.asarray(given).dtype != np.uint8:
                 raise InputError(f"an image must be uint8 [{side}, {side}, 3]", "Or give its file.")
@@ -103,9 +112,13 @@ class Model:
             yield from evaluation.describe(self._predictor, job, windows)
 
 
+def _as_given(text: str) -> str:
+    return re.sub(rf"{re.escape(tempfile.gettempdir())}/covey-\w+/(?={_TABLE})", "", text)
+
+
 def _warn(notes: list[str]) -> None:
     for note in dict.fromkeys(notes):
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(_as_given(note), stacklevel=3)
 
 
 def _range_notes(windows: np.ndarray, model: Predictor, job: Job, source: str) -> list[str]:

@@ -62,6 +62,12 @@ def out_of_range(rows: np.ndarray, channels: Sequence[str], profile: Profile) ->
     return None
 
 
+def all_in_range(rows: np.ndarray, profile: Profile) -> bool:
+    width = rows.shape[-1]
+    apart = np.abs(rows - profile.mean[:width])
+    return bool((apart <= _RANGE * np.array(profile.scale[:width])).all())
+
+
 def tamed(
     windows: np.ndarray, channels: Sequence[str], profile: Profile
 ) -> tuple[np.ndarray, dict[int, Fault]]:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime as dt
+import math
 import os
 import queue
 import threading
@@ -12,9 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from covey.data.in_memory import timed
 from covey.errors import CoveyError, InputError
+from covey.logs.limits import MAX_LINE_BYTES
 from covey.reactor import Reactor
 from covey.wire.labels import LabelRange
 from edge_agent.serving.places import Places
@@ -23,9 +26,10 @@ from edge_agent.serving.service import Service
 from edge_agent.startup import AgentOptions, OpenAgent
 
 Reading = Mapping[str, Any]
-_ROWS_A_PAYLOAD = 100
+Moment = dt.datetime | np.datetime64 | str | float
+_ROWS_A_PAYLOAD, _MOST_BYTES = 100, MAX_LINE_BYTES // 2
 _DISK_SECONDS = 2.0
-_DATES_FROM = 1e8
+_DATES_FROM, _DATES_UNTIL = 1e8, 1e11
 
 
 class EmbeddedAgent:
@@ -33,7 +37,7 @@ class EmbeddedAgent:
     scores it with the live release. It starts at once, and logs to the logger "covey".
 
     The arguments are the flags of `covey agent`, and `name` is its `--id`. `join` is needed only
-    the first time.
+    the first time. As beside `--sensors`, the logs in `data` are trained on, and not scored.
     """
 
     def __init__(
@@ -69,26 +73,20 @@ class EmbeddedAgent:
         """Takes one reading, several, or a data frame. A reading has the job's channels, and may
         have a `time`. If it has the job's target too, it is labelled. It waits while the agent is
         behind."""
-        rows = _rows_of(readings)
-        for start in range(0, len(rows), _ROWS_A_PAYLOAD):
-            try:
-                payload = msgspec.json.encode(
-                    rows[start : start + _ROWS_A_PAYLOAD], enc_hook=_plain
-                )
-            except TypeError as error:
-                raise InputError(f"a reading can't be used: {error}", "Give numbers.") from None
+        for payload in _payloads(_rows_of(readings)):
             self._put(payload)
 
     def label(
         self,
         label: str,
-        start: dt.datetime | float,
-        end: dt.datetime | float,
+        start: Moment,
+        end: Moment,
         *,
         job: str | None = None,
     ) -> None:
         """Labels the readings from `start` to `end`, for one job or for all. Give the times as the
-        readings have them; for readings with none, as `time.time()`."""
+        readings have them: as datetimes, ISO text, an epoch in any unit, or elapsed seconds. For
+        readings with none, give `time.time()`."""
         (first, zoned, dated), (last, *kind) = _moment(start), _moment(end)
         if not (first <= last and kind == [zoned, dated] and str(label).strip()):
             raise InputError("a label needs a name, and a start that is not after its end")
@@ -152,6 +150,16 @@ class EmbeddedAgent:
                 return self._program.readings.put(payload, 0.5)
 
 
+def _payloads(rows: list[Reading]) -> list[bytes]:
+    try:
+        texts = [msgspec.json.encode(row, enc_hook=_plain) for row in rows]
+    except TypeError as error:
+        raise InputError(f"a reading can't be used: {error}", "Give numbers.") from None
+    if not (count := min(_ROWS_A_PAYLOAD, _MOST_BYTES // (1 + max(map(len, texts), default=0)))):
+        raise InputError("a reading is too large", "Keep each under half a megabyte.")
+    return [b"[%b]" % b",".join(texts[at : at + count]) for at in range(0, len(texts), count)]
+
+
 def _rows_of(readings: Any) -> list[Reading]:
     if hasattr(readings, "columns"):
         readings = timed(readings).to_dict("records")
@@ -170,8 +178,18 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _moment(when: dt.datetime | float) -> tuple[float, bool, bool]:
+def _moment(when: Moment) -> tuple[float, bool, bool]:
     """Its seconds, whether they are UTC, and whether they count from 1970."""
-    if isinstance(when, dt.datetime):
-        return when.replace(tzinfo=when.tzinfo or dt.UTC).timestamp(), bool(when.tzinfo), True
-    return float(when), when >= _DATES_FROM, when >= _DATES_FROM
+    try:
+        if isinstance(when, str | np.datetime64):
+            when = dt.datetime.fromisoformat(str(when))
+        if isinstance(when, dt.datetime):
+            return when.replace(tzinfo=when.tzinfo or dt.UTC).timestamp(), bool(when.tzinfo), True
+        seconds = float(when)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{when!r:.60} is no time", "Give a datetime, ISO text or a number."
+        ) from None
+    while _DATES_UNTIL <= seconds < math.inf:
+        seconds /= 1000
+    return seconds, seconds >= _DATES_FROM, seconds >= _DATES_FROM

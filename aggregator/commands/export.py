@@ -56,7 +56,7 @@ def _format_of(out: Path, stated: str | None) -> str:
     "--data",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="For int8: logs that give the ranges, and on which the loss is measured.  "
+    help="For int8: labelled logs that give the ranges, and on which the loss is measured.  "
     "[default: the running fleet gives the ranges]",
 )
 @click.option(

@@ -62,7 +62,7 @@ def _live(live: "LiveStatus") -> list[tuple[str, str]]:
     gate = ", ".join(
         f"{k} {live.gate[k]:.3g}" for k in ("accuracy", "rmse", "loss") if k in live.gate
     )
-    score = "no new labels yet" if live.gate else ""
+    score = "no new labels yet" if live.gate.keys() & {"accuracy", "rmse"} else ""
     if live.withheld and live.gate:
         score = "under secure aggregation, devices say only if it falls"
     elif live.labelled_at:
@@ -74,7 +74,7 @@ def _live(live: "LiveStatus") -> list[tuple[str, str]]:
     return [
         ("at the gate", f"{gate}, {age(live.gate_at)}" if live.gate_at else ""),
         ("live", score),
-        ("predicting", "; ".join(filter(None, [flow, ", ".join(mix)]))),
+        ("predicting", "; ".join(filter(None, [flow, f"lately {', '.join(mix)}" if mix else ""]))),
         *(("event", _event(each)) for each in live.events[:_MOST_EVENTS]),
     ]
 

@@ -114,8 +114,8 @@ ROUTES = (
         for name, kind in OPERATIONS.items()
     ),
     *(
-        ApiRoute("POST", f"/api/{name}", "upload", x.about, Done, x.query, x.file and _FILE)
-        for name, x in uploads.OPERATIONS.items()
+        ApiRoute("POST", f"/api/{key}", "upload", x.about, Done, x.query, _FILE if x.file else None)
+        for key, x in uploads.OPERATIONS.items()
     ),
     ApiRoute("GET", "/api/openapi.json", "openapi", "This API, in OpenAPI 3.1.", dict),
     ApiRoute("GET", "/metrics", "metrics", "For Prometheus.", "text/plain", _JOB),

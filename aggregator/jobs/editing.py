@@ -45,7 +45,7 @@ class EditableJob(JobRun):
         self.rounds.begin(self.history.begin(weights, seeded=from_seed), graph)
         self.rollout.skip_to(self.rounds.progress.round)
         self._settle(self._as_measured(self.settings.job))
-        carried = "" if is_first else f", of which {compiled.carried:.0%} carry over"
+        carried = "" if is_first else f", of which {compiled.carried:.0%} carry over from the last"
         self.log.notice(f"the model has {len(compiled.weights):,} weights{carried}")
         if cut := cut_of(revisions[graph].plan):
             self.log.notice(str(cut))

@@ -4,10 +4,10 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 
 from aggregator.controls import Calibrate, Stats
+from aggregator.jobs.findings import FleetRanges, StatsResult
 from aggregator.jobs.participants import Participant, Participants
 from aggregator.jobs.polls import Poll, Polls
 from aggregator.jobs.releases import ReleaseRecord
@@ -22,24 +22,6 @@ from covey.wire.instructions import Query
 
 _MOST_AT_ONCE = 4
 _RESULTS_KEPT = 20
-
-
-class StatsResult(msgspec.Struct, frozen=True):
-    """What `covey stats` prints."""
-
-    channel: str
-    cohort: str | None
-    asked: int
-    devices: int
-    """How many answered."""
-    spread: histogram.ChannelSummary | None
-
-
-class Calibration(msgspec.Struct, frozen=True):
-    """Each tensor's range, over the devices that answered."""
-
-    devices: int
-    ranges: dict[str, tuple[float, float]]
 
 
 @dataclass(eq=False)
@@ -93,7 +75,9 @@ class StatsQueries:
             revision=release.revision,
             frame=names,
         )
-        self._put(asked, ranges.Ranges().with_room(query, self._revisions[query.revision]), chosen)
+        self._put(
+            asked, ranges.TensorRanges().with_room(query, self._revisions[query.revision]), chosen
+        )
         return f"asked {len(chosen):,} devices for the ranges of release {release.number}"
 
     def _put(self, asked: Stats | Calibrate, query: Query, chosen: list[str]) -> None:
@@ -151,7 +135,7 @@ class StatsQueries:
         records.delete(f"asked/{query.id}")
         if isinstance(asked, Calibrate):
             found = {} if sums is None else ranges.ranges_from(sums, asked.tensors)
-            records.put(f"stats/{asked.id}", Calibration(poll.useful, found))
+            records.put(f"stats/{asked.id}", FleetRanges(poll.useful, found))
         else:
             profile, spread = self._revisions[query.revision].profile, None
             if sums is not None:

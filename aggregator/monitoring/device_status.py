@@ -41,7 +41,7 @@ class Traffic(msgspec.Struct, gc=False):
     down: int
     dense: int
     """4 bytes a weight, for each accepted update, and for each model that a device needs and
-    lacks."""
+    lacks; and any trunk."""
     ratio: float | None
     """`dense / (up + down)`"""
     by_kind: dict[str, dict[str, int]]
@@ -110,6 +110,7 @@ def traffic_of(devices: Sequence[Device], dense: int) -> Traffic:
 def _traffic(counts: dict[str, tuple[int, int]], dense: int) -> Traffic:
     up, down = sum(map(_UP, counts.values())), sum(map(_DOWN, counts.values()))
     kinds = {kind: _both_ways(*pair) for kind, pair in counts.items()}
+    dense += sum(counts.get("trunk", ()))
     return Traffic(up, down, dense, dense / (up + down) if dense else None, kinds)
 
 

@@ -177,7 +177,7 @@ def _of_devices(state: JobState, now: float) -> Iterator[Alert]:
     )
     text = "disagree with all the others. Check their labels and sensors"
     yield from _about("disagreeing_device", apart, text)
-    text = "read what is unlike the windows that they trained on"
+    text = "have drifted, or read what is unlike the windows that they trained on"
     yield from _about("unfamiliar_readings", those(is_elsewhere), text)
     text = "can't train or install. `covey status DEVICE` says why"
     yield from _about("troubled_devices", those(is_troubled), text, count)

@@ -23,12 +23,13 @@ from aggregator.jobs.records import Term
 from aggregator.jobs.releases import ReleaseRecord, ReleaseStore
 from aggregator.monitoring.lineage import read_model
 from aggregator.remote import snapshot
-from covey.errors import CoveyError
+from covey.errors import CoveyError, InputError
 from covey.job import Job
 
 _LONGEST_VALUE = 500
 _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",  # A webhook waits meanwhile.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
@@ -40,6 +41,8 @@ class Tracker:
     """Each method raises `CoveyError` if MLflow can't be reached, or refuses."""
 
     def __init__(self, uri: str) -> None:
+        if not re.match(r"[a-z][\w+]*://|databricks$", uri):
+            raise InputError("--mlflow needs a whole address", "Give one like http://HOST:5000.")
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read as it is imported.
         os.environ.update(
             _ENVIRONMENT | {k: os.environ[k] for k in _ENVIRONMENT if k in os.environ}
@@ -169,7 +172,7 @@ class Tracker:
         try:
             yield
         except (self._mlflow.MlflowException, OSError) as error:
-            said = re.sub(r"//[^/@\s]*@", "//", " ".join(str(error).split()))  # Less any login.
+            said = re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))  # Less any login.
             raise CoveyError(f"MLflow failed: {said:.300}", "Check --mlflow.") from None
 
 

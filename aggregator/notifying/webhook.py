@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from aggregator.fleet.job_list import read_jobs
+from aggregator.fleet.roster import FleetState
 from aggregator.moments import moment
 from aggregator.monitoring.lineage import read_lineage
 from aggregator.monitoring.status import read_status
@@ -48,6 +49,8 @@ class FleetWebhook:
             told, first = msgspec.json.decode(read_file(self._file) or b"", type=_Told), False
         except msgspec.DecodeError:
             told, first = _Told(), True
+        with snapshot(self._folder) as records:
+            fleet = records.need("fleet", FleetState).id
         now = {subject: (gist, message) for subject, gist, message in self._subjects()}
         for subject, alert in told.alerts.items():
             cleared = alert | {"state": "cleared", "text": f"Cleared: {alert['text']}"}
@@ -57,7 +60,7 @@ class FleetWebhook:
         told.gists |= past
         for subject, (gist, message) in now.items():
             if told.gists.get(subject) != gist:
-                self._send(f"{told.count} {subject} {gist}", message)
+                self._send(f"{fleet} {told.count} {subject} {gist}", message | {"fleet": fleet})
                 told.count, told.gists[subject] = told.count + 1, gist
                 told.alerts.pop(subject, None)
                 told.alerts |= {subject: message} if message["state"] == "raised" else {}

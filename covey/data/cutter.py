@@ -72,6 +72,12 @@ class WindowCutter(msgspec.Struct):
             self.streams.setdefault(group, _Stream()).quiet = max(stream.quiet, stream.rows)
         return self
 
+    def go_on_from(self, other: "WindowCutter", rows: np.ndarray) -> None:
+        """The first `rows` of its source continue the recording that the other's ended in."""
+        for group, last in other.streams.items():
+            stream = self.streams.setdefault(group, _Stream())
+            stream.run, stream.recent, rows["first"][0] = last.run, last.recent, False
+
     def unused(self, data: Data) -> int:
         """At the source's end: how many of its rows are in recordings too short for a window."""
         runs = (each.run for each in self.streams.values())

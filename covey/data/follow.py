@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from covey.data.columns import ColumnNames
+from covey.data.continuation import LogEnd, goes_on
 from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.disk import from_json, to_json
 from covey.data.joining import Neighbours
@@ -240,8 +241,12 @@ class FileFollower:
                 source.after_row = source.readings if source.saved else source.after_row
             if history:
                 reader.skip_to_last_block()
+            starting = not reader.resumed
             for rows in reader.read(to_end=False):
                 clock, last = reader.clock, int(rows["row"].max())
+                if starting and clock and clock.dated:
+                    self._go_on(source.name, cutter, rows)
+                starting = False
                 if last > source.given and not history:
                     self._rows_at = now
                 source.end = float(rows["time"].max()) if clock and clock.dated else None
@@ -259,6 +264,12 @@ class FileFollower:
         source.has_channels = bool(reader and reader.progress.selection.found)
         if source.trouble and holds_ranges(path, self._data):
             source.error, source.trouble, source.readings = None, None, 0
+
+    def _go_on(self, name: str, cutter: WindowCutter, rows: np.ndarray) -> None:
+        for other in self._state.sources.values():
+            before, end = self._state.cutters.get(other.id), LogEnd(other.name, other.end or 0)
+            if before and goes_on(end, name, rows["time"], self._data):
+                cutter.go_on_from(before, rows)
 
     def _advance(self, source: FollowedLog, reader: LogRows, now: float) -> None:
         progress, place, path = reader.progress, reader.log.place, reader.log.path

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.data.rows import ExampleSpec
 from covey.errors import InputError
 from covey.job.data import Data
 
@@ -16,9 +17,12 @@ def is_frame(table: Any) -> bool:
 
 def timed(frame: Any) -> Any:
     """With its index as a column, if that has a name or holds times."""
-    if any(frame.index.names):
+    index = frame.index
+    if index.dtype.kind == "m":
+        frame = frame.set_axis(index.total_seconds())
+    if any(index.names):
         return frame.reset_index(allow_duplicates=True)
-    return frame.reset_index(names="time") if frame.index.dtype.kind == "M" else frame
+    return frame.reset_index(names="time") if index.dtype.kind in "Mm" else frame
 
 
 def as_numbers(readings: Any) -> np.ndarray:
@@ -36,10 +40,17 @@ def holds_windows(table: Any) -> bool:
     return not is_frame(readings) and as_numbers(readings).ndim == 3
 
 
-def write_log(table: Any, data: Data, path: Path) -> None:
+def write_log(table: Any, spec: ExampleSpec, path: Path) -> None:
     """`table` is a frame, an array of rows or of windows, or a pair of such and its targets."""
-    paired = isinstance(table, tuple) and len(table) == 2
+    data, paired = spec.data, isinstance(table, tuple) and len(table) == 2
     readings, targets = table if paired else (table, ())
+    if (spec.horizon or spec.life) and holds_windows(readings):
+        raise InputError(
+            "this task's targets lie beyond each window, so windows can't be given ready cut",
+            "Give the rows, in their order.",
+        )
+    if paired and data.target in data.channels:
+        raise InputError(f'the target "{data.target}" is a channel', "Give the rows alone.")
     if paired and (data.target is None or np.shape(targets) != (len(readings),)):
         raise InputError(
             f"{len(readings):,} rows or windows came with targets of shape {np.shape(targets)}",
@@ -68,6 +79,6 @@ def shape_error(values: np.ndarray, data: Data) -> InputError:
     width = len(data.channels)
     return InputError(
         f"the array has the shape {list(values.shape)}",
-        f"Give rows, [rows, {width}], or windows, [windows, {data.window}, {width}]. The channels "
-        f"are {', '.join(data.channels):.200}.",
+        f"Give {data.window} rows or more, [rows, {width}], or windows, "
+        f"[windows, {data.window}, {width}]. The channels are {', '.join(data.channels):.200}.",
     )

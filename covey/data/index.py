@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.data.cache import CachedSource, Piece, RowCache
+from covey.data.continuation import LogEnd, goes_on
 from covey.data.events import ClassEvents
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
 from covey.data.side_labels import DeviceLabels
@@ -66,7 +67,13 @@ def build_index(
     targets = [np.zeros((0, width), np.float32)]
     base = run = longest = labelled = faulty = digest = absurd_rows = 0
     columns, spoiled = (*data.channels, data.target or data.labels or ""), set[int]()
+    end: LogEnd | None = None
     for part, rows in read_parts(cache, parts):
+        source = cache.sources[part.stretch.piece.source]
+        dated = source.start is not None and not spec.life  # For a life, each log is a unit.
+        if dated and end and goes_on(end, source.name, rows["time"], data):
+            rows["first"][0] = False
+        end = LogEnd(source.name, float(rows["time"][-1])) if dated else None
         if values is not None:
             values[base : base + len(rows)] = rows["values"]
         if kind in ("none", "event"):  # Events become targets once all the units are known.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from covey.data.columns import ColumnNames
+from covey.data.continuation import LogEnd, goes_on
 from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.joining import Neighbours
 from covey.data.labels import holds_ranges, sort_files
@@ -22,11 +23,14 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
     left_out: list[str] = []
     orders: set[str | None] = set()
     any_rows = any_windows = False
+    last: tuple[LogEnd, WindowCutter] | None = None
+    unused: dict[str, str] = {}
+    """A note for each file that has rows in no window."""
 
     logs = Neighbours.on_disk(folder_of(path), "", sort_files(path, data).logs)
 
     def scan(name: str, order: str | None = None) -> Iterator[WindowBatch]:
-        nonlocal any_rows, any_windows
+        nonlocal any_rows, any_windows, last
         file, beside = folder_of(path) / name, replace(logs, own=name)
         try:
             names = ColumnNames(data)
@@ -34,6 +38,11 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
             reader.log.order_hint = order
             for rows in reader.read(to_end=True):
                 any_rows = True
+                if reader.clock and reader.clock.dated:
+                    if last and goes_on(last[0], name, rows["time"], data):
+                        cutter.go_on_from(last[1], rows)
+                        unused.pop(last[0].name, None)
+                    last = LogEnd(name, float(rows["time"][-1])), cutter
                 for batch in cutter.cut(rows, names, str(file), reader.clock):
                     any_windows = True
                     yield batch
@@ -44,9 +53,9 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
                 return
             raise
         left_out.extend(f"{file}: {note}" for note in reader.notes)
-        if unused := cutter.unused(data):
-            left_out.append(
-                f"{file}: {unused:,} of its {reader.progress.rows:,} rows give no prediction, as "
+        if count := cutter.unused(data):
+            unused[name] = (
+                f"{file}: {count:,} of its {reader.progress.rows:,} rows give no prediction, as "
                 f"their recordings are shorter than a window of {data.window:,}"
             )
         orders.add(reader.clock.order if reader.clock else None)
@@ -68,7 +77,7 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
         except InputError as error:
             errors.append(error)
     if notes is not None:
-        notes += [*(error.one_line for error in errors), *left_out]
+        notes += [*(error.one_line for error in errors), *left_out, *unused.values()]
     if errors and (not any_rows or not path.is_dir()):
         raise most_telling(errors)
     if not any_windows:

@@ -15,9 +15,9 @@ from covey.formats.c.file import write_c
 from covey.formats.trace import Footprint, Trace
 from covey.predictor import Predictor
 from covey.queries.ranges import peak_sums, ranges_from
-from covey.tasks import task_of
 from covey.tasks.task import Metrics
 
+_NOTED_LOSS = 0.01
 Ranges = tuple[dict[str, tuple[float, float]], str]
 """By tensor, and where they are from."""
 
@@ -62,7 +62,7 @@ def to_int8(model: bytes, name: str, source: Path | Callable[[list[str]], Ranges
     if isinstance(source, Path):
         job = job_of(original := Predictor(model, name))
         dataset = open_dataset(source, job, held_out=0)
-        sums = peak_sums(model, tensors, task_of(job).inputs(dataset.train))
+        sums = peak_sums(model, tensors, job, dataset.train)
         ranges, made.ranges_from = ranges_from(sums, tensors), str(source)
         made.notes += dataset.notes
     else:
@@ -76,4 +76,6 @@ def to_int8(model: bytes, name: str, source: Path | Callable[[list[str]], Ranges
     if isinstance(source, Path):
         made.before = evaluate(original, job, dataset.train)
         made.after = evaluate(Predictor(made.content, name), job, dataset.train)
+        if (made.accuracy_lost or 0) > _NOTED_LOSS:
+            made.notes.append("int8 costs this model over a point of accuracy. Prefer float32")
     return made

@@ -3,6 +3,10 @@
 from covey.queries.histogram import Histogram
 from covey.queries.kind import QueryKind
 from covey.queries.picks import Picks
-from covey.queries.ranges import Ranges
+from covey.queries.ranges import TensorRanges
 
-QUERIES: dict[str, QueryKind] = {"histogram": Histogram(), "picks": Picks(), "ranges": Ranges()}
+QUERIES: dict[str, QueryKind] = {
+    "histogram": Histogram(),
+    "picks": Picks(),
+    "ranges": TensorRanges(),
+}

@@ -9,12 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from covey.data import Windows
-from covey.errors import CoveyError
+from covey.errors import CoveyError, InputError
+from covey.job import Job
+from covey.job.traits import Trait
 from covey.least_counts import LEAST_WINDOWS
 from covey.plan.record import with_outputs
 from covey.predictor import Predictor
 from covey.queries.kind import LocalQuery, Sums
 from covey.revision import Revision
+from covey.sensors import all_in_range
+from covey.sources import source_of
 from covey.tasks import task_of
 from covey.wire.instructions import Query
 
@@ -22,33 +26,43 @@ _MOST_WINDOWS = 1000
 _DEVIATIONS = 4.0
 
 
-class Ranges(Sums):
+class TensorRanges(Sums):
     """The device half. `ranges_from` is the operator's."""
 
     def size(self, query: Query, revision: Revision) -> int:
         return 1 + 4 * len(query.frame.split(b"\0"))
 
     def local(self, asked: LocalQuery) -> np.ndarray:
-        windows = task_of(asked.job).inputs(asked.dataset.train)
-        if asked.weights is None or len(windows) < LEAST_WINDOWS:
-            raise CoveyError("it has too few windows to describe")
+        if asked.weights is None:
+            raise CoveyError("it does not hold that release's weights")
         model = asked.revision.render(asked.weights, 0, {})
-        return peak_sums(model, asked.query.frame.decode().split("\0"), windows)
+        tensors = asked.query.frame.decode().split("\0")
+        return peak_sums(model, tensors, asked.job, asked.dataset.train)
 
 
-def peak_sums(model: bytes, tensors: Sequence[str], windows: Windows) -> np.ndarray:
-    predictor = Predictor(with_outputs(model, tensors), optimise=False)
-    peaks = []
+def peak_sums(model: bytes, tensors: Sequence[str], job: Job, windows: Windows) -> np.ndarray:
+    """A window with a reading out of range is left out: one would leave the rest few levels."""
+    predictor, windows = (
+        Predictor(with_outputs(model, tensors), optimise=False),
+        task_of(job).inputs(windows),
+    )
+    ranged, peaks = Trait.ROWS in source_of(job.data).gives and task_of(job).has_range, []
     for index in np.linspace(0, len(windows) - 1, min(len(windows), _MOST_WINDOWS)).astype(int):
-        values = predictor.named_outputs(windows.take(np.array([index])))
-        peaks.append([end(values[name]) for name in tensors for end in (np.min, np.max)])
+        window = windows.take(np.array([index]))
+        if not ranged or all_in_range(window[..., : len(job.data.channels)], predictor.profile):
+            values = predictor.named_outputs(window)
+            peaks.append([end(values[name]) for name in tensors for end in (np.min, np.max)])
+    if len(peaks) < LEAST_WINDOWS:
+        raise InputError(
+            f"ranges take {LEAST_WINDOWS} windows whose readings are in range", "Give more logs."
+        )
     table = np.array(peaks, np.float64)
     table = table[np.isfinite(table).all(1)]
     return np.r_[len(table), table.sum(0), (table * table).sum(0)]
 
 
 def ranges_from(sums: np.ndarray, tensors: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """A few deviations beyond the usual window's, so that one wild window widens them little."""
+    """A few deviations beyond the usual window's."""
     mean, square = np.reshape(sums[1:], (2, -1, 2)) / sums[0]
     ends = mean + _DEVIATIONS * np.sqrt((square - mean * mean).clip(0)) * [-1, 1]
     return {name: (low, high) for name, (low, high) in zip(tensors, ends.tolist(), strict=True)}

@@ -171,6 +171,8 @@ class ClipDataset(Dataset):
         place, kind = self._path or "the pipe", self._decoder.kind
         for error in self._own.errors.values() if self._table.clips else self._errors:
             raise InputError(error.cause, error.fix)
+        if not (self._table.clips or self._path):
+            raise InputError("the pipe has no rows to learn from yet", "It is scored all the same.")
         if not self._table.clips:
             fix = f"It needs {kind}: {', '.join(self._decoder.suffixes)}."
             raise InputError(f"{place} has no logs with readings for every channel", fix)

@@ -253,7 +253,9 @@ class DetectAnomalies(Reconstruction):
     def caveats(self, data: Data, metrics: Metrics) -> list[str]:
         if (data.target or data.labels) and metrics and math.isnan(metrics.get("f1", math.nan)):
             return [
-                "there is no F1, as no scored window is labelled an anomaly: 0 is normal, 1 is not"
+                "there is no F1, as no scored window is labelled an anomaly, so every alarm counts "
+                f'as false. Check that the logs have "{data.target or data.labels}": 0 is normal, '
+                "1 is not"
             ]
         return []
 

@@ -280,7 +280,7 @@ def examples_for(task: Task, windows: Windows, revision: Revision) -> Examples:
 
 
 def short(value: float) -> float:
-    return float(f"{value:.7g}")  # All the digits that float32 has.
+    return float(f"{value:.7g}") + 0.0  # All the digits that float32 has, and no −0.
 
 
 def distance_from_mean(windows: Array, profile: Profile) -> Array:

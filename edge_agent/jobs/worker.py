@@ -267,7 +267,7 @@ def _unknown_labels(windows: Windows, profile: Profile) -> tuple[Fault, ...]:
     assert windows.targets is not None
     count = np.isin(windows.targets, [windows.classes.index(name) for name in others]).sum()
     detail = (
-        f"its windows of {listed(others)} are left out: the model's classes are "
+        f"its windows that are labelled {listed(others)} are left out: the model's classes are "
         f"{listed(profile.classes)}"
     )
     return (Fault(Code.UNKNOWN_LABELS, count=int(count), detail=detail),)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.data.in_memory import holds_windows, write_log
+from covey.datasets import example_spec
 from covey.errors import InputError
 from covey.job import Job
 from covey.job.traits import Trait
@@ -41,9 +42,9 @@ def as_logs(fleet: Any, job: Job, folder: Path) -> Path:
     if not (tables := _by_device(fleet)):
         raise InputError("the fleet has no devices", "Give a table for each, by its name.")
     if not isinstance(fleet, Mapping | list):  # As one file, whose groups are then its devices.
-        write_log(fleet, job.data, path := folder.with_suffix(".csv"))
+        write_log(fleet, example_spec(job), path := folder.with_suffix(".csv"))
         return path
     for name, table in tables.items():
         (folder / name).mkdir(parents=True)
-        write_log(table, job.data, folder / name / "data.csv")
+        write_log(table, example_spec(job), folder / name / "data.csv")
     return folder

@@ -43,6 +43,10 @@ def test_files_frames_rows_and_windows_give_onnxruntimes_answers(report, pump_lo
     times = pd.date_range("2026-03-01", periods=len(frame), freq="100ms")
     dated = frame.drop(columns="time").set_index(times)
     shuffled = frame[["state", "heat", "time", "flow"]].rename(columns=str.upper)
+    assert model.predict(frame)[0]["source"] == "the table"
+    twice = frame.loc[frame.index.repeat(2), [*model.channels]]
+    elapsed = twice.set_index(pd.to_timedelta(np.arange(len(twice)) * 50, unit="ms"))
+    assert abs(len(model.predict(elapsed)) - len(expected)) <= 1  # It is resampled.
     for given in (pump_logs / "pump-0", frame, dated, shuffled, rows, rows.tolist(), windows):
         assert answers(model.predict(given)) == expected
     assert (model.classes, model.window, model.task) == (STATES, 8, "classify")
@@ -65,7 +69,7 @@ def test_it_scores_labelled_data_in_any_form(report, pump_logs, frames):
         (np.zeros(50), r"shape \[50\]"),
         (7, r"shape \[\]"),
         ({"flow": [1]}, "no array of numbers"),
-        (pd.DataFrame({"flow": range(50)}), "heat"),
+        (pd.DataFrame({"flow": range(50)}), "^the table .*heat"),
     ],
 )
 def test_what_does_not_fit_is_refused(report, given, error):
@@ -108,6 +112,18 @@ def test_names_stay_names_and_bad_tables_are_refused(frames, tmp_path):
     for fleet, error in (({}, "no devices"), ((np.zeros((9, 2)), [1]), "targets of shape")):
         with pytest.raises(covey.InputError, match=error):
             rehearse(tmp_path, fleet)
+
+
+def test_a_forecast_takes_only_rows(tmp_path):
+    data = {"channels": ["flow"], "target": "flow", "window": 8}
+    job = {"name": "flows", "data": data, "model": {"task": "forecast"}}
+    for fleet, error in (
+        (np.zeros((40, 8, 1)), "can't be given ready cut"),
+        ((np.zeros((40, 8, 1)), np.zeros(40)), "can't be given ready cut"),
+        ((np.zeros(400), np.zeros(400)), "is a channel"),
+    ):
+        with pytest.raises(covey.InputError, match=error):
+            rehearse(tmp_path, fleet, job)
 
 
 def test_a_notebook_shows_the_report(report):

@@ -7,7 +7,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_log
 
 from aggregator.controls import Stats
-from aggregator.jobs.stats import StatsResult
+from aggregator.jobs.findings import StatsResult
 from aggregator.monitoring.lineage import read_model
 from covey.job_file import parse_job
 from covey.wire.messages import Report

@@ -192,7 +192,7 @@ def test_export_replaces_only_an_earlier_export(state, tmp_path):
     model.write_bytes(first + b"\x32\x04mine")
     for path in (model, table, state / "aggregator.key", state / "state.db"):
         before = path.read_bytes()
-        with pytest.raises(covey.InputError, match="will not be overwritten"):
+        with pytest.raises(covey.InputError, match=r"will not be overwritten|writes no \."):
             export(path)
         assert path.read_bytes() == before
 

@@ -6,7 +6,7 @@ from support.logs import job_text, make_job, write_log
 
 from aggregator.controls import Resume, Stats
 from aggregator.core import Edited
-from aggregator.jobs.stats import StatsResult
+from aggregator.jobs.findings import StatsResult
 from covey.wire.answers import Findings, Scores, Update
 from covey.wire.messages import Report
 

@@ -10,7 +10,7 @@ from support.logs import make_job
 
 from aggregator.controls import Reply, Request, Rollback, Stats
 from aggregator.core import Edited
-from aggregator.jobs.stats import StatsResult
+from aggregator.jobs.findings import StatsResult
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.status import read_status
 from covey.errors import CoveyError

@@ -68,6 +68,7 @@ def test_a_webhook_hears_each_change_once_and_after_its_own_outage(processes, pu
     hook.status = 200
     assert catch_up() and heard() == [("release", "live")]
     assert hook.last[0]["release"] == 1 and hook.last[0]["metrics"]["accuracy"] > 0.9
+    assert hook.last[0]["fleet"]
 
     processes.start("notify", *COVEY, "notify", "--state", processes.state, COVEY_WEBHOOK=hook.url)
     processes.running[NAME].terminate()
@@ -88,7 +89,8 @@ def test_bad_addresses_are_refused(processes, pump_logs):
     notify = "notify", "--state", processes.state, "--once"
     assert "nobody to notify" in run_covey(*notify, expect=2).stderr
     assert "not a URL" in run_covey(*notify, "--webhook", "ftp://x/y", expect=2).stderr
-    absent = f"http://me:hunter2@127.0.0.1:{free_port()}"
+    assert "whole address" in run_covey(*notify, "--mlflow", "127.0.0.1:5000", expect=2).stderr
+    absent = f"http://me:x@hunter2@127.0.0.1:{free_port()}"
     said = run_covey(*notify, "--mlflow", absent, expect=1).stderr
     assert "MLflow failed" in said and "hunter2" not in said
 

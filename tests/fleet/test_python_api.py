@@ -4,6 +4,7 @@ import datetime as dt
 import json
 import logging
 
+import numpy as np
 import pandas as pd
 import pytest
 from jsonschema import Draft202012Validator
@@ -35,9 +36,12 @@ def test_a_program_pushes_readings_and_labels_and_takes_predictions_and_events(
     token = serve(processes, job_text(devices=2) + '[events]\nclasses = ["stall"]\n')
     one, two = (readings(pump_logs, name) for name in ("pump-0", "pump-1"))
     with covey.Agent(token, state=tmp_path / "b", name="b") as late:
-        late.push(two.drop(columns="state"))
-        for state, rows in two.groupby("state"):
-            late.label(state, rows["time"].min(), rows["time"].max())
+        late.push(two.drop(columns="state").assign(note="wide" * 5000))
+        forms = lambda x: x, pd.Timestamp.isoformat, lambda x: np.float64(x.timestamp() * 1000)
+        for form, (state, rows) in zip(forms, two.groupby("state"), strict=True):
+            late.label(state, form(rows["time"].min()), form(rows["time"].max()))
+        with pytest.raises(covey.InputError, match="is no time"):
+            late.label("run", "noon", "later")
     with (
         covey.Agent(token, state=tmp_path / "a", name="a", tags={"city": "oslo"}) as agent,
         covey.Agent(state=tmp_path / "b"),  # It has what it was given before.
@@ -57,7 +61,7 @@ def test_a_program_pushes_readings_and_labels_and_takes_predictions_and_events(
         right = [each["prediction"] == STATES[(at * 4 + 4) // 200] for at, each in enumerate(found)]
         assert len(found) == 149 and sum(right) > 135
         assert found[0]["release"] == agent.releases["pumps"]
-        for bad in ([1.0, 2.0], 3, {"flow": object()}):
+        for bad in ([1.0, 2.0], 3, {"flow": object()}, {"flow": "9" * 2**20}):
             with pytest.raises(covey.InputError):
                 agent.push(bad)
     with pytest.raises(covey.CoveyError, match="closed"):
@@ -85,7 +89,7 @@ def test_a_client_does_all_that_the_console_can(processes, pump_logs, tmp_path):
     assert client.devices(troubled=True) == [] and len(client.rounds()) == 4
     assert [x.devices for x in client.tokens() if x.uses == 3] == [["pump-0", "pump-1"]]
     assert client.download() == (tmp_path / "pump-0" / "model.onnx").read_bytes()
-    stats = client.stats("flow", quantiles=[0.5], range=(0, 20), bins=2)
+    stats = client.stats("flow", quantiles=np.array([0.5]), range=(0, 20), bins=2)
     assert (stats.rows, stats.devices, stats.edges) == (1200, 2, [0, 10, 20])
 
     small = tmp_path / "m.int8.onnx"

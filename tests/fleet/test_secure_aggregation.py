@@ -11,7 +11,7 @@ from support.logs import make_job, write_fleet, write_log
 
 from aggregator.controls import Stats
 from aggregator.core import Edited
-from aggregator.jobs.stats import StatsResult
+from aggregator.jobs.findings import StatsResult
 from aggregator.monitoring.lineage import read_model
 from aggregator.monitoring.privacy import read_privacy
 from covey.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Term(NamedTuple):
+class IndexTerm(NamedTuple):
     """An integer expression in C, with its bounds."""
 
     text: str
@@ -20,12 +20,12 @@ class Term(NamedTuple):
 class Index:
     """`offset`, plus each term times its factor."""
 
-    terms: tuple[tuple[Term, int], ...] = ()
+    terms: tuple[tuple[IndexTerm, int], ...] = ()
     offset: int = 0
 
     @classmethod
     def of(cls, text: str, depth: int, low: int, high: int) -> "Index":
-        return cls((), low) if low == high else cls(((Term(text, depth, low, high), 1),))
+        return cls((), low) if low == high else cls(((IndexTerm(text, depth, low, high), 1),))
 
     @property
     def depth(self) -> int:

@@ -7,7 +7,7 @@ from support.fleet import Fleet
 from support.logs import make_job, write_log
 
 from aggregator.controls import Stats
-from aggregator.jobs.stats import StatsResult
+from aggregator.jobs.findings import StatsResult
 from covey.errors import GarbageError
 from covey.queries import QUERIES
 from covey.wire.instructions import Query

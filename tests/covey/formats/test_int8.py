@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,7 @@ from support.gateways import GatewayHost
 from support.logs import make_job
 
 from aggregator.controls import Calibrate
-from aggregator.jobs.stats import Calibration
+from aggregator.jobs.findings import FleetRanges
 from aggregator.monitoring.lineage import read_model
 from covey.datasets import open_dataset
 from covey.errors import InputError
@@ -48,8 +50,8 @@ def ranges_of(fleet):
     tensors = int8.activations(Trace(model, "m.onnx"))
     reply = fleet.control(Calibrate("1", fleet.status.release, tuple(tensors), 60))
     if reply.fix is None:
-        fleet.until(lambda: records.get("stats/1", Calibration))
-    return model, tensors, reply, records.get("stats/1", Calibration)
+        fleet.until(lambda: records.get("stats/1", FleetRanges))
+    return model, tensors, reply, records.get("stats/1", FleetRanges)
 
 
 @pytest.mark.parametrize("way", ["plain", "masked", "behind a gateway"])
@@ -63,7 +65,7 @@ def test_the_fleets_ranges_are_those_of_its_pooled_windows(way, pump_logs):
     model, tensors, _, found = ranges_of(fleet.finish())
 
     parts = (open_dataset(each, job).train for each in pump_logs.iterdir())
-    expected = ranges_from(sum(peak_sums(model, tensors, each) for each in parts), tensors)
+    expected = ranges_from(sum(peak_sums(model, tensors, job, each) for each in parts), tensors)
     assert found.ranges == {name: pytest.approx(x, abs=1e-3) for name, x in expected.items()}
     assert found.ranges[tensors[1]][0] == 0  # After a ReLU.
 
@@ -85,3 +87,19 @@ def test_it_ships_through_a_proposal(pump_logs):
     fleet.until(lambda: set(fleet.serving().values()) == {number})
     served = onnx.load_from_string(read_model(fleet.aggregator.records))
     assert "QuantizeLinear" in {each.op_type for each in served.graph.node}
+
+
+def test_a_few_wild_readings_do_not_widen_the_ranges(pump_logs, tmp_path):
+    fleet = Fleet(job := make_job(architecture="mlp"), pump_logs).finish()
+    model = read_model(fleet.aggregator.records)
+    tensors = int8.activations(Trace(model, "m.onnx"))
+    lines = (clean := pump_logs / "pump-0" / "log.csv").read_text().splitlines()
+    lines[50:54] = [re.sub(",[^,]*", ",32767", line, count=1) for line in lines[50:54]]
+    (wild := tmp_path / "log.csv").write_text("\n".join(lines))
+
+    before, after = (
+        ranges_from(peak_sums(model, tensors, job, open_dataset(each, job).train), tensors)
+        for each in (clean, wild)
+    )
+
+    assert after == {name: pytest.approx(x, rel=0.1) for name, x in before.items()}

@@ -5,16 +5,19 @@ import soundfile
 import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from scipy import signal
 from support.clips import PITCHES, tone, write_sound
 from support.journey import outputs, rehearse, run
 
 from covey.datasets import open_dataset
+from covey.device_settings import pack_settings, unpack_settings
 from covey.errors import InputError
 from covey.graph import sound
 from covey.graph.export import export_graph, export_header
 from covey.graph.tensor import BATCH, placeholder
 from covey.job_file import load_job, parse_job
+from covey.model import Model
 from covey.sources import source_of
 from covey.sources.sound import SoundDecoder, resampled
 
@@ -24,6 +27,15 @@ FORMS = [(8000, "wav", "PCM_U8", 1), (44100, "flac", "PCM_24", 2), (16000, "ogg"
 def job(task="anomaly", **data):
     data = {"source": "sound", "rate": 8000} | data
     return parse_job({"name": "-", "data": data, "model": {"task": task}})
+
+
+def test_on_a_device_a_name_that_is_no_class_is_no_label(tmp_path):
+    for name in ("low", "high", "new"):
+        write_sound(tmp_path / f"{name}.wav", tone(300, 3))
+    whole = job("classify", labels="file", window=4000)
+    whole = replace(whole, model=replace(whole.model, classes=("high", "low")))
+    told = unpack_settings(pack_settings(whole)).job
+    assert open_dataset(tmp_path, told).train.classes == ("high", "low")
 
 
 def test_a_fleet_of_unlike_recorders_learns_from_its_folders(tmp_path):
@@ -46,6 +58,8 @@ def test_a_fleet_of_unlike_recorders_learns_from_its_folders(tmp_path):
     windows = np.stack([tone(PITCHES[name], seed=9)[:, None] for name in sorted(PITCHES)])
     [probabilities] = outputs(report["model"], windows=windows).values()
     assert probabilities.argmax(1).tolist() == [0, 1, 2]
+    with pytest.raises(InputError, match="sound must be floats"):
+        Model(report["model"]).predict((windows * 2**15).astype(np.int16))
     long = write_sound(
         tmp_path / "long.wav", np.r_[tone(300, 2, 22050), tone(2000, 2, 22050)], 22050
     )
