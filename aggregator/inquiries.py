@@ -15,7 +15,7 @@ from aggregator.fleet.job_list import records_of
 from aggregator.jobs.findings import FleetRanges, StatsResult
 from aggregator.remote import send, snapshot
 from covey.errors import CoveyError, InputError
-from covey.queries.histogram import ChannelSummary
+from covey.profile import ChannelSummary
 from covey.state.lock import in_use
 
 _GRACE_SECONDS = 10

@@ -134,3 +134,17 @@ def _pooled(
     mean = np.average(means, 0, sane) if means.size else centre
     scale = np.sqrt(np.average(stds**2 + (means - mean) ** 2, 0, sane)) if means.size else centre
     return tuple(mean.tolist()), tuple(scale.tolist())
+
+
+class ChannelSummary(msgspec.Struct, frozen=True):
+    """One channel's statistics over the devices that answered."""
+
+    rows: int
+    mean: float
+    std: float
+    quantiles: dict[str, float]
+    edges: list[float]
+    counts: list[int]
+    """Rows from each edge up to the next."""
+    below: int
+    above: int

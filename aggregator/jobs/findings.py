@@ -2,7 +2,7 @@
 
 import msgspec
 
-from covey.queries import histogram
+from covey.profile import ChannelSummary
 
 
 class StatsResult(msgspec.Struct, frozen=True):
@@ -13,7 +13,7 @@ class StatsResult(msgspec.Struct, frozen=True):
     asked: int
     devices: int
     """How many answered."""
-    spread: histogram.ChannelSummary | None
+    spread: ChannelSummary | None
 
 
 class FleetRanges(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ import numpy as np
 from covey.data import Dataset
 from covey.errors import CoveyError
 from covey.least_counts import LEAST_ROWS, exact_edges, gather_bins
-from covey.profile import Profile
+from covey.profile import ChannelSummary, Profile
 from covey.queries.kind import LocalQuery, QueryAnswer, Sums
 from covey.revision import Revision
 from covey.wire.instructions import Query
@@ -25,20 +25,6 @@ _MOMENTS = 3
 _FAR = 2.0  # From the middle of a device's readings, in widths of their range.
 _BOUNDS = np.sinh(np.linspace(-_REACH, _REACH, _FINE + 1)) / _SHARPNESS
 _MIDDLES = (_BOUNDS[:-1] + _BOUNDS[1:]) / 2
-
-
-class ChannelSummary(msgspec.Struct, frozen=True):
-    """One channel's statistics over the devices that answered."""
-
-    rows: int
-    mean: float
-    std: float
-    quantiles: dict[str, float]
-    edges: list[float]
-    counts: list[int]
-    """Rows from each edge up to the next."""
-    below: int
-    above: int
 
 
 class _Told(msgspec.Struct):
