@@ -16,7 +16,6 @@ from aggregator.fleet.roster import FleetState
 from aggregator.key_file import load_key
 from aggregator.remote import send, snapshot
 from aggregator.token_terms import DEFAULT_LIFETIME, DEFAULT_USES, parse_lifetime
-from covey.combinations import objection_to_gateways
 from covey.errors import InputError
 from covey.job import Job
 from covey.state.records import Records
@@ -66,6 +65,8 @@ def mint(folder: Path, records: Records, issue: Issue) -> Token:
     if keys.moved_to:
         raise moved_away(keys)
     if issue.gateway:
+        from covey.combinations import objection_to_gateways  # It loads onnxruntime.
+
         jobs = (x.records(records).need("job", Job) for x in read_jobs(records) if not x.retired)
         if (objections := [*map(objection_to_gateways, jobs)]) and all(objections):
             raise InputError(objections[0])
