@@ -69,11 +69,8 @@ def fit_proposal(
     return pack_revision(plan(result, {MEMORY: f"{trial.megabytes:.0f}"}), own.profile), trial
 
 
-def _load(content: bytes, name: str) -> onnx.ModelProto:
-    if len(content) > MAX_PROPOSAL_BYTES:
-        raise InputError(
-            f"{name} is over {MAX_PROPOSAL_BYTES >> 20} MiB", "Propose a smaller model."
-        )
+def load_whole(content: bytes, name: str) -> onnx.ModelProto:
+    """A model that is all in these bytes."""
     try:
         model = onnx.load_from_string(content)
     except Exception:  # Protobuf's errors share no other base.
@@ -82,6 +79,15 @@ def _load(content: bytes, name: str) -> onnx.ModelProto:
         raise InputError(f"{name} is not a whole ONNX model", "Export it again, as one .onnx file.")
     if any(each.data_location == TensorProto.EXTERNAL for each in model.graph.initializer):
         raise InputError(f"{name} keeps its weights in another file", "Export it as a single file.")
+    return model
+
+
+def _load(content: bytes, name: str) -> onnx.ModelProto:
+    if len(content) > MAX_PROPOSAL_BYTES:
+        raise InputError(
+            f"{name} is over {MAX_PROPOSAL_BYTES >> 20} MiB", "Propose a smaller model."
+        )
+    model = load_whole(content, name)
     if not any(each.domain in ("", "ai.onnx") for each in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", 13))
     model.ir_version = max(model.ir_version, 4)

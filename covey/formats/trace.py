@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from covey.compiler.proposal import load_whole
 from covey.errors import InputError
 
 _LEAST_OPSET = 13
@@ -116,14 +117,7 @@ class Trace:
 
 
 def _load(content: bytes, name: str) -> onnx.ModelProto:
-    try:
-        model = onnx.load_from_string(content)
-    except Exception:  # Protobuf's errors share no other base.
-        model = onnx.ModelProto()
-    if not (model.graph.node and model.graph.input and model.graph.output):
-        raise InputError(f"{name} is not a whole ONNX model", "Name a file that ends in .onnx.")
-    if any(each.data_location == onnx.TensorProto.EXTERNAL for each in model.graph.initializer):
-        raise InputError(f"{name} keeps its weights in another file", "Export it as a single file.")
+    model = load_whole(content, name)
     if any(x.version < _LEAST_OPSET for x in model.opset_import if x.domain in ("", "ai.onnx")):
         raise InputError(
             f"{name} has an opset older than {_LEAST_OPSET}", "Export it with a newer one."
