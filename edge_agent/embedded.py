@@ -17,7 +17,6 @@ import numpy as np
 
 from covey.data.in_memory import timed
 from covey.errors import CoveyError, InputError
-from covey.logs.limits import MAX_LINE_BYTES
 from covey.reactor import Reactor
 from covey.wire.labels import LabelRange
 from edge_agent.serving.places import Places
@@ -27,7 +26,8 @@ from edge_agent.startup import AgentOptions, OpenAgent
 
 Reading = Mapping[str, Any]
 Moment = dt.datetime | np.datetime64 | str | float
-_ROWS_A_PAYLOAD, _MOST_BYTES = 100, MAX_LINE_BYTES // 2
+_ROWS_A_PAYLOAD, _MOST_BYTES = 100, 64_000
+"""So that all the payloads that are on their way fit among those that wait to be stored."""
 _DISK_SECONDS = 2.0
 _DATES_FROM, _DATES_UNTIL = 1e8, 1e11
 
@@ -156,7 +156,7 @@ def _payloads(rows: list[Reading]) -> list[bytes]:
     except TypeError as error:
         raise InputError(f"a reading can't be used: {error}", "Give numbers.") from None
     if not (count := min(_ROWS_A_PAYLOAD, _MOST_BYTES // (1 + max(map(len, texts), default=0)))):
-        raise InputError("a reading is too large", "Keep each under half a megabyte.")
+        raise InputError("a reading is too large", "Keep each under 64 kB, as JSON.")
     return [b"[%b]" % b",".join(texts[at : at + count]) for at in range(0, len(texts), count)]
 
 

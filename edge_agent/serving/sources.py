@@ -19,6 +19,7 @@ from edge_agent.serving.program import PushedReadings
 from edge_agent.serving.recording import Recording
 
 _GATHER_SECONDS = 0.02  # Reading many payloads at once costs little more than reading one.
+_GATHER_BYTES = 1 << 20
 _POLL_SECONDS = 0.2
 _MARK_SECONDS, _DURABLE_MARK_SECONDS = 2.0, 60.0
 _EARLIER_BYTES = 6 << 20
@@ -92,7 +93,8 @@ class Subscription:
                 self._live |= not event.retained
                 self._gathered += [] if event.retained else [event]
         self.messages = []
-        if self._gathered and not now < self._read_at <= now + _GATHER_SECONDS:
+        full = sum(len(each.payload) for each in self._gathered) >= _GATHER_BYTES
+        if self._gathered and (full or not now < self._read_at <= now + _GATHER_SECONDS):
             self.messages = [(each.topic, each.payload) for each in self._gathered]
             self._read_at, self._gathered = now + _GATHER_SECONDS, []
             self.recording.inbox.put([Payload(*each, now, faulty) for each in self.messages])

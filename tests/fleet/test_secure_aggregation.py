@@ -260,5 +260,7 @@ def test_a_device_says_in_its_own_log_which_labels_the_model_lacks(pump_logs):
     classes = 'privacy.classes=["idle", "run", "stal"]'
     fleet = Fleet(make_job("privacy.secure_aggregation=true", classes), pump_logs)
     fleet.until(lambda: fleet.round == 1)
-    assert "its windows of stall are left out" in " ".join(fleet.devices["pump-0"].notices)
+    assert "its windows that are labelled stall are left out" in " ".join(
+        fleet.devices["pump-0"].notices
+    )
     assert "stall" not in repr(fleet.status)
