@@ -21,7 +21,9 @@ START = dt.datetime(2026, 3, 1, tzinfo=dt.UTC)
 
 def readings(pump_logs, name, later=0):
     frame = pd.read_csv(pump_logs / name / "log.csv")
-    return frame.assign(time=START + pd.to_timedelta(frame["time"] + later, unit="s").round("ms"))
+    return frame.assign(
+        time=START + pd.to_timedelta(frame["time"] + later, unit="s").dt.round("ms")
+    )
 
 
 def serve(processes, text):
