@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -45,7 +44,7 @@ class Reader:
                 if start in watchers:
                     self.processes.kill(name)
                 return self.processes.log(name)
-        environment = os.environ | {"PATH": PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment = os.environ | {"PATH": PATH}
         done = subprocess.run(
             ["bash", "-ec", line],
             cwd=self.folder,
@@ -91,11 +90,12 @@ def test_vibration(reader):
     assert reader.lines("out.jsonl")[0]["prediction"] == "worn"
 
 
-def test_images(reader):
+def test_images(reader, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download
+
     try:
-        urllib.request.urlopen(
-            "https://huggingface.co/microsoft/resnet-18/resolve/main/config.json", timeout=30
-        ).close()
+        hf_hub_download("microsoft/resnet-18", "config.json", etag_timeout=30)
     except OSError as error:
         pytest.skip(f"the page's trunk can't be downloaded: {error}")
     assert figure("accuracy", reader.follow("images.md")) > 0.9
