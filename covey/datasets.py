@@ -6,18 +6,12 @@ from pathlib import Path
 from covey.data.dataset import Dataset
 from covey.data.rows import ExampleSpec
 from covey.job import Job
-from covey.job.traits import Trait
 from covey.sources import source_of
 from covey.tasks import task_of
 
 
 def example_spec(job: Job) -> ExampleSpec:
     return dataclasses.replace(task_of(job).example_spec(job.data), classes=job.model.classes)
-
-
-def has_range(job: Job) -> bool:
-    """Whether readings that are far from the fleet's show a broken sensor."""
-    return Trait.ROWS in source_of(job.data).gives and task_of(job).has_range
 
 
 def open_dataset(

@@ -14,12 +14,13 @@ import numpy as np
 from covey import evaluation
 from covey.data.ahead import LiveInputs
 from covey.data.in_memory import as_numbers, holds_windows, is_frame, shape_error, write_log
-from covey.datasets import example_spec, has_range, open_dataset
+from covey.datasets import example_spec, open_dataset
 from covey.errors import InputError
 from covey.job import Job
 from covey.predictor import Predictor
 from covey.sensors import logs_out_of_range, out_of_range
 from covey.sources import source_of
+from covey.tasks import has_range
 from covey.tasks.task import Metrics, Prediction
 
 _VALUES_AT_ONCE = 1 << 18
@@ -60,7 +61,8 @@ class Model:
         if isinstance(data, str | os.PathLike) or is_frame(data):
             with self._as_logs(data) as path:
                 found = [*predictions_in(path, self._predictor, self._job, notes)]
-            found = [each | {"source": _as_given(each["source"])} for each in found]
+            if is_frame(data):
+                found = [each | {"source": _TABLE} for each in found]
         else:
             found = [*self._of_array(data, notes)]
         _warn(notes)

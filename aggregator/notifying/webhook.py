@@ -42,6 +42,8 @@ class FleetWebhook:
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder = parse_http_url(url, "--webhook"), folder
         self._file = folder / f"webhook-{hashlib.sha256(url.encode()).hexdigest()[:12]}.json"
+        with snapshot(folder) as records:
+            self._fleet = records.need("fleet", FleetState).id
 
     def catch_up(self) -> None:
         """Raises `CoveyError` if a message is not accepted."""
@@ -49,8 +51,6 @@ class FleetWebhook:
             told, first = msgspec.json.decode(read_file(self._file) or b"", type=_Told), False
         except msgspec.DecodeError:
             told, first = _Told(), True
-        with snapshot(self._folder) as records:
-            fleet = records.need("fleet", FleetState).id
         now = {subject: (gist, message) for subject, gist, message in self._subjects()}
         for subject, alert in told.alerts.items():
             cleared = alert | {"state": "cleared", "text": f"Cleared: {alert['text']}"}
@@ -60,7 +60,8 @@ class FleetWebhook:
         told.gists |= past
         for subject, (gist, message) in now.items():
             if told.gists.get(subject) != gist:
-                self._send(f"{fleet} {told.count} {subject} {gist}", message | {"fleet": fleet})
+                name = f"{self._fleet} {told.count} {subject} {gist}"
+                self._send(name, message | {"fleet": self._fleet})
                 told.count, told.gists[subject] = told.count + 1, gist
                 told.alerts.pop(subject, None)
                 told.alerts |= {subject: message} if message["state"] == "raised" else {}

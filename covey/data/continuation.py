@@ -17,13 +17,24 @@ class LogEnd(NamedTuple):
     time: float
 
 
-def goes_on(end: LogEnd, name: str, times: np.ndarray, data: Data) -> bool:
-    """Whether the log `name`, which starts with these `times`, follows in one folder with no gap.
+class LogStart(NamedTuple):
+    """The first row of a log with dates."""
 
-    Files with labels in their paths stay apart.
-    """
-    if end.name == name or data.group or is_path_rule(data.labels or ""):
-        return False
-    step = data.period or data.sampling_period or (times[1:].size and np.median(np.diff(times)))
-    near = 0 < times[0] - end.time <= (data.gap or (PATIENCE + 0.5) * step)
-    return bool(near) and PurePath(end.name).parent == PurePath(name).parent
+    name: str
+    time: float
+    gap: float
+    """The longest silence over which it goes on from another."""
+
+    @classmethod
+    def of(cls, name: str, times: np.ndarray, data: Data) -> "LogStart":
+        """Groups, and files with labels in their paths, stay apart."""
+        if data.group or is_path_rule(data.labels or ""):
+            return cls(name, float(times[0]), 0)
+        step = data.period or data.sampling_period or (times[1:].size and np.median(np.diff(times)))
+        return cls(name, float(times[0]), data.gap or float((PATIENCE + 0.5) * step))
+
+    def follows(self, name: str, end: float) -> bool:
+        """Whether it goes on from the log that ends then, in one folder and with no gap."""
+        if not 0 < self.time - end <= self.gap or name == self.name:
+            return False
+        return PurePath(name).parent == PurePath(self.name).parent

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from covey.data.columns import ColumnNames
-from covey.data.continuation import LogEnd, goes_on
+from covey.data.continuation import LogStart
 from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.disk import from_json, to_json
 from covey.data.joining import Neighbours
@@ -266,9 +266,9 @@ class FileFollower:
             source.error, source.trouble, source.readings = None, None, 0
 
     def _go_on(self, name: str, cutter: WindowCutter, rows: np.ndarray) -> None:
+        start, cutters = LogStart.of(name, rows["time"], self._data), self._state.cutters
         for other in self._state.sources.values():
-            before, end = self._state.cutters.get(other.id), LogEnd(other.name, other.end or 0)
-            if before and goes_on(end, name, rows["time"], self._data):
+            if start.follows(other.name, other.end or 0) and (before := cutters.get(other.id)):
                 cutter.go_on_from(before, rows)
 
     def _advance(self, source: FollowedLog, reader: LogRows, now: float) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.data.cache import CachedSource, Piece, RowCache
-from covey.data.continuation import LogEnd, goes_on
+from covey.data.continuation import LogEnd, LogStart
 from covey.data.events import ClassEvents
 from covey.data.rows import OPTIONAL, ExampleSpec, Target, tag_number, window_ends
 from covey.data.side_labels import DeviceLabels
@@ -71,7 +71,7 @@ def build_index(
     for part, rows in read_parts(cache, parts):
         source = cache.sources[part.stretch.piece.source]
         dated = source.start is not None and not spec.life  # For a life, each log is a unit.
-        if dated and end and goes_on(end, source.name, rows["time"], data):
+        if dated and end and LogStart.of(source.name, rows["time"], data).follows(*end):
             rows["first"][0] = False
         end = LogEnd(source.name, float(rows["time"][-1])) if dated else None
         if values is not None:

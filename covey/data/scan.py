@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from covey.data.columns import ColumnNames
-from covey.data.continuation import LogEnd, goes_on
+from covey.data.continuation import LogEnd, LogStart
 from covey.data.cutter import WindowBatch, WindowCutter
 from covey.data.joining import Neighbours
 from covey.data.labels import holds_ranges, sort_files
@@ -39,7 +39,7 @@ def scan_windows(path: Path, data: Data, notes: list[str] | None = None) -> Iter
             for rows in reader.read(to_end=True):
                 any_rows = True
                 if reader.clock and reader.clock.dated:
-                    if last and goes_on(last[0], name, rows["time"], data):
+                    if last and LogStart.of(name, rows["time"], data).follows(*last[0]):
                         cutter.go_on_from(last[1], rows)
                         unused.pop(last[0].name, None)
                     last = LogEnd(name, float(rows["time"][-1])), cutter

@@ -11,15 +11,13 @@ import numpy as np
 from covey.data import Windows
 from covey.errors import CoveyError, InputError
 from covey.job import Job
-from covey.job.traits import Trait
 from covey.least_counts import LEAST_WINDOWS
 from covey.plan.record import with_outputs
 from covey.predictor import Predictor
 from covey.queries.kind import LocalQuery, Sums
 from covey.revision import Revision
 from covey.sensors import all_in_range
-from covey.sources import source_of
-from covey.tasks import task_of
+from covey.tasks import has_range, task_of
 from covey.wire.instructions import Query
 
 _MOST_WINDOWS = 1000
@@ -42,11 +40,8 @@ class TensorRanges(Sums):
 
 def peak_sums(model: bytes, tensors: Sequence[str], job: Job, windows: Windows) -> np.ndarray:
     """A window with a reading out of range is left out: one would leave the rest few levels."""
-    predictor, windows = (
-        Predictor(with_outputs(model, tensors), optimise=False),
-        task_of(job).inputs(windows),
-    )
-    ranged, peaks = Trait.ROWS in source_of(job.data).gives and task_of(job).has_range, []
+    predictor = Predictor(with_outputs(model, tensors), optimise=False)
+    windows, ranged, peaks = task_of(job).inputs(windows), has_range(job), []
     for index in np.linspace(0, len(windows) - 1, min(len(windows), _MOST_WINDOWS)).astype(int):
         window = windows.take(np.array([index]))
         if not ranged or all_in_range(window[..., : len(job.data.channels)], predictor.profile):

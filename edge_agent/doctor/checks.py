@@ -293,8 +293,9 @@ class _Examination:
         yield Finding("model", "ok", f"release {model.release} can read the logs")
 
     def data(self) -> Iterator[Finding]:
-        from covey.datasets import has_range, open_dataset
+        from covey.datasets import open_dataset
         from covey.sensors import out_of_range
+        from covey.tasks import has_range
         from edge_agent.jobs.work import Survey, Surveyed
         from edge_agent.jobs.worker import Worker
         from edge_agent.settings import check_data

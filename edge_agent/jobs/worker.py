@@ -18,7 +18,6 @@ from covey.codec import Codec, Vector
 from covey.data import Dataset, Windows
 from covey.data.changes import sketch_examples
 from covey.data.neighbours import TargetSeries, series_of
-from covey.datasets import has_range
 from covey.errors import CoveyError, GarbageError
 from covey.faults import Code, Fault, fault_of
 from covey.job import Job
@@ -31,7 +30,7 @@ from covey.profile import Profile, Summary
 from covey.queries.kind import LocalQuery, QueryAnswer
 from covey.revision import Revision
 from covey.sources import source_of
-from covey.tasks import task_of
+from covey.tasks import has_range, task_of
 from covey.wire.answers import MOST_NAMES, Scores
 from covey.wire.instructions import ScoreTurn, Train
 from edge_agent.jobs.installer import Installer, is_calibrated_here, lacking

@@ -15,10 +15,10 @@ import msgspec
 from covey.data import Windows
 from covey.data.ahead import LiveInputs
 from covey.data.losses import Losses
-from covey.datasets import has_range
 from covey.faults import Code, Fault
 from covey.job.data import Aliases, Data, merged_aliases
 from covey.job.tasks import EventSettings
+from covey.tasks import has_range
 from edge_agent.serving.drift import Usual, usual_in
 from edge_agent.serving.events import EventWatch
 from edge_agent.serving.kept_file import KeptFile
