@@ -54,6 +54,7 @@ class Reader:
             timeout=600,
         )
         assert done.returncode == 0, f"{line}\n{done.stdout[-1000:]}{done.stderr[-2000:]}"
+        assert "Traceback" not in done.stderr, done.stderr[-2000:]
         return done.stdout
 
     def lines(self, name):

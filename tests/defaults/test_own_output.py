@@ -192,8 +192,11 @@ def test_export_replaces_only_an_earlier_export(state, tmp_path):
     model.write_bytes(first + b"\x32\x04mine")
     for path in (model, table, state / "aggregator.key", state / "state.db"):
         before = path.read_bytes()
-        with pytest.raises(covey.InputError, match=r"will not be overwritten|writes no \."):
-            export(path)
+        # By a name that passes for a model, as any other is refused for its suffix.
+        (link := tmp_path / f"{path.name}.onnx").symlink_to(path)
+        for name in (path, link) if path == model else (link,):
+            with pytest.raises(covey.InputError, match="will not be overwritten"):
+                export(name)
         assert path.read_bytes() == before
 
 

@@ -54,8 +54,11 @@ def test_a_script_needs_no_main_guard_and_no_dask(tmp_path, pump_logs):
 
 
 def test_the_manual_lists_every_name_and_every_flag_is_an_argument():
-    assert dir(covey) == sorted(covey.__all__)
+    classes = ["Agent", "Client", "CoveyError", "InputError", "Model"]
+    assert dir(covey) == [*classes, "layers", "simulate", "sweep"]
     assert all(getattr(covey, name) and f"covey.{name}" in MANUAL for name in dir(covey))
     for function, command in (covey.simulate, simulate), (covey.sweep, sweep):
         arguments = set(inspect.signature(function).parameters)
         assert {each.name for each in command.params} - arguments <= {"seed", "as_json", "tries"}
+        shown = re.findall(r"(?:\(|, )(\w+)", re.search(rf"`{command.name}\(.*", MANUAL)[0])
+        assert arguments - set(shown) == set()

@@ -172,5 +172,15 @@ def test_each_command_that_has_a_result_gives_it_as_json(served, tmp_path):
     assert covey_json("unpin", *state) == {"result": "new releases may ship again"}
     assert covey_json("token", *state)["token"].startswith("covey1_")
     exported = covey_json("export", "--release", 1, "--out", tmp_path / "m.onnx", *state)
-    assert exported.items() >= {"model": str(tmp_path / "m.onnx"), "release": 1}.items()
+    assert exported == {
+        "model": str(tmp_path / "m.onnx"),
+        "release": 1,
+        "format": "onnx",
+        "bytes": (tmp_path / "m.onnx").stat().st_size,
+        "ranges_from": None,
+        "accuracy_lost": None,
+        "metrics": {},
+        "float_metrics": {},
+        "notes": [],
+    }
     assert {each["version"] for each in covey_json("status", *state)["devices"]} == {VERSION}
